@@ -1,0 +1,1 @@
+"""What the decoder, the postprocess model and the client must agree on."""

@@ -1,0 +1,79 @@
+"""What a client receives. A blocking reply is a choice's deltas, joined."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Logprob(Struct, frozen=True, omit_defaults=True):
+    """A token's log probability under the model, before masks, penalties and temperature."""
+
+    id: int
+    # Base64 in JSON, since a token need not be whole UTF-8.
+    data: bytes
+    # None for a prompt's first token, which nothing predicts.
+    logprob: float | None
+    top: tuple["Logprob", ...] = ()
+
+
+class CallDelta(Struct, kw_only=True, omit_defaults=True):
+    """A call's first delta has its id and name. `arguments` is the next fragment of its JSON."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+class Usage(Struct, frozen=True):
+    """One choice's counts. The prompt is counted once however many choices share it."""
+
+    prompt_tokens: int
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Delta(Struct, kw_only=True, omit_defaults=True):
+    """More of the choice `index`. Within a delta, reasoning came first, then content, then calls."""
+
+    index: int = 0
+    reasoning: str = ""
+    content: str = ""
+    calls: list[CallDelta] = []
+    token_ids: list[int] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
+    # The rest come on a choice's last delta.
+    finish_reason: FinishReason | None = None
+    stop_reason: str | None = None
+    guard: str | None = None
+    usage: Usage | None = None
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    """One choice's deltas as one."""
+    parts: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        for call in delta.calls:
+            parts.setdefault(call.index, []).append(call)
+    last = deltas[-1]
+    return Delta(
+        index=last.index,
+        reasoning="".join(delta.reasoning for delta in deltas),
+        content="".join(delta.content for delta in deltas),
+        calls=[
+            CallDelta(index=index, id=of[0].id, name=of[0].name, arguments="".join(c.arguments for c in of))
+            for index, of in parts.items()
+        ],
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        guard=last.guard,
+        usage=last.usage,
+    )

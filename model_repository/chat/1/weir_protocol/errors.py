@@ -1,0 +1,55 @@
+"""One error type, written so that it survives Triton, which passes on only a message."""
+
+import re
+from typing import Literal, Self, TypeVar, cast, get_args
+
+import msgspec
+
+T = TypeVar("T")
+Code = Literal["invalid_request", "context_length_exceeded", "unavailable", "server_error"]
+
+_WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?: (\S+))?\] (.*)", re.DOTALL)
+_PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")
+
+
+class WeirError(Exception):
+    """A request that was refused or that failed. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None, code: Code = "invalid_request") -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.param}: {self.message}" if self.param else self.message
+
+    def written(self) -> str:
+        """The form that travels in a Triton error."""
+        return f"[{self.code} {self.param}] {self.message}" if self.param else f"[{self.code}] {self.message}"
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        """The error inside a Triton message, whatever the ensemble put before it."""
+        if match := _WRITTEN.search(text):
+            return cls(match[3], match[2], cast(Code, match[1]))
+        return cls(text, code="server_error")
+
+
+def parse_json(text: bytes | str, field: str) -> object:
+    """JSON that a client sent as `field`."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise WeirError(f"not valid JSON: {error}", field) from None
+
+
+def checked(value: object, kind: type[T], field: str = "") -> T:
+    """`value` as `kind`, or an error that names the place of the mismatch below `field`."""
+    try:
+        # Lax, because Triton's clients send numbers and booleans as strings.
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        match = _PATH.search(str(error))
+        path = (field + (match[1] if match else "")).lstrip(".").replace("[...]", "")
+        raise WeirError(_PATH.sub("", str(error)), path or None) from None

@@ -1,0 +1,86 @@
+"""What passes between the two steps: frames forward, halts and acknowledgements back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from weir_protocol.deltas import Logprob
+from weir_protocol.dialects import DialectName
+from weir_protocol.request import Request
+from weir_protocol.settings.stages import StageSettings
+
+Guard = Literal[
+    "tool_response",
+    "think_skip",
+    "tool_reopen_cap",
+    "inter_tool_prose",
+    "content_loop",
+    "fuzzy_repetition",
+    "in_think_tool_leak",
+    "tool_call_cap",
+    "suppress_streak",
+    "semantic_loop",
+    "line_loop",
+]
+# `complete` is a finished grammar, or a call or a marker after which nothing may follow.
+Cause = Literal["eos", "complete", "max_tokens", "context", "halted"] | Guard
+
+
+class Ending(Struct, frozen=True, array_like=True):
+    cause: Cause
+    # How many of the choice's bytes count. A marker may end a turn in the middle of a token.
+    offset: int
+
+
+class Framing(Struct, frozen=True, omit_defaults=True):
+    """How to read a choice's markup. Both steps build their tracker from it."""
+
+    dialect: DialectName = "hermes"
+    # The request and the template allow thinking, so reasoning is shown.
+    thinking: bool = True
+    starts_in_thinking: bool = False
+    steering: bool = True
+
+
+class Opening(Struct, frozen=True, omit_defaults=True):
+    """All that postprocess needs to know, since it cannot read the ensemble's own inputs."""
+
+    # With its prompt only where a dump wants it.
+    request: Request
+    # None for a raw prompt, whose output has no markup.
+    framing: Framing | None
+    settings: StageSettings
+    prompt_tokens: int
+    # The prompt's text, where the request asks for `echo`.
+    echo: str = ""
+
+
+class Piece(Struct, array_like=True):
+    """One choice's next tokens. `texts` and `logprobs` run beside `ids`; an EOS has no bytes."""
+
+    choice: int
+    ids: list[int]
+    texts: list[bytes]
+    logprobs: list[Logprob] | None = None
+    ending: Ending | None = None
+    # These two come in a choice's first piece.
+    cached_tokens: int = 0
+    prompt_logprobs: list[Logprob] | None = None
+
+
+class Frame(Struct, array_like=True):
+    """Frames count from 0, which has the opening. One with no pieces is a heartbeat."""
+
+    stream: str
+    number: int
+    pieces: list[Piece] = []
+    opening: Opening | None = None
+
+
+class Control(Struct, array_like=True):
+    """The back channel's message."""
+
+    # A stream with one of its choices, or with None for all of them.
+    halts: list[tuple[str, int | None]] = []
+    # The number of the last frame seen, by stream.
+    seen: dict[str, int] = {}

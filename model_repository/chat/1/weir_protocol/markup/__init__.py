@@ -1,0 +1,1 @@
+"""The one tracker of markup, which turns bytes into spans for both steps."""

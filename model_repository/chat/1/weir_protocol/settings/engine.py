@@ -1,0 +1,32 @@
+"""Settings of the model and the engine that runs it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="A hub name or a folder.")] = (
+        "HuggingFaceTB/SmolLM3-3B"
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Meta(description="`auto` is CUDA if there is one.")] = (
+        "auto"
+    )
+    quantize: Annotated[Literal["none", "int8"], Meta(description="The format of the weights.")] = "none"
+    max_model_len: Annotated[
+        int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")
+    ] = 0
+    kv_cache_gb: Annotated[
+        float, Meta(ge=0, description="The KV cache's budget in GiB; 0 sizes it from the free memory.")
+    ] = 0.0
+    max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
+    step_tokens: Annotated[
+        int, Meta(ge=0, description="Prompt tokens in one step; 0 is 512 on a CPU and 4,096 on CUDA.")
+    ] = 0
+    prefix_cache: Annotated[bool, Meta(description="Reuse the cache of earlier requests' tokens.")] = True
+    draft_tokens: Annotated[
+        int, Meta(ge=0, le=32, description="The longest speculative draft; 0 turns speculation off.")
+    ] = 7
+    threads: Annotated[int, Meta(ge=0, description="Compute threads on a CPU; 0 is one a core.")] = 0
+    fused: Annotated[bool, Meta(description="Use the fused layer for the families that have one.")] = True
+    cuda_graphs: Annotated[bool, Meta(description="Capture decode steps as CUDA graphs.")] = True

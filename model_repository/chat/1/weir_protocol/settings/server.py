@@ -1,0 +1,19 @@
+"""Settings of the service around the engine."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from weir_protocol.dialects import DialectName
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    served_model_name: Annotated[
+        str, Meta(description="Names that the shim answers to, with commas between; `*` takes any.")
+    ] = ""
+    chat_template: Annotated[str, Meta(description="A Jinja file to use in place of the model's own.")] = ""
+    dialect: Annotated[
+        DialectName | None, Meta(description="The tool-call dialect; found from the template if unset.")
+    ] = None
+    allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
+    dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""

@@ -1,0 +1,1 @@
+"""The decoder decides which tokens exist."""

@@ -1,0 +1,1 @@
+"""Scheduling, the paged cache and sampling: the same on every device."""

@@ -1,0 +1,39 @@
+"""The one interface between the engine and a device."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 16
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's rows, flat: prefill chunks, decode tokens and drafts, sequence after sequence."""
+
+    tokens: Ints  # (rows,)
+    positions: Ints  # (rows,)
+    slots: Ints  # (rows,) block * BLOCK_SIZE + offset: where each row's key and value go
+    starts: Ints  # (sequences + 1,) each sequence's first row, then the number of rows
+    lengths: Ints  # (sequences,) tokens in the cache once this step is written
+    tables: Ints  # (sequences, blocks) padded with zeros
+    wanted: Ints  # the rows whose logits are needed, ascending; it may be empty
+    # Rows whose token the last step sampled and the host has not seen yet, and those tokens
+    # on the device. They replace what `tokens` has there.
+    carried: tuple[Ints, torch.Tensor] | None = None
+
+
+class Runner(Protocol):
+    """A model with its KV cache. The engine hands out blocks 0 to `num_blocks` - 1."""
+
+    device: torch.device
+    num_blocks: int
+    vocab_size: int
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Float32 logits, (wanted, vocab_size), the caller's until the next call. No host sync."""
+        ...

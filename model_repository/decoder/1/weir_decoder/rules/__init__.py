@@ -1,0 +1,1 @@
+"""The token rules: masks before sampling, verdicts after it."""

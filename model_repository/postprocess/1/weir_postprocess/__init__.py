@@ -1,0 +1,1 @@
+"""The postprocess model decides what the client sees."""
