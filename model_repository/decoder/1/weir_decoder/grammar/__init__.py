@@ -1,0 +1,1 @@
+"""Grammars that hold an answer to JSON or to a call. Only `interface` imports without llguidance."""
