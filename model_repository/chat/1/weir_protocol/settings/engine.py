@@ -21,8 +21,12 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 0.0
     max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
     step_tokens: Annotated[
-        int, Meta(ge=0, description="Prompt tokens in one step; 0 is 512 on a CPU and 4,096 on CUDA.")
+        int,
+        Meta(ge=0, description="The most prompt tokens in one step; 0 is 512 on a CPU and 4,096 on CUDA."),
     ] = 0
+    prefill_slice_ms: Annotated[
+        float, Meta(gt=0, description="How long prompts may hold up running streams in one step.")
+    ] = 200.0
     prefix_cache: Annotated[bool, Meta(description="Reuse the cache of earlier requests' tokens.")] = True
     draft_tokens: Annotated[
         int, Meta(ge=0, le=32, description="The longest speculative draft; 0 turns speculation off.")

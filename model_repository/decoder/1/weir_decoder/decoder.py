@@ -1,0 +1,106 @@
+"""A loaded model with its engine, and the way from a request to sequences."""
+
+import torch
+from msgspec.structs import replace
+from transformers import PreTrainedModel
+
+from weir_decoder.engine.engine import Engine, step_tokens
+from weir_decoder.engine.params import Sampling
+from weir_decoder.engine.sequence import Sequence
+from weir_decoder.grammar.compiler import Grammars
+from weir_decoder.model.loading import context_length, load_model
+from weir_decoder.model.runner import BLOCK_SIZE, Runner
+from weir_decoder.prompt.builder import Prompter
+from weir_decoder.rules.turn import Turn
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Opening
+from weir_protocol.request import ModelInfo, Request, Tokenized
+from weir_protocol.settings import Settings
+from weir_protocol.settings.engine import EngineSettings
+
+
+class Decoder:
+    """`engine` is for one thread. The methods are for any, and may be slow."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        model = load_model(settings.engine.model)
+        self._defaults = model.generation_config.to_diff_dict()
+        context = _asked_context(model, settings.engine)
+        runner = _runner(model, settings.engine, context)
+        self._context = min(context, runner.num_blocks * BLOCK_SIZE)
+        if self._context < max(settings.engine.max_model_len, 1):
+            raise WeirError(f"the cache holds {self._context} tokens, the context {context}", "kv_cache_gb")
+        self.engine = Engine(runner, settings.engine, self._context)
+
+        eos = self._defaults.get("eos_token_id", [])
+        self._prompter = Prompter(settings, runner.vocab_size, [eos] if isinstance(eos, int) else eos)
+        self.vocabulary = self._prompter.vocabulary
+        self._grammars = Grammars(self.vocabulary, settings.rules)
+        names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
+        self.info = ModelInfo(names or (settings.engine.model,), self._context, self._prompter.dialect)
+
+    def tokenize(self, request: Request) -> Tokenized:
+        prompt = self._prompter.build(request)
+        return Tokenized(prompt.text, prompt.ids, self._context)
+
+    def prepare(self, request: Request, stream: str) -> tuple[Opening, list[Sequence]]:
+        settings, options = self._settings, request.options
+        self._check(request)
+        prompt = self._prompter.build(request)
+        room = self._context - len(prompt.ids)
+        if room < (options.max_tokens != 0):
+            raise WeirError(
+                f"the prompt has {len(prompt.ids)} tokens, which leaves no room in a context of {self._context}",
+                "prompt" if request.raw else "messages",
+                "context_length_exceeded",
+            )
+        sampling = Sampling.of(options, self._defaults)
+        sequences = []
+        for choice in range(options.n):
+            grammar = self._grammars.build(options, prompt.framing)
+            sequences.append(
+                Sequence(
+                    prompt.ids,
+                    sampling,
+                    Turn(options, prompt.framing, self.vocabulary, settings.rules, room, grammar),
+                    self.vocabulary,
+                    stream=stream,
+                    choice=choice,
+                    # With the prefix cache off, a request's choices still share their prompt.
+                    salt=b"" if settings.engine.prefix_cache else stream.encode(),
+                    prompt_only=options.max_tokens == 0,
+                )
+            )
+        if not settings.server.dump:
+            request = replace(request, messages=None if request.raw else [], text=None, token_ids=None)
+        echo = prompt.text if options.echo else ""
+        return Opening(request, prompt.framing, settings.stages, len(prompt.ids), echo), sequences
+
+    def _check(self, request: Request) -> None:
+        options, size = request.options, self.vocabulary.size
+        if options.replay and not self._settings.server.allow_replay:
+            raise WeirError("is refused unless the server runs with --allow-replay", "replay")
+        for field, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
+            if (highest := max(tokens, default=0)) >= size:
+                raise WeirError(f"token {highest} is not in the vocabulary of {size}", field)
+
+
+def _asked_context(model: PreTrainedModel, settings: EngineSettings) -> int:
+    own = context_length(model.config)
+    if settings.max_model_len > own:
+        raise WeirError(f"is above the model's own context of {own}", "max_model_len")
+    return settings.max_model_len or own
+
+
+def _runner(model: PreTrainedModel, settings: EngineSettings, context: int) -> Runner:
+    """Each device's code is imported only there: one needs numba, the other the Triton language."""
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise WeirError("is cuda, but torch finds no CUDA device", "device")
+    if settings.device != "cpu" and torch.cuda.is_available():
+        from weir_decoder.model.cuda.runner import CudaRunner
+
+        return CudaRunner(model, settings, context, step_tokens(settings, torch.device("cuda")))
+    from weir_decoder.model.cpu.runner import CpuRunner
+
+    return CpuRunner(model, settings, context)

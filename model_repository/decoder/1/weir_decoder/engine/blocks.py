@@ -1,0 +1,114 @@
+"""The KV cache's bookkeeping: who holds which block, and which blocks can be reused."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from weir_decoder.model.runner import BLOCK_SIZE
+
+
+@dataclass(slots=True)
+class Pages:
+    """One sequence's share of the cache."""
+
+    # Only sequences with the same salt reuse one another's blocks.
+    salt: bytes = b""
+    blocks: list[int] = field(default_factory=list)
+    # One for each leading block that is full and offered for reuse. Such a block is never written.
+    digests: list[bytes] = field(default_factory=list)
+    # Tokens whose keys and values are in `blocks`; at least len(digests) * BLOCK_SIZE.
+    length: int = 0
+
+
+class PagedCache:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._holders = [0] * total
+        # A stack, so that memory already touched is used again first.
+        self._empty = list(reversed(range(total)))
+        # Reusable blocks that nobody holds, the longest unused first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def extend(self, pages: Pages, length: int, spare: int = 0) -> bool:
+        """Make room for `length` tokens, if that leaves `spare` blocks."""
+        needed = -(-length // BLOCK_SIZE) - len(pages.blocks)
+        if needed > 0 and needed + spare > self.available:
+            return False
+        for _ in range(needed):
+            pages.blocks.append(self._take())
+        return True
+
+    def truncate(self, pages: Pages, length: int) -> None:
+        """Keep at most `length` tokens: fewer where that would cut into a block that others may read."""
+        if length < len(pages.digests) * BLOCK_SIZE:
+            whole = length // BLOCK_SIZE
+            # The tail goes first, so that a prefix outlives what follows it.
+            for block in reversed(pages.blocks[whole:]):
+                self._release(block)
+            del pages.blocks[whole:], pages.digests[whole:]
+            length = whole * BLOCK_SIZE
+        pages.length = min(pages.length, length)
+
+    def free(self, pages: Pages) -> None:
+        while pages.blocks:
+            self._release(pages.blocks.pop())
+        pages.digests.clear()
+        pages.length = 0
+
+    def reuse(self, pages: Pages, tokens: "array[int]") -> None:
+        """Skip ahead over cached blocks. The last token is left to compute, for its logits."""
+        while (end := (len(pages.digests) + 1) * BLOCK_SIZE) < len(tokens):
+            digest = _next_digest(pages, tokens)
+            if (block := self._block_of.get(digest)) is None:
+                return
+            self._share(pages, block, digest)
+            pages.length = max(pages.length, end)
+
+    def offer(self, pages: Pages, tokens: "array[int]") -> None:
+        """Let others reuse the blocks that have filled."""
+        while (len(pages.digests) + 1) * BLOCK_SIZE <= min(pages.length, len(tokens)):
+            digest = _next_digest(pages, tokens)
+            block = self._block_of.setdefault(digest, pages.blocks[len(pages.digests)])
+            self._digest_of[block] = digest
+            self._share(pages, block, digest)
+
+    def _share(self, pages: Pages, block: int, digest: bytes) -> None:
+        """Make `block` the sequence's next full one, in place of any that it had there."""
+        self._holders[block] += 1
+        self._idle.pop(block, None)
+        place = slice(len(pages.digests), len(pages.digests) + 1)
+        for own in pages.blocks[place]:
+            self._release(own)
+        pages.blocks[place] = [block]
+        pages.digests.append(digest)
+
+    def _take(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._digest_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def _release(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        if block in self._digest_of:
+            self._idle[block] = None
+        else:
+            self._empty.append(block)
+
+
+def _next_digest(pages: Pages, tokens: "array[int]") -> bytes:
+    start = len(pages.digests) * BLOCK_SIZE
+    before = pages.digests[-1] if pages.digests else pages.salt
+    return hashlib.blake2b(before + tokens[start : start + BLOCK_SIZE].tobytes(), digest_size=16).digest()

@@ -1,0 +1,73 @@
+"""Penalties, biases and masks, each applied to a whole batch of logits at once."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from weir_decoder.engine.sequence import Sequence
+from weir_decoder.engine.transfer import upload
+from weir_decoder.rules.mask import Mask
+
+
+class Row(NamedTuple):
+    """What one row of logits predicts."""
+
+    sequence: Sequence
+    mask: Mask
+    # The drafted tokens between the sequence's last one and this row.
+    after: list[int]
+    # How many alternatives to score beside the token; None needs no score.
+    top: int | None
+
+
+def adjust(logits: torch.Tensor, rows: list[Row]) -> None:
+    """Change `logits` in place. A forced row is left alone, since nothing is drawn from it."""
+    free = [(index, row) for index, row in enumerate(rows) if row.mask.forced is None]
+    _penalize(logits, [(index, row) for index, row in free if row.sequence.sampling.penalized])
+    _bias(logits, free)
+    _constrain(logits, [(index, row.mask.allowed) for index, row in free if row.mask.allowed is not None])
+
+
+def _penalize(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
+    """Repetition counts the prompt too, as in transformers; the other two only the output, as at OpenAI."""
+    if not rows:
+        return
+    places, factors, amounts = [], [], []
+    for index, row in rows:
+        sequence, sampling = row.sequence, row.sequence.sampling
+        tokens = np.concatenate([sequence.tokens, np.array(row.after, np.int32)])
+        counts = np.bincount(tokens[sequence.prompt_length :], minlength=tokens.max() + 1)
+        seen = np.unique(tokens)
+        places.append(index * logits.shape[1] + seen.astype(np.int64))
+        factors.append(np.full(len(seen), sampling.repetition_penalty))
+        amounts.append(
+            counts[seen] * sampling.frequency_penalty + (counts[seen] > 0) * sampling.presence_penalty
+        )
+    at = upload(np.concatenate(places), np.int64, logits.device)
+    factor, amount = upload([np.concatenate(factors), np.concatenate(amounts)], np.float32, logits.device)
+    values = logits.take(at)
+    logits.view(-1).index_copy_(0, at, torch.where(values > 0, values / factor, values * factor) - amount)
+
+
+def _bias(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
+    """A ban is a bias of minus infinity."""
+    places: list[int] = []
+    amounts: list[float] = []
+    for index, row in rows:
+        bias, banned, start = row.sequence.sampling.logit_bias, row.mask.banned, index * logits.shape[1]
+        places += [start + token for token in (*bias, *banned)]
+        amounts += [*bias.values(), *[-np.inf] * len(banned)]
+    if places:
+        device = logits.device
+        logits.view(-1).index_add_(0, upload(places, np.int64, device), upload(amounts, np.float32, device))
+
+
+def _constrain(logits: torch.Tensor, rows: list[tuple[int, np.typing.NDArray[np.int32]]]) -> None:
+    if not rows:
+        return
+    device = logits.device
+    at = upload([index for index, _ in rows], np.int64, device)
+    octets = upload(np.stack([words for _, words in rows]).view(np.uint8), np.uint8, device)
+    bits = octets[..., None] & upload(1 << np.arange(8), np.uint8, device)
+    logits.index_copy_(0, at, logits[at].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -np.inf))

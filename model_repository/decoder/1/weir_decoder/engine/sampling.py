@@ -1,0 +1,114 @@
+"""Tokens from a batch of logits, with no host sync on a device until they are read."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from weir_decoder.engine.logits import Row, adjust
+from weir_decoder.engine.sequence import Score
+from weir_decoder.engine.transfer import Download, upload
+
+# On a CPU, sorting a vocabulary takes as long as a small model's step, and this many mostly hold the nucleus.
+_FIRST_CANDIDATES = 128
+
+
+class Sample(NamedTuple):
+    token: int
+    score: Score
+    # False where the logits were NaN or the masks left nothing.
+    valid: bool
+
+
+class Samples:
+    """A token for each row, on its way to the host."""
+
+    def __init__(self, logits: torch.Tensor, rows: list[Row], keep: bool = False) -> None:
+        """With `keep`, the caller's logits stay as they are."""
+        self._rows = rows
+        self._scored = [index for index, row in enumerate(rows) if row.top is not None]
+        device = logits.device
+        if self._scored:
+            scored = upload(self._scored, np.int64, device)
+            logprobs = logits[scored].log_softmax(-1)
+        logits = logits.clone() if keep else logits.contiguous()
+        adjust(logits, rows)
+        self.tokens, peaks = _choose(logits, rows)
+        results = [self.tokens, peaks]
+        if self._scored:
+            most = min(max(row.top or 0 for row in rows), logits.shape[1])
+            results += [logprobs.gather(1, self.tokens[scored, None])[:, 0], *logprobs.topk(most)]
+        self._download = Download(results)
+
+    def read(self) -> list[Sample]:
+        tokens, peaks, *scoring = (tensor.tolist() for tensor in self._download.wait())
+        scores: list[Score] = [(0.0, [])] * len(tokens)
+        for index, logprob, values, ids in zip(self._scored, *scoring, strict=True):
+            scores[index] = logprob, list(zip(ids, values, strict=True))[: self._rows[index].top]
+        return [Sample(t, score, math.isfinite(p)) for t, score, p in zip(tokens, scores, peaks, strict=True)]
+
+
+def _choose(logits: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's token, and its highest logit."""
+    device = logits.device
+    # numpy's argmax is vectorized; torch's on a CPU is not.
+    tokens = logits.argmax(-1) if logits.is_cuda else torch.from_numpy(logits.numpy().argmax(-1))
+    peaks = logits.gather(1, tokens[:, None])[:, 0]
+    drawn = [i for i, row in enumerate(rows) if row.mask.forced is None and row.sequence.sampling.temperature]
+    if drawn:
+        at = upload(drawn, np.int64, device)
+        tokens.index_copy_(0, at, _draw(logits[at].sub_(peaks[at, None]), [rows[i] for i in drawn]))
+    if forced := [(i, row.mask.forced) for i, row in enumerate(rows) if row.mask.forced is not None]:
+        at, values = upload(forced, np.int64, device).T
+        tokens.index_copy_(0, at, values)
+    return tokens, peaks
+
+
+def _draw(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+    """Invert each row's distribution at the row's own random number. A row's highest logit is 0."""
+    table = [
+        (
+            (sampling := row.sequence.sampling).temperature,
+            sampling.min_p,
+            sampling.uniform(row.sequence.choice, row.sequence.draws + len(row.after)),
+        )
+        for row in rows
+    ]
+    temperature, min_p, uniform = upload(table, np.float32, logits.device).T[..., None]
+    # Weights relative to the likeliest token's, which is what min-p compares with.
+    weights = logits.div_(temperature).exp_().nan_to_num_(0.0)
+    floor = min_p.clone()
+    limits = [(row.sequence.sampling.top_k, row.sequence.sampling.top_p) for row in rows]
+    if cut := [i for i, (top_k, top_p) in enumerate(limits) if top_k or top_p < 1]:
+        at = upload(cut, np.int64, logits.device)
+        floor.index_copy_(
+            0, at, torch.maximum(floor[at], _lightest_kept(weights[at], [limits[i] for i in cut]))
+        )
+    if cut or any(row.sequence.sampling.min_p for row in rows):
+        weights *= weights >= floor
+    totals = weights.cumsum(-1)
+    # Only a step up can be chosen, even where a parallel sum's rounding makes one out of a zero weight.
+    if logits.is_cuda:
+        totals = totals.masked_fill_(weights == 0, 0).cummax(-1).values
+    chosen = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
+    return chosen[:, 0].clamp_(max=logits.shape[1] - 1)
+
+
+def _lightest_kept(weights: torch.Tensor, limits: list[tuple[int, float]]) -> torch.Tensor:
+    """For each row, the least weight that top-k, and then top-p among what that leaves, keep."""
+    size = weights.shape[1]
+    ks = [min(top_k or size, size) for top_k, _ in limits]
+    last = upload(ks, np.int64, weights.device)[:, None] - 1
+    top_p = upload([top_p for _, top_p in limits], np.float32, weights.device)[:, None]
+    whole = weights.sum(-1, keepdim=True)
+    count = max(ks)
+    if not weights.is_cuda:
+        count = min(count, max(k if k < size else _FIRST_CANDIDATES for k in ks))
+    while True:
+        heaviest = weights.topk(count).values
+        totals = heaviest.cumsum(-1)
+        needed = top_p * torch.where(last < count, totals.gather(1, last.clamp(max=count - 1)), whole)
+        if count == max(ks) or bool((totals[:, -1:] >= needed).all()):
+            return heaviest.gather(1, torch.minimum(torch.searchsorted(totals, needed), last))
+        count = min(count * 16, max(ks))

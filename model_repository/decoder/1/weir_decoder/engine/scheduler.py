@@ -1,0 +1,125 @@
+"""Which rows the next step computes."""
+
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass
+
+from weir_decoder.engine.blocks import PagedCache
+from weir_decoder.engine.sequence import Sequence
+
+# Each row of a prompt that is scored costs a row of logits.
+_SCORED_ROWS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A sequence's rows in one step: its tokens from `start` to `end`, then a draft."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    draft: list[int]
+    # It reaches the sequence's last token, so it yields the next.
+    final: bool
+
+
+class Scheduler:
+    def __init__(self, cache: PagedCache, max_sequences: int) -> None:
+        self.cache = cache
+        self.max_sequences = max_sequences
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
+        self.preemptions = 0
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self.cache.free(sequence.pages)
+
+    def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Chunk]:
+        """A row for every stream that decodes, and prompt rows up to a budget.
+
+        `busy_budget` applies while streams decode. Those `ahead` have one more token than the host knows.
+        """
+        decodes = self._decodes(ahead)
+        self._admit()
+        return decodes + self._prefills(busy_budget if decodes else idle_budget, decodes)
+
+    def _decodes(self, ahead: Container[Sequence]) -> list[Chunk]:
+        chunks = []
+        # Preemption shortens the list from its end, which the loop has not reached.
+        for sequence in self.running:
+            end = len(sequence.tokens) + (sequence in ahead)
+            if sequence.paused or sequence.unscored or not self._make_room(sequence, end):
+                continue
+            if sequence.pages.length == end - 1:
+                fits = self.cache.extend(sequence.pages, end + len(sequence.draft))
+                chunks.append(Chunk(sequence, end - 1, end, sequence.draft if fits else [], final=True))
+        return chunks
+
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        """Preempt the newest sequences until this one fits, or has been preempted itself."""
+        while not self.cache.extend(sequence.pages, length):
+            newest = self.running.pop()
+            self.cache.free(newest.pages)
+            self.waiting.appendleft(newest)
+            self.preemptions += 1
+            if newest is sequence:
+                return False
+        return True
+
+    def _admit(self) -> None:
+        if not self.waiting:
+            return
+        # A request's other choices wait for the first one's prompt, and then reuse it.
+        prefilling = {s.stream for s in self.running if s.pages.length < s.prompt_length - 1}
+        for sequence in list(self.waiting):
+            if len(self.running) >= self.max_sequences:
+                return
+            if sequence.paused or (sequence.choice and sequence.stream in prefilling):
+                continue
+            self._reuse(sequence)
+            # A spare block each, or the next few tokens would preempt it again.
+            if not self.cache.extend(sequence.pages, len(sequence.tokens), spare=len(self.running)):
+                self.cache.free(sequence.pages)
+                return
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            if sequence.pages.length < sequence.prompt_length - 1:
+                prefilling.add(sequence.stream)
+
+    def _prefills(self, budget: int, decodes: list[Chunk]) -> list[Chunk]:
+        planned = {chunk.sequence for chunk in decodes}
+        pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
+        if not pending:
+            return []
+        if any(sequence.unscored for sequence in pending):
+            budget = min(budget, _SCORED_ROWS)
+        # The oldest has half the budget, so it cannot starve; the rest lets short prompts pass long ones.
+        shares = [(pending[0], budget // 2), *((s, budget) for s in sorted(pending, key=_left))]
+        rows: dict[Sequence, int] = {}
+        for sequence, share in shares:
+            if not budget:
+                break
+            self._reuse(sequence)
+            if more := min(share, budget, _left(sequence) - rows.get(sequence, 0)):
+                rows[sequence] = rows.get(sequence, 0) + more
+                budget -= more
+        return [
+            Chunk(s, s.pages.length, s.pages.length + count, [], final=count == _left(s))
+            for s, count in rows.items()
+        ]
+
+    def _reuse(self, sequence: Sequence) -> None:
+        if sequence.unscored:
+            return
+        before = sequence.pages.length
+        self.cache.reuse(sequence.pages, sequence.tokens)
+        if not sequence.draws:
+            # Counted afresh when it starts over.
+            sequence.cached_tokens = (
+                (sequence.cached_tokens if before else 0) + sequence.pages.length - before
+            )
+
+
+def _left(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.pages.length

@@ -1,0 +1,24 @@
+"""Copies between host and device that do not wait for the device."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+
+
+def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> torch.Tensor:
+    host = torch.from_numpy(np.asarray(values, dtype))
+    # A copy from pageable memory may wait for the kernels queued before it.
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+
+
+class Download:
+    """Tensors on their way to the host. Work that is queued later does not delay them."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._arrived = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+
+    def wait(self) -> list[torch.Tensor]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._tensors
