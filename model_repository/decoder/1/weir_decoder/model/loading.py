@@ -1,0 +1,139 @@
+"""Load a model from transformers, or say why it cannot be served."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from weir_decoder.model.stock import IMPLEMENTATION, UnservableError, trace
+from weir_protocol.errors import WeirError
+
+_SERVED_LAYERS = {"full_attention", "sliding_attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mamba"}
+_RECURRENT_FIELDS = ("state_size", "mamba_d_state", "ssm_state_size", "lru_width")
+_UNSTATED_CONTEXT = 2048
+
+
+def load_model(name: str) -> PreTrainedModel:
+    """The model of a hub name or a folder: on the CPU, in the checkpoint's dtype, ready for a flat pass."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # transformers and the hub raise a dozen kinds
+        raise _refusal(name, _why_no_config(name, error)) from error
+    if reason := _fault_in(config):
+        raise _refusal(name, reason)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto", trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise _refusal(name, f"its weights cannot be loaded: {error}") from error
+    # transformers fills what is missing with random numbers, and only warns.
+    if missing := sorted(report["missing_keys"]):
+        raise _refusal(name, f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
+    return plug_in(model)
+
+
+def plug_in(model: PreTrainedModel) -> PreTrainedModel:
+    """`model` with Weir's attention, after the checks that a flat pass computes it correctly."""
+    name = model.name_or_path or type(model).__name__
+    if reason := _fault_in(model.config):
+        raise _refusal(name, reason)
+    model.eval().requires_grad_(False)
+    model.set_attn_implementation(IMPLEMENTATION)
+    _freeze_rotary(model)
+    try:
+        _probe(model)
+    except UnservableError as error:
+        raise _refusal(name, str(error)) from error
+    except Exception as error:
+        raise _refusal(name, f"it does not run with Weir's attention: {error!r}") from error
+    return model
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """The most tokens for which the model's result at one position does not depend on the total."""
+    text = config.get_text_config(decoder=True)
+    rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
+    ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]
+    # Past this length longrope turns every earlier key differently, so the cache would be stale.
+    short = [
+        each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"
+    ]
+    return int(min([getattr(text, "max_position_embeddings", None) or _UNSTATED_CONTEXT, *short]))
+
+
+def _refusal(name: str, reason: str) -> WeirError:
+    return WeirError(f"cannot serve {name}: {reason}", "model")
+
+
+def _why_no_config(name: str, error: Exception) -> str:
+    folder = Path(name)
+    if folder.is_dir() and not (folder / "config.json").exists():
+        return "the folder has no config.json"
+    if "trust_remote_code" in str(error):
+        return "it needs code of its own, and Weir runs only the architectures in transformers"
+    if folder.exists() or not isinstance(error, OSError):
+        return f"its configuration cannot be read: {error}"
+    return f"there is no such folder, and the hub did not give a model of that name ({error})"
+
+
+def _fault_in(config: PreTrainedConfig) -> str | None:
+    """What the configuration alone rules out, so that no weights are downloaded in vain."""
+    text = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder model, and Weir serves decoder-only ones"
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return f"transformers has no causal language model of the type {config.model_type}"
+    if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+        return "it is an encoder, and Weir serves decoder-only models"
+    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
+        return "its checkpoint is quantized; use the 16-bit one, with --quantize int8 if memory is short"
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    others = set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS
+    if others & _RECURRENT_LAYERS or any(hasattr(text, field) for field in _RECURRENT_FIELDS):
+        return "it has recurrent, convolution or linear-attention layers, which Weir does not serve yet"
+    if others:
+        return f"it has layers of the kind {min(others)}, and Weir serves full and sliding attention"
+    if getattr(text, "alibi", False):
+        return "it uses ALiBi, which Weir's attention does not apply"
+    if not kind._can_set_attn_implementation():
+        return "its attention does not go through transformers' attention interface"
+    return None
+
+
+def _freeze_rotary(model: PreTrainedModel) -> None:
+    """Stop rotary modules from following the longest row of a step, which belongs to just one request.
+
+    Within `context_length` their first frequencies are the right ones, and the check is a host sync.
+    """
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if isinstance(kind, str):
+            vars(module)["rope_type"] = "default" if kind in ("dynamic", "longrope") else kind
+        elif isinstance(kind, dict):
+            vars(module)["rope_type"] = dict.fromkeys(kind, "default")
+
+
+def _probe(model: PreTrainedModel) -> None:
+    """Rows of many requests share a pass, so nothing but attention may look from one row to another."""
+    # Three rows, then the same three in another order and with other neighbours.
+    tokens, positions, twins = [11, 23, 37, 37, 11, 23], [5, 0, 2, 2, 5, 0], [4, 5, 3]
+    layers = trace(model, tokens, positions)
+    if not layers:
+        raise UnservableError("its attention does not go through transformers' attention interface")
+    # One pair that agrees is enough: rounding may send a row to another expert.
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
+    for states in (each.float().flatten(1) for layer in layers for each in layer):
+        gaps = (states[:3] - states[twins]).norm(dim=1)
+        if not states.isfinite().all():
+            raise UnservableError("its weights give numbers that are not finite")
+        if not (gaps <= tolerance * states[:3].norm(dim=1)).any():
+            raise UnservableError("it mixes tokens outside attention, or ignores the positions it is given")

@@ -1,0 +1,148 @@
+"""One flat pass through transformers' own modules, with attention handed to the caller."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import causal_mask_function
+
+IMPLEMENTATION = "weir"
+
+
+class UnservableError(Exception):
+    """The model does something that a flat pass over a paged cache would get wrong."""
+
+
+class LayerShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, q: Tensor, v: Tensor) -> "LayerShape":
+        return cls(q.shape[1], v.shape[1], q.shape[2], v.shape[2])
+
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        layer: int,
+        q: Tensor,  # (rows, heads, key_dim); q, k and v need not be contiguous
+        k: Tensor,  # (rows, kv_heads, key_dim)
+        v: Tensor,  # (rows, kv_heads, value_dim)
+        *,
+        scale: float,
+        window: int | None,  # a row sees this many keys, its own included
+        softcap: float | None,
+        sinks: Tensor | None,  # (heads,) one more logit in each softmax, with no value
+    ) -> Tensor:
+        """Write k and v to the cache and attend: (rows, heads, value_dim). `layer` counts a pass's calls."""
+        ...
+
+
+@dataclass(slots=True)
+class _Pass:
+    attend: Attend
+    layer: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class _Mask:
+    """Stands in for a mask tensor. Some models state their window nowhere else."""
+
+    window: int | None
+
+
+def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: object) -> _Mask:
+    if mask_function is causal_mask_function:
+        return _Mask(None)
+    if local_size is not None:
+        zero, query = torch.tensor(0), torch.tensor(local_size)
+        keys = torch.tensor([0, 1, local_size, local_size + 1])
+        if mask_function(zero, zero, query, keys).tolist() == [False, True, True, False]:
+            return _Mask(local_size)
+    raise UnservableError("its attention is neither causal nor a causal sliding window")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # (1, heads, rows, key_dim)
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    weir_pass: _Pass | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
+    if weir_pass is None:
+        raise UnservableError("its layers do not pass keyword arguments on to their attention")
+    if not isinstance(attention_mask, _Mask):
+        raise UnservableError("it builds an attention mask or bias of its own, as ALiBi does")
+    if extra := [name for name, other in others.items() if isinstance(other, Tensor)]:
+        raise UnservableError(f"its attention takes an input that Weir does not apply: {extra[0]}")
+    if query.shape[0] != 1 or query.shape[2] != key.shape[2]:
+        raise UnservableError("its attention does not have one key for each token")
+    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
+    scale = q.shape[2] ** -0.5 if scaling is None else scaling
+    output = weir_pass.attend(
+        weir_pass.layer, q, k, v, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux
+    )
+    weir_pass.layer += 1
+    return output.to(query.dtype).contiguous()[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+
+
+@functools.cache
+def _picks_rows(kind: type[PreTrainedModel]) -> bool:
+    return "logits_to_keep" in inspect.signature(kind.forward).parameters
+
+
+@torch.inference_mode()
+def stock_logits(
+    model: PreTrainedModel, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend
+) -> Tensor:
+    """Float32 logits, (wanted, vocab), for the flat rows `tokens` at `positions`."""
+    ids, rows = tokens.long()[None], wanted.long()
+    picked = {"logits_to_keep": rows} if _picks_rows(type(model)) else {}
+    logits: Tensor = model(
+        input_ids=ids,
+        position_ids=positions.long()[None],
+        # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
+        attention_mask=torch.ones_like(ids, dtype=torch.bool),
+        use_cache=False,
+        return_dict=True,
+        weir_pass=_Pass(attend),
+        **picked,
+    ).logits[0]
+    return (logits if picked else logits[rows]).float()
+
+
+def trace(model: PreTrainedModel, tokens: list[int], positions: list[int]) -> list[tuple[Tensor, ...]]:
+    """Each layer's q, k and v in a pass where every row attends to itself alone."""
+    seen: list[tuple[Tensor, ...]] = []
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
+        seen.append((q, k, v))
+        return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+
+    ids, places = (torch.tensor(values, device=model.device) for values in (tokens, positions))
+    stock_logits(model, ids, places, ids.new_zeros(1), attend)
+    return seen
+
+
+def layer_shapes(model: PreTrainedModel) -> list[LayerShape]:
+    """The shape of each attention call of a pass, in order."""
+    return [LayerShape.of(q, v) for q, _, v in trace(model, [0], [0])]
