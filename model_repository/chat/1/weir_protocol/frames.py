@@ -40,6 +40,8 @@ class Framing(Struct, frozen=True, omit_defaults=True):
     thinking: bool = True
     starts_in_thinking: bool = False
     steering: bool = True
+    # A `response_format` makes the answer JSON, in whose strings a marker is text.
+    json_answer: bool = False
 
 
 class Opening(Struct, frozen=True, omit_defaults=True):

@@ -1,10 +1,13 @@
 """What the tracker says of a run of bytes."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 
-class Kind(Enum):
+# An IntEnum hashes in C, and kinds are looked up for every token.
+class Kind(IntEnum):
+    """A marker that the model left out, but that the next one implies, is a span with no bytes."""
+
     REASONING = auto()
     CONTENT = auto()
     # `<think>` outside thinking, and the `</think>` that ends thinking.
@@ -12,12 +15,28 @@ class Kind(Enum):
     THINK_CLOSE = auto()
     STRAY_THINK_CLOSE = auto()
     TOOL_RESPONSE = auto()
+    # One of the dialect's openers, in thinking.
+    LEAK = auto()
+    # Any other markup that means nothing where it stands, such as a closer with no opener.
+    MARKUP = auto()
+    # An inner tag outside any call, from its opener through its closer.
+    ORPHAN = auto()
     # The dialect's opener and closer, outside thinking.
     BLOCK_OPEN = auto()
     BLOCK_CLOSE = auto()
-    # One call of a block: where it starts, and where its body is whole. Either may have no bytes.
+    # One call of a block: where it starts, and where its body is whole.
     CALL_START = auto()
     CALL_END = auto()
+    # The parts of a call. A JSON body has no NAME: its members are keys and values like any other.
+    NAME = auto()
+    NAME_END = auto()
+    KEY_START = auto()
+    KEY = auto()
+    VALUE_START = auto()
+    VALUE = auto()
+    VALUE_END = auto()
+    # Whatever else stands in a block.
+    FILLER = auto()
 
 
 class Span(NamedTuple):
@@ -27,3 +46,5 @@ class Span(NamedTuple):
     data: bytes
     # The offset of `data` in the choice's output.
     start: int
+    # Reasoning or content that is code, or a string of a JSON answer.
+    code: bool = False
