@@ -1,0 +1,92 @@
+"""`weir serve`: Triton and the shim, started and ended as one."""
+
+import json
+import os
+import shlex
+import signal
+from collections.abc import Mapping
+from typing import Annotated, NoReturn
+
+import typer
+
+from weir.launcher.addresses import Addresses
+from weir.launcher.wheel import find_wheel
+from weir_protocol.dialects import DIALECTS
+from weir_protocol.errors import WeirError
+from weir_protocol.settings import from_environment, read_settings
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(
+    model: Annotated[str | None, typer.Option(help="A hub name or a folder; SmolLM3-3B if unset.")] = None,
+    host: Annotated[str, typer.Option(help="The address of all four ports.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The OpenAI and Anthropic APIs.")] = 9000,
+    http_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's HTTP.")] = 8000,
+    grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's gRPC.")] = 8001,
+    metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Prometheus metrics.")] = 8002,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="A name to answer to; repeat it for several. * takes any.")
+    ] = None,
+    max_model_len: Annotated[int | None, typer.Option(help="The context, in tokens.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8 halves the weights' size.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja file to replace the model's.")] = None,
+    dialect: Annotated[str | None, typer.Option(help=f"Tool-call syntax: {', '.join(DIALECTS)}.")] = None,
+    allow_replay: Annotated[bool, typer.Option("--allow-replay", help="Accept the field `replay`.")] = False,
+    dump: Annotated[str | None, typer.Option(help="Append each request and output to this file.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting; may be repeated.")
+    ] = None,
+) -> None:
+    """Serve a model: start Triton and the shim."""
+    flags = {
+        "model": model,
+        "served_model_name": ",".join(served_model_name) if served_model_name else None,
+        "max_model_len": max_model_len,
+        "quantize": quantize,
+        "chat_template": chat_template,
+        "dialect": dialect,
+        "allow_replay": "true" if allow_replay else None,
+        "dump": dump,
+    }
+    try:
+        settings = _assigned(assignments or []) | {k: str(v) for k, v in flags.items() if v is not None}
+        _run(Addresses(host, port, http_port, grpc_port, metrics_port), settings)
+    except WeirError as error:
+        typer.echo(f"weir serve: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _assigned(assignments: list[str]) -> dict[str, str]:
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise WeirError(f"expected NAME=VALUE, not {assignment!r}", "--set")
+    return {name: value for name, _, value in (assignment.partition("=") for assignment in assignments)}
+
+
+def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
+    # Triton would find these faults too, but only after torch has loaded.
+    model = read_settings({**from_environment(os.environ), **settings}).engine.model
+    find_wheel()
+    # This needs the `server` extra, which `find_wheel` has just seen.
+    from weir.launcher.server import running
+
+    for number in _SIGNALS:
+        signal.signal(number, _stop)
+    typer.echo(f"Loading {model} (a first start downloads it and compiles kernels)...", err=True)
+    with running(addresses, settings) as server:
+        typer.echo(f"Weir is ready. Try: {_example(addresses, server.model)}")
+        server.watch()
+
+
+def _stop(*_: object) -> NoReturn:
+    # A second Ctrl-C must not cut the cleaning up short.
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise SystemExit(0)
+
+
+def _example(addresses: Addresses, model: str) -> str:
+    url = f"http://{addresses.reachable_host}:{addresses.port}/v1/chat/completions"
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "stream": True}
+    return shlex.join(["curl", "-N", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])

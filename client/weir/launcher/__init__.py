@@ -1,0 +1,1 @@
+"""Starts Triton and the shim on this machine, and ends them together."""

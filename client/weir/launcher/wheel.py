@@ -1,0 +1,70 @@
+"""Runs the Triton server that NVIDIA's wheel carries, against this Python."""
+
+import importlib.util
+import os
+import platform
+import sys
+import sysconfig
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from weir_protocol.errors import WeirError
+
+_PYTHON = sysconfig.get_python_version()
+_ELSEWHERE = "or run Weir in a container with its docker-compose.yml"
+
+
+class TritonWheel(NamedTuple):
+    # The wheel's `pytriton/tritonserver` folder.
+    root: Path
+
+    @property
+    def binary(self) -> Path:
+        return self.root / "bin" / "tritonserver"
+
+    @property
+    def stub(self) -> Path:
+        return self.root / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub"
+
+    def link_backend(self, backends: Path) -> None:
+        """The wheel has a stub for each Python, and Triton wants the right one beside the backend."""
+        folder = backends / "python"
+        folder.mkdir()
+        shipped = self.root / "backends" / "python"
+        for file in (shipped / "libtriton_python.so", shipped / "triton_python_backend_utils.py", self.stub):
+            (folder / file.name).symlink_to(file)
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """The stub embeds Python, and finds the virtual environment by the first `python3` on PATH."""
+        path = [Path(sys.executable).parent, base.get("PATH")]
+        libraries = [_libpython().parent, self.root.parents[1] / "nvidia_pytriton.libs"]
+        return {
+            **base,
+            "PATH": os.pathsep.join(str(part) for part in path if part),
+            "LD_LIBRARY_PATH": os.pathsep.join(
+                str(part) for part in (*libraries, base.get("LD_LIBRARY_PATH")) if part
+            ),
+        }
+
+
+def find_wheel() -> TritonWheel:
+    """The installed wheel, or an error that says what this machine lacks."""
+    if sys.platform != "linux":
+        raise WeirError(f"Triton has no wheel for {platform.system()}. Use Linux, {_ELSEWHERE}.")
+    spec = importlib.util.find_spec("pytriton")
+    if not (spec and spec.origin and importlib.util.find_spec("transformers")):
+        raise WeirError('the server is not installed. Run: pip install "triton-weir[server]"')
+    wheel = TritonWheel(Path(spec.origin).parent / "tritonserver")
+    if not wheel.stub.exists():
+        raise WeirError(f"Triton's wheel does not support Python {_PYTHON}. Use 3.11 to 3.13, {_ELSEWHERE}.")
+    if not _libpython().exists():
+        raise WeirError(
+            f"Triton needs Python's shared library, and {_libpython()} is missing. Install it "
+            f"(apt install libpython{_PYTHON}), or use a Python built with --enable-shared."
+        )
+    return wheel
+
+
+def _libpython() -> Path:
+    return Path(sysconfig.get_config_var("LIBDIR")) / f"libpython{_PYTHON}.so.1.0"

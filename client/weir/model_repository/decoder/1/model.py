@@ -1,0 +1,1 @@
+../../../../../model_repository/decoder/1/model.py

@@ -1,0 +1,1 @@
+../../../../../model_repository/postprocess/1/model.py

@@ -1,0 +1,187 @@
+"""Decides when each stream's frame goes out, and sends it from a thread of its own."""
+
+import heapq
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from weir_decoder.service.stream import Stream
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Control, Frame, Piece
+from weir_protocol.settings.server import ServerSettings
+from weir_protocol.tensors import Tensors, strings
+
+log = logging.getLogger("weir")
+
+# All in seconds. A tick pushes the metrics and looks after the quiet streams.
+TICK = 0.1
+# Postprocess sees a cancel only on a frame, so silence lasts no longer than this.
+HEARTBEAT = 1.0
+# A frame unseen for this long pauses its stream, and for this long ends it.
+LAGGING = 1.0
+LOST = 30.0
+
+
+def frame_tensors(frame: Frame) -> Tensors:
+    return {"frame": strings(msgspec.json.encode(frame))}
+
+
+class Outbox:
+    """Any thread may hand things in. `report` pushes the metrics, and `wake` rouses the engine."""
+
+    def __init__(
+        self,
+        settings: ServerSettings,
+        report: Callable[[], None],
+        wake: Callable[[], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._settings = settings
+        self._report = report
+        self._wake = wake
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._news = threading.Event()
+        self._streams: dict[str, Stream] = {}
+        # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
+        self._queue: list[tuple[float, str]] = []
+        self._tick = math.inf
+        self._closed = False
+
+    def open(self, stream: Stream) -> None:
+        with self._lock:
+            self._streams[stream.name] = stream
+        self.tick_now()
+
+    def put(self, results: Iterable[tuple[str, Piece | WeirError]]) -> None:
+        """One step's results, by stream."""
+        with self._lock:
+            gap, now = self._gap(), self._clock()
+            for name, result in results:
+                if stream := self._streams.get(name):
+                    if isinstance(result, WeirError):
+                        stream.fail(result)
+                    else:
+                        stream.add(result)
+                    self._schedule(stream, now - gap if stream.urgent else stream.sent_at + gap)
+
+    def control(self, control: Control) -> None:
+        """Take the back channel's halts and acknowledgements."""
+        with self._lock:
+            now = self._clock()
+            for name, choice in control.halts:
+                if stream := self._streams.get(name):
+                    self._halt(stream, choice, now)
+            for name, number in control.seen.items():
+                if stream := self._streams.get(name):
+                    stream.acknowledge(number)
+                    if stream.paused and stream.lag(now) < LAGGING:
+                        stream.pause(False)
+                        self._wake()
+
+    def fail_all(self, error: WeirError) -> int:
+        """End every stream that still runs, and say how many did."""
+        with self._lock:
+            running = [stream for stream in self._streams.values() if not stream.ended]
+            for stream in running:
+                stream.fail(error)
+                self._schedule(stream, self._clock())
+        return len(running)
+
+    def tick_now(self) -> None:
+        with self._lock:
+            self._tick = self._clock()
+        self._news.set()
+
+    def close(self) -> None:
+        """Make `run` return, once it has sent what is due."""
+        self._closed = True
+        self._news.set()
+
+    def run(self) -> None:
+        while not self._closed:
+            self._news.clear()
+            wait = self.flush() - self._clock()
+            if not self._closed:
+                self._news.wait(None if wait == math.inf else wait)
+        self.flush()
+
+    def flush(self) -> float:
+        """Do all that is due, and return the time when more will be."""
+        while True:
+            if self._clock() >= self._tick:
+                self._look_round()
+            with self._lock:
+                due = self._take_due(self._clock())
+                if due is None:
+                    return min(self._tick, self._queue[0][0] if self._queue else math.inf)
+            self._send(*due)
+
+    def _gap(self) -> float:
+        settings = self._settings
+        share_ms = 1000 * len(self._streams) / settings.frame_budget
+        return max(settings.min_frame_gap_ms, min(share_ms, settings.max_frame_gap_ms)) / 1000
+
+    def _schedule(self, stream: Stream, due: float) -> None:
+        if due < stream.due:
+            stream.due = due
+            # The sender is woken only if it would otherwise sleep past this.
+            if due < self._tick and (not self._queue or due < self._queue[0][0]):
+                self._news.set()
+            heapq.heappush(self._queue, (due, stream.name))
+
+    def _halt(self, stream: Stream, choice: int | None, now: float) -> None:
+        stream.halt(choice)
+        self._wake()
+        if stream.ended:
+            self._schedule(stream, now)
+
+    def _take_due(self, now: float) -> tuple[Stream, Frame, bool] | None:
+        """The next frame to send, and whether it is the last. Only here does a stream leave."""
+        while self._queue and self._queue[0][0] <= now:
+            due, name = heapq.heappop(self._queue)
+            stream = self._streams.get(name)
+            if stream and stream.due == due:
+                if stream.ended:
+                    del self._streams[name]
+                return stream, stream.next_frame(now), stream.ended
+        return None
+
+    def _send(self, stream: Stream, frame: Frame, last: bool) -> None:
+        responder = stream.responder
+        try:
+            if not last:
+                responder.send(frame_tensors(frame))
+                # Through the ensemble, postprocess sees the cancel. To ask costs a round trip.
+                if not (stream.acknowledged and frame.pieces) and responder.cancelled():
+                    self.control(Control(halts=[(stream.name, None)]))
+                return
+            # A client that has its answer finds it counted.
+            self._report()
+            if stream.error:
+                responder.fail(stream.error)
+            else:
+                responder.finish(frame_tensors(frame) if frame.pieces else None)
+        except Exception as error:
+            log.exception("a frame could not be sent")
+            self.put([(stream.name, WeirError(f"a frame was lost: {error}", code="server_error"))])
+            self._wake()
+
+    def _look_round(self) -> None:
+        with self._lock:
+            now = self._clock()
+            self._tick = now + TICK if self._streams else math.inf
+            for stream in self._streams.values():
+                lag = stream.lag(now)
+                if lag >= LOST:
+                    stream.fail(WeirError(f"postprocess took no frame for {LOST:.0f} s", code="server_error"))
+                    self._halt(stream, None, now)
+                elif lag >= LAGGING:
+                    stream.pause(True)
+                elif now - stream.sent_at >= HEARTBEAT:
+                    self._schedule(stream, now)
+        self._report()

@@ -1,0 +1,70 @@
+"""Triton's entry to postprocess. It only translates; the work is in `weir_postprocess.service`."""
+
+import logging
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from weir_postprocess.service.backchannel import BackChannel
+from weir_postprocess.service.dump import Dump
+from weir_postprocess.service.service import GUARDS, Service
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.triton import model_settings
+from weir_protocol.tensors import TRITON_CODES, Tensors, strings
+
+
+class TritonPythonModel:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        try:
+            path = model_settings(arguments).server.dump
+            dump = Dump(path) if path else None
+        except WeirError as error:
+            raise pb.TritonModelException(error.written()) from None
+        self._family = pb.MetricFamily(
+            name="weir_guard_stops_total", description="Choices cut by a guard", kind=pb.MetricFamily.COUNTER
+        )
+        self._guards = {guard: self._family.Metric(labels={"guard": guard}) for guard in GUARDS}
+        self._channel = BackChannel(_call_decoder)
+        self._service = Service(self._channel, lambda guard: self._guards[guard].increment(1), dump)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            frame = pb.get_input_tensor_by_name(request, "frame").as_numpy()[0]
+            self._service.take(frame, request.parameters, _Responder(request))
+
+    def finalize(self) -> None:
+        self._channel.close()
+        # Triton wants metrics deleted before their family.
+        self._guards.clear()
+
+
+def _call_decoder(control: bytes) -> None:
+    request = pb.InferenceRequest(
+        model_name="decoder", inputs=[pb.Tensor("control", strings(control))], requested_output_names=[]
+    )
+    for response in request.exec(decoupled=True):
+        if response.has_error():
+            raise pb.TritonModelException(response.error().message())
+
+
+class _Responder:
+    def __init__(self, request: Any) -> None:
+        self._sender = request.get_response_sender()
+
+    def send(self, outputs: Tensors) -> None:
+        self._sender.send(_response(outputs))
+
+    def finish(self, outputs: Tensors | None = None) -> None:
+        self._sender.send(_response(outputs) if outputs else None, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def fail(self, error: WeirError) -> None:
+        written = pb.TritonError(error.written(), getattr(pb.TritonError, TRITON_CODES[error.code]))
+        self._sender.send(pb.InferenceResponse(error=written), pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+
+def _response(outputs: Tensors) -> Any:
+    return pb.InferenceResponse([pb.Tensor(name, array) for name, array in outputs.items()])

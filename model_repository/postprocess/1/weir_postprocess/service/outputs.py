@@ -1,0 +1,93 @@
+"""Deltas as the ensemble's output tensors."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from weir_protocol.deltas import Delta, Logprob, join
+from weir_protocol.frames import Opening
+from weir_protocol.tensors import Tensors, strings
+
+
+def delta_tensor(deltas: list[Delta]) -> Tensors:
+    return {"delta": strings(msgspec.json.encode(deltas))}
+
+
+class PlainTensors:
+    """One request's outputs for clients without the SDK. Row i is choice i, as in Triton's vLLM backend."""
+
+    def __init__(self, opening: Opening) -> None:
+        self._options = opening.request.options
+        self._prompt_tokens = opening.prompt_tokens
+        self._cumulative = np.zeros(self._options.n)
+
+    def render(self, deltas: list[Delta]) -> Tensors:
+        choices = [[Delta(index=index)] for index in range(self._options.n)]
+        for delta in deltas:
+            choices[delta.index].append(delta)
+        rows = [join(choice) for choice in choices]
+        return {**self._always(rows), **self._on_request(rows), **delta_tensor(deltas)}
+
+    def _always(self, rows: list[Delta]) -> Tensors:
+        return {
+            "text_output": _texts([row.content for row in rows]),
+            "reasoning_output": _texts([row.reasoning for row in rows]),
+            "tool_calls": _json([_calls(row) for row in rows]),
+            "finish_reason": _texts([row.finish_reason for row in rows]),
+            "stop_reason": _texts([row.stop_reason for row in rows]),
+            "guard": _texts([row.guard for row in rows]),
+            "usage": _json([row.usage for row in rows]),
+            "index": np.arange(len(rows), dtype=np.uint32),
+            "num_input_tokens": np.array([self._prompt_tokens], np.uint32),
+        }
+
+    def _on_request(self, rows: list[Delta]) -> Tensors:
+        tensors: dict[str, NDArray[Any]] = {}
+        if self._options.return_token_ids:
+            tensors["num_output_tokens"] = np.array([len(row.token_ids) for row in rows], np.uint32)
+            tensors["token_ids"] = np.array([token for row in rows for token in row.token_ids], np.int32)
+        if self._options.logprobs is not None:
+            self._cumulative += [sum(entry.logprob or 0.0 for entry in row.logprobs) for row in rows]
+            tensors["cumulative_logprob"] = self._cumulative.astype(np.float32)
+            tensors["logprobs"] = _json([[_ranked(entry) for entry in row.logprobs] for row in rows])
+        if self._options.prompt_logprobs is not None:
+            tensors["prompt_logprobs"] = _json([[_ranked(e) for e in row.prompt_logprobs] for row in rows])
+        return tensors
+
+
+def _texts(values: list[str | None]) -> NDArray[np.object_]:
+    return strings(*((value or "").encode() for value in values))
+
+
+def _json(values: list[object]) -> NDArray[np.object_]:
+    return strings(*map(msgspec.json.encode, values))
+
+
+def _calls(row: Delta) -> list[dict[str, object]]:
+    """In the shape of OpenAI's streamed `tool_calls`."""
+    return [
+        {"index": call.index, "function": {"arguments": call.arguments}}
+        if call.name is None
+        else {
+            "index": call.index,
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        for call in row.calls
+    ]
+
+
+def _ranked(entry: Logprob) -> dict[int, object]:
+    """In the shape of Triton's vLLM backend, the chosen token first. Outside the top it has no rank."""
+    ranks = {other.id: rank for rank, other in enumerate(entry.top, 1)}
+    return {
+        token.id: {
+            "logprob": token.logprob,
+            "rank": ranks.get(token.id),
+            "decoded_token": token.data.decode(errors="replace"),
+        }
+        for token in (entry, *entry.top)
+    }

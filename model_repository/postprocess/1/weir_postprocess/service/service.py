@@ -1,0 +1,110 @@
+"""Routes each frame to its reply, and halts the decoder when nobody wants more."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import get_args
+
+import msgspec
+
+from weir_postprocess.service.backchannel import BackChannel
+from weir_postprocess.service.dump import Dump
+from weir_postprocess.service.reply import Reply
+from weir_protocol.deltas import Delta
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.frames import Frame, Guard
+from weir_protocol.tensors import DELTA_ONLY, Responder, Tensors
+
+log = logging.getLogger("weir")
+
+GUARDS: tuple[str, ...] = get_args(Guard)
+# Seconds of silence after which a stream is forgotten. A live one has a frame each second.
+FORGET = 120.0
+
+_FRAMES = msgspec.json.Decoder(Frame)
+
+
+class Service:
+    def __init__(
+        self,
+        channel: BackChannel,
+        count_guard: Callable[[str], None],
+        dump: Dump | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._channel = channel
+        self._count_guard = count_guard
+        self._dump = dump
+        self._clock = clock
+        self._replies: dict[str, Reply] = {}
+        # When each stream was last heard, oldest first. One without a reply is over, with frames in flight.
+        self._heard: OrderedDict[str, float] = OrderedDict()
+
+    def take(self, data: bytes, parameters: Callable[[], str], responder: Responder) -> None:
+        """Answer one frame. `parameters` gives the client's request parameters, as JSON."""
+        try:
+            frame = _FRAMES.decode(data)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            responder.fail(WeirError(f"not a frame: {error}", "frame"))
+            return
+        try:
+            responses = self._answer(frame, parameters, responder)
+            for response in responses[:-1]:
+                responder.send(response)
+        except WeirError as error:
+            self._abandon(frame.stream)
+            responder.fail(error)
+        except Exception as error:
+            log.exception("postprocess failed")
+            self._abandon(frame.stream)
+            responder.fail(WeirError(f"postprocess failed: {error!r}", code="server_error"))
+        else:
+            responder.finish(responses[-1] if responses else None)
+
+    def _answer(self, frame: Frame, parameters: Callable[[], str], responder: Responder) -> list[Tensors]:
+        known = self._hear(frame.stream)
+        if frame.opening and not known:
+            delta_only = checked(msgspec.json.decode(parameters()).get(DELTA_ONLY, False), bool, DELTA_ONLY)
+            self._replies[frame.stream] = Reply(frame.opening, delta_only, self._dump)
+        reply = self._replies.get(frame.stream)
+        if (known and reply is None) or responder.cancelled():
+            self._abandon(frame.stream)
+            return []
+        if reply is None or frame.number != reply.next_number:
+            raise WeirError(f"a frame before number {frame.number} was lost", code="server_error")
+        reply.next_number += 1
+        self._channel.acknowledge(frame.stream, frame.number)
+        return reply.responses(frame, self._feed(reply, frame))
+
+    def _feed(self, reply: Reply, frame: Frame) -> list[Delta]:
+        deltas: list[Delta] = []
+        for piece in frame.pieces:
+            fresh = reply.feed(piece)
+            deltas += fresh
+            if fresh and fresh[-1].finish_reason:
+                if not piece.ending:
+                    self._channel.halt(frame.stream, piece.choice)
+                if guard := fresh[-1].guard:
+                    self._count_guard(guard)
+                    request_id = reply.opening.request.request_id
+                    log.warning("guard %s cut choice %d of request %r", guard, piece.choice, request_id)
+        if reply.finished:
+            del self._replies[frame.stream]
+        return deltas
+
+    def _hear(self, stream: str) -> bool:
+        """Note a sign of life, and say whether it is not the first."""
+        now = self._clock()
+        known = self._heard.pop(stream, None) is not None
+        self._heard[stream] = now
+        while now - next(iter(self._heard.values())) > FORGET:
+            silent, _ = self._heard.popitem(last=False)
+            if silent in self._replies:
+                self._abandon(silent)
+        return known
+
+    def _abandon(self, stream: str) -> None:
+        self._channel.halt(stream)
+        if reply := self._replies.pop(stream, None):
+            reply.abandon()

@@ -1,0 +1,29 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import save_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny_model(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    """Random weights, so a test says what the model writes with `replay`."""
+    # Imported late, since the GPU tests run where no HTTP client is installed.
+    from tests.servers import start_server
+
+    names = ["--served-model-name", "tiny", "--served-model-name", "*"]
+    with start_server("--model", tiny_model, "--allow-replay", *names, "--set", "kv_cache_gb=0.25") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    from tests.servers import REAL_MODEL, start_server
+
+    with start_server("--model", REAL_MODEL, "--set", "kv_cache_gb=1") as server:
+        yield server

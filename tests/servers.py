@@ -1,0 +1,96 @@
+"""Real servers for tests, each started as a user would: `weir serve`, on free ports of loopback."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    http: str
+    grpc: str
+    metrics: str
+    log_file: Path
+    model: str = ""
+
+    @property
+    def log(self):
+        """All that `weir serve` has printed."""
+        return self.log_file.read_text()
+
+    def metric(self, name):
+        """A metric's value, summed over its labels unless `name` has them: `name{guard="x"}`."""
+        values = re.findall(rf"^{re.escape(name)}(?:\{{.*\}})? (\S+)$", _get(self.metrics), re.MULTILINE)
+        assert values, f"no metric is named {name}"
+        return sum(map(float, values))
+
+    def wait_until_ready(self):
+        wait_for(lambda: "Weir is ready" in self.log or self.process.poll() is not None, seconds=400)
+        assert self.process.poll() is None, self.log
+        self.model = httpx.get(f"{self.url}/v1/models", timeout=30).json()["data"][0]["id"]
+
+
+def _get(url):
+    # urllib, since httpx builds a TLS context for each call and this one is polled.
+    with urllib.request.urlopen(url, timeout=30) as response:
+        return response.read().decode()
+
+
+def wait_for(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.02)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@contextmanager
+def launch(*flags, environment=None):
+    """`weir serve`, run outside the checkout. It may not be ready yet."""
+    port, http, grpc, metrics = free_ports(4)
+    ports = f"--port {port} --http-port {http} --grpc-port {grpc} --metrics-port {metrics}".split()
+    command = [sys.executable, "-m", "weir", "serve", *ports, *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder, (log_file := Path(folder, "log")).open("w") as log:
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | (environment or {}), stdout=log, stderr=log
+        )
+        try:
+            yield Server(
+                process,
+                url=f"http://127.0.0.1:{port}",
+                http=f"http://127.0.0.1:{http}",
+                grpc=f"127.0.0.1:{grpc}",
+                metrics=f"http://127.0.0.1:{metrics}/metrics",
+                log_file=log_file,
+            )
+        finally:
+            process.terminate()
+            process.wait(60)
+
+
+@contextmanager
+def start_server(*flags, environment=None):
+    """A server that is ready."""
+    with launch(*flags, environment=environment) as server:
+        server.wait_until_ready()
+        yield server
