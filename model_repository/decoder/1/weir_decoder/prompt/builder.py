@@ -1,0 +1,199 @@
+"""Builds a request's prompt."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+from transformers import AutoTokenizer
+
+from weir_decoder.prompt.calls import describe_tools
+from weir_decoder.prompt.controls import Controls, control_tokens, new_seal
+from weir_decoder.prompt.messages import Message, read_messages
+from weir_decoder.prompt.repairs import repair
+from weir_decoder.prompt.template import Template, read_template
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN, DialectName
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.frames import Framing
+from weir_protocol.options import Options
+from weir_protocol.request import Request
+from weir_protocol.settings import Settings
+
+# Qwen, GLM and SmolLM3 read the first; DeepSeek reads the second.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+# These follow a tool, and the end of a message to continue, through the template.
+_TOOL_TRACER, _END_TRACER = new_seal(), new_seal()
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    text: str
+    framing: Framing | None
+
+
+class Prompter:
+    """Safe to share between threads."""
+
+    def __init__(self, settings: Settings, size: int, eos: Iterable[int]) -> None:
+        tokenizer = _load_tokenizer(settings.engine.model)
+        self._steering = settings.rules.steering
+        self._template = template = _load_template(tokenizer, settings)
+        self.dialect: DialectName = settings.server.dialect or "hermes"
+        between_turns = opening = ""
+        if isinstance(template, Template):
+            self.dialect = template.dialect.name
+            between_turns, opening = template.between_turns(), template.render([Message("user", "?")])
+        tokens = control_tokens(tokenizer, between_turns + opening)
+        # The first ends the assistant's turn, and the second starts another's.
+        edges = sorted((text for text in tokens if text in between_turns), key=between_turns.find)[:2]
+        self.vocabulary = Vocabulary(tokenizer, size, [*eos, *(tokens[text] for text in edges)])
+        self._controls = Controls(self.vocabulary, tokens)
+
+    def build(self, request: Request) -> Prompt:
+        if request.messages is not None:
+            try:
+                return self._chat(request.messages, request.options)
+            except RecursionError:
+                raise WeirError(
+                    "a tool, call or template variable is nested too deeply", "messages"
+                ) from None
+        if request.token_ids:
+            return self._from_ids(request.token_ids)
+        if request.text:
+            backend = self.vocabulary.tokenizer.backend_tokenizer
+            if ids := backend.encode_batch_fast([request.text])[0].ids:
+                return Prompt(ids, request.text, None)
+        raise WeirError("is empty", "prompt")
+
+    def _from_ids(self, ids: list[int]) -> Prompt:
+        size = self.vocabulary.size
+        if outside := [token for token in ids if not 0 <= token < size]:
+            raise WeirError(f"token id {outside[0]} is outside the vocabulary (0 to {size - 1})", "prompt")
+        return Prompt(list(ids), b"".join(map(self.vocabulary.spelling, ids)).decode(errors="replace"), None)
+
+    def _chat(self, sent: list[Any], options: Options) -> Prompt:
+        if isinstance(template := self._template, str):
+            advice = "send a raw prompt, or start the server with --chat-template"
+            raise WeirError(f"{template}; {advice}", "messages")
+        messages = read_messages(sent)
+        wanted = _thinking_wanted(options)
+        prefill = None
+        if options.continue_final_message:
+            if messages[-1].role != "assistant" or messages[-1].calls:
+                raise WeirError("the last message must be the assistant's text", "continue_final_message")
+            prefill = messages[-1].content
+        try:
+            sealed = self._render(template, messages, options, _variables(options, wanted, template.reserved))
+        except WeirError as error:
+            raise WeirError(self._controls.unseal(error.message), error.param) from None
+        marker = _last_think_marker(self._controls.unseal(sealed), prefill or "")
+        if marker == THINK_OPEN and wanted is False and not prefill:
+            # Some templates open thinking whatever they are told.
+            sealed, marker = f"{sealed}\n{THINK_CLOSE}\n\n", THINK_CLOSE
+        framing = self._framing(options, wanted is not False, marker)
+        return Prompt(self._controls.encode(sealed), self._controls.unseal(sealed), framing)
+
+    def _render(
+        self, template: Template, messages: list[Message], options: Options, variables: dict[str, Any]
+    ) -> str:
+        tools = msgspec.to_builtins(options.callable_tools)
+        continuing = options.continue_final_message
+
+        def render(given: list[dict[str, Any]], instructions: str) -> str:
+            repaired = repair(messages, template.traits, template.dialect, instructions)
+            sealed = [self._sealed(message) for message in repaired]
+            if continuing:
+                sealed[-1] = replace(sealed[-1], content=sealed[-1].content + _END_TRACER)
+            text = template.render(sealed, given, self._controls.seal(variables), open_turn=not continuing)
+            if continuing and _END_TRACER not in text:
+                raise WeirError("the chat template drops the last message", "continue_final_message")
+            return text.partition(_END_TRACER)[0]
+
+        if tools and template.traits.tools:
+            # A template may trip over an odd schema, or leave the tools out for some system messages.
+            traced = self._controls.seal(tools)
+            traced[-1]["function"]["name"] += _TOOL_TRACER
+            with suppress(WeirError):
+                if _TOOL_TRACER in (text := render(traced, "")):
+                    return text.replace(_TOOL_TRACER, "")
+        return render([], describe_tools(tools, template.dialect) if tools else "")
+
+    def _sealed(self, message: Message) -> Message:
+        sealed = msgspec.convert(self._controls.seal(msgspec.to_builtins(message)), Message)
+        if message.role == "system":
+            return replace(sealed, content=self._controls.seal_switches(sealed.content))
+        return sealed
+
+    def _framing(self, options: Options, wanted: bool, marker: str | None) -> Framing:
+        dialect = self.dialect
+        if replay := options.replay:
+            dialect = replay.dialect or dialect
+            if replay.starts_in_thinking:
+                marker = THINK_OPEN
+            elif replay.starts_in_thinking is False and marker == THINK_OPEN:
+                marker = None
+        return Framing(
+            dialect=dialect,
+            thinking=wanted and marker != THINK_CLOSE,
+            starts_in_thinking=marker == THINK_OPEN,
+            steering=self._steering,
+            json_answer=options.response_format is not None and options.response_format.type != "text",
+        )
+
+
+def _load_tokenizer(name: str) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise WeirError(f"cannot load the tokenizer of {name}: {error}", "model") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise WeirError(f"{name} needs a tokenizer.json", "model")
+    # Some tokenizers were saved with these on, and would cut or pad a prompt without a word.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _load_template(tokenizer: Any, settings: Settings) -> Template | str:
+    """The template, or why the model cannot chat. Only an operator's own template stops the start."""
+    if path := settings.server.chat_template:
+        tokenizer.chat_template = read_template(path)
+    elif not tokenizer.chat_template:
+        return "the model has no chat template"
+    try:
+        return Template(tokenizer, settings.server.dialect)
+    except WeirError as error:
+        if path:
+            raise WeirError(f"{path}: {error.message}", "chat_template") from None
+        return error.message
+
+
+def _thinking_wanted(options: Options) -> bool | None:
+    """None leaves it to the template."""
+    if options.reasoning_effort == "none":
+        return False
+    for name in _THINKING_SWITCHES:
+        if (value := options.chat_template_kwargs.get(name)) is not None:
+            return checked(value, bool, f"chat_template_kwargs.{name}")
+    return True if options.reasoning_effort or options.thinking_token_budget else None
+
+
+def _variables(options: Options, thinking: bool | None, reserved: set[str]) -> dict[str, Any]:
+    variables = {name: value for name, value in options.chat_template_kwargs.items() if value is not None}
+    if taken := sorted(reserved & variables.keys()):
+        raise WeirError("is the server's to set", f"chat_template_kwargs.{taken[0]}")
+    return variables if thinking is None else variables | dict.fromkeys(_THINKING_SWITCHES, thinking)
+
+
+def _last_think_marker(text: str, prefill: str) -> str | None:
+    """The last one in the turn that the model goes on from."""
+    if THINK_CLOSE in prefill:
+        return (
+            THINK_OPEN if prefill.rpartition(THINK_CLOSE)[2].lstrip().startswith(THINK_OPEN) else THINK_CLOSE
+        )
+    if prefill.lstrip().startswith(THINK_OPEN):
+        return THINK_OPEN
+    before = text.rstrip().removesuffix(prefill.strip()).rstrip()
+    return next((marker for marker in (THINK_OPEN, THINK_CLOSE) if before.endswith(marker)), None)
