@@ -1,0 +1,151 @@
+"""The blocking and the asyncio client, which differ only in how they wait."""
+
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
+from typing import Self
+
+import grpc
+import msgspec
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
+
+from weir import wire
+from weir.wire import AnyOptions, Generation, Message, Prompt
+from weir_protocol.deltas import Delta
+from weir_protocol.request import ModelInfo, Tokenized
+
+DEFAULT_ADDRESS = "127.0.0.1:8001"
+_READY_SECONDS = 5
+
+
+class Client:
+    """A connection to Triton's gRPC port, which threads may share. Every failure is a WeirError."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._address = address
+        self._channel = grpc.insecure_channel(address, wire.CHANNEL_OPTIONS)
+        self._stub = GRPCInferenceServiceStub(self._channel)
+
+    def stream(
+        self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
+    ) -> Generator[Delta, None, None]:
+        """The reply as it is generated. Closing the generator cancels the request."""
+        return self._generate(Generation(prompt, options, stream=True, request_id=request_id))
+
+    def complete(self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = "") -> list[Delta]:
+        """The whole reply: one delta a choice, in order."""
+        return _choices(
+            list(self._generate(Generation(prompt, options, stream=False, request_id=request_id)))
+        )
+
+    def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
+        """The prompt as the model would see it."""
+        return msgspec.json.decode(self._ask(wire.query("tokenize", prompt, options)), type=Tokenized)
+
+    def info(self) -> ModelInfo:
+        return msgspec.json.decode(self._ask(wire.query("info")), type=ModelInfo)
+
+    def ready(self) -> bool:
+        try:
+            return bool(self._stub.ModelReady(wire.READY, timeout=_READY_SECONDS).ready)
+        except grpc.RpcError:
+            return False
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _generate(self, generation: Generation) -> Generator[Delta, None, None]:
+        with closing(self._responses(generation.request)) as responses:
+            for response in responses:
+                yield from generation.read(response)
+        generation.check_finished()
+
+    def _ask(self, request: Message) -> bytes:
+        return _answer(list(self._responses(request)))
+
+    def _responses(self, request: Message) -> Generator[Message, None, None]:
+        # A call of its own for each request, since Triton cancels by the call.
+        call = self._stub.ModelStreamInfer(iter([request]))
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            raise wire.failure(error, self._address) from None
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._address = address
+        self._channel = grpc.aio.insecure_channel(address, wire.CHANNEL_OPTIONS)
+        self._stub = GRPCInferenceServiceStub(self._channel)
+
+    def stream(
+        self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
+    ) -> AsyncGenerator[Delta, None]:
+        """The reply as it is generated. Closing the generator cancels the request."""
+        return self._generate(Generation(prompt, options, stream=True, request_id=request_id))
+
+    async def complete(
+        self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
+    ) -> list[Delta]:
+        """The whole reply: one delta a choice, in order."""
+        generation = Generation(prompt, options, stream=False, request_id=request_id)
+        return _choices([delta async for delta in self._generate(generation)])
+
+    async def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
+        """The prompt as the model would see it."""
+        return msgspec.json.decode(await self._ask(wire.query("tokenize", prompt, options)), type=Tokenized)
+
+    async def info(self) -> ModelInfo:
+        return msgspec.json.decode(await self._ask(wire.query("info")), type=ModelInfo)
+
+    async def ready(self) -> bool:
+        try:
+            return bool((await self._stub.ModelReady(wire.READY, timeout=_READY_SECONDS)).ready)
+        except grpc.RpcError:
+            return False
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._responses(generation.request)) as responses:
+            async for response in responses:
+                for delta in generation.read(response):
+                    yield delta
+        generation.check_finished()
+
+    async def _ask(self, request: Message) -> bytes:
+        return _answer([response async for response in self._responses(request)])
+
+    async def _responses(self, request: Message) -> AsyncGenerator[Message, None]:
+        call = self._stub.ModelStreamInfer(iter([request]))
+        try:
+            async for response in call:
+                yield response
+        except grpc.RpcError as error:
+            raise wire.failure(error, self._address) from None
+        finally:
+            call.cancel()
+
+
+def _choices(deltas: list[Delta]) -> list[Delta]:
+    return sorted((delta for delta in deltas if delta.finish_reason), key=lambda delta: delta.index)
+
+
+def _answer(responses: list[Message]) -> bytes:
+    return b"".join(wire.payload_of(response) or b"" for response in responses)

@@ -1,0 +1,115 @@
+"""Triton's gRPC messages, written and read directly: tritonclient's wrappers cost more than the rest."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import grpc
+import msgspec
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from weir_protocol.deltas import Delta
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import Count, Options, read_options
+from weir_protocol.tensors import DELTA_ONLY
+
+# Raw text, token ids, or messages in OpenAI's chat form.
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+AnyOptions: TypeAlias = Options | Mapping[str, object] | None
+# The generated protobuf classes have no types.
+Message: TypeAlias = Any
+
+READY: Message = service_pb2.ModelReadyRequest(name="chat")
+CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's own backoff grows to two minutes, which is how late a loaded model would be noticed.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+
+_LENGTH_BYTES = 4
+_decode_deltas = msgspec.json.Decoder(list[Delta]).decode
+
+
+class Generation:
+    """One request to the ensemble, and the reader of its responses."""
+
+    def __init__(self, prompt: Prompt, options: AnyOptions, *, stream: bool, request_id: str) -> None:
+        options = _as_options(options)
+        self.request = _request("chat", "delta", request_id)
+        self.request.parameters[DELTA_ONLY].bool_param = True
+        _add_prompt(self.request, prompt, options)
+        _add(self.request, "stream", "BOOL", 1, bytes([stream]))
+        self._unfinished = options.n
+
+    def read(self, response: Message) -> list[Delta]:
+        if (payload := payload_of(response)) is None:
+            return []
+        deltas = _decode_deltas(payload)
+        for delta in deltas:
+            if delta.finish_reason:
+                self._unfinished -= 1
+        return deltas
+
+    def check_finished(self) -> None:
+        if self._unfinished:
+            raise WeirError("Triton ended the stream before the reply was finished", code="server_error")
+
+
+def query(question: str, prompt: Prompt | None = None, options: AnyOptions = None) -> Message:
+    """A question that the decoder answers by itself."""
+    request = _request("decoder", "answer", "")
+    _add_text(request, "query", question.encode())
+    if prompt is not None:
+        _add_prompt(request, prompt, _as_options(options))
+    return request
+
+
+def payload_of(response: Message) -> bytes | None:
+    """The one string that was asked for, if this response has it."""
+    if response.error_message:
+        raise WeirError.read(response.error_message)
+    outputs = response.infer_response.raw_output_contents
+    return outputs[0][_LENGTH_BYTES:] if outputs else None
+
+
+def failure(error: grpc.RpcError, address: str) -> WeirError:
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return WeirError(f"Triton at {address} is not serving: {error.details()}", code="unavailable")
+    return WeirError.read(error.details() or error.code().name)
+
+
+def _as_options(options: AnyOptions) -> Options:
+    return options if isinstance(options, Options) else read_options(options or {})
+
+
+def _request(model: str, output: str, request_id: str) -> Message:
+    return service_pb2.ModelInferRequest(model_name=model, id=request_id, outputs=[{"name": output}])
+
+
+def _add_prompt(request: Message, prompt: Prompt, options: Options) -> None:
+    if not isinstance(prompt, str) and prompt and isinstance(prompt[0], int):
+        ids = checked(prompt, list[Count], "input_ids")
+        _add(request, "input_ids", "INT32", len(ids), np.array(ids, "<i4").tobytes())
+    elif isinstance(prompt, str):
+        _add_text(request, "text_input", prompt.encode(errors="surrogatepass"))
+    else:
+        _add_text(request, "messages", _json(prompt, "messages"))
+    _add_text(request, "sampling_parameters", _json(options, "sampling_parameters"))
+
+
+def _json(value: object, field: str) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise WeirError(f"cannot be written as JSON: {error}", field) from None
+
+
+def _add_text(request: Message, name: str, text: bytes) -> None:
+    _add(request, name, "BYTES", 1, len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+
+
+def _add(request: Message, name: str, datatype: str, length: int, data: bytes) -> None:
+    request.inputs.add(name=name, datatype=datatype, shape=[length])
+    request.raw_input_contents.append(data)
