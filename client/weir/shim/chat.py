@@ -1,0 +1,111 @@
+"""OpenAI's /v1/chat/completions, whose form is the decoder's own."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from weir.shim import openai
+from weir.shim.api import Api, Call, Job, Json, refuse, required
+from weir_protocol.deltas import CallDelta, Delta
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import Options, Tool, read_options
+
+_REFUSED = {
+    "audio": "the model writes text only",
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "moderation": "there is no moderation model",
+    "prompt_logprobs": "use /v1/completions",
+    "web_search_options": "the server runs no tools itself",
+    **openai.VLLM_REFUSED,
+}
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+def translate(call: Call) -> Job:
+    body = call.body
+    refuse(body, _REFUSED)
+    if set(checked(body.get("modalities", []), list[str], "modalities")) - {"text"}:
+        raise WeirError("is not supported: the model writes text only", "modalities")
+    messages = checked(required(body, "messages"), list[Json], "messages")
+    options = read_options(body | _allowed_tools(body) | {"echo": None, "prompt_logprobs": None})
+    return Job([messages], options, ChatReply(call, options))
+
+
+def _allowed_tools(body: Json) -> Json:
+    """A `tool_choice` that lists the allowed tools, as just those tools."""
+    choice = body.get("tool_choice")
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return {}
+    allowed = checked(choice.get("allowed_tools"), AllowedTools, "tool_choice.allowed_tools")
+    names = {tool.function.name for tool in allowed.tools}
+    tools = checked(body.get("tools", []), list[Tool], "tools")
+    return {"tool_choice": allowed.mode, "tools": [tool for tool in tools if tool.function.name in names]}
+
+
+class ChatReply(openai.ChoicesReply):
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, call: Call, options: Options) -> None:
+        super().__init__(call, options)
+        self._started: set[int] = set()
+
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        # The role and the finish get chunks of their own, as accumulators expect.
+        choices = []
+        if delta.index not in self._started:
+            self._started.add(delta.index)
+            content = None if delta.reasoning or delta.calls else ""
+            choices.append(_bare_choice(delta.index, {"role": "assistant", "content": content}))
+        if (fields := _delta_fields(delta)) or delta.token_ids or delta.logprobs:
+            choices.append(_bare_choice(delta.index, fields) | self._tokens(delta))
+        if delta.finish_reason:
+            choices.append(_bare_choice(delta.index, {}) | openai.ending(delta))
+        return choices
+
+    def whole_choice(self, joined: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": None if joined.calls else "", "refusal": None}
+        message |= _delta_fields(joined)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        choice = {"index": joined.index, "message": message, "logprobs": None}
+        return choice | self._tokens(joined) | openai.ending(joined)
+
+    def _tokens(self, delta: Delta) -> Json:
+        fields: Json = {}
+        if self.options.logprobs is not None:
+            fields["logprobs"] = {"content": openai.token_logprobs(delta.logprobs), "refusal": None}
+        if self.options.return_token_ids:
+            fields["token_ids"] = delta.token_ids
+        return fields
+
+
+def _bare_choice(index: int, fields: Json) -> Json:
+    return {"index": index, "delta": fields, "logprobs": None, "finish_reason": None}
+
+
+def _delta_fields(delta: Delta) -> Json:
+    fields: Json = {}
+    if delta.reasoning:
+        fields["reasoning_content"] = delta.reasoning
+    if delta.content:
+        fields["content"] = delta.content
+    if delta.calls:
+        fields["tool_calls"] = [_tool_call(call) for call in delta.calls]
+    return fields
+
+
+def _tool_call(call: CallDelta) -> Json:
+    if call.id is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+API = Api(translate, openai.error_body)

@@ -1,0 +1,120 @@
+"""OpenAI's /v1/completions: raw prompts, and the scoring that evaluation harnesses do with them."""
+
+import codecs
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from weir.shim import openai
+from weir.shim.api import Api, Call, Job, Json, refuse, required
+from weir.wire import Prompt
+from weir_protocol.deltas import Delta, Logprob
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import Count, Options, read_options
+
+_REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.VLLM_REFUSED}
+_MOST_PROMPTS = 1024
+
+
+def translate(call: Call) -> Job:
+    refuse(call.body, _REFUSED)
+    prompts = _prompts(required(call.body, "prompt"))
+    asked = read_options(call.body | {"tools": None, "tool_choice": None})
+    if checked(call.body.get("best_of", 1), int, "best_of") > asked.n:
+        raise WeirError("is not supported above n", "best_of")
+    options = asked
+    if asked.echo and asked.prompt_logprobs is None:
+        options = replace(asked, prompt_logprobs=asked.logprobs)
+    return Job(prompts, options, CompletionReply(call, asked))
+
+
+def _prompts(value: object) -> list[Prompt]:
+    if isinstance(value, str):
+        return [value]
+    items = checked(value, list[object], "prompt")
+    if not items:
+        raise WeirError("is empty", "prompt")
+    if isinstance(items[0], int):
+        return [checked(items, list[Count], "prompt")]
+    if len(items) > _MOST_PROMPTS:
+        raise WeirError(f"has more than {_MOST_PROMPTS} prompts", "prompt")
+    if [] in items:
+        raise WeirError("is empty", f"prompt[{items.index([])}]")
+    return list(checked(items, list[str | list[Count]], "prompt"))
+
+
+class Offsets:
+    """Where each of a choice's tokens starts, in characters, though one may hold part of a character."""
+
+    def __init__(self) -> None:
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._length = 0
+
+    def take(self, entry: Logprob) -> int:
+        start = self._length
+        self._length += len(self._decode(entry.data))
+        return start
+
+
+class CompletionReply(openai.ChoicesReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, call: Call, options: Options) -> None:
+        super().__init__(call, options)
+        self._offsets: defaultdict[int, Offsets] = defaultdict(Offsets)
+
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        return [self.whole_choice(delta)]
+
+    def whole_choice(self, joined: Delta) -> Json:
+        choice: Json = {
+            "index": joined.index,
+            "text": joined.content,
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        if self.options.logprobs is not None:
+            choice["logprobs"] = self._logprobs(joined)
+        if self.options.prompt_logprobs is not None and joined.prompt_logprobs:
+            choice["prompt_logprobs"] = [_by_id(entry) for entry in joined.prompt_logprobs]
+        if self.options.return_token_ids:
+            choice["token_ids"] = joined.token_ids
+        return choice | openai.ending(joined) if joined.finish_reason else choice
+
+    def _logprobs(self, delta: Delta) -> Json:
+        entries = delta.prompt_logprobs + delta.logprobs if self.options.echo else delta.logprobs
+        return {
+            "tokens": [openai.spelling(entry) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [_by_text(entry) for entry in entries],
+            "text_offset": [self._offsets[delta.index].take(entry) for entry in entries],
+        }
+
+
+def _by_text(entry: Logprob) -> Json | None:
+    """The likeliest tokens and the one that came. Of two that are spelled alike, the likelier stands."""
+    if entry.logprob is None:
+        return None
+    found: Json = {}
+    for other in (*entry.top, entry):
+        found.setdefault(openai.spelling(other), other.logprob)
+    return found
+
+
+def _by_id(entry: Logprob) -> Json | None:
+    """vLLM's form. The rank of a token that is not among the likeliest is unknown."""
+    if entry.logprob is None:
+        return None
+    ranks = {other.id: rank for rank, other in enumerate(entry.top, 1)}
+    return {
+        str(other.id): {
+            "logprob": other.logprob,
+            "rank": ranks.get(other.id),
+            "decoded_token": openai.spelling(other),
+        }
+        for other in (entry, *entry.top)
+    }
+
+
+API = Api(translate, openai.error_body, {"text_input": "prompt", "input_ids": "prompt"})

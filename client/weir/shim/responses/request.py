@@ -1,0 +1,152 @@
+"""A Responses request as chat messages and options."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from weir.shim.api import Json, encode, objects, refuse, required
+from weir.shim.blocks import ONE_CHOICE
+from weir.shim.responses.tools import Named, Toolbox
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import Effort, Options, read_options
+
+NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+_STATELESS = "the server stores nothing, so send the whole conversation in `input`"
+_REFUSED = {
+    "previous_response_id": _STATELESS,
+    "conversation": _STATELESS,
+    "prompt": _STATELESS,
+    "background": "the server stores nothing, so a response cannot be fetched later",
+    "moderation": "there is no moderation model",
+}
+
+
+class Message(Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[Json] = ""
+
+
+class Thought(Struct):
+    content: list[Json] = []
+    summary: list[Json] = []
+
+
+class ToolCall(Named):
+    call_id: str
+    arguments: str = ""
+    input: str = ""
+
+
+class ToolOutput(Struct):
+    call_id: str
+    output: str | list[Json] = ""
+
+
+class Reasoning(Struct):
+    effort: Effort | None = None
+
+
+class Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+    name: str | None = None
+    description: str | None = None
+
+
+class TextConfig(Struct):
+    format: Format | None = None
+
+
+def read_request(body: Json) -> tuple[list[Json], Options, Toolbox]:
+    refuse(body, _REFUSED)
+    toolbox = Toolbox()
+    toolbox.add(body.get("tools", []), "tools")
+    instructions = checked(body.get("instructions", ""), str, "instructions")
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    items = required(body, "input")
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    for number, item in enumerate(objects(items, "input")):
+        _add_item(messages, toolbox, item, f"input[{number}]")
+    fields = body | ONE_CHOICE | toolbox.options(body.get("tool_choice")) | _options(body)
+    # Reasoning that led to nothing, as after an interrupted turn, makes no message.
+    messages = [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+    return messages, read_options(fields), toolbox
+
+
+def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) -> None:
+    match item.get("type", "item_reference" if item.keys() == {"id"} else "message"):
+        case "message":
+            message = checked(item, Message, field)
+            text = _text(message.content, f"{field}.content")
+            if message.role == "assistant":
+                _extend(_turn(messages), "content", text)
+            else:
+                messages.append({"role": message.role, "content": text})
+        case "reasoning":
+            thought = checked(item, Thought, field)
+            text = _text(thought.content, f"{field}.content") or _text(thought.summary, f"{field}.summary")
+            _extend(_turn(messages), "reasoning_content", text)
+        case "function_call" | "custom_tool_call" as kind:
+            call = checked(item, ToolCall, field)
+            arguments = call.arguments if kind == "function_call" else encode({"input": call.input}).decode()
+            function = {"name": call.flat_name, "arguments": arguments}
+            calls = _turn(messages).setdefault("tool_calls", [])
+            calls.append({"id": call.call_id, "type": "function", "function": function})
+        case "function_call_output" | "custom_tool_call_output":
+            result = checked(item, ToolOutput, field)
+            text = _text(result.output, f"{field}.output")
+            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
+        case "additional_tools":
+            toolbox.add(item.get("tools"), f"{field}.tools")
+        case "item_reference":
+            raise WeirError(f"an item_reference is not supported: {_STATELESS}", field)
+        case other:
+            raise WeirError(f"an item of type {other!r} is not supported", field)
+
+
+def _turn(messages: list[Json]) -> Json:
+    """The assistant's current message: its reasoning, text and calls come as separate items."""
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": ""})
+    return messages[-1]
+
+
+def _extend(message: Json, key: str, text: str) -> None:
+    message[key] = "\n\n".join(filter(None, (message.get(key), text)))
+
+
+def _text(content: str | list[Json], field: str) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(_part(part, f"{field}[{number}]") for number, part in enumerate(content))
+
+
+def _part(part: Json, field: str) -> str:
+    match part.get("type"):
+        case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
+            return checked(part.get("text"), str, f"{field}.text")
+        case "refusal":
+            return checked(part.get("refusal"), str, f"{field}.refusal")
+        case other:
+            raise WeirError(f"a part of type {other!r} is not supported; the model reads text", field)
+
+
+def _options(body: Json) -> Json:
+    fields: Json = {}
+    if "max_output_tokens" in body:
+        fields["max_tokens"] = body["max_output_tokens"]
+    if effort := checked(body.get("reasoning", {}), Reasoning, "reasoning").effort:
+        fields["reasoning_effort"] = effort
+    if "message.output_text.logprobs" in checked(body.get("include", []), list[str], "include"):
+        fields["logprobs"] = True
+    if wanted := checked(body.get("text", {}), TextConfig, "text").format:
+        schema = {"schema": wanted.schema, "name": wanted.name, "description": wanted.description}
+        if wanted.type == "json_schema" and wanted.schema is None:
+            raise WeirError("is required when the type is json_schema", "text.format.schema")
+        fields["response_format"] = {
+            "type": wanted.type,
+            "json_schema": schema if wanted.schema is not None else None,
+        }
+    return fields

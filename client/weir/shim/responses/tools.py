@@ -1,0 +1,112 @@
+"""This API's tools as plain functions, which are all that a model knows, and the way back."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from weir.shim.api import Json, objects
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import Text
+
+# A custom tool takes free text, which travels as a function's only argument.
+_FREE_TEXT = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class Named(Struct, kw_only=True):
+    name: Text
+    namespace: str | None = None
+
+    @property
+    def flat_name(self) -> str:
+        return f"{self.namespace}__{self.name}" if self.namespace else self.name
+
+
+class InputFormat(Struct):
+    definition: str | None = None
+
+
+class Tool(Named):
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None
+
+
+class Namespace(Struct):
+    name: Text
+    tools: list[Json]
+    description: str = ""
+
+
+class AllowedTools(Struct):
+    tools: list[Named]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class Origin(NamedTuple):
+    """A function as the client declared it."""
+
+    name: str
+    namespace: str | None = None
+    custom: bool = False
+
+
+class Toolbox:
+    def __init__(self) -> None:
+        self._functions: list[Json] = []
+        self._origins: dict[str, Origin] = {}
+
+    def add(self, tools: object, field: str, within: Namespace | None = None) -> None:
+        for number, fields in enumerate(objects(tools, field)):
+            where = f"{field}[{number}]"
+            match fields.get("type"):
+                case "function" | "custom" as kind:
+                    self._add(checked(fields, Tool, where), kind == "custom", within)
+                case "namespace" if within is None:
+                    namespace = checked(fields, Namespace, where)
+                    self.add(namespace.tools, f"{where}.tools", namespace)
+                case "web_search" if fields.get("external_web_access") is False:
+                    # Codex offers this unasked: a search of OpenAI's own cache, which is empty here.
+                    pass
+                case other:
+                    raise WeirError(f"{other!r} is not supported: the server runs no tools", f"{where}.type")
+
+    def options(self, choice: object) -> Json:
+        """`tools` and `tool_choice` in the chat form."""
+        functions = self._functions
+        if isinstance(choice, dict):
+            if choice.get("type") in ("function", "custom"):
+                choice = {"function": {"name": checked(choice, Named, "tool_choice").flat_name}}
+            elif choice.get("type") == "allowed_tools":
+                allowed = checked(choice, AllowedTools, "tool_choice")
+                names = {tool.flat_name for tool in allowed.tools}
+                functions, choice = [f for f in functions if f["name"] in names], allowed.mode
+            else:
+                raise WeirError(f"{choice.get('type')!r} is not supported", "tool_choice.type")
+        return {"tools": [{"function": function} for function in functions], "tool_choice": choice}
+
+    def origin(self, flat_name: str) -> Origin:
+        return self._origins.get(flat_name) or Origin(flat_name)
+
+    def _add(self, tool: Tool, custom: bool, within: Namespace | None) -> None:
+        tool.namespace = within.name if within else None
+        grammar = tool.format.definition if tool.format else None
+        notes = (
+            within.description if within else None,
+            tool.description,
+            grammar and f"`input` follows this grammar:\n{grammar}",
+        )
+        self._origins[tool.flat_name] = Origin(tool.name, tool.namespace, custom)
+        self._functions.append(
+            {
+                "name": tool.flat_name,
+                "description": "\n\n".join(filter(None, notes)) or None,
+                "parameters": _FREE_TEXT if custom else tool.parameters,
+                "strict": custom or tool.strict,
+            }
+        )
