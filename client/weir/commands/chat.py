@@ -1,0 +1,72 @@
+"""`weir chat`: a conversation in the terminal."""
+
+import sys
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from weir.client import DEFAULT_ADDRESS, Client
+from weir.commands.terminal import Triton, complain, plain, show
+from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
+
+
+def chat(
+    triton: Triton = DEFAULT_ADDRESS,
+    system: Annotated[str, typer.Option(help="A system message.")] = "",
+    think: Annotated[bool, typer.Option(help="Let the model reason before it answers.")] = True,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 is greedy.")] = None,
+) -> None:
+    """Chat with a running server. Ctrl-C stops a reply, /clear starts afresh and Ctrl-D leaves."""
+    options = Options(
+        max_tokens=max_tokens, temperature=temperature, reasoning_effort=None if think else "none"
+    )
+    opening = [{"role": "system", "content": system}] if system else []
+    with Client(triton) as client:
+        _greet(client)
+        history = opening
+        while (line := _ask()) is not None:
+            if line == "/clear":
+                history = opening
+            elif line:
+                history = _turn(client, history, line, options)
+
+
+def _greet(client: Client) -> None:
+    try:
+        name = client.info().names[0]
+    except WeirError as error:
+        complain(f"{error}\nStart a server with `weir serve`, or name one with --triton.")
+        raise typer.Exit(1) from None
+    if sys.stdin.isatty():
+        if sys.platform != "win32":
+            import readline  # noqa: F401  (gives `input` line editing and history)
+
+        typer.secho(f"{plain(name)}. Ctrl-C stops a reply, /clear starts afresh, Ctrl-D leaves.", dim=True)
+
+
+def _ask() -> str | None:
+    try:
+        return input("\n> " if sys.stdin.isatty() else "").strip()
+    except (EOFError, KeyboardInterrupt):
+        typer.echo()
+        return None
+
+
+def _turn(client: Client, history: list[dict[str, str]], line: str, options: Options) -> list[dict[str, str]]:
+    """The history after this turn. One that failed or was stopped leaves no trace."""
+    asked = [*history, {"role": "user", "content": line}]
+    try:
+        with closing(client.stream(asked, options)) as deltas:
+            reply = show(deltas)
+    except KeyboardInterrupt:
+        typer.secho("\n[stopped]", fg="yellow")
+        return history
+    except WeirError as error:
+        complain(error)
+        return history
+    if reply.finish_reason == "length":
+        typer.secho(f"[cut short: {reply.guard or 'out of tokens'}]", fg="yellow")
+    return [*asked, {"role": "assistant", "content": reply.content}]

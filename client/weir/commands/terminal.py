@@ -1,0 +1,45 @@
+"""What the commands that talk to a server share: its address, and showing a reply safely."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from weir_protocol.deltas import Delta, join
+
+Triton = Annotated[str, typer.Option(metavar="HOST:PORT", help="Triton's gRPC address.")]
+
+# Everything that a terminal would act on, apart from tab and newline, and the overrides of text direction.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """`text` with its control characters spelled out, so that it cannot drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def complain(problem: object) -> None:
+    typer.secho(plain(str(problem)), fg="red", err=True)
+
+
+def show(deltas: Iterable[Delta]) -> Delta:
+    """Print one choice as it arrives, its reasoning dimmed, and return it joined."""
+    seen = []
+    last = None
+    for delta in deltas:
+        seen.append(delta)
+        pieces = [("reasoning", delta.reasoning), ("content", delta.content)]
+        pieces += [
+            (f"call {c.index}", f"{c.name} {c.arguments}" if c.name else c.arguments) for c in delta.calls
+        ]
+        for kind, text in pieces:
+            if not text:
+                continue
+            if last not in (None, kind):
+                typer.echo("\n")
+            last = kind
+            color = "cyan" if kind.startswith("call") else None
+            typer.secho(plain(text), nl=False, dim=kind == "reasoning", fg=color)
+    typer.echo()
+    return join(seen)
