@@ -1,0 +1,160 @@
+"""Finds a short legal ending for JSON that was cut off.
+
+llguidance only says which bytes may come next. So the search walks byte by byte, closers first, and knows a
+place in the grammar by that set of bytes. A choice that leads back to its own place is changed.
+"""
+
+import random
+import re
+import string
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from llguidance import LLMatcher
+
+_QUOTE, _BACKSLASH = b'"\\'
+_PRINTABLE = (string.digits + string.ascii_letters + string.punctuation).encode()
+_ANY_BYTE = _PRINTABLE.replace(b"\\", b"") + bytes(range(0x80, 0xFF))
+# Cheapest first. A backslash or white space is taken only where nothing else is allowed.
+_IN_STRING = bytes(dict.fromkeys(b"a0@.-:A_ " + _ANY_BYTE))
+_OUTSIDE = bytes(dict.fromkeys(b',:0123456789"ntf[{' + _ANY_BYTE))
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+_REPEAT = re.compile(r"(\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\])|(\*|\+|\{(\d+),\d*\})\??")
+# All the walks of one search compute at most this many masks for each byte of its limit.
+_MASKS_A_BYTE = 16
+# An ending this short is not worth another walk.
+_SHORT = 12
+
+
+@dataclass
+class _Place:
+    """Where the text stands in JSON's own syntax."""
+
+    in_string: bool
+    escaped: bool
+    depth: int = 0
+    # Changes whenever a string or a number ends.
+    scalar: int = 0
+
+    def read(self, byte: int) -> None:
+        if self.escaped:
+            self.escaped = False
+        elif self.in_string:
+            self.escaped, self.in_string = byte == _BACKSLASH, byte != _QUOTE
+        elif byte in b'"{}[],:':
+            self.in_string = byte == _QUOTE
+            self.depth += (byte in b"{[") - (byte in b"}]")
+            self.scalar += 1
+
+
+def next_bytes(matcher: LLMatcher) -> int:
+    """Bit b is set if the byte b may come next."""
+    return int.from_bytes(matcher.compute_bitmask()[:32], "little") & ((1 << 255) - 1)
+
+
+def shortest_form(pattern: str) -> str:
+    """The pattern, anchored, with each repeat as short as it may be."""
+
+    def least(match: re.Match[str]) -> str:
+        return match[1] or f"{{{match[3] or int(match[2] == '+')}}}"
+
+    return f"^(?:{_REPEAT.sub(least, pattern).removeprefix('^').removesuffix('$')})$"
+
+
+class Closer:
+    """`samples` are strings that fit the schema's patterns, each with its closing quote only."""
+
+    def __init__(self, writable: int, limit: int, samples: Sequence[bytes] = ()) -> None:
+        self._writable = writable
+        self._limit = limit
+        tails = {sample[at:] for sample in samples for at in range(len(sample) - 1)}
+        self._tails = [list(tail) for tail in sorted(tails, key=lambda tail: (len(tail), tail))][:512]
+
+    def close(self, matcher: LLMatcher, text: bytes) -> bytes | None:
+        """An ending for `text`, which `matcher` has taken. The matcher is left as it was."""
+        unclosed = _unclosed_string(text)
+        start = _Place(bool(unclosed), (len(unclosed) - len(unclosed.rstrip(b"\\"))) % 2 == 1)
+        best: bytes | None = None
+        choices: dict[int, int] = {}
+        budget = _MASKS_A_BYTE * self._limit
+        for attempt in range(_MASKS_A_BYTE * 2):
+            # Plain, then twice learning from its returns, then from random choices.
+            shuffle = random.Random(attempt) if attempt > 2 else None
+            choices = {} if shuffle else choices
+            most = self._limit if best is None else len(best) - 1
+            ending = self._walk(matcher, replace(start), most, choices if attempt else None, shuffle)
+            if matcher.is_accepting() and len(ending) <= most:
+                best = ending
+            if ending:
+                matcher.rollback(len(ending))
+            budget -= len(ending)
+            if budget <= 0 or (best is not None and (len(best) <= _SHORT or attempt >= 6)):
+                break
+        return best
+
+    def _walk(
+        self,
+        matcher: LLMatcher,
+        place: _Place,
+        most: int,
+        choices: dict[int, int] | None,
+        shuffle: random.Random | None,
+    ) -> bytes:
+        """Feeds the matcher until it can stop, or is stuck, or has had `most` bytes."""
+        ending = bytearray()
+        visits: dict[int, tuple[int, int]] = {}
+        sampled = -1
+        while len(ending) < most and not matcher.is_accepting():
+            allowed = next_bytes(matcher) & self._writable
+            step = _closer(allowed, place)
+            if not step and place.in_string and not place.escaped and sampled != place.scalar:
+                # Inside `.*` every place looks alike, and only a sample shows the way out.
+                sampled, step = place.scalar, self._fitting_tail(matcher)
+            if not step:
+                order = _IN_STRING if place.in_string else _OUTSIDE
+                options = [b for b in order if allowed >> b & 1] or [b for b in b'\\"' if allowed >> b & 1]
+                if not options:
+                    break
+                choice = 0 if choices is None else _choose(allowed, place, choices, visits, shuffle)
+                step = [options[choice % len(options)]]
+            matcher.try_consume_tokens(step)
+            ending += bytes(step)
+            for byte in step:
+                place.read(byte)
+        return bytes(ending)
+
+    def _fitting_tail(self, matcher: LLMatcher) -> list[int]:
+        return next((tail for tail in self._tails if matcher.validate_tokens(tail) == len(tail)), [])
+
+
+def _closer(allowed: int, place: _Place) -> list[int]:
+    closers = b"}]" if not place.in_string else b"" if place.escaped else b'"'
+    return [byte for byte in closers if allowed >> byte & 1][:1]
+
+
+def _choose(
+    allowed: int,
+    place: _Place,
+    choices: dict[int, int],
+    visits: dict[int, tuple[int, int]],
+    shuffle: random.Random | None,
+) -> int:
+    """Which option to take here: the next one if the last led round in one scalar, or into a recursion."""
+    choice = choices.setdefault(allowed, shuffle.randrange(256) if shuffle and place.in_string else 0)
+    if visit := visits.get(allowed):
+        if visit[0] == place.scalar:
+            choice += shuffle.randrange(256) if shuffle else 1
+        elif visit[1] < place.depth:
+            choice += shuffle.randrange(2) if shuffle else 1
+    visits[allowed] = place.scalar, place.depth
+    choices[allowed] = choice
+    return choice
+
+
+def _unclosed_string(text: bytes) -> bytes:
+    at = 0
+    while (at := text.find(b'"', at)) >= 0:
+        if not (closed := _STRING.match(text, at)):
+            return text[at:]
+        at = closed.end()
+    return b""

@@ -1,0 +1,144 @@
+"""From a request's options to a grammar, with a cache of compiled ones."""
+
+import re
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from weir_decoder.grammar.alphabet import Alphabet
+from weir_decoder.grammar.closing import Closer, shortest_form
+from weir_decoder.grammar.interface import Grammar
+from weir_decoder.grammar.matcher import Compiled, Matcher
+from weir_decoder.grammar.schemas import Schema, branches, rewritten, tidied, types_of
+from weir_decoder.grammar.syntax import OBJECT, Callee, Demand, Held, grammar_text
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.dialects import DIALECTS
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Framing
+from weir_protocol.options import Function, NamedTool, Options
+from weir_protocol.settings.rules import RuleSettings
+
+_CACHED_GRAMMARS = 64
+_MOST_SAMPLES = 64
+_NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
+# llguidance points into the grammar's text, which the client never saw.
+_POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
+
+
+class Grammars:
+    """Safe to share between threads. llguidance compiles without the GIL."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: RuleSettings) -> None:
+        self._eos = vocabulary.eos
+        self._settings = settings
+        self._alphabet = Alphabet(vocabulary)
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def build(self, options: Options, framing: Framing | None) -> Grammar | None:
+        try:
+            demand = _demand(options, framing)
+            if not demand.answer and not demand.callees:
+                return None
+            if options.continue_final_message and framing and not demand.lazy:
+                raise WeirError("cannot go with response_format or a required call", "continue_final_message")
+            compiled = self._compiled(msgspec.json.encode(demand))
+        except RecursionError:
+            field = "response_format" if _answer(options) else "tools"
+            raise WeirError(
+                "a schema is nested too deeply, or is only a reference to itself", field
+            ) from None
+        return Matcher(
+            compiled, self._alphabet, self._alphabet.mask_of([*self._eos, *options.stop_token_ids])
+        )
+
+    def _compile(self, key: bytes) -> Compiled:
+        demand = msgspec.json.decode(key, type=Demand)
+        alphabet = self._alphabet
+        # One by one first, so that an error names its schema.
+        for callee in demand.callees:
+            if callee.parameters:
+                self._matcher(Demand(callee.parameters), alphabet.bytes_only, callee.parameters.field)
+                _check_is_object(callee.parameters)
+        field = demand.answer.field if demand.answer else "tools"
+        tags = DIALECTS[demand.dialect].tags
+        return Compiled(
+            over_bytes=self._matcher(demand, alphabet.bytes_only, field),
+            over_tokens=self._matcher(demand, alphabet.tokens, field),
+            lazy=demand.lazy,
+            field=field,
+            closer=self._closer(demand.answer) if demand.answer else None,
+            value_close=tags.value_close.encode() if tags else b"",
+        )
+
+    def _matcher(self, demand: Demand, tokenizer: LLTokenizer, field: str) -> LLMatcher:
+        text = grammar_text(demand, self._settings.json_whitespace)
+        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # Some limits are met only in the first mask.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            why = " ".join(_POSITION.sub("", matcher.get_error()).split())
+            raise WeirError(f"the schema cannot be compiled: {why[:500]}", field)
+        return matcher
+
+    def _closer(self, answer: Held) -> Closer:
+        patterns: dict[str, None] = {}
+
+        def collect(part: Schema) -> Schema:
+            if isinstance(pattern := part.get("pattern"), str):
+                patterns[shortest_form(pattern)] = None
+            return part
+
+        rewritten(answer.schema, collect)
+        plain = Closer(self._alphabet.writable, self._settings.closing_bytes)
+        samples = []
+        for pattern in list(patterns)[:_MOST_SAMPLES]:
+            text = grammar_text(Demand(Held({"type": "string", "pattern": pattern}, answer.field)), 0)
+            if sample := plain.close(LLMatcher(self._alphabet.bytes_only, text, log_level=0), b""):
+                samples.append(sample[1:])
+        return Closer(self._alphabet.writable, self._settings.closing_bytes, samples)
+
+
+def _demand(options: Options, framing: Framing | None) -> Demand:
+    answer = _answer(options)
+    answer = answer and Held(tidied(answer.schema), answer.field)
+    if framing is None or not options.callable_tools:
+        return Demand(answer)
+    named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
+    return Demand(
+        answer=None if options.call_required else answer,
+        callees=tuple(
+            _callee(tool.function, f"tools[{at}].function.parameters")
+            for at, tool in enumerate(options.tools)
+            if named in (None, tool.function.name)
+        ),
+        dialect=framing.dialect,
+        many_calls=options.parallel_tool_calls and named is None,
+        lazy=not options.call_required and answer is None,
+    )
+
+
+def _answer(options: Options) -> Held | None:
+    wanted = options.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
+        return Held(wanted.json_schema.schema, "response_format.json_schema.schema")
+    return Held(OBJECT, "response_format")
+
+
+def _callee(function: Function, field: str) -> Callee:
+    if not function.strict:
+        return Callee(function.name, None)
+    schema = tidied(function.parameters or _NO_ARGUMENTS)
+    # llguidance cannot intersect a recursive reference with a type.
+    return Callee(function.name, Held(schema if "$ref" in schema else OBJECT | schema, field))
+
+
+def _check_is_object(parameters: Held) -> None:
+    try:
+        shapes = branches(parameters.schema, parameters.schema)
+    except WeirError as error:
+        raise WeirError(error.message, parameters.field) from None
+    if not any(types_of(branch) == ["object"] for branch in shapes):
+        raise WeirError("must describe an object", parameters.field)

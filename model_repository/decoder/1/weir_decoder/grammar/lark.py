@@ -1,0 +1,54 @@
+"""Writes a grammar in llguidance's dialect of Lark."""
+
+import json
+
+from llguidance import regex_to_lark
+
+from weir_decoder.grammar.schemas import Schema
+
+ANY = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Lark:
+    """Collects definitions, each once, and gives their names."""
+
+    def __init__(self, whitespace: int) -> None:
+        self._names: dict[str, str] = {}
+        self._json_options = {
+            "whitespace_flexible": False,
+            "coerce_one_of": True,
+            "json_allow_general_unicode_escapes": True,
+        } | ({"whitespace_pattern": rf"[ \t\r\n]{{1,{whitespace}}}"} if whitespace else {})
+        # Models put a newline between tags however little white space their JSON may have.
+        self.gap = self.terminal(rf"/[ \t\r\n]{{1,{max(whitespace, 2)}}}/") + "?"
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule_{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        """One lexeme. The lexer is greedy and never backs up, so text and its closer must be one."""
+        return self._names.setdefault(f"({body})", f"TERMINAL_{len(self._names)}")
+
+    def json(self, schema: Schema) -> str:
+        return self.rule("%json " + json.dumps(schema | {"x-guidance": self._json_options}))
+
+    def spaced(self, *parts: str) -> str:
+        """The parts in a row, with white space allowed before each."""
+        return " ".join(f"{self.gap} {part}" for part in parts)
+
+    def text(self, start: str) -> str:
+        # With forcing on, a mask would admit only one tokenization of text that must come.
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
+        return "\n".join(lines + [f"{name}: {body}" for body, name in self._names.items()])

@@ -1,0 +1,111 @@
+"""Reading JSON schemas."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+from urllib.parse import unquote
+
+from weir_decoder.grammar.formats import FORMATS
+from weir_protocol.errors import WeirError
+
+Schema = dict[str, Any]
+# One way to fit a schema: parts with no `$ref`, `anyOf`, `oneOf` or `allOf`, all of which must hold.
+Branch = list[Schema]
+
+TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
+# llguidance refuses these keywords even where they ask for nothing.
+_VACUOUS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_MOST_BRANCHES = 1024
+
+
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with `change` applied to every subschema."""
+    if isinstance(schema, list):
+        return [rewritten(item, change) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _NESTED:
+            copy[key] = rewritten(value, change)
+        elif key in _BY_NAME and isinstance(value, dict):
+            copy[key] = {name: rewritten(item, change) for name, item in value.items()}
+    return change(copy)
+
+
+def tidied(schema: Schema) -> Schema:
+    """Without what constrains nothing. An unknown format, such as `int32` or `path`, is only a note."""
+
+    def tidy(part: Schema) -> Schema:
+        if isinstance(name := part.get("format"), str) and name not in FORMATS:
+            del part["format"]
+        return {key: value for key, value in part.items() if (key, value) not in _VACUOUS}
+
+    tidy_schema: Schema = rewritten(schema, tidy)
+    return tidy_schema
+
+
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema of its own, with its references still leading somewhere."""
+    references = []
+
+    def repoint(node: Schema) -> Schema:
+        if isinstance(target := node.get("$ref"), str):
+            references.append(target)
+            return node | {"$ref": f"#/$defs/root{target[1:]}"}
+        return node
+
+    moved: Schema = rewritten(part, repoint)
+    if not references:
+        return moved
+    whole = {key: value for key, value in root.items() if key != "$id"}
+    return moved | {"$defs": {"root": rewritten(whole, repoint)}}
+
+
+def branches(schema: Schema | bool, root: Schema) -> list[Branch]:
+    if isinstance(schema, bool):
+        return [[]] if schema else []
+    factors = [[[{key: value for key, value in schema.items() if key not in _COMBINING}]]]
+    if "$ref" in schema:
+        factors.append(branches(_resolve(schema["$ref"], root), root))
+    factors += [branches(part, root) for part in schema.get("allOf", ())]
+    for key in ("anyOf", "oneOf"):
+        if key in schema:
+            factors.append([branch for option in schema[key] for branch in branches(option, root)])
+    found: list[Branch] = [[]]
+    for factor in factors:
+        if len(found) * len(factor) > _MOST_BRANCHES:
+            raise WeirError(f"a value has more than {_MOST_BRANCHES} alternatives")
+        found = [left + right for left, right in product(found, factor)]
+    return found
+
+
+def listed(part: Schema) -> list[Any] | None:
+    """The only values allowed, if the part lists them."""
+    return [part["const"]] if "const" in part else part.get("enum")
+
+
+def types_of(branch: Branch) -> list[str]:
+    """The types that a branch allows. `number` comes with `integer`."""
+    allowed = set(TYPES)
+    for part in branch:
+        named = part.get("type", TYPES)
+        named = {named} if isinstance(named, str) else set(named)
+        allowed &= named | ({"integer"} if "number" in named else set())
+        if (values := listed(part)) is not None:
+            allowed &= {_TYPE_OF.get(type(value), "null") for value in values}
+    return [name for name in TYPES if name in allowed]
+
+
+def _resolve(reference: str, root: Schema) -> Any:
+    if reference != "#" and not reference.startswith("#/"):
+        raise WeirError(f"the reference {reference!r} must be a path that starts with '#/'")
+    node: Any = root
+    for step in reference.split("/")[1:]:
+        name = unquote(step).replace("~1", "/").replace("~0", "~")
+        node = node[int(name)] if isinstance(node, list) else node[name]
+    return node

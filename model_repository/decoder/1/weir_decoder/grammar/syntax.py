@@ -1,0 +1,98 @@
+"""What a request demands of its answer, and the grammar that says so."""
+
+import json
+import re
+
+from msgspec import Struct
+
+from weir_decoder.grammar.lark import ANY, Lark, either, literal
+from weir_decoder.grammar.schemas import Schema
+from weir_decoder.grammar.tagged import TaggedArguments
+from weir_protocol.dialects import DIALECTS, DialectName, Tags
+from weir_protocol.errors import WeirError
+
+OBJECT: Schema = {"type": "object"}
+_TAGGABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
+
+
+class Held(Struct, frozen=True):
+    """A schema, and the request's field that it came from."""
+
+    schema: Schema
+    field: str
+
+
+class Callee(Struct, frozen=True):
+    name: str
+    # None unless the tool is strict.
+    parameters: Held | None
+
+
+class Demand(Struct, frozen=True):
+    """Calls, a JSON answer, or either. If lazy, it is only the inside of a block of calls."""
+
+    answer: Held | None = None
+    callees: tuple[Callee, ...] = ()
+    dialect: DialectName = "hermes"
+    many_calls: bool = False
+    lazy: bool = False
+
+
+def grammar_text(demand: Demand, whitespace: int) -> str:
+    lark = Lark(whitespace)
+    options = [lark.spaced(lark.json(demand.answer.schema))] if demand.answer else []
+    if demand.callees:
+        options.append(_calls(demand, lark))
+    return lark.text(either(options))
+
+
+def _calls(demand: Demand, lark: Lark) -> str:
+    dialect = DIALECTS[demand.dialect]
+    inside = _tagged_block(demand, lark, dialect.tags) if dialect.tags else _json_block(demand, lark)
+    if demand.lazy:
+        # The token that ends the closer may run on into free text.
+        closer = either([literal(closer) for _, closer in dialect.blocks])
+        return f"{inside} {lark.spaced(closer)} {ANY}"
+    blocks = [
+        f"{literal(opener)} {inside} {lark.spaced(literal(closer))}" for opener, closer in dialect.blocks
+    ]
+    block = lark.rule(lark.spaced(either(blocks)))
+    return f"{block}+ {lark.gap}" if demand.many_calls else block
+
+
+def _json_block(demand: Demand, lark: Lark) -> str:
+    names: dict[str, list[str]] = {}
+    for callee in demand.callees:
+        arguments = lark.json(callee.parameters.schema if callee.parameters else OBJECT)
+        names.setdefault(arguments, []).append(literal(json.dumps(callee.name, ensure_ascii=False)))
+    bodies = []
+    for arguments, sharing in names.items():
+        name_member = lark.spaced(literal('"name"'), '":"', either(sharing))
+        arguments_member = lark.spaced(literal('"arguments"'), '":"', arguments)
+        bodies.append(f'{name_member} {lark.gap} "," {arguments_member}')
+        bodies.append(f'{arguments_member} {lark.gap} "," {name_member}')
+    call = lark.rule(f'{lark.gap} "{{" {either(bodies)} {lark.gap} "}}"')
+    more = f'({lark.gap} "," {call})*' if demand.many_calls else ""
+    return lark.rule(f'{call} | {lark.gap} "[" {call} {more} {lark.gap} "]"')
+
+
+def _tagged_block(demand: Demand, lark: Lark, tags: Tags) -> str:
+    arguments = TaggedArguments(lark, tags)
+    bodies = []
+    for callee in demand.callees:
+        if not _TAGGABLE_NAME.fullmatch(callee.name):
+            raise WeirError(f"this model's dialect cannot write the name {callee.name!r}", "tools")
+        head = literal(f"{tags.name_open}{callee.name}{tags.name_close}")
+        bodies.append(f"{head} {_arguments(arguments, callee.parameters)}")
+    end = lark.spaced(literal(tags.call_close)) if tags.call_close else ""
+    call = lark.rule(f"{lark.gap} {either(bodies)} {end}")
+    return f"{call}+" if demand.many_calls and DIALECTS[demand.dialect].many_calls_a_block else call
+
+
+def _arguments(arguments: TaggedArguments, parameters: Held | None) -> str:
+    if parameters is None:
+        return arguments.loose()
+    try:
+        return arguments.strict(parameters.schema)
+    except WeirError as error:
+        raise WeirError(error.message, parameters.field) from None
