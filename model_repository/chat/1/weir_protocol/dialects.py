@@ -24,6 +24,8 @@ class Tags(Struct, frozen=True):
     call_close: str
     # Where the model itself says that a value is raw text, this stands in for `value_open`.
     string_open: str = ""
+    # The template puts a newline on each side of a value.
+    framed: bool = False
 
 
 class Dialect(Struct, frozen=True):
@@ -43,7 +45,7 @@ DIALECTS: dict[DialectName, Dialect] = {
     "qwen3_xml": Dialect(
         "qwen3_xml",
         _TOOL_CALL,
-        Tags("<function=", ">", "<parameter=", ">", "", "</parameter>", "</function>"),
+        Tags("<function=", ">", "<parameter=", ">", "", "</parameter>", "</function>", framed=True),
     ),
     "glm47": Dialect(
         "glm47",

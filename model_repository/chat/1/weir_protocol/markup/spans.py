@@ -46,5 +46,5 @@ class Span(NamedTuple):
     data: bytes
     # The offset of `data` in the choice's output.
     start: int
-    # Reasoning or content that is code, or a string of a JSON answer.
+    # Code, or a string in a JSON answer or in a JSON call's arguments.
     code: bool = False

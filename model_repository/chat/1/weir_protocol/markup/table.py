@@ -109,8 +109,8 @@ def _between_calls(dialect: Dialect, start: dict[str, Move], filler: str) -> Tab
     }
 
 
-def _in_call(kind: Kind, moves: dict[str, Move]) -> Mode:
-    return Mode(kind, moves, in_call=True)
+def _in_call(kind: Kind, moves: dict[str, Move], quoted: bool = False) -> Mode:
+    return Mode(kind, moves, in_call=True, quoted=quoted)
 
 
 def _json_call(dialect: Dialect) -> Table:
@@ -132,7 +132,7 @@ def _json_call(dialect: Dialect) -> Table:
         "string": _in_call(Kind.VALUE, _string(Kind.VALUE, "string", JSON_VALUE_END)),
         "nested": _in_call(Kind.VALUE, nested | deeper | broken),
         "nested string": _in_call(
-            Kind.VALUE, _string(Kind.VALUE, "nested string", Move(Kind.VALUE, "nested"))
+            Kind.VALUE, _string(Kind.VALUE, "nested string", Move(Kind.VALUE, "nested")), quoted=True
         ),
     }
 

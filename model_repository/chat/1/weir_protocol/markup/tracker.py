@@ -32,7 +32,7 @@ class Tracker:
 
     @property
     def in_code(self) -> bool:
-        """In inline code, a fence, or a string of a JSON answer."""
+        """In inline code, a fence, or a string in a JSON answer or in a JSON call's arguments."""
         return self._mode.quoted or self._code.inside
 
     @property

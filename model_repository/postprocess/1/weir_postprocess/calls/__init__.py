@@ -1,0 +1,1 @@
+"""Reads one call in any dialect, and writes its arguments as JSON."""

@@ -1,0 +1,65 @@
+"""A call written in tags, whose raw values become JSON."""
+
+import re
+from collections.abc import Mapping
+
+from weir_postprocess.calls.call import Call, quoted
+from weir_postprocess.calls.schema import ANY, STRING, Schema, types_of
+from weir_postprocess.calls.value import Value
+from weir_protocol.dialects import Tags
+from weir_protocol.markup.spans import Kind
+
+_NAME = re.compile(r"[\w.:/@$-]+")
+_STRING_ATTRIBUTE = re.compile(r"""\sstring=["']?(true|false)["']?\Z""")
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+class TaggedCall(Call):
+    def __init__(self, tags: Tags, schemas: Mapping[str, Schema | None]) -> None:
+        super().__init__()
+        self._tags = tags
+        self._schemas = schemas
+        # The name or the key under way.
+        self._parts: list[str] = []
+        self._value: Value | None = None
+        self._in_argument = False
+        self._started = False
+
+    def read(self, kind: Kind, text: str, code: bool) -> None:
+        if kind is Kind.VALUE and self._value:
+            self._json.append(self._value.read(text))
+        elif kind is Kind.NAME or kind is Kind.KEY:
+            self._parts.append(text)
+        elif kind is Kind.NAME_END and not self.name:
+            name = _unquoted("".join(self._parts))
+            # Prose that mentions the opener has no name in it.
+            self.name = name if name in self._schemas or _NAME.fullmatch(name) else ""
+        elif kind is Kind.KEY_START:
+            self._parts.clear()
+            self._in_argument = True
+        elif kind is Kind.VALUE_START:
+            self._start_value("".join(self._parts).strip())
+        elif kind is Kind.VALUE_END and self._value:
+            self._json.append(self._value.end())
+            self._in_argument = False
+        elif kind is Kind.CALL_END:
+            self._json.append("}" if self._started else "{}")
+
+    def whole_without_closer(self) -> bool:
+        if self._tags.call_close or self._in_argument:
+            return False
+        return bool(self.name) or (not self._started and "".join(self._parts).strip() in self._schemas)
+
+    def _start_value(self, key: str) -> None:
+        attribute = _STRING_ATTRIBUTE.search(key) if self._tags.string_open else None
+        key = _unquoted(key[: attribute.start()] if attribute else key)
+        if attribute:
+            self._value = Value(STRING if attribute[1] == "true" else ANY - STRING, raw=True)
+        else:
+            self._value = Value(types_of(self._schemas.get(self.name), key), framed=self._tags.framed)
+        self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
+        self._started = True

@@ -1,0 +1,118 @@
+"""One choice's way from the decoder's pieces to the client's deltas."""
+
+import sys
+from typing import get_args
+
+from weir_postprocess.reply import Reply
+from weir_postprocess.stage import CONTENT, Context, Cut
+from weir_postprocess.stages import CHAT, RAW, chain
+from weir_postprocess.stages.decode import Decode
+from weir_protocol.deltas import Delta, FinishReason, Logprob, Usage
+from weir_protocol.frames import Cause, Framing, Guard, Opening, Piece
+from weir_protocol.markup.spans import Span
+from weir_protocol.markup.tracker import Tracker
+
+_NATURAL = ("eos", "complete")
+_GUARDS = frozenset(get_args(Guard))
+
+
+class Choice:
+    """Tokens are read one at a time, so the first cut fixes the reply however they were framed."""
+
+    def __init__(self, opening: Opening, index: int) -> None:
+        self.finished = False
+        self._opening = opening
+        self._index = index
+        self._context = Context(opening.request.options, opening.framing or Framing(), opening.settings)
+        self._tracker = Tracker(opening.framing) if opening.framing else None
+        self._reply = Reply(self._context, index)
+        self._stages = chain(CHAT if opening.framing else RAW, self._context, self._reply)
+        self._decode = Decode(self._stages)
+        self._raw_bytes = 0
+        self._reasoning_tokens = 0
+        self._cached_tokens = 0
+        # These wait for a delta that shows something.
+        self._ids: list[int] = []
+        self._logprobs: list[Logprob] = []
+        if opening.echo:
+            self._reply.push(CONTENT, opening.echo)
+
+    def feed(self, piece: Piece) -> list[Delta]:
+        """The deltas that this piece completes. A choice's last has its finish reason and usage."""
+        if self.finished:
+            return []
+        before = self._context.tokens
+        self._cached_tokens += piece.cached_tokens
+        cause, stop = self._read(piece)
+        self.finished = bool(cause or stop)
+        kept = self._context.tokens - before
+        if self._context.options.return_token_ids:
+            self._ids += piece.ids[:kept]
+        if piece.logprobs:
+            self._logprobs += piece.logprobs[:kept]
+
+        deltas = self._reply.take()
+        if not deltas:
+            if not self.finished and not piece.prompt_logprobs:
+                return deltas
+            deltas.append(Delta(index=self._index))
+        if piece.prompt_logprobs:
+            deltas[0].prompt_logprobs = piece.prompt_logprobs
+        last = deltas[-1]
+        if self._ids or self._logprobs:
+            last.token_ids, last.logprobs, self._ids, self._logprobs = self._ids, self._logprobs, [], []
+        if self.finished:
+            self._finish(last, cause, stop)
+        return deltas
+
+    def _read(self, piece: Piece) -> tuple[Cause | None, str | None]:
+        """Runs the stages, and returns what ended the turn, if anything: a cause or a stop string."""
+        ending = piece.ending
+        limit = ending.offset if ending else sys.maxsize
+        try:
+            for data in piece.texts:
+                self._context.tokens += 1
+                self._send(self._split(data), limit)
+            if not ending:
+                return None, None
+            if self._tracker:
+                self._send(self._tracker.flush(), limit)
+            self._stages.close(ending.cause in _NATURAL)
+        except Cut as cut:
+            return cut.guard, cut.stop
+        return ending.cause, None
+
+    def _split(self, data: bytes) -> list[Span]:
+        tracker = self._tracker
+        if not tracker:
+            start, self._raw_bytes = self._raw_bytes, self._raw_bytes + len(data)
+            return [Span(CONTENT, data, start)] if data else []
+        was_thinking = tracker.thinking
+        spans = tracker.feed(data)
+        # `</think>` is a reasoning token, and an opener that stands in for it is not.
+        if tracker.thinking or (was_thinking and not tracker.in_block):
+            self._reasoning_tokens += 1
+        return spans
+
+    def _send(self, spans: list[Span], limit: int) -> None:
+        for kind, data, start, code in spans:
+            if start + len(data) <= limit:
+                self._decode.push(kind, data, code)
+            elif start < limit:
+                self._decode.push(kind, data[: limit - start], code)
+
+    def _finish(self, last: Delta, cause: Cause | None, stop: str | None) -> None:
+        last.finish_reason = self._finish_reason(cause)
+        last.stop_reason = stop
+        last.guard = cause if cause in _GUARDS else None
+        last.usage = Usage(
+            self._opening.prompt_tokens, self._context.tokens, self._reasoning_tokens, self._cached_tokens
+        )
+
+    def _finish_reason(self, cause: Cause | None) -> FinishReason:
+        reply = self._reply
+        if reply.calls_whole < reply.calls_started or cause in ("max_tokens", "context", "halted"):
+            return "length"
+        if reply.calls_whole:
+            return "tool_calls"
+        return "length" if cause in _GUARDS else "stop"

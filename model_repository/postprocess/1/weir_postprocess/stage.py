@@ -1,0 +1,59 @@
+"""What all stages share: text goes in at `push`, and what remains of it goes on to `next`."""
+
+from dataclasses import dataclass
+from typing import Final
+
+from weir_protocol.frames import Framing, Guard
+from weir_protocol.markup.spans import Kind
+from weir_protocol.options import Options
+from weir_protocol.settings.stages import StageSettings
+
+# Every stage tests for these on every token, and a global is quicker to reach than an enum's member.
+REASONING: Final = Kind.REASONING
+CONTENT: Final = Kind.CONTENT
+# Where the output turns from one of reasoning, content and calls to another.
+PHASE_MARKERS = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.BLOCK_CLOSE})
+
+
+@dataclass(slots=True)
+class Context:
+    """What a stage may know of its choice."""
+
+    options: Options
+    framing: Framing
+    settings: StageSettings
+    # The choice's tokens so far, with the one being read.
+    tokens: int = 0
+
+
+class Cut(Exception):
+    """A stage ended the turn, by a guard or at a stop string."""
+
+    def __init__(self, guard: Guard | None = None, stop: str | None = None) -> None:
+        self.guard = guard
+        self.stop = stop
+
+
+class Stage:
+    """A stage's output may depend on the text that it is given, but never on how that is cut."""
+
+    next: "Stage"
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def wanted(self) -> bool:
+        """Whether this choice needs the stage at all."""
+        return True
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        raise NotImplementedError
+
+    def close(self, natural: bool) -> None:
+        """No more comes. The end is `natural` if the model chose it, and was not cut off."""
+        self.next.close(natural)
+
+    def cut(self, guard: Guard | None = None, stop: str | None = None) -> Cut:
+        """What later stages hold came before this cut, so it goes out first."""
+        self.next.close(natural=False)
+        return Cut(guard, stop)

@@ -1,0 +1,60 @@
+"""Reasoning loses what the model echoed from its template, and all markup."""
+
+import re
+
+from weir_postprocess.stage import REASONING, Context, Stage
+from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, ROLES, Removal, prefixes
+from weir_protocol.markup.spans import Kind
+
+_DOUBLED = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{2,16}}' for role in ROLES)})(?=\W)"
+_DOUBLED_SO_FAR = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{0,15}}{prefixes(role)}' for role in ROLES)})\Z"
+# The lookahead spares most places the rest of the pattern.
+_ECHOES = re.compile(
+    rf"(?=[uat \t\r])(?:{ROLE_LINE}|{_DOUBLED}|(?P<open>{ROLE_LINE_SO_FAR}|{_DOUBLED_SO_FAR}))"
+)
+_NOTHING = re.compile("(?!)")
+_MARKUP = frozenset({Kind.LEAK, Kind.MARKUP})
+
+
+class HideReasoning(Stage):
+    """With thinking off, a model that thinks anyway is not shown."""
+
+    def wanted(self) -> bool:
+        return not self.context.framing.thinking
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if kind is not REASONING:
+            self.next.push(kind, text, code)
+
+
+class CleanReasoning(Removal):
+    channel = REASONING
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.pattern = _ECHOES if context.settings.clean_reasoning else _NOTHING
+        self._thinking = context.framing.starts_in_thinking
+        self._last_sent = " "
+        self._gap = False
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if self._thinking and kind in _MARKUP:
+            self.settle(" ")
+            self.removed()
+            return
+        if kind is Kind.THINK_OPEN or kind is Kind.THINK_CLOSE:
+            self._thinking = kind is Kind.THINK_OPEN
+            # Two thoughts are joined in one field.
+            self._gap = self._gap or self._thinking
+        Removal.push(self, kind, text, code)
+
+    def send(self, text: str, code: bool = False) -> None:
+        if self._gap:
+            self._gap = False
+            if text[0].isalnum() and not self._last_sent.isspace():
+                self.next.push(REASONING, " ")
+        self._last_sent = text[-1]
+        self.next.push(REASONING, text, code)
+
+    def removed(self) -> None:
+        self._gap = True

@@ -1,0 +1,25 @@
+"""Markup that is no part of a call that the client can run is hidden."""
+
+from weir_postprocess.stage import Context, Stage
+from weir_protocol.markup.spans import Kind
+
+_STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
+_CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.FILLER})
+
+
+class Sanitize(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._hidden = _STRAY if context.options.callable_tools else _STRAY | _CALL
+        # The number of the token at which the hiding began, or 0.
+        self._since = 0
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if kind not in self._hidden:
+            self._since = 0
+            self.next.push(kind, text, code)
+            return
+        self._since = self._since or self.context.tokens
+        if self.context.tokens - self._since >= self.context.settings.suppress_streak:
+            raise self.cut("suppress_streak")
+        self.next.push(Kind.MARKUP, text)

@@ -1,0 +1,79 @@
+"""Turns a block's parts into calls.
+
+After this stage a call is CALL_START with its name, VALUEs with its JSON, and CALL_END if it is whole.
+"""
+
+from weir_postprocess.calls.call import Call
+from weir_postprocess.calls.json_call import JsonCall
+from weir_postprocess.calls.tagged_call import TaggedCall
+from weir_postprocess.stage import CONTENT, Context, Stage
+from weir_protocol.dialects import DIALECTS
+from weir_protocol.markup.spans import Kind
+
+
+class ToolCalls(Stage):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._tags = DIALECTS[context.framing.dialect].tags
+        self._schemas = {tool.function.name: tool.function.parameters for tool in context.options.tools}
+        self._in_block = False
+        # The block's text, until it yields a name.
+        self._unnamed: list[str] = []
+        self._call: Call | None = None
+        self._announced = False
+        self._count = 0
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if not self._in_block:
+            if kind is Kind.BLOCK_OPEN:
+                self._in_block, self._unnamed = True, [text]
+            else:
+                self.next.push(kind, text, code)
+            return
+        if self._unnamed:
+            self._unnamed.append(text)
+        if kind is Kind.BLOCK_CLOSE:
+            self._end_block()
+        elif kind is Kind.CALL_START:
+            self._call = TaggedCall(self._tags, self._schemas) if self._tags else JsonCall()
+            self._announced = False
+        elif self._call:
+            self._read(self._call, kind, text, code)
+
+    def close(self, natural: bool) -> None:
+        if natural and self._call and self._call.whole_without_closer():
+            self._read(self._call, Kind.NAME_END, "")
+            self._read(self._call, Kind.CALL_END, "")
+        if natural and self._in_block:
+            self._end_block()
+        elif self._unnamed:
+            self.next.push(Kind.BLOCK_OPEN, "")
+        self.next.close(natural)
+
+    def _read(self, call: Call, kind: Kind, text: str, code: bool = False) -> None:
+        call.read(kind, text, code)
+        if not call.name:
+            return
+        if not self._announced:
+            self._announce(call.name)
+        # Even a part that adds no JSON goes on, for the count of hidden tokens.
+        fragment = call.take()
+        self.next.push(Kind.VALUE if fragment else Kind.FILLER, fragment)
+        if kind is Kind.CALL_END:
+            self._call = None
+            self.next.push(Kind.CALL_END, "")
+
+    def _announce(self, name: str) -> None:
+        # Only now is the opener known to be a marker.
+        if self._unnamed:
+            self.next.push(Kind.BLOCK_OPEN, "")
+        self._announced, self._unnamed = True, []
+        self._count += 1
+        if self._count > self.context.settings.tool_call_cap:
+            raise self.cut("tool_call_cap")
+        self.next.push(Kind.CALL_START, name)
+
+    def _end_block(self) -> None:
+        text = "".join(self._unnamed)
+        self._in_block, self._unnamed, self._call = False, [], None
+        self.next.push(CONTENT if text else Kind.BLOCK_CLOSE, text)
