@@ -50,11 +50,11 @@ def _get(url):
         return response.read().decode()
 
 
-def wait_for(condition, seconds=20):
+def wait_for(condition, seconds=20, every=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(every)
 
 
 def free_ports(count):

@@ -1,5 +1,6 @@
 """Reads Triton's log, and passes on only what a user can act on."""
 
+import json
 import re
 import sys
 import threading
@@ -9,40 +10,40 @@ from typing import IO
 from weir_protocol.errors import WeirError
 
 # What Triton says of a machine without a GPU.
-_NOISE = re.compile(r"CUDA|NVML|DCGM|pinned|Signal \(\d+\) received", re.IGNORECASE)
-# A model's refusal to load. Triton appends a Python stack to the message.
-_REFUSAL = re.compile(r"TritonModelException: (\[.*?)\n\nAt:", re.DOTALL)
+_NOISE = re.compile(r"cuda_memory_manager|pinned_memory_manager|server\.cc.*CUDA|Signal \(\d+\) received")
+# Why a model did not load, inside a JSON string that goes on with a Python stack.
+_FAILURE = re.compile(r"failed to load '\w+' version \d+: \w+: (.*)\"$")
 
 
 class TritonLog:
     def __init__(self, output: IO[str]) -> None:
-        # Lines wait here during the start, whose failure Triton reports several times over.
-        self._held: deque[str] | None = deque(maxlen=200)
+        self.failure: str | None = None
+        # Set while the server runs. Triton reports a failed start several times over, so those lines wait.
+        self.passing = False
+        self._held: deque[str] = deque(maxlen=50)
         self._thread = threading.Thread(target=self._read, args=(output,), daemon=True)
         self._thread.start()
 
-    def pass_on(self) -> None:
-        self._held = None
-
-    def hold(self) -> None:
-        self._held = deque(maxlen=200)
-
     def cause(self) -> str:
-        """Why Triton did not start, once it has exited."""
-        self._thread.join(2)
-        lines = list(self._held or ())
-        if refusal := _REFUSAL.search("".join(lines)):
-            return str(WeirError.read(refusal[1]))
-        return "Triton did not start:\n" + "".join(line for line in lines if not _is_noise(line)).rstrip()
+        """Why Triton did not start."""
+        self._thread.join(0.5)
+        return self.failure or "Triton did not start:\n" + "".join(list(self._held)).rstrip()
 
     def _read(self, output: IO[str]) -> None:
         with output:
             for line in output:
-                if (held := self._held) is not None:
-                    held.append(line)
-                elif not _is_noise(line):
+                if failure := _FAILURE.search(line):
+                    self.failure = self.failure or _plainly(json.loads(f'"{failure[1]}"'))
+                elif _NOISE.search(line):
+                    continue
+                elif self.passing:
                     sys.stderr.write(line)
+                else:
+                    self._held.append(line)
 
 
-def _is_noise(line: str) -> bool:
-    return bool(_NOISE.search(line)) and "failed to load" not in line
+def _plainly(message: str) -> str:
+    """A refusal needs no stack. Anything else is a bug, and keeps it."""
+    if message.startswith("TritonModelException"):
+        return str(WeirError.read(message.partition("\n\nAt:")[0]))
+    return message

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from subprocess import Popen
 
 import psutil
 
@@ -59,18 +60,12 @@ def running(
             shim = children.start(_shim_command(addresses), environment)
             assert triton.stdout
             log = TritonLog(triton.stdout)
-            while (model := _served_model(addresses)) is None:
-                if triton.poll() is not None:
-                    raise WeirError(log.cause())
-                if shim.poll() is not None:
-                    raise WeirError(f"the shim did not start (exit status {shim.returncode})")
-                time.sleep(_POLL)
-            ready = True
-            log.pass_on()
+            model = _wait_until_ready(addresses, triton, shim, log)
+            ready = log.passing = True
             try:
                 yield Server(model, _processes(triton.pid, shim.pid))
             finally:
-                log.hold()
+                log.passing = False
         finally:
             # Triton ignores a signal until its models have loaded.
             children.stop(patiently=ready)
@@ -90,6 +85,9 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory:
         "--disable-auto-complete-config",
         "--pinned-memory-pool-byte-size=0",
         "--exit-timeout-secs=3",
+        # Without these two, Triton writes to stderr past its log.
+        "--allow-gpu-metrics=false",
+        "--exit-on-error=false",
         # Its log comes to us, which leaves stderr to the models' progress bars and messages.
         "--log-file=/dev/stdout",
         "--log-info=false",
@@ -103,23 +101,31 @@ def _shim_command(addresses: Addresses) -> list[str]:
     return [sys.executable, "-P", "-m", "weir", "shim", *flags]
 
 
-def _served_model(addresses: Addresses) -> str | None:
-    """None until Triton is ready and the shim has reached it."""
+def _wait_until_ready(addresses: Addresses, triton: Popen[str], shim: Popen[str], log: TritonLog) -> str:
+    """Returns the model's name, once the shim has reached Triton."""
     host = addresses.reachable_host
-    if _get(host, addresses.http_port, "/v2/health/ready") is None:
-        return None
-    models = _get(host, addresses.port, "/v1/models")
-    return str(json.loads(models)["data"][0]["id"]) if models else None
+    while True:
+        # Triton opens its ports only when it has tried to load every model.
+        status, _ = _get(host, addresses.http_port, "/v2/models/chat/ready")
+        if log.failure or status not in (None, 200) or triton.poll() is not None:
+            raise WeirError(log.cause())
+        if shim.poll() is not None:
+            raise WeirError(f"the shim did not start (exit status {shim.returncode})")
+        if status:
+            status, models = _get(host, addresses.port, "/v1/models")
+            if status == 200:
+                return str(json.loads(models)["data"][0]["id"])
+        time.sleep(_POLL)
 
 
-def _get(host: str, port: int, path: str) -> bytes | None:
+def _get(host: str, port: int, path: str) -> tuple[int | None, bytes]:
     try:
         with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
             connection.request("GET", path)
             response = connection.getresponse()
-            return response.read() if response.status == 200 else None
+            return response.status, response.read()
     except (OSError, http.client.HTTPException):
-        return None
+        return None, b""
 
 
 def _processes(triton: int, shim: int) -> dict[str, psutil.Process]:

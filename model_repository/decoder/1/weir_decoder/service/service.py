@@ -84,7 +84,8 @@ class Service:
                 return
         except WeirError as error:
             responder.fail(error)
-        except Exception as error:
+        # A panic in a Rust library is no `Exception`, and it too must not leave a client waiting.
+        except BaseException as error:
             log.exception("request %r could not be prepared", call.request_id)
             responder.fail(WeirError(f"the request could not be prepared: {error!r}", code="server_error"))
         else:
@@ -123,7 +124,7 @@ class Service:
                 if not self._take_arrivals():
                     return
                 self._step()
-            except Exception as error:
+            except BaseException as error:
                 log.exception("the engine failed")
                 failure = WeirError(f"the engine failed: {error!r}", code="server_error")
                 # Its next step frees these streams. If that fails too, it is beyond repair.

@@ -62,8 +62,8 @@ class BackChannel:
                 self._call(msgspec.json.encode(control))
                 working = True
             except Exception as error:
-                if working:
-                    log.warning("the decoder cannot be reached: %s", error)
+                if working and control.halts:
+                    log.warning("a halt did not reach the decoder: %s", error)
                 working = False
                 self._put_back(control)
 

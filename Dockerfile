@@ -1,0 +1,13 @@
+FROM nvcr.io/nvidia/tritonserver:26.07-py3
+
+COPY . /tmp/weir
+# Triton's Python backend needs numpy 1. /models is the repository of configs and adapters in the wheel.
+RUN pip install --no-cache-dir "/tmp/weir[engine]" "numpy<2" \
+    && rm -r /tmp/weir \
+    && ln -s "$(python3 -c 'import weir; print(weir.__path__[0])')/model_repository" /models
+
+# Weights and compiled kernels go here, so one volume keeps them all.
+ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/kernels
+
+EXPOSE 8000 8001 8002 9000
+CMD ["tritonserver", "--model-repository=/models", "--disable-auto-complete-config"]

@@ -1,0 +1,69 @@
+"""The compose file's command lines, run on the wheel's Triton with no container around them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import yaml
+
+from tests.servers import free_ports, wait_for
+from weir.launcher.server import REPOSITORY
+from weir.launcher.wheel import find_wheel
+
+ROOT = Path(__file__).parents[2]
+SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+
+
+def test_ports_are_published_on_loopback_only():
+    assert {port.split(":")[0] for service in SERVICES.values() for port in service["ports"]} == {"127.0.0.1"}
+
+
+def test_the_image_runs_the_same_command_as_the_compose_file():
+    command = re.search(r"^CMD (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1]
+    assert json.loads(command) == SERVICES["triton"]["command"]
+
+
+def test_the_commands_serve_a_request_and_the_health_checks_tell_the_truth(tiny_model, tmp_path):
+    wheel = find_wheel()
+    wheel.link_backend(tmp_path)
+    port, http, grpc = free_ports(3)
+    here = {
+        "tritonserver": wheel.binary,
+        "python3": sys.executable,
+        "=/models": f"={REPOSITORY}",
+        "triton:8001": f"127.0.0.1:{grpc}",
+        "0.0.0.0": "127.0.0.1",
+        "8000": http,
+        "9000": port,
+    }
+
+    def local(command):
+        return [re.sub("|".join(map(re.escape, here)), lambda m: str(here[m[0]]), part) for part in command]
+
+    def healthy(name):
+        _, *command = SERVICES[name]["healthcheck"]["test"]
+        return subprocess.run(local(command), capture_output=True).returncode == 0
+
+    triton = [
+        *local(SERVICES["triton"]["command"]),
+        f"--backend-directory={tmp_path}",
+        *("--http-address=127.0.0.1", f"--http-port={http}"),
+        *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
+        *("--metrics-address=127.0.0.1", f"--metrics-port={free_ports(1)[0]}"),
+    ]
+    unset = {name: "" for name in SERVICES["triton"]["environment"] if name.startswith("WEIR_")}
+    environment = wheel.environment(os.environ | unset | {"WEIR_MODEL": str(tiny_model)})
+    assert not healthy("triton")
+    assert not healthy("shim")
+    with ExitStack() as stack:
+        for command in (triton, local(SERVICES["shim"]["command"])):
+            stack.callback(stack.enter_context(subprocess.Popen(command, env=environment)).terminate)
+        wait_for(lambda: healthy("triton") and healthy("shim"), seconds=300, every=1)
+        body = {"model": str(tiny_model), "prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
+        reply = httpx.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=60).json()
+        assert reply["usage"]["completion_tokens"] == 3

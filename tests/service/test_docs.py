@@ -1,0 +1,32 @@
+"""The examples and tables of docs/triton.md."""
+
+import re
+import shlex
+from pathlib import Path
+
+import httpx
+
+from weir_decoder.service.metrics import METRICS
+from weir_protocol.tensors import CHAT_INPUTS, CHAT_OUTPUTS
+
+PAGE = (Path(__file__).parents[2] / "docs" / "triton.md").read_text()
+
+
+def example(language):
+    return re.search(f"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+def test_the_curl_example_streams_to_a_finish(server):
+    *_, url, _, body = shlex.split(example("sh"))
+    reply = httpx.post(url.replace("http://127.0.0.1:8000", server.http), content=body, timeout=60)
+    assert re.search('"finish_reason":"(stop|length)"', reply.text)
+
+
+def test_the_tritonclient_example_prints_text(server, capsys):
+    exec(example("python").replace("127.0.0.1:8001", server.grpc), {})
+    assert capsys.readouterr().out
+
+
+def test_every_tensor_and_metric_is_listed():
+    names = [*CHAT_INPUTS, *CHAT_OUTPUTS, *(metric.name for metric in METRICS.values())]
+    assert [name for name in names if f"`{name}`" not in PAGE] == []

@@ -1,0 +1,145 @@
+"""`weir serve`, from its first line to its last process."""
+
+import importlib.util
+import json
+import re
+import shlex
+import signal
+import socket
+import sys
+import sysconfig
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from tests.servers import launch, start_server, wait_for
+from weir.cli import app
+
+
+class Footprint:
+    """A server's processes and shared-memory files, once both models' processes have started."""
+
+    def __init__(self, server):
+        launcher = psutil.Process(server.process.pid)
+        wait_for(lambda: len(launcher.children(recursive=True)) >= 4, seconds=60)
+        self.processes = launcher.children(recursive=True)
+        (triton,) = [process for process in launcher.children() if process.name() == "tritonserver"]
+        self.models = triton.children()
+        self.prefix = re.search(r"prefix-name=(\S+)", " ".join(triton.cmdline()))[1]
+        assert self.files
+
+    @property
+    def files(self):
+        return list(Path("/dev/shm").glob(f"{self.prefix}*"))
+
+    def wait_until_gone(self):
+        wait_for(lambda: not any(map(running, self.processes)) and not self.files)
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_printed_request_works_and_tritons_noise_stays_hidden(server):
+    (line,) = [line for line in server.log.splitlines() if line.startswith("Weir is ready. Try: ")]
+    command = shlex.split(line.partition("Try: ")[2])
+    body = {**json.loads(command[command.index("-d") + 1]), "max_tokens": 2}
+    assert httpx.post(command[2], json=body, timeout=60).text.rstrip().endswith("data: [DONE]")
+    assert not re.search("CUDA|NVML|DCGM", server.log)
+
+
+def test_every_port_is_on_loopback(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    listening = [c.laddr for child in children for c in child.net_connections() if c.status == "LISTEN"]
+    assert len({address.port for address in listening}) == 4
+    assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+
+
+def test_sigterm_ends_everything_in_the_middle_of_a_stream(tiny_model):
+    with start_server("--model", tiny_model, "--set", "kv_cache_gb=0.1") as server:
+        footprint = Footprint(server)
+        body = {"model": server.model, "prompt": "Hi", "ignore_eos": True, "max_tokens": 8000, "stream": True}
+        with httpx.stream("POST", f"{server.url}/v1/completions", json={**body, "n": 16}, timeout=60):
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+        footprint.wait_until_gone()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_launcher_that_is_ended_while_it_loads(tiny_model, number):
+    with launch("--model", tiny_model) as server:
+        footprint = Footprint(server)
+        server.process.send_signal(number)
+        server.process.wait(30)
+        footprint.wait_until_gone()
+        assert "Traceback" not in server.log
+
+
+def test_the_launcher_fails_when_a_models_process_dies(tiny_model):
+    with start_server("--model", tiny_model, "--set", "kv_cache_gb=0.1") as server:
+        footprint = Footprint(server)
+        footprint.models[0].kill()
+        assert server.process.wait(30) == 1
+        assert "died, so the server has stopped" in server.log
+        footprint.wait_until_gone()
+
+
+def test_a_model_that_cannot_be_served_is_refused_in_plain_words(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    with launch("--model", tmp_path) as server:
+        assert server.process.wait(300) == 1
+        _, refusal = server.log.splitlines()
+        assert refusal.startswith("weir serve: model: ")
+
+
+def refusal(*flags, environment=None):
+    result = CliRunner().invoke(app, ["serve", *map(str, flags)], env=environment)
+    assert result.exit_code == 1
+    return result.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--set", "max_sequenses=2"], "max_sequenses: no such setting; did you mean max_sequences?"),
+        (["--set", "threads=many"], "threads: Expected `int`"),
+        (["--set", "threads"], "--set: expected NAME=VALUE"),
+        (["--quantize", "int3"], "quantize: "),
+        (["--dialect", "klingon"], "dialect: "),
+    ],
+)
+def test_a_bad_setting_names_itself(flags, message):
+    assert message in refusal(*flags)
+
+
+def test_a_bad_variable_names_itself():
+    assert "prefix_cache: Expected `bool`" in refusal(environment={"WEIR_PREFIX_CACHE": "maybe"})
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with launch("--grpc-port", port) as server:
+            assert server.process.wait(60) == 1
+            assert f"--grpc-port: cannot listen on 127.0.0.1:{port}: address already in use" in server.log
+
+
+def test_a_python_without_its_shared_library_is_explained(monkeypatch, tmp_path):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "LIBDIR", str(tmp_path))
+    assert "--enable-shared" in refusal()
+
+
+def test_a_missing_extra_is_explained(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert 'pip install "triton-weir[server]"' in refusal()
+
+
+def test_a_platform_without_the_wheel_is_explained(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "Triton has no wheel" in refusal()

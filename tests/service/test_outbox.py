@@ -1,0 +1,136 @@
+"""The pacing of frames, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import msgspec
+
+from weir_decoder.service.outbox import LAGGING, LOST, Outbox
+from weir_decoder.service.stream import Stream
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Control, Ending, Frame, Piece
+from weir_protocol.settings.server import ServerSettings
+
+
+class Client:
+    def __init__(self, choices):
+        self.sequences = [SimpleNamespace(choice=i, halted=False, paused=False) for i in range(choices)]
+        self.frames = []
+        self.ends = []
+
+    def send(self, outputs):
+        assert not self.ends
+        self.frames.append(msgspec.json.decode(outputs["frame"][0], type=Frame))
+
+    def finish(self, outputs=None):
+        if outputs:
+            self.send(outputs)
+        self.ends.append("finished")
+
+    def fail(self, error):
+        self.ends.append(error.message)
+
+    def cancelled(self):
+        return False
+
+    @property
+    def ids(self):
+        return [[token for piece in frame.pieces for token in piece.ids] for frame in self.frames]
+
+
+class Bench:
+    def __init__(self):
+        self.now = 0.0
+        settings = ServerSettings(frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200)
+        self.outbox = Outbox(settings, lambda: None, lambda: None, lambda: self.now)
+
+    def open(self, name="a", choices=1, acknowledged=False):
+        client = Client(choices)
+        self.outbox.open(Stream(name, client.sequences, client, acknowledged, self.now))
+        return client
+
+    def step(self, seconds, *results):
+        self.now += seconds
+        self.outbox.put(results)
+        self.outbox.flush()
+
+
+def token(number, name="a", choice=0, last=False):
+    return name, Piece(choice, [number], [b"x"], ending=Ending("max_tokens", 1) if last else None)
+
+
+def test_the_first_and_last_tokens_go_at_once_and_the_rest_coalesce():
+    bench = Bench()
+    client = bench.open()
+    for number in range(6):
+        bench.step(0.011, token(number, last=number == 5))
+    assert client.ids == [[0], [1, 2, 3], [4, 5]]
+    assert [frame.number for frame in client.frames] == [1, 2, 3]
+    assert client.ends == ["finished"]
+
+
+def frames_in_two_seconds(streams):
+    bench = Bench()
+    clients = [bench.open(str(name)) for name in range(streams)]
+    for number in range(128):
+        bench.step(1 / 64, *(token(number, str(name)) for name in range(streams)))
+    return [len(client.frames) for client in clients]
+
+
+def test_streams_share_the_frame_budget_evenly():
+    counts = frames_in_two_seconds(12)
+    assert len(set(counts)) == 1
+    assert 180 <= sum(counts) <= 200
+
+
+def test_the_budget_holds_no_stream_past_the_longest_gap():
+    assert set(frames_in_two_seconds(100)) == {10}
+
+
+def test_a_silent_stream_gets_a_heartbeat_each_second():
+    bench = Bench()
+    client = bench.open()
+    for _ in range(10):
+        bench.step(0.25)
+    assert client.ids == [[], []]
+
+
+def test_a_stream_pauses_while_postprocess_lags():
+    bench = Bench()
+    (sequence,) = bench.open(acknowledged=True).sequences
+    bench.step(0, token(0))
+    bench.step(LAGGING / 2)
+    assert not sequence.paused
+    bench.step(LAGGING / 2)
+    assert sequence.paused
+    bench.outbox.control(Control(seen={"a": 1}))
+    assert not sequence.paused
+
+
+def test_a_stream_that_is_never_acknowledged_ends_in_an_error():
+    bench = Bench()
+    client = bench.open(acknowledged=True)
+    bench.step(0, token(0))
+    bench.step(LAGGING)
+    bench.step(LOST)
+    assert client.ends == ["postprocess took no frame for 30 s"]
+    assert (client.sequences[0].halted, client.sequences[0].paused) == (True, False)
+
+
+def test_a_halt_ends_only_its_own_choice():
+    bench = Bench()
+    client = bench.open(choices=2)
+    bench.outbox.control(Control(halts=[("a", 0), ("unknown", None)]))
+    bench.step(0.1, token(1, choice=0), token(2, choice=1))
+    assert [sequence.halted for sequence in client.sequences] == [True, False]
+    assert (client.ids, client.ends) == ([[2]], [])
+
+
+def test_a_stream_ends_once_however_many_things_end_it():
+    bench = Bench()
+    client = bench.open(choices=2)
+    bench.outbox.put([("a", WeirError("broken")), token(1, choice=1, last=True)])
+    bench.outbox.control(Control(halts=[("a", None)]))
+    bench.outbox.fail_all(WeirError("stopping"))
+    bench.step(0)
+    bench.step(5, token(2, last=True))
+    assert (client.ids, client.ends) == ([], ["broken"])
