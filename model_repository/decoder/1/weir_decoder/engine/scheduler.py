@@ -41,7 +41,7 @@ class Scheduler:
         `busy_budget` applies while streams decode. Those `ahead` have one more token than the host knows.
         """
         decodes = self._decodes(ahead)
-        self._admit()
+        self._admit(ahead)
         return decodes + self._prefills(busy_budget if decodes else idle_budget, decodes)
 
     def _decodes(self, ahead: Container[Sequence]) -> list[Chunk]:
@@ -67,7 +67,7 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self) -> None:
+    def _admit(self, ahead: Container[Sequence]) -> None:
         if not self.waiting:
             return
         # A request's other choices wait for the first one's prompt, and then reuse it.
@@ -75,7 +75,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self.running) >= self.max_sequences:
                 return
-            if sequence.paused or (sequence.choice and sequence.stream in prefilling):
+            if sequence.paused or sequence in ahead or (sequence.choice and sequence.stream in prefilling):
                 continue
             self._reuse(sequence)
             # A spare block each, or the next few tokens would preempt it again.

@@ -1,0 +1,169 @@
+"""Paged attention. A block of keys, or of values, is laid out as a panel, so the tile does both products."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from weir_decoder.model.cpu.native import Floats, Words, address, aligned, exp, kernel, larger
+from weir_decoder.model.cpu.team import claim
+from weir_decoder.model.cpu.tile import ROWS, Format, multiply
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+from weir_decoder.model.stock import LayerShape
+
+_CACHE = int(Format.CACHE)
+# How many queries, over tokens and the heads that share a key, read each block together.
+_QUERIES = 4 * ROWS
+
+
+class Rows(NamedTuple):
+    """Where a step's rows are in the cache."""
+
+    positions: Ints
+    slots: Ints
+    tables: Ints
+    tiles: Ints  # (tiles, 3): a sequence, a first row and a number of rows
+
+    @classmethod
+    def of(cls, batch: Batch, group: int) -> "Rows":
+        height, starts = max(1, _QUERIES // group), batch.starts.tolist()
+        tiles = [
+            (sequence, first, min(height, starts[sequence + 1] - first))
+            for sequence in range(len(batch.lengths))
+            for first in range(starts[sequence], starts[sequence + 1], height)
+        ]
+        return cls(batch.positions, batch.slots, batch.tables, np.array(tiles, np.int32))
+
+
+def cache_shapes(shape: LayerShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """One block's keys, with tokens innermost, and its values, in strips of BLOCK_SIZE features."""
+    strips = -(-shape.value_dim // BLOCK_SIZE)
+    return (shape.kv_heads, shape.key_dim, BLOCK_SIZE), (shape.kv_heads, strips, BLOCK_SIZE, BLOCK_SIZE)
+
+
+def new_scratch(threads: int, shapes: list[LayerShape], context: int) -> Floats:
+    """For each thread, a row a query: the query, its result, then its scores."""
+    queries = max(_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes))
+    width = max(shape.key_dim + shape.value_dim for shape in shapes) + context + 4 * BLOCK_SIZE
+    return aligned((threads, queries, width // BLOCK_SIZE * BLOCK_SIZE), np.float32)
+
+
+@kernel
+def store(keys: Floats, values: Floats, slot: int, head: int, key: Floats, value: Floats) -> None:
+    block, place = slot // BLOCK_SIZE, slot % BLOCK_SIZE
+    column = keys[block, head]
+    for index in range(len(key)):
+        column[index, place] = key[index]
+    for strip in range(values.shape[2]):
+        source, target = value[strip * BLOCK_SIZE :], values[block, head, strip, place]
+        for index in range(min(BLOCK_SIZE, len(source))):
+            target[index] = source[index]
+
+
+@kernel
+def _soften(scores: Floats, softcap: np.float32, sink: np.float32) -> np.float32:
+    """Scores to weights, in place. Returns what the weights must be divided by."""
+    if softcap:
+        for index in range(len(scores)):
+            scores[index] = softcap * np.tanh(scores[index] / softcap)
+    peak = sink
+    for index in range(len(scores)):
+        peak = larger(peak, scores[index])
+    total: np.float32 = exp(sink - peak)
+    for index in range(len(scores)):
+        weight = exp(scores[index] - peak)
+        scores[index] = weight
+        total += weight
+    return total
+
+
+class Heads(NamedTuple):
+    """How one layer attends."""
+
+    value_dim: int
+    scale: np.float32
+    window: int  # 0 is none
+    softcap: np.float32  # 0 is none
+    sinks: Floats  # (heads,)
+
+
+# A sink that takes no weight.
+NO_SINK = -1e30
+
+
+@kernel
+def _attend_tile(
+    rows: Rows,
+    tile: int,
+    head: int,
+    how: Heads,
+    keys: Floats,
+    values: Floats,
+    q: Floats,
+    out: Floats,
+    work: Floats,
+) -> None:
+    """The queries of one tile's rows that share the key head `head`."""
+    table, first, height = rows.tables[rows.tiles[tile, 0]], rows.tiles[tile, 1], rows.tiles[tile, 2]
+    group, depth, strips = len(how.sinks) // keys.shape[1], keys.shape[2], values.shape[2]
+    count, stride, position = height * group, work.strides[0], rows.positions[first]
+    result_at = (depth + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
+    scores_at = result_at + strips * BLOCK_SIZE
+    for query in range(count):
+        source, target = q[first + query // group, (head * group + query % group) * depth :], work[query]
+        for index in range(depth):
+            target[index] = source[index] * how.scale
+
+    length = position + height
+    low = max(0, position + 1 - how.window) // BLOCK_SIZE if how.window else 0
+    high = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
+    for page in range(low, high):
+        scores = address(work[0, scores_at + page * BLOCK_SIZE :])
+        ahead = address(keys[table[page + 1], head]) if page + 1 < high else address(values[table[low], head])
+        panel = address(keys[table[page], head])
+        multiply(_CACHE, count, address(work), stride, panel, depth, scores, stride, False, ahead)
+
+    for query in range(count):
+        weights, stop = work[query, scores_at:], position + query // group + 1
+        start = max(0, stop - how.window) if how.window else 0
+        # The query is spent, so its place keeps the divisor.
+        work[query, 0] = _soften(weights[start:stop], how.softcap, how.sinks[head * group + query % group])
+        weights[low * BLOCK_SIZE : start] = 0
+        weights[stop:length] = 0
+
+    for page in range(low, high):
+        scores = address(work[0, scores_at + page * BLOCK_SIZE :])
+        # Never past the sequence's end: what another left there may be NaN.
+        filled = min(BLOCK_SIZE, length - page * BLOCK_SIZE)
+        block, following = values[table[page], head], values[table[min(page + 1, high - 1)], head]
+        for strip in range(strips):
+            panel, ahead = address(block[strip]), address(following[strip])
+            result = address(work[0, result_at + strip * BLOCK_SIZE :])
+            multiply(_CACHE, count, scores, stride, panel, filled, result, stride, page > low, ahead)
+
+    for query in range(count):
+        source, share = work[query, result_at:], np.float32(1) / work[query, 0]
+        target = out[first + query // group, (head * group + query % group) * how.value_dim :]
+        for index in range(how.value_dim):
+            target[index] = source[index] * share
+
+
+@kernel
+def attend(
+    board: Words,
+    member: int,
+    rows: Rows,
+    how: Heads,
+    keys: Floats,
+    values: Floats,
+    q: Floats,
+    out: Floats,
+    scratch: Floats,
+) -> None:
+    """One phase. A row of `q`, and of `out`, starts with its heads side by side."""
+    tiles = len(rows.tiles)
+    while True:
+        start, stop = claim(board, member, tiles * keys.shape[1])
+        if start == stop:
+            return
+        for task in range(start, stop):
+            _attend_tile(rows, task % tiles, task // tiles, how, keys, values, q, out, scratch[member])

@@ -1,0 +1,161 @@
+"""A Llama-shaped model's whole pass as one compiled call."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from weir_decoder.model.cpu.attention import Heads, Rows, attend, store
+from weir_decoder.model.cpu.matrix import project
+from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry, exp, kernel
+from weir_decoder.model.cpu.team import claim, members
+from weir_decoder.model.runner import Ints
+
+
+class Weights(NamedTuple):
+    """The first axis of all but `head`, `norm` and the rotary tables is the layer."""
+
+    form: int
+    hidden: int
+    inner: int
+    eps: np.float32
+    scale: np.float32
+    qkv: Octets
+    o: Octets
+    gate_up: Octets
+    down: Octets
+    head: Octets
+    norms: Floats  # (layers, 2, hidden): before attention, before the MLP
+    head_norms: Floats  # (layers, 2, head_dim) for q and k, or with an empty last axis
+    norm: Floats
+    rotary: Ints
+    windows: Ints
+    cos: Floats
+    sin: Floats
+    sinks: Floats  # (heads,) all without weight
+
+
+class Buffers(NamedTuple):
+    """A row for each of the step's rows, perhaps wider than it needs."""
+
+    x: Floats
+    normed: Floats
+    qkv: Floats
+    attended: Floats
+    inner: Floats
+
+
+@kernel
+def _normalize(x: Floats, weight: Floats, eps: np.float32, out: Floats) -> None:
+    total = np.float32(0)
+    for index in range(len(weight)):
+        total += x[index] * x[index]
+    factor = np.float32(1) / np.sqrt(total / np.float32(len(weight)) + eps)
+    for index in range(len(weight)):
+        out[index] = x[index] * factor * weight[index]
+
+
+@kernel
+def _norm_rows(board: Words, member: int, x: Floats, weight: Floats, eps: np.float32, out: Floats) -> None:
+    while True:
+        start, stop = claim(board, member, len(x))
+        if start == stop:
+            return
+        for row in range(start, stop):
+            _normalize(x[row], weight, eps, out[row])
+
+
+@kernel
+def _rotate(head: Floats, cos: Floats, sin: Floats) -> None:
+    upper = head[len(cos) :]
+    for index in range(len(cos)):
+        low, high = head[index], upper[index]
+        head[index] = low * cos[index] - high * sin[index]
+        upper[index] = high * cos[index] + low * sin[index]
+
+
+@kernel
+def _place_rows(
+    board: Words, member: int, w: Weights, layer: int, rows: Rows, qkv: Floats, keys: Floats, values: Floats
+) -> None:
+    """Give q and k their norms and positions, and write k and v to the cache."""
+    heads, kv_heads, size = len(w.sinks), keys.shape[1], keys.shape[2]
+    while True:
+        start, stop = claim(board, member, len(qkv))
+        if start == stop:
+            return
+        for row in range(start, stop):
+            position = rows.positions[row]
+            for index in range(heads + kv_heads):
+                head = qkv[row, index * size : (index + 1) * size]
+                if w.head_norms.shape[2]:
+                    _normalize(head, w.head_norms[layer, int(index >= heads)], w.eps, head)
+                if w.rotary[layer]:
+                    _rotate(head, w.cos[position], w.sin[position])
+                if index >= heads:
+                    value = qkv[row, (index + kv_heads) * size : (index + kv_heads + 1) * size]
+                    store(keys, values, rows.slots[row], index - heads, head, value)
+
+
+@kernel
+def _activate_rows(board: Words, member: int, inner: Floats, width: int, out: Floats) -> None:
+    while True:
+        start, stop = claim(board, member, len(inner))
+        if start == stop:
+            return
+        for row in range(start, stop):
+            gate, up, target = inner[row], inner[row, width:], out[row]
+            for index in range(width):
+                target[index] = gate[index] * up[index] / (np.float32(1) + exp(-gate[index]))
+
+
+@kernel
+def _keep_rows(board: Words, member: int, wanted: Ints, b: Buffers) -> None:
+    """Move the wanted rows to the front: past the last attention, the others matter to nothing."""
+    while claim(board, member, 1)[1]:
+        for place in range(len(wanted)):
+            for buffer in (b.x, b.attended):
+                source, target = buffer[wanted[place]], buffer[place]
+                for index in range(len(source)):
+                    target[index] = source[index]
+
+
+@kernel
+def _pass(
+    board: Words, member: int, w: Weights, b: Buffers, rows: Rows, wanted: Ints,
+    keys: Floats, values: Floats, scratch: Floats, logits: Floats,
+) -> None:  # fmt: skip
+    count, size = len(rows.slots), keys.shape[3]
+    for layer in range(len(w.qkv)):
+        _norm_rows(board, member, b.x[:count], w.norms[layer, 0], w.eps, b.normed)
+        project(board, member, w.form, w.qkv[layer], b.normed[:count], w.hidden, b.qkv, False)
+        _place_rows(board, member, w, layer, rows, b.qkv[:count], keys[layer], values[layer])
+        how = Heads(size, w.scale, np.int64(w.windows[layer]), np.float32(0), w.sinks)  # type: ignore[arg-type]
+        attend(board, member, rows, how, keys[layer], values[layer], b.qkv, b.attended, scratch)
+        if layer == len(w.qkv) - 1:
+            _keep_rows(board, member, wanted, b)
+            count = len(wanted)
+        project(board, member, w.form, w.o[layer], b.attended[:count], len(w.sinks) * size, b.x, True)
+        _norm_rows(board, member, b.x[:count], w.norms[layer, 1], w.eps, b.normed)
+        project(board, member, w.form, w.gate_up[layer], b.normed[:count], w.hidden, b.inner, False)
+        _activate_rows(board, member, b.inner[:count], w.inner, b.normed)
+        project(board, member, w.form, w.down[layer], b.normed[:count], w.inner, b.x, True)
+    _norm_rows(board, member, b.x[:count], w.norm, w.eps, b.normed)
+    project(board, member, w.form, w.head, b.normed[:count], w.hidden, logits, False)
+
+
+def _compiled(sources: int) -> Callable[..., object]:
+    @entry
+    def forward(
+        board: Words, w: Weights, b: Buffers, rows: Rows, wanted: Ints,
+        keys: Floats, values: Floats, scratch: Floats, logits: Floats,
+    ) -> int:  # fmt: skip
+        for member in prange(members(board)):
+            _pass(board, np.int64(member), w, b, rows, wanted, keys, values, scratch, logits)
+        return sources
+
+    return forward
+
+
+forward = _compiled(SOURCES)

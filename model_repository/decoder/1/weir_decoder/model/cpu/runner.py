@@ -1,0 +1,75 @@
+"""The runner for a CPU."""
+
+import math
+from dataclasses import replace
+
+import numba
+import numpy as np
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from weir_decoder.model.cpu.attention import cache_shapes
+from weir_decoder.model.cpu.fused import FusedModel
+from weir_decoder.model.cpu.matrix import format_of
+from weir_decoder.model.cpu.stock import StockModel
+from weir_decoder.model.llama_shape import llama_shape
+from weir_decoder.model.runner import BLOCK_SIZE, Batch
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
+
+_GIB = 1 << 30
+_USUAL_CACHE = 4 * _GIB
+_SHARE_OF_FREE_MEMORY = 0.4
+
+
+class CpuRunner:
+    """It takes over `model`, which is of no use afterwards."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, model: PreTrainedModel, settings: EngineSettings, context: int) -> None:
+        # A second thread on a core only competes for its vector units.
+        usable: int = numba.config.NUMBA_NUM_THREADS
+        self._threads = min(settings.threads or psutil.cpu_count(logical=False) or usable, usable)
+        quantize = settings.quantize == "int8"
+        shape = llama_shape(model) if settings.fused else None
+        self._model = (
+            FusedModel(shape, format_of(model.dtype, quantize), context, self._threads)
+            if shape
+            else StockModel(model, quantize, context, self._threads)
+        )
+        self.vocab_size = self._model.vocab_size
+        block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
+        self.num_blocks = _blocks(settings, block_bytes, context)
+        self._model.allocate(self.num_blocks)
+        self._warm_up()
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> torch.Tensor:
+        if batch.carried is not None:
+            tokens = batch.tokens.copy()
+            tokens[batch.carried[0]] = batch.carried[1].numpy()
+            batch = replace(batch, tokens=tokens)
+        # numba keeps this count for each calling thread.
+        numba.set_num_threads(self._threads)
+        return self._model.logits(batch)
+
+    def _warm_up(self) -> None:
+        """Compile the kernels, or load them from numba's cache, before any request waits."""
+        zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
+        try:
+            self.forward(Batch(zero, zero, zero, np.arange(2, dtype=np.int32), one, zero[None], zero))
+        except Exception as error:
+            raise WeirError(f"it does not run on packed weights: {error!r}", "model") from error
+
+
+def _blocks(settings: EngineSettings, block_bytes: int, context: int) -> int:
+    a_context = -(-context // BLOCK_SIZE)
+    usual = min(
+        max(_USUAL_CACHE, a_context * block_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
+    )
+    blocks = int((settings.kv_cache_gb * _GIB or usual) // block_bytes)
+    if not blocks:
+        raise WeirError(f"leaves no room for one block of {block_bytes} bytes", "kv_cache_gb")
+    return min(blocks, settings.max_sequences * a_context)

@@ -1,0 +1,48 @@
+"""Any other model: transformers' modules around the packed layers and the paged attention."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from weir_decoder.model.cpu.attention import NO_SINK, Heads, Rows, cache_shapes, new_scratch
+from weir_decoder.model.cpu.calls import attention
+from weir_decoder.model.cpu.modules import pack
+from weir_decoder.model.cpu.native import aligned
+from weir_decoder.model.cpu.team import new_board
+from weir_decoder.model.runner import Batch
+from weir_decoder.model.stock import layer_shapes, stock_logits
+
+
+class StockModel:
+    def __init__(self, model: PreTrainedModel, quantize: bool, context: int, threads: int) -> None:
+        self.shapes = layer_shapes(model)
+        self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
+        self._board = new_board(threads)
+        self._scratch = new_scratch(threads, self.shapes, context)
+        pack(model, quantize, self._board)
+        self._model = model
+
+    def allocate(self, blocks: int) -> None:
+        self._cache = [
+            [aligned((blocks, *of), np.float32) for of in cache_shapes(shape)] for shape in self.shapes
+        ]
+
+    def logits(self, batch: Batch) -> Tensor:
+        rows = Rows.of(batch, max((shape.heads // shape.kv_heads for shape in self.shapes), default=1))
+
+        def attend(
+            layer: int, q: Tensor, k: Tensor, v: Tensor, *,
+            scale: float, window: int | None, softcap: float | None, sinks: Tensor | None,
+        ) -> Tensor:  # fmt: skip
+            heads, size = q.shape[1], v.shape[2]
+            sink_logits = np.full(heads, NO_SINK, np.float32) if sinks is None else sinks.numpy()
+            how = Heads(size, np.float32(scale), window or 0, np.float32(softcap or 0), sink_logits)
+            states = [np.ascontiguousarray(each.numpy()) for each in (q.flatten(1), k, v)]
+            out = np.empty((len(q), heads * size), np.float32)
+            self._board.fill(0)
+            attention(self._board, rows, how, *self._cache[layer], *states, out, self._scratch)
+            return torch.from_numpy(out).unflatten(1, (heads, size))
+
+        tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))
+        return stock_logits(self._model, tokens, positions, wanted, attend)

@@ -1,0 +1,112 @@
+"""An engine on the tuned CPU path, with transformers in float32 as its reference."""
+
+import copy
+import functools
+from collections import defaultdict
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from weir_decoder.rules.turn import Turn
+
+from tests.tiny import SMOL
+from weir_decoder.engine.engine import Engine
+from weir_decoder.engine.params import Sampling
+from weir_decoder.engine.sequence import Sequence
+from weir_decoder.model.cpu.runner import CpuRunner
+from weir_decoder.model.loading import plug_in
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.options import read_options
+from weir_protocol.settings.engine import EngineSettings
+from weir_protocol.settings.rules import RuleSettings
+
+CONTEXT = 512
+EOS = 2
+TINY = {
+    "vocab_size": 49152,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.25,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+
+
+@functools.cache
+def vocabulary():
+    return Vocabulary(AutoTokenizer.from_pretrained(SMOL), TINY["vocab_size"], [EOS])
+
+
+def tiny(kind="llama", dtype=torch.bfloat16, **fields):
+    """A random model in `dtype`, and one with the same weights in float32."""
+    config = AutoConfig.for_model(kind, **TINY | fields)
+    torch.manual_seed(0)
+    reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = copy.deepcopy(reference)
+    with torch.no_grad():
+        for own, other in zip(model.parameters(), reference.parameters(), strict=True):
+            # Biases start as zeros and norms as ones, which would hide a mistake in either.
+            noise = torch.randn_like(own) * 0.2 if own.dim() == 1 else 0
+            own.data = (own + noise).to(dtype)
+            other.copy_(own)
+    return plug_in(model), reference
+
+
+class Rig:
+    """One runner, on which each test starts an engine of its own."""
+
+    def __init__(self, model, reference, **settings):
+        self.runner = CpuRunner(model, EngineSettings(max_sequences=8, **settings), CONTEXT)
+        self.reference = reference
+        self._blocks = self.runner.num_blocks
+
+    def engine(self, blocks=None, overlap=False, **settings):
+        self.runner.num_blocks = blocks or self._blocks
+        engine = Engine(self.runner, EngineSettings(**settings), CONTEXT)
+        engine.overlap = overlap
+        return engine
+
+    @torch.no_grad()
+    def logits(self, sequence):
+        """The reference's logits for each place after the first, fed the same tokens."""
+        return self.reference(torch.tensor([sequence.tokens[:-1]])).logits[0]
+
+    def assert_greedy(self, sequences):
+        for sequence in sequences:
+            logits = self.logits(sequence)[sequence.prompt_length - 1 :]
+            chosen = logits.gather(1, torch.tensor(sequence.turn.tokens)[:, None])[:, 0]
+            assert (logits.max(-1).values - chosen).max() < 1e-3
+
+
+def prompt(length, seed=0):
+    return torch.randint(20, 5000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def sequence(tokens, *, framing=None, grammar=None, stream="", choice=0, salt=b"", **fields):
+    options = read_options({"temperature": 0, "max_tokens": 20, "ignore_eos": True} | fields)
+    turn = Turn(options, framing, vocabulary(), RuleSettings(), CONTEXT - len(tokens), grammar)
+    return Sequence(
+        tokens,
+        Sampling.of(options, {}),
+        turn,
+        vocabulary(),
+        stream=stream,
+        choice=choice,
+        salt=salt,
+        prompt_only=options.max_tokens == 0,
+    )
+
+
+def run(engine, sequences=()):
+    """Step until all is done. Returns each sequence's pieces, or its error last."""
+    engine.add(list(sequences))
+    events = defaultdict(list)
+    while engine.busy:
+        for of, event in engine.step():
+            events[of].append(event)
+    return events
