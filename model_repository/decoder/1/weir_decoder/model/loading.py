@@ -97,10 +97,10 @@ def _fault_in(config: PreTrainedConfig) -> str | None:
     if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         return "its checkpoint is quantized; use the 16-bit one, with --quantize int8 if memory is short"
     kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    others = set(getattr(text, "layer_types", None) or ()) - _SERVED_LAYERS
-    if others & _RECURRENT_LAYERS or any(hasattr(text, field) for field in _RECURRENT_FIELDS):
+    layers = set(getattr(text, "layer_types", None) or ())
+    if layers & _RECURRENT_LAYERS if layers else any(hasattr(text, field) for field in _RECURRENT_FIELDS):
         return "it has recurrent, convolution or linear-attention layers, which Weir does not serve yet"
-    if others:
+    if others := layers - _SERVED_LAYERS:
         return f"it has layers of the kind {min(others)}, and Weir serves full and sliding attention"
     if getattr(text, "alibi", False):
         return "it uses ALiBi, which Weir's attention does not apply"
@@ -124,14 +124,14 @@ def _freeze_rotary(model: PreTrainedModel) -> None:
 
 def _probe(model: PreTrainedModel) -> None:
     """Rows of many requests share a pass, so nothing but attention may look from one row to another."""
-    # Three rows, then the same three in another order and with other neighbours.
-    tokens, positions, twins = [11, 23, 37, 37, 11, 23], [5, 0, 2, 2, 5, 0], [4, 5, 3]
-    layers = trace(model, tokens, positions)
-    if not layers:
+    # Three rows, then the same three backwards, so that each has other neighbours.
+    tokens, positions, twins = [11, 23, 37, 37, 23, 11], [5, 0, 2, 2, 0, 5], [5, 4, 3]
+    calls, logits = trace(model, tokens, positions)
+    if not calls:
         raise UnservableError("its attention does not go through transformers' attention interface")
     # One pair that agrees is enough: rounding may send a row to another expert.
     tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
-    for states in (each.float().flatten(1) for layer in layers for each in layer):
+    for states in (*(each.float().flatten(1) for call in calls for each in call), logits):
         gaps = (states[:3] - states[twins]).norm(dim=1)
         if not states.isfinite().all():
             raise UnservableError("its weights give numbers that are not finite")

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import causal_mask_function
 
 IMPLEMENTATION = "weir"
+Call = tuple[Tensor, Tensor, Tensor]  # q, k and v
 
 
 class UnservableError(Exception):
@@ -57,16 +58,24 @@ class _Mask:
     """Stands in for a mask tensor. Some models state their window nowhere else."""
 
     window: int | None
+    owner: _Pass | None
 
 
-def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: object) -> _Mask:
+def _mask(
+    *,
+    attention_mask: Tensor,
+    mask_function: Callable[..., Tensor],
+    local_size: int | None = None,
+    **_: object,
+) -> _Mask:
+    owner = getattr(attention_mask, "weir_pass", None)
     if mask_function is causal_mask_function:
-        return _Mask(None)
+        return _Mask(None, owner)
     if local_size is not None:
         zero, query = torch.tensor(0), torch.tensor(local_size)
         keys = torch.tensor([0, 1, local_size, local_size + 1])
         if mask_function(zero, zero, query, keys).tolist() == [False, True, True, False]:
-            return _Mask(local_size)
+            return _Mask(local_size, owner)
     raise UnservableError("its attention is neither causal nor a causal sliding window")
 
 
@@ -84,8 +93,6 @@ def _attention(
     position_ids: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    if weir_pass is None:
-        raise UnservableError("its layers do not pass keyword arguments on to their attention")
     if not isinstance(attention_mask, _Mask):
         raise UnservableError("it builds an attention mask or bias of its own, as ALiBi does")
     if extra := [name for name, other in others.items() if isinstance(other, Tensor)]:
@@ -94,10 +101,13 @@ def _attention(
         raise UnservableError("its attention does not have one key for each token")
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     scale = q.shape[2] ** -0.5 if scaling is None else scaling
-    output = weir_pass.attend(
-        weir_pass.layer, q, k, v, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux
+    owner = weir_pass or attention_mask.owner
+    if owner is None:
+        raise UnservableError("its layers do not pass keyword arguments on to their attention")
+    output = owner.attend(
+        owner.layer, q, k, v, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux
     )
-    weir_pass.layer += 1
+    owner.layer += 1
     return output.to(query.dtype).contiguous()[None], None
 
 
@@ -117,32 +127,35 @@ def stock_logits(
     """Float32 logits, (wanted, vocab), for the flat rows `tokens` at `positions`."""
     ids, rows = tokens.long()[None], wanted.long()
     picked = {"logits_to_keep": rows} if _picks_rows(type(model)) else {}
+    # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
+    unpadded = torch.ones_like(ids, dtype=torch.bool)
+    # The pass travels as a keyword, and on the mask for the models whose layers drop keywords.
+    vars(unpadded)["weir_pass"] = this_pass = _Pass(attend)
     logits: Tensor = model(
         input_ids=ids,
         position_ids=positions.long()[None],
-        # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
-        attention_mask=torch.ones_like(ids, dtype=torch.bool),
+        attention_mask=unpadded,
         use_cache=False,
         return_dict=True,
-        weir_pass=_Pass(attend),
+        weir_pass=this_pass,
         **picked,
     ).logits[0]
     return (logits if picked else logits[rows]).float()
 
 
-def trace(model: PreTrainedModel, tokens: list[int], positions: list[int]) -> list[tuple[Tensor, ...]]:
-    """Each layer's q, k and v in a pass where every row attends to itself alone."""
-    seen: list[tuple[Tensor, ...]] = []
+def trace(model: PreTrainedModel, tokens: list[int], positions: list[int]) -> tuple[list[Call], Tensor]:
+    """The attention calls and the logits of a pass in which every row attends to itself alone."""
+    calls: list[Call] = []
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
-        seen.append((q, k, v))
+        calls.append((q, k, v))
         return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
 
     ids, places = (torch.tensor(values, device=model.device) for values in (tokens, positions))
-    stock_logits(model, ids, places, ids.new_zeros(1), attend)
-    return seen
+    return calls, stock_logits(model, ids, places, torch.arange(len(ids), device=model.device), attend)
 
 
 def layer_shapes(model: PreTrainedModel) -> list[LayerShape]:
     """The shape of each attention call of a pass, in order."""
-    return [LayerShape.of(q, v) for q, _, v in trace(model, [0], [0])]
+    calls, _ = trace(model, [0], [0])
+    return [LayerShape.of(q, v) for q, _, v in calls]

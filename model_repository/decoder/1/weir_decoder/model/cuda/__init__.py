@@ -1,0 +1,1 @@
+"""The runner for an NVIDIA card."""

@@ -1,0 +1,1 @@
+"""Kernels in the Triton language, each beside the function that launches it."""

@@ -1,0 +1,56 @@
+"""Compile what the launchers would run for an 8B model in bfloat16. Prints each kernel's shared memory.
+
+A process of its own, since the interpreter replaces the compiler when triton is imported.
+"""
+
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
+
+from weir_decoder.model.cuda.kernels.attention import TASK_FIELDS, Tasks, attend
+from weir_decoder.model.cuda.kernels.int8 import ROW_COUNTS, Int8Linear
+from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_and_store
+
+
+class AbsentCard:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_only(kernel, grid):
+    def launch(*args, **options):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **options)
+        assert compiled.asm["cubin"]
+        print(compiled.name, compiled.metadata.shared)
+
+    return launch
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+def launch_all():
+    ints, table = torch.zeros(1, dtype=torch.int32), torch.zeros(1, TASK_FIELDS, dtype=torch.int32)
+    cache = zeros(16, 8, 128)
+    attend(zeros(1, 32, 128), cache, cache, ints, ints, [Tasks(table, 4, 1), Tasks(table, 32, 0)], scale=1.0)
+    extras = {"window": 128, "softcap": 50.0, "sinks": zeros(6)}
+    odd = zeros(1, 6, 96), zeros(16, 2, 96), zeros(16, 2, 40)
+    attend(*odd, ints, ints, [Tasks(table, 5, 1)], scale=1.0, **extras)
+    for update in (None, zeros(1, 4096)):
+        add_norm(zeros(1, 4096), update, zeros(4096), 1e-5)
+    for rotary, norms in ((None, None), ((torch.zeros(1, 64),) * 2, (zeros(128),) * 2)):
+        rotate_and_store(zeros(1, 48 * 128), cache, cache, ints, ints, rotary=rotary, norms=norms, eps=1e-5)
+    gated_silu(zeros(1, 2 * 14336))
+    for rows in ROW_COUNTS:
+        Int8Linear(zeros(256, 4096), zeros(256))(zeros(rows, 4096))
+
+
+if __name__ == "__main__":
+    driver.set_active(AbsentCard(int(sys.argv[1]) if sys.argv[1:] else 90))
+    JITFunction.__getitem__ = compile_only
+    launch_all()
