@@ -13,7 +13,7 @@ class JsonCall(Call):
         super().__init__()
         # The key or the value under way, unless it is being streamed.
         self._parts: list[str] = []
-        self._key = ""
+        self._key: object = ""
         self._streaming = False
         self._has_arguments = False
 
@@ -25,7 +25,7 @@ class JsonCall(Call):
         elif kind is Kind.KEY_START:
             self._parts.clear()
         elif kind is Kind.VALUE_START:
-            self._key = self._joined()
+            self._key = parsed(f'"{self._joined()}"')
         elif kind is Kind.VALUE_END:
             self._end_value(self._joined())
         elif kind is Kind.CALL_END and not self._has_arguments:

@@ -1,0 +1,98 @@
+from itertools import groupby
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.postprocess.outputs import cut, cuts, dialects, outputs
+from tests.postprocess.replies import written
+from weir_protocol.dialects import DIALECTS
+from weir_protocol.frames import Framing
+from weir_protocol.markup.spans import Kind
+from weir_protocol.markup.tracker import Tracker
+
+
+def after(text, dialect="hermes", **framing):
+    tracker = Tracker(Framing(dialect, **framing))
+    spans = [span for byte in text.encode() for span in tracker.feed(bytes([byte]))]
+    return tracker, [span.kind for span in spans]
+
+
+def merged(spans):
+    runs = groupby(spans, lambda span: (span.kind, span.code))
+    return [(key, b"".join(span.data for span in run)) for key, run in runs]
+
+
+@pytest.mark.parametrize(
+    ("text", "in_code", "in_fence"),
+    [
+        ("a `", True, False),
+        ("a `b`", False, False),
+        ("a `b\n", False, False),
+        ("a ``b`c", True, False),
+        ("a ``b`c``", False, False),
+        ("about ~5 ~~~\n", False, False),
+        ("```\n", True, True),
+        ("~~~\n```\n", True, True),
+        ("```\nx\n```", False, False),
+        ("```\r\nx\r\n```\r\n", False, False),
+        ("```x``` y", False, False),
+        ("````\n```\n", True, True),
+        ("```md\n```py\n", True, True),
+        ("```py\n    ```\n", True, True),
+        ("```\nx = '```'\n", True, True),
+        ("1. ```sh\n   ls\n", True, True),
+        ("1. ```sh\n   ls\n   ```\n", False, False),
+        ("Like so: ```sh\nls\n", True, True),
+        ("Type ``` to open one.\n", False, False),
+        ("<think>```\nx</think>", False, False),
+        ("<think>x</think>```\n", True, True),
+    ],
+)
+def test_code_starts_and_ends_as_markdown_has_it(text, in_code, in_fence):
+    tracker, _ = after(text)
+    assert (tracker.in_code, tracker.in_fence) == (in_code, in_fence)
+
+
+def test_a_call_may_touch_a_closing_fence():
+    assert after("```\nx\n```<tool_call>")[0].in_block
+
+
+def test_only_what_may_become_a_marker_is_pending():
+    assert after("a <tool_")[0].pending == b"<tool_"
+    assert after("a <tools")[0].pending == b""
+    assert after("a `<tool_")[0].pending == b""
+    assert after("<think>`</thi")[0].pending == b"</thi"
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_dialect_marks_its_block_and_its_call(dialect):
+    marks = [Kind.BLOCK_OPEN, Kind.CALL_START, Kind.CALL_END, Kind.BLOCK_CLOSE]
+    text = written(dialect, arguments={"text": "HERE <think>"})
+    tracker, kinds = after(text, dialect)
+    assert [kind for kind in kinds if kind in marks] == marks
+    assert not tracker.in_block
+    assert not tracker.thinking
+    assert after(text.partition("HERE")[0], dialect)[0].in_call
+
+
+@pytest.mark.parametrize(("dialect", "thinking"), [("glm47", False), ("hermes", True)])
+def test_a_call_closes_thinking_only_where_the_dialect_says_so(dialect, thinking):
+    assert after("<think>a<tool_call>", dialect)[0].thinking is thinking
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.data(), dialects, st.booleans(), st.booleans(), st.booleans(), cuts)
+def test_any_cutting_gives_the_same_spans_even_after_a_rollback(data, dialect, thinks, steering, json, sizes):
+    output, detour = data.draw(outputs(dialect)), data.draw(outputs(dialect))
+    framing = Framing(dialect, True, thinks, steering, json)
+    whole, tracker, spans = Tracker(framing), Tracker(framing), []
+    for part in cut(output, sizes):
+        state = tracker.save()
+        tracker.feed(detour)
+        tracker.restore(state)
+        spans += tracker.feed(part)
+    spans += tracker.flush()
+    assert merged(spans) == merged(whole.feed(output) + whole.flush())
+    assert b"".join(span.data for span in spans) == output
+    assert all(output.startswith(span.data, span.start) for span in spans)
