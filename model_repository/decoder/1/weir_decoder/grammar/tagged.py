@@ -1,5 +1,6 @@
 """A call's arguments in the dialects of tags, where a string is raw text and any other value is JSON."""
 
+import json
 import re
 
 from weir_decoder.grammar.formats import FORMATS
@@ -13,9 +14,8 @@ _NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]])*\]")
 _UNENFORCED = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
 _NOTES = {"type", "title", "description", "default", "examples"}
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_SCALARS = {
-    "null": "null",
-    "boolean": "true|false",
+_WORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [True, False]}
+_NUMBERS = {
     "integer": _INTEGER,
     "number": rf"{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
@@ -62,9 +62,12 @@ class TaggedArguments:
         if strings:
             values.append(self._opened(tags.string_open or tags.value_open, self._raw(either(strings))))
         if others:
+            gap = lark.gap
             if strings:
                 schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
-            value = lark.spaced(lark.json(standalone(schema, root)), literal(tags.value_close))
+                # After more than a framing newline, the reader would take the value for a string.
+                gap = r'"\n"?'
+            value = f"{gap} {lark.json(standalone(schema, root))} {lark.spaced(literal(tags.value_close))}"
             values.append(self._opened(tags.value_open, value))
         if not values:
             return ""
@@ -77,9 +80,9 @@ class TaggedArguments:
         return f"{gap} {literal(opener)} {value}" if opener else value
 
     def _raw(self, text: str) -> str:
-        """Text and its closer. The reader drops one newline from each side."""
+        """Text and its closer. The reader drops framing newlines, unless the dialect marks its strings."""
         closer = literal(self._tags.value_close)
-        if text != either([ANY]):
+        if text != either([ANY]) and not self._tags.string_open:
             text = self._lark.terminal(text)
             text = rf'("\n" {text} "\n" | {text} & ~/(?s:\n.*|.*\n)/)'
         return self._lark.terminal(f"({text} & ~({ANY} {closer} {ANY})) {closer}")
@@ -120,8 +123,11 @@ def _untangled(
         plain = all(part.keys() <= _NOTES for part in branch)
         if plain and ANY in strings:
             continue
-        if kind in _SCALARS and (plain or kind not in _FIRST_LETTERS):
-            scalars.append(regex(_SCALARS[kind]))
+        if kind in _WORDS:
+            fitting = [w for w in _WORDS[kind] if all(w in (listed(part) or [w]) for part in branch)]
+            scalars += [literal(json.dumps(word)) for word in fitting]
+        elif plain and kind in _NUMBERS:
+            scalars.append(regex(_NUMBERS[kind]))
         else:
             remaining.append((branch, kind))
     if letters := "".join(_FIRST_LETTERS[kind] for _, kind in remaining):

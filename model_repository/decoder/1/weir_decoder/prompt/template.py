@@ -94,11 +94,12 @@ class Template:
         # Of a block's several names, the one that this template uses comes first.
         self.dialect = replace(syntax, blocks=tuple(sorted(syntax.blocks, key=lambda b: b[0] not in source)))
         native = self.dialect.name == found
+        any_order = bool(self._probe([_ANSWER, _QUESTION, _FOLLOW_UP]))
         self.traits = Traits(
             system=bool(self._probe([_SYSTEM, _QUESTION])),
-            later_system=self._keeps_later_system(),
+            later_system=any_order and self._keeps_later_system(),
             names=bool(self._probe([replace(m, name=f"probe_{m.role}") for m in (_QUESTION, _ANSWER)])),
-            any_order=bool(self._probe([_ANSWER, _QUESTION, _FOLLOW_UP])),
+            any_order=any_order,
             tools=native and self.dialect.blocks[0][0] in described,
             calls=native and self._keeps_calls(),
         )
