@@ -4,12 +4,98 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Copies = Annotated[int, Meta(ge=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
 
 class RuleSettings(Struct, frozen=True, kw_only=True):
+    held_eos_limit: Annotated[
+        Positive, Meta(description="The EOS that ends the turn after all, of those held in a row.")
+    ] = 16
+
     steering: Annotated[bool, Meta(description="Steer thinking; off, stray think markers stay text.")] = True
+    think_marker_ends_turn: Annotated[
+        bool, Meta(description="With thinking off, a think marker ends the turn.")
+    ] = False
+    think_skip_limit: Annotated[
+        Positive, Meta(description="This many stray `</think>` in a row end the turn.")
+    ] = 50
+    effort_minimal: Annotated[Count, Meta(description="The thinking budget at effort `minimal`.")] = 256
+    effort_low: Annotated[Count, Meta(description="The thinking budget at effort `low`.")] = 1024
+    effort_medium: Annotated[Count, Meta(description="The thinking budget at effort `medium`.")] = 4096
+    effort_high: Annotated[Count, Meta(description="The thinking budget at effort `high`.")] = 16384
+    think_share: Annotated[
+        Share, Meta(description="The share of `max_tokens` after which thinking is closed.")
+    ] = 0.9
+    close_wait: Annotated[
+        Count, Meta(description="Tokens for which a forced `</think>` waits for a sentence's end.")
+    ] = 64
+    close_wait_share: Annotated[
+        Share, Meta(description="The share of the tokens left that this wait may use.")
+    ] = 0.5
+    spontaneous_budget: Annotated[Count, Meta(description="The budget of thinking not asked for.")] = 256
+    spontaneous_halvings: Annotated[
+        Count, Meta(description="How many earlier think loops each halve that budget.")
+    ] = 4
+    spontaneous_floor: Annotated[Count, Meta(description="The least that halving leaves.")] = 8
+
+    think_loop_after: Annotated[Count, Meta(description="Thinking tokens before the first loop check.")] = 48
+    think_loop_stride: Annotated[Positive, Meta(description="Thinking tokens between loop checks.")] = 8
+    think_loop_min_period: Annotated[Positive, Meta(description="A think loop's shortest period.")] = 4
+    think_loop_max_period: Annotated[Count, Meta(description="A think loop's longest period.")] = 256
+    think_loop_copies: Annotated[Copies, Meta(description="Exact copies that make a think loop.")] = 3
+    confident_run: Annotated[
+        Count, Meta(description="This many sure tokens in a row close thinking; 0 is off, and try 30.")
+    ] = 0
+    confident_probability: Annotated[Share, Meta(description="The probability of a sure token.")] = 0.95
+    confident_after: Annotated[Count, Meta(description="Thinking tokens before sure ones count.")] = 400
+
+    required_call_tokens: Annotated[
+        Count, Meta(description="Answer tokens after which a call required without a grammar lapses.")
+    ] = 512
+    tool_reopen_cap: Annotated[
+        Positive, Meta(description="This many calls opened since the last new one end the turn.")
+    ] = 8
+    repeated_call_wait: Annotated[
+        Count, Meta(description="Tokens outside any call after which a withheld repeat is sent.")
+    ] = 64
+    inter_tool_prose: Annotated[
+        Positive, Meta(description="This many tokens of text after a call count as a loop.")
+    ] = 3072
+
     json_whitespace: Annotated[
-        int, Meta(ge=0, description="The most white space that a grammar allows between JSON tokens.")
+        Count, Meta(description="The most white space that a grammar allows between JSON tokens.")
     ] = 24
     closing_bytes: Annotated[
-        int, Meta(ge=0, description="The longest ending that closes JSON at `max_tokens`.")
+        Count, Meta(description="The longest ending that closes JSON at `max_tokens`.")
     ] = 256
+
+    loop_stride: Annotated[Positive, Meta(description="Answer tokens between loop checks.")] = 8
+    loop_max_period: Annotated[Count, Meta(description="A loop's longest period, in tokens.")] = 256
+    loop_copies: Annotated[Copies, Meta(description="Exact copies that make a loop.")] = 3
+    loop_numbered_copies: Annotated[
+        Copies, Meta(description="Copies that make a loop where only a list's numbers change.")
+    ] = 4
+    loop_varied_copies: Annotated[
+        Copies, Meta(description="Copies that make a loop where each brings a new word or number.")
+    ] = 8
+    loop_prose_span: Annotated[Positive, Meta(description="The fewest tokens of a loop in prose.")] = 48
+    loop_data_span: Annotated[
+        Positive, Meta(description="The fewest tokens of a loop in code, a table or data.")
+    ] = 1024
+    loop_data_share: Annotated[
+        Share, Meta(description="Text with this share of digits and symbols is data, not prose.")
+    ] = 0.15
+    loop_lookahead: Annotated[
+        Count, Meta(description="Withhold from this many tokens, or one period, before a loop would fire.")
+    ] = 32
+    loop_blank_bytes: Annotated[Positive, Meta(description="This much white space is a loop.")] = 256
+    fuzzy_min_window: Annotated[Positive, Meta(description="A fuzzy loop's shortest window.")] = 15
+    fuzzy_max_window: Annotated[Count, Meta(description="A fuzzy loop's longest window; 0 is off.")] = 40
+    fuzzy_copies: Annotated[Copies, Meta(description="Adjacent windows that make a fuzzy loop.")] = 3
+    fuzzy_tokens_per_change: Annotated[
+        Positive, Meta(description="Neighbouring windows may differ in one place for this many tokens.")
+    ] = 12
+    max_rollbacks: Annotated[Count, Meta(description="Rollbacks before a loop ends the turn.")] = 2

@@ -13,3 +13,31 @@ class Mask:
     banned: frozenset[int] = frozenset()
     # A grammar's bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
     allowed: NDArray[np.int32] | None = None
+
+
+FREE = Mask()
+
+
+def combine(masks: list[Mask]) -> Mask:
+    """All of these at once. At most one has a grammar's bitmask."""
+    if not masks:
+        return FREE
+    if len(masks) == 1 and masks[0].allowed is None:
+        return masks[0]
+    banned = frozenset[int]().union(*(mask.banned for mask in masks))
+    allowed = next((mask.allowed for mask in masks if mask.allowed is not None), None)
+    # Each ban can empty one word at most, so with more words than that there is a real choice.
+    if allowed is None or np.count_nonzero(allowed) > len(banned) + 1:
+        return Mask(banned=banned, allowed=allowed)
+    legal = {
+        32 * word + bit for word in np.flatnonzero(allowed).tolist() for bit in _bits(int(allowed[word]))
+    }
+    # A ban yields to the grammar rather than leave nothing to sample.
+    left = legal - banned or legal
+    if len(left) == 1:
+        return Mask(forced=left.pop())
+    return Mask(banned=banned - left, allowed=allowed)
+
+
+def _bits(word: int) -> list[int]:
+    return [bit for bit in range(32) if word >> bit & 1]

@@ -1,0 +1,156 @@
+"""The rules of tool calls."""
+
+from weir_decoder.rules.grammar import FollowGrammar
+from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.output import end_of
+from weir_decoder.rules.rule import Loop, Rule, Setup, Stop
+from weir_protocol.dialects import Dialect
+from weir_protocol.markup.spans import Kind, Span
+
+
+class ToolResponse(Rule):
+    """A result is the tool's to write. A model that starts one is making it up."""
+
+    def see(self) -> Stop | None:
+        if self.output.markers and (span := self.output.marker(Kind.TOOL_RESPONSE)):
+            return Stop("tool_response", span.start)
+        return None
+
+
+class NoCallInThinking(Rule):
+    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+        super().__init__(setup)
+        openers = setup.singles(*(opener for opener, _ in dialect.blocks))
+        self._no_opener = Mask(banned=openers) if openers else None
+
+    def mask(self) -> Mask | None:
+        return self._no_opener if self.tracker.thinking and not self.tracker.in_code else None
+
+
+class RequiredCall(Rule):
+    """Stands in for a grammar: starts the call after `</think>`, and holds EOS until one is opened."""
+
+    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+        super().__init__(setup)
+        self._opener = tuple(setup.vocabulary.encode(dialect.blocks[0][0]))
+        self._tokens_left = self.settings.required_call_tokens
+
+    def holds_eos(self) -> bool:
+        return self._tokens_left > 0 and not self.tracker.thinking
+
+    def see(self) -> None:
+        self.forcing = self.forcing[1:]
+        if self.output.marker(Kind.BLOCK_OPEN):
+            self._tokens_left = 0
+        elif self.output.marker(Kind.THINK_CLOSE):
+            self.forcing = self._opener if self._tokens_left > 0 else ()
+        elif not self.tracker.thinking:
+            self._tokens_left -= 1
+
+
+class RepeatedCalls(Rule):
+    """Withholds a call while it repeats an earlier one, and drops the copies if there are too many."""
+
+    # Where each distinct call's body lies in the output.
+    _distinct: tuple[tuple[int, int], ...] = ()
+    # Those that the open call has matched so far, from `_start` up to `_compared`.
+    _alike: tuple[tuple[int, int], ...] = ()
+    _start = 0
+    _compared = 0
+    _reopened = 0
+    # The first withheld byte, and whether a whole copy lies after it.
+    _withheld: int | None = None
+    _has_copy = False
+    _idle = 0
+
+    def see(self) -> Stop | None:
+        output = self.output
+        if not (self._distinct or output.markers):
+            return None
+        for span in output.markers:
+            if stop := self._meet(span):
+                return stop
+        if self._alike:
+            self._compare(len(output.text) - len(self.tracker.pending))
+        self._idle = 0 if self.tracker.in_block else self._idle + 1
+        if self._idle > self.settings.repeated_call_wait:
+            self._release()
+        self.hold = self._first_withheld()
+        return None
+
+    def _meet(self, span: Span) -> Stop | None:
+        if span.kind in (Kind.BLOCK_OPEN, Kind.CALL_START) and self._distinct and self._withheld is None:
+            self._withheld = span.start
+        if span.kind is Kind.CALL_START:
+            self._alike, self._start, self._compared = self._distinct, span.start, span.start
+            self._reopened += bool(self._distinct)
+            if self._reopened >= self.settings.tool_reopen_cap:
+                return Stop("tool_reopen_cap", self._withheld, drop=True)
+        elif span.kind is Kind.CALL_END:
+            self._end_call(end_of(span))
+        elif span.kind is Kind.BLOCK_CLOSE and not self._has_copy:
+            self._release()
+        return None
+
+    def _end_call(self, end: int) -> None:
+        self._compare(end)
+        if any(stop - start == end - self._start for start, stop in self._alike):
+            self._has_copy = True
+        else:
+            self._distinct += ((self._start, end),)
+            self._reopened = 0
+            self._release()
+        self._alike = ()
+
+    def _compare(self, upto: int) -> None:
+        text, done = self.output.text, self._compared - self._start
+        news = text[self._compared : upto]
+        self._compared += len(news)
+        self._alike = tuple(call for call in self._alike if text.startswith(news, call[0] + done, call[1]))
+        if not self._alike:
+            self._release()
+
+    def _release(self) -> None:
+        self._withheld, self._has_copy = None, False
+
+    def _first_withheld(self) -> int | None:
+        output, tracker = self.output, self.tracker
+        if self._withheld is not None:
+            return output.token_at(self._withheld)
+        # What may become the next opener would be shown as text if the turn were cut behind it.
+        if self._distinct and tracker.pending and not (tracker.in_call or tracker.thinking):
+            return output.token_at(len(output.text) - len(tracker.pending))
+        return None
+
+
+class LastCall(Rule):
+    """Ends the turn with its first call, where a second is not wanted or none can be run."""
+
+    def __init__(self, setup: Setup, grammar: FollowGrammar | None) -> None:
+        super().__init__(setup)
+        self._grammar = grammar
+
+    def see(self) -> Stop | None:
+        if not (self.output.markers and (span := self.output.marker(Kind.CALL_END))):
+            return None
+        # With no tools, what looks like a call under a grammar is inside a string of the JSON answer.
+        if not self.setup.options.callable_tools and self._grammar and self._grammar.active:
+            return None
+        return Stop("complete", end_of(span))
+
+
+class ProseAfterCall(Rule):
+    """A model that talks on and on after a call is not waiting for its result."""
+
+    _prose: int | None = None
+
+    def see(self) -> Loop | None:
+        if self.output.markers and self.output.marker(Kind.CALL_END):
+            self._prose = 0
+        elif self._prose is None or self.tracker.thinking:
+            return None
+        elif self.tracker.in_block or self.output.marker(Kind.BLOCK_CLOSE):
+            self._prose = 0
+        else:
+            self._prose += 1
+        return Loop("inter_tool_prose") if self._prose >= self.settings.inter_tool_prose else None

@@ -1,0 +1,147 @@
+"""The rules that drive a grammar: which bytes it is fed, and when its mask applies."""
+
+from typing import Any
+
+import numpy as np
+
+from weir_decoder.grammar.interface import Grammar
+from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.output import end_of
+from weir_decoder.rules.rule import Retry, Rule, Setup, Stop
+from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.frames import Framing
+from weir_protocol.markup.spans import Kind
+
+_OPENER = THINK_OPEN.encode()
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class FollowGrammar(Rule):
+    """Feeds a lazy grammar the inside of each block, and any other all that is outside thinking."""
+
+    def __init__(self, setup: Setup, framing: Framing | None, grammar: Grammar) -> None:
+        super().__init__(setup)
+        self._grammar = grammar
+        self._replay = setup.options.replay is not None
+        self.active = not (grammar.lazy or self.tracker.thinking)
+        self._off = False
+        self._fed = 0
+        self._whole_call = False
+        # The turn has not begun its answer, and may yet open with `<think>`.
+        self._may_think = bool(framing and self.active and (framing.thinking or self._replay))
+        opener, closer = (setup.vocabulary.encode(marker) for marker in (THINK_OPEN, THINK_CLOSE))
+        self._think_token = opener[0]
+        self._think_before = setup.max_tokens - len(closer) - (1 if len(opener) == 1 else len(_OPENER))
+        self.hold = 0 if self._may_think else None
+
+    def holds_eos(self) -> bool:
+        if not self.active or (self._whole_call and not self.tracker.in_call):
+            return False
+        return not self._grammar.can_stop
+
+    def mask(self) -> Mask | None:
+        if not self.active or self._on_trial():
+            return None
+        allowed = self._grammar.allowed()
+        if self._may_think and len(self.output.tokens) < self._think_before:
+            allowed = allowed.copy()
+            word, bit = divmod(self._think_token, 32)
+            allowed.view(np.uint32)[word] |= np.uint32(1 << bit)
+        return Mask(allowed=allowed)
+
+    def _on_trial(self) -> bool:
+        """The start of a `<think>` of several tokens waits, unfed. The model must finish it unaided."""
+        return self._may_think and self._fed < len(self.output.text)
+
+    def see(self) -> Retry | None:
+        if self._off:
+            return None
+        was_on_trial = self._may_think and self._fed < self.output.offsets[-2]
+        self._follow_markers()
+        if not self._feed():
+            # No mask saw the part of a token that follows a marker, nor a token on trial.
+            if self.hold is not None and not self._replay:
+                return Retry(self.hold, ban=not was_on_trial)
+            self._off, self.active, self._may_think = True, False, False
+        if not self._on_trial():
+            entering = not (self.active or self._off) and self.tracker.pending
+            self.hold = len(self.output.tokens) if entering or self._may_think else None
+        return None
+
+    def _follow_markers(self) -> None:
+        grammar = self._grammar
+        for span in self.output.markers:
+            if span.kind is Kind.CALL_END:
+                self._whole_call = True
+            elif grammar.lazy:
+                if span.kind is Kind.BLOCK_OPEN:
+                    grammar.restart()
+                    self.active, self._fed = True, end_of(span)
+                elif span.kind is Kind.BLOCK_CLOSE:
+                    self.active = False
+            elif span.kind is Kind.THINK_OPEN:
+                if self._may_think:
+                    grammar.restart()
+                self.active = self._may_think = False
+            elif span.kind is Kind.THINK_CLOSE:
+                self.active, self._fed = True, end_of(span)
+
+    def _feed(self) -> bool:
+        if not self.active:
+            return True
+        data = bytes(self.output.text[self._fed :])
+        if self._may_think and (start := data.lstrip()):
+            if _OPENER.startswith(start) and (self._replay or (self.hold or 0) < self._think_before):
+                return True
+            self._may_think = False
+        self._fed += len(data)
+        if data and not self._grammar.advance(data):
+            return False
+        if self._grammar.lazy and self._grammar.finished:
+            self.active = False
+        return True
+
+    @property
+    def finished(self) -> bool:
+        return self.active and self._grammar.finished
+
+    def draft(self) -> list[int]:
+        """The text that the grammar forces next, less its last token, which may merge with what follows."""
+        if not self.active or self._may_think:
+            return []
+        forced = self._grammar.forced_bytes()
+        if not forced or forced[0] in _CONTINUATION_BYTES:
+            return []
+        return self.setup.vocabulary.encode(forced.decode(errors="ignore"))[:-1]
+
+    def closing(self) -> tuple[int, ...]:
+        """Tokens that complete an open JSON answer."""
+        if not self.active or self._grammar.lazy or self._on_trial():
+            return ()
+        ending = self._grammar.closing() or b""
+        vocabulary = self.setup.vocabulary
+        letters = ending.lstrip(_CONTINUATION_BYTES)
+        rest_of_letter = [vocabulary.texts.index(bytes([b])) for b in ending.removesuffix(letters)]
+        return (*rest_of_letter, *vocabulary.encode(letters.decode()))
+
+    def save(self) -> dict[str, Any]:
+        # Outside a block a lazy grammar's place means nothing: the next opener restarts it.
+        return super().save() | {
+            "_place": self._grammar.save() if self.active or not self._grammar.lazy else None
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        if (place := vars(self).pop("_place")) is not None:
+            self._grammar.restore(place)
+        # A turn gets one try at opening `<think>`, or greedy decoding would try for ever.
+        self._may_think = False
+
+
+class FinishedGrammar(Rule):
+    def __init__(self, setup: Setup, grammar: FollowGrammar) -> None:
+        super().__init__(setup)
+        self._grammar = grammar
+
+    def see(self) -> Stop | None:
+        return Stop("complete") if self._grammar.finished else None

@@ -1,0 +1,90 @@
+"""A choice's output so far: the one thing that every rule reads."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from weir_protocol.frames import Framing
+from weir_protocol.markup.spans import Kind, Span
+from weir_protocol.markup.tracker import Tracker
+
+_MARKERS = {
+    Kind.THINK_OPEN,
+    Kind.THINK_CLOSE,
+    Kind.STRAY_THINK_CLOSE,
+    Kind.TOOL_RESPONSE,
+    Kind.BLOCK_OPEN,
+    Kind.BLOCK_CLOSE,
+    Kind.CALL_START,
+    Kind.CALL_END,
+    Kind.ORPHAN,
+}
+_STOPS = "\n.!?。！？"
+_CLOSERS = "\"')]}”’»）」』"
+_BOUNDARY = re.compile(f"[{re.escape(_STOPS)}][{re.escape(_CLOSERS)}]*\\Z")
+_BOUNDARY_LAST_BYTES = frozenset(letter.encode()[-1] for letter in _STOPS + _CLOSERS)
+
+
+class Output:
+    """Tokens, their bytes, and what the tracker makes of them. A raw prompt's has no markup."""
+
+    def __init__(self, framing: Framing | None) -> None:
+        self.tokens: list[int] = []
+        self.text = bytearray()
+        # Token i is text[offsets[i] : offsets[i + 1]].
+        self.offsets = [0]
+        self.tracker = Tracker(framing or Framing())
+        self._raw = framing is None
+        # The rest describe the newest token.
+        self.data = b""
+        self.probability = 0.0
+        self.spans: Sequence[Span] = ()
+        self.markers: Sequence[Span] = ()
+        self.boundary = False
+
+    def push(self, token: int, data: bytes, probability: float = 0.0) -> None:
+        self.tokens.append(token)
+        self.text += data
+        self.offsets.append(len(self.text))
+        self.data = data
+        self.probability = probability
+        if not self._raw:
+            self.spans = spans = self.tracker.feed(data)
+            self.markers = [span for span in spans if span.kind in _MARKERS]
+        self.boundary = (
+            bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and bool(_BOUNDARY.search(self._last_letters()))
+        )
+
+    def marker(self, kind: Kind) -> Span | None:
+        """The marker of this kind that the newest token completed."""
+        for span in self.markers:
+            if span.kind is kind:
+                return span
+        return None
+
+    def token_at(self, offset: int) -> int:
+        """The index of the token that holds this byte, or that will."""
+        return bisect_right(self.offsets, offset) - 1
+
+    def since(self, index: int) -> bytes:
+        """The bytes of tokens[index:]."""
+        return bytes(self.text[self.offsets[index] :])
+
+    def in_letter(self) -> bool:
+        return self._last_letters().endswith("\ufffd")
+
+    def in_word(self) -> bool:
+        last = self._last_letters()[-1:]
+        return last.isalnum() or last == "\ufffd"
+
+    def _last_letters(self) -> str:
+        return self.text[-12:].decode(errors="replace")
+
+    def rewind(self, length: int, tracker: object) -> None:
+        del self.tokens[length:], self.offsets[length + 1 :]
+        del self.text[self.offsets[-1] :]
+        self.tracker.restore(tracker)
+
+
+def end_of(span: Span) -> int:
+    return span.start + len(span.data)

@@ -1,0 +1,87 @@
+"""What a rule is, what it is given, and what it may decide."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.output import Output
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.frames import Cause, Guard
+from weir_protocol.options import Options
+from weir_protocol.settings.rules import RuleSettings
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    output: Output
+    options: Options
+    vocabulary: Vocabulary
+    settings: RuleSettings
+    # The request's, clamped to the room in the context.
+    max_tokens: int
+
+    def singles(self, *markers: str) -> frozenset[int]:
+        """Those of these markers that are one token, and so can be masked."""
+        return frozenset(t for marker in markers if (t := self.vocabulary.single(marker)) is not None)
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """End the turn after `offset` bytes, or after all of them and the `closing` tokens."""
+
+    cause: Cause
+    offset: int | None = None
+    closing: tuple[int, ...] = ()
+    # Withheld tokens past the offset are not sent.
+    drop: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Roll back into the withheld tokens. Failing that, drop them and end the turn."""
+
+    guard: Guard
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """Sample again from `index`, where this rule began to withhold."""
+
+    index: int
+    ban: bool
+
+
+Verdict = Stop | Loop | Retry
+
+
+class Rule:
+    """A rule rebinds its fields and never changes a value in place, so a shallow copy saves it."""
+
+    # The index of the first token that it withholds. The turn can return to a place that was named
+    # here before its token came.
+    hold: int | None = None
+    # Tokens that must come next, in a replay too.
+    forcing: tuple[int, ...] = ()
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.output = setup.output
+        self.tracker = setup.output.tracker
+        self.settings = setup.settings
+
+    def mask(self) -> Mask | None:
+        """What it allows the next token to be."""
+        return None
+
+    def holds_eos(self) -> bool:
+        return False
+
+    def see(self) -> Verdict | None:
+        """Judge the output's newest token."""
+        return None
+
+    def save(self) -> dict[str, Any]:
+        return vars(self).copy()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state.copy()

@@ -1,0 +1,186 @@
+"""The rules of thinking: its markers, its budget and its loops."""
+
+from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.repeats import Pattern, Tail, is_prose
+from weir_decoder.rules.rule import Rule, Setup, Stop
+from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.frames import Framing
+from weir_protocol.markup.spans import Kind
+
+
+class ThinkMarkers(Rule):
+    """Bans `</think>` inside a word, and both markers from then until a call has been made."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        closer, both = setup.singles(THINK_CLOSE), setup.singles(THINK_OPEN, THINK_CLOSE)
+        self._no_closer = Mask(banned=closer) if closer else None
+        self._neither = Mask(banned=both) if both else None
+        self._has_thought = False
+
+    def mask(self) -> Mask | None:
+        tracker = self.tracker
+        if tracker.thinking:
+            return self._no_closer if self._no_closer and self.output.in_word() else None
+        return self._neither if self._has_thought and not (tracker.in_code or tracker.in_call) else None
+
+    def see(self) -> None:
+        for span in self.output.markers:
+            if span.kind in (Kind.THINK_CLOSE, Kind.BLOCK_CLOSE):
+                self._has_thought = span.kind is Kind.THINK_CLOSE
+
+
+class UnwantedThinking(Rule):
+    """Ends the turn at a think marker. It is in the list only where thinking is off."""
+
+    def see(self) -> Stop | None:
+        for span in self.output.markers:
+            if span.kind in (Kind.THINK_OPEN, Kind.STRAY_THINK_CLOSE):
+                return Stop("complete", span.start)
+        return None
+
+
+class StrayCloses(Rule):
+    """Ends a run of `</think>` outside thinking. White space between them does not break the run."""
+
+    _run = 0
+
+    def see(self) -> Stop | None:
+        if not (self._run or self.output.markers):
+            return None
+        for span in self.output.spans:
+            if span.kind is Kind.STRAY_THINK_CLOSE:
+                self._run += 1
+                if self._run >= self.settings.think_skip_limit:
+                    return Stop("think_skip", span.start)
+            elif span.data.strip():
+                self._run = 0
+        return None
+
+
+class ThinkBudget(Rule):
+    """Forces `</think>` once the budget is spent, at a sentence's end if one comes soon."""
+
+    def __init__(self, setup: Setup, framing: Framing) -> None:
+        super().__init__(setup)
+        self._framing = framing
+        self._closer = tuple(setup.vocabulary.encode(THINK_CLOSE))
+        # The rest are indexes of tokens. A close that starts later than this leaves no answer.
+        self._last_chance = setup.max_tokens - len(self._closer) - 1
+        self._spent_at = 0
+        self.deadline: int | None = None
+        self.opened_at: int | None = None
+        self._loops = 0
+        if framing.starts_in_thinking:
+            self._open(asked_for=framing.thinking)
+
+    def see(self) -> None:
+        output = self.output
+        if output.markers:
+            if output.marker(Kind.THINK_CLOSE):
+                self.opened_at, self.deadline, self.forcing = None, None, ()
+            if (opener := output.marker(Kind.THINK_OPEN)) and self.tracker.thinking:
+                self._open(asked_for=self._framing.thinking and self._opens_turn(opener.start))
+                return
+        if self.forcing:
+            self.forcing = self.forcing[1:]
+        elif self.opened_at is not None and len(output.tokens) >= self._spent_at:
+            self._close_when_due(output.boundary)
+
+    def looped(self) -> None:
+        """Thinking goes in circles, so what is left of its budget is forfeit."""
+        self._loops += 1
+        self._spent_at = len(self.output.tokens)
+        self._close_when_due(self.output.boundary)
+
+    def _opens_turn(self, offset: int) -> bool:
+        # An echoed header is dropped from the answer, so it does not count as its start.
+        return not self._framing.starts_in_thinking and self.output.text[:offset].strip() in (
+            b"",
+            b"assistant",
+        )
+
+    def _open(self, asked_for: bool) -> None:
+        now = self.opened_at = len(self.output.tokens)
+        budget = self._requested() if asked_for or not self._framing.steering else self._spontaneous()
+        self._spent_at = min(int(self.settings.think_share * self.setup.max_tokens), self._last_chance)
+        if budget is not None:
+            self._spent_at = min(self._spent_at, now + budget)
+        if now >= self._spent_at:
+            self._close_when_due(boundary=True)
+
+    def _requested(self) -> int | None:
+        options, settings = self.setup.options, self.settings
+        if options.thinking_token_budget is not None:
+            return options.thinking_token_budget
+        return {
+            "minimal": settings.effort_minimal,
+            "low": settings.effort_low,
+            "medium": settings.effort_medium,
+            "high": settings.effort_high,
+        }.get(options.reasoning_effort or "")
+
+    def _spontaneous(self) -> int:
+        settings = self.settings
+        halved = settings.spontaneous_budget >> min(self._loops, settings.spontaneous_halvings)
+        return max(halved, min(settings.spontaneous_floor, settings.spontaneous_budget))
+
+    def _close_when_due(self, boundary: bool) -> None:
+        now, settings = len(self.output.tokens), self.settings
+        left = self.setup.max_tokens - now
+        if self.deadline is None:
+            wait = min(settings.close_wait, int(left * settings.close_wait_share))
+            self.deadline = min(now + wait if self._framing.steering else now, self._last_chance)
+        due = now >= self.deadline or (boundary and not self.tracker.in_fence)
+        # A close must not split a character or a marker, if a few more tokens will finish it.
+        may_wait = now < min(self.deadline + len(THINK_CLOSE), self._last_chance)
+        splits = may_wait and (self.tracker.pending.startswith(b"<") or self.output.in_letter())
+        if due and not splits and len(self._closer) <= left:
+            self.forcing = self._closer
+
+
+class ThinkLoop(Rule):
+    """Closes thinking that repeats itself, or that has long stopped considering anything."""
+
+    def __init__(self, setup: Setup, budget: ThinkBudget) -> None:
+        super().__init__(setup)
+        settings = self.settings
+        self._budget = budget
+        self._pattern = Pattern(
+            settings.think_loop_min_period, settings.think_loop_max_period, settings.think_loop_copies
+        ).as_requested(setup.options)
+        self._keep = max(self._pattern.longest * self._pattern.copies, settings.loop_data_span)
+        self._tail = Tail(0)
+        self._sure_run = 0
+
+    def see(self) -> None:
+        opened_at = self._budget.opened_at
+        if opened_at is None or self._budget.deadline is not None:
+            return
+        thought = len(self.output.tokens) - opened_at
+        if self._too_sure(thought) or self._repeats(opened_at, thought):
+            self._budget.looped()
+
+    def _too_sure(self, thought: int) -> bool:
+        settings = self.settings
+        if not settings.confident_run:
+            return False
+        sure = (
+            thought > settings.confident_after and self.output.probability >= settings.confident_probability
+        )
+        self._sure_run = self._sure_run + 1 if sure else 0
+        return self._sure_run >= settings.confident_run
+
+    def _repeats(self, opened_at: int, thought: int) -> bool:
+        settings, output, pattern = self.settings, self.output, self._pattern
+        if thought < settings.think_loop_after or thought % settings.think_loop_stride:
+            return False
+        tail = self._tail if self._tail.end > opened_at else Tail(opened_at)
+        self._tail = tail = tail.extended(output, self._keep)
+        for period, span in pattern.find(tail.exact, pattern.shortest * pattern.copies):
+            if span >= period * pattern.copies and (
+                span >= settings.loop_data_span
+                or is_prose(output.since(tail.end - period), self.tracker.in_fence, settings.loop_data_share)
+            ):
+                return True
+        return False

@@ -1,0 +1,190 @@
+"""One choice's turn: runs the rules over each token and carries out their verdicts."""
+
+from typing import Any, NamedTuple
+
+from weir_decoder.grammar.interface import Grammar
+from weir_decoder.rules.endings import Budget, Script, stop_tokens
+from weir_decoder.rules.grammar import FollowGrammar
+from weir_decoder.rules.mask import Mask, combine
+from weir_decoder.rules.order import ordered_rules
+from weir_decoder.rules.output import Output
+from weir_decoder.rules.rule import Loop, Retry, Rule, Setup, Stop, Verdict
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.frames import Cause, Ending, Framing
+from weir_protocol.options import Options
+from weir_protocol.settings.rules import RuleSettings
+
+
+class _Checkpoint(NamedTuple):
+    """The state before the token at `length`, which a rollback may replace."""
+
+    length: int
+    after_boundary: bool
+    tracker: object
+    rules: list[dict[str, Any]]
+
+
+class Turn:
+    """Ask for the `mask`, sample, `take` the token, and send what is `released`, until an `ending`."""
+
+    def __init__(
+        self,
+        options: Options,
+        framing: Framing | None,
+        vocabulary: Vocabulary,
+        settings: RuleSettings,
+        room: int,
+        grammar: Grammar | None,
+    ) -> None:
+        self._output = output = Output(framing)
+        max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+        setup = Setup(output, options, vocabulary, settings, max_tokens)
+        # Exactly the model's context after the prompt.
+        self.tokens = output.tokens
+        # tokens[:released] may be sent. It never falls.
+        self.released = 0
+        # Once it is set, tokens[:released] is the whole output.
+        self.ending: Ending | None = None
+        self.rollbacks = 0
+
+        self._settings = settings
+        self._texts = vocabulary.texts
+        self._stops = stop_tokens(setup)
+        self._no_stop = Mask(banned=self._stops)
+        self._held_stops = 0
+        self._wants_probability = bool(settings.confident_run and options.loop_guards)
+        self._script = None
+        if replay := options.replay:
+            self._script = Script(vocabulary.encode(replay.text), vocabulary.main_eos, replay.end == "length")
+        self._grammar = FollowGrammar(setup, framing, grammar) if grammar else None
+        self._budget = Budget(setup, self._grammar, self._script)
+        self._rules = rules = ordered_rules(setup, framing, self._grammar, self._budget)
+        self._maskers = [rule for rule in rules if type(rule).mask is not Rule.mask]
+        self._eos_holders = [rule for rule in rules if type(rule).holds_eos is not Rule.holds_eos]
+        self._forced: tuple[int, ...] = ()
+        self._checkpoints: list[_Checkpoint] = []
+        # By index, the tokens that were taken back there.
+        self._taken_back: dict[int, frozenset[int]] = {}
+        self._settle()
+
+    @property
+    def needs_probability(self) -> bool:
+        return self._wants_probability and self._output.tracker.thinking
+
+    def mask(self) -> Mask:
+        """What the next token may be."""
+        if self._forced:
+            return Mask(forced=self._forced[0])
+        if self._script:
+            return Mask(forced=self._script.peek())
+        masks = [mask for rule in self._maskers if (mask := rule.mask())]
+        if self._eos_holders and self._holds_eos():
+            masks.append(self._no_stop)
+        if self._taken_back and (banned := self._taken_back.get(len(self.tokens))):
+            masks.append(Mask(banned=banned))
+        return combine(masks)
+
+    def take(self, token: int, probability: float = 0.0) -> int:
+        """Judge a sampled token. Returns how many of the tokens from before it still stand."""
+        before = len(self.tokens)
+        if self.ending:
+            return before
+        if self._script and not self._forced:
+            if self._script.spent:
+                self._end_replay(token, self._script.cut)
+                return before
+            self._script.advance()
+        if token in self._stops:
+            self._take_stop(token)
+            return before
+        self._held_stops = 0
+        self._output.push(token, self._texts[token], probability)
+        for rule in self._rules:
+            if verdict := rule.see():
+                self._obey(verdict)
+                return min(before, len(self.tokens))
+        self._settle()
+        return before
+
+    def halt(self) -> None:
+        if not self.ending:
+            self._end("halted", self.released)
+
+    def forced_run(self, most: int) -> list[int]:
+        """Tokens that are sure or likely to be forced next, as a draft."""
+        if self._script:
+            return []
+        return list(self._forced or (self._grammar.draft() if self._grammar else ()))[:most]
+
+    def text_of(self, index: int) -> bytes:
+        """The bytes that tokens[index] adds to the output."""
+        output = self._output
+        return bytes(output.text[output.offsets[index] : output.offsets[index + 1]])
+
+    def _holds_eos(self) -> bool:
+        return any(rule.holds_eos() for rule in self._eos_holders)
+
+    def _take_stop(self, token: int) -> None:
+        self._held_stops += 1
+        # The mask bans a held EOS. If it comes all the same, the sampler may have nothing else to give.
+        if not self._holds_eos() or (self._held_stops >= self._settings.held_eos_limit and not self._script):
+            self._output.push(token, b"")
+            self._end("eos", len(self.tokens))
+
+    def _end_replay(self, eos: int, cut: bool) -> None:
+        if cut:
+            self._obey(self._budget.stop("max_tokens"))
+        else:
+            self._output.push(eos, b"")
+            self._end("eos", len(self.tokens))
+
+    def _settle(self) -> None:
+        """Release what no rule withholds, and save the state where a rollback may return."""
+        output = self._output
+        first = now = len(self.tokens)
+        self._forced = ()
+        starts_here = False
+        for rule in self._rules:
+            if (hold := rule.hold) is not None:
+                first = min(first, hold)
+                starts_here |= hold == now
+            if rule.forcing:
+                self._forced = rule.forcing
+        if first > self.released:
+            self.released = first
+            if self._checkpoints and self._checkpoints[0].length < first:
+                self._checkpoints = [point for point in self._checkpoints if point.length >= first]
+        if starts_here or (output.boundary and first < now and not output.tracker.in_block):
+            states = [rule.save() for rule in self._rules]
+            self._checkpoints.append(_Checkpoint(now, output.boundary, output.tracker.save(), states))
+
+    def _obey(self, verdict: Verdict) -> None:
+        match verdict:
+            case Stop(cause, offset, closing, drop):
+                for token in closing:
+                    self._output.push(token, self._texts[token])
+                kept = self._output.token_at(offset - 1) + 1 if drop and offset else len(self.tokens)
+                self._end(cause, kept, offset)
+            case Retry(index, ban):
+                self._rewind(next(point for point in self._checkpoints if point.length == index), ban)
+            case Loop(guard):
+                points = [point for point in self._checkpoints if point.after_boundary] or self._checkpoints
+                if points and not self._script and self.rollbacks < self._settings.max_rollbacks:
+                    self.rollbacks += 1
+                    self._rewind(points[0], ban=True)
+                else:
+                    self._end(guard, self.released)
+
+    def _rewind(self, point: _Checkpoint, ban: bool) -> None:
+        if ban:
+            banned = self._taken_back.get(point.length, frozenset())
+            self._taken_back[point.length] = banned | {self.tokens[point.length]}
+        self._checkpoints = [other for other in self._checkpoints if other.length <= point.length]
+        self._output.rewind(point.length, point.tracker)
+        for rule, state in zip(self._rules, point.rules, strict=True):
+            rule.restore(state)
+        self._forced = next((rule.forcing for rule in self._rules if rule.forcing), ())
+
+    def _end(self, cause: Cause, kept: int, offset: int | None = None) -> None:
+        self.released = max(self.released, kept)
+        self.ending = Ending(cause, self._output.offsets[self.released] if offset is None else offset)
