@@ -65,14 +65,14 @@ def free_ports(count):
 
 
 @contextmanager
-def launch(*flags, environment=None):
+def launch(*flags, environment=None, cwd=None):
     """`weir serve`, run outside the checkout. It may not be ready yet."""
     port, http, grpc, metrics = free_ports(4)
     ports = f"--port {port} --http-port {http} --grpc-port {grpc} --metrics-port {metrics}".split()
-    command = [sys.executable, "-m", "weir", "serve", *ports, *map(str, flags)]
+    command = [Path(sys.executable).with_name("weir"), "serve", *ports, *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (log_file := Path(folder, "log")).open("w") as log:
         process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | (environment or {}), stdout=log, stderr=log
+            command, cwd=cwd or folder, env=os.environ | (environment or {}), stdout=log, stderr=log
         )
         try:
             yield Server(
@@ -89,8 +89,8 @@ def launch(*flags, environment=None):
 
 
 @contextmanager
-def start_server(*flags, environment=None):
+def start_server(*flags, **how):
     """A server that is ready."""
-    with launch(*flags, environment=environment) as server:
+    with launch(*flags, **how) as server:
         server.wait_until_ready()
         yield server

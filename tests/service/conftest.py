@@ -6,8 +6,11 @@ from tests.servers import start_server
 @pytest.fixture(scope="session")
 def narrow_server(tiny_model, tmp_path_factory):
     """Runs one sequence at a time, so the others wait, and dumps to `dump_file`."""
-    dump_file = tmp_path_factory.mktemp("dump") / "dump.jsonl"
-    flags = ["--model", tiny_model, "--allow-replay", "--dump", dump_file, "--set", "max_sequences=1"]
-    with start_server(*flags, environment={"WEIR_KV_CACHE_GB": "0.1"}) as server:
-        server.dump_file = dump_file
+    folder = tmp_path_factory.mktemp("work")
+    # Relative paths must work, and a user's file must not stand in for a module.
+    (folder / "my-model").symlink_to(tiny_model)
+    (folder / "torch.py").write_text("raise SystemExit")
+    flags = ["--model", "my-model", "--allow-replay", "--dump", "dump.jsonl", "--set", "max_sequences=1"]
+    with start_server(*flags, environment={"WEIR_KV_CACHE_GB": "0.1"}, cwd=folder) as server:
+        server.dump_file = folder / "dump.jsonl"
         yield server

@@ -54,6 +54,10 @@ def test_the_printed_request_works_and_tritons_noise_stays_hidden(server):
     assert not re.search("CUDA|NVML|DCGM", server.log)
 
 
+def test_a_folder_is_served_under_the_name_that_was_typed(narrow_server):
+    assert narrow_server.model == "my-model"
+
+
 def test_every_port_is_on_loopback(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
     listening = [c.laddr for child in children for c in child.net_connections() if c.status == "LISTEN"]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import msgspec
 
-from weir_decoder.service.outbox import LAGGING, LOST, Outbox
+from weir_decoder.service.outbox import BEHIND, LAGGING, LOST, Outbox
 from weir_decoder.service.stream import Stream
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Ending, Frame, Piece
@@ -92,6 +92,17 @@ def test_a_silent_stream_gets_a_heartbeat_each_second():
     for _ in range(10):
         bench.step(0.25)
     assert client.ids == [[], []]
+
+
+def test_tokens_gather_while_postprocess_is_behind():
+    bench = Bench()
+    client = bench.open(acknowledged=True)
+    bench.step(0, token(0))
+    bench.step(BEHIND, token(1))
+    bench.step(0.2, token(2))
+    bench.outbox.control(Control(seen={"a": 1}))
+    bench.step(0.2)
+    assert client.ids == [[0], [1, 2]]
 
 
 def test_a_stream_pauses_while_postprocess_lags():

@@ -14,7 +14,8 @@ _GRACE = 6.0
 
 
 class Children:
-    def __init__(self) -> None:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
         self._processes: list[subprocess.Popen[str]] = []
 
     def start(
@@ -24,6 +25,7 @@ class Children:
         prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             command,
+            cwd=self._folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else None,

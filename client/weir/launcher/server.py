@@ -48,11 +48,12 @@ def running(
     """Start a server and wait until it answers. On leaving, nothing of it is left."""
     wheel = find_wheel()
     addresses = addresses.checked()
-    environment = {**os.environ, **{PREFIX + name.upper(): value for name, value in settings.items()}}
+    environment = _environment(settings)
     memory = f"weir_{secrets.token_hex(6)}_"
-    children = Children()
     ready = False
     with tempfile.TemporaryDirectory(prefix="weir-") as backends:
+        # Triton's Python imports from its working folder first, so that must not be the user's.
+        children = Children(backends)
         try:
             wheel.link_backend(Path(backends))
             command = [str(wheel.binary), *_triton_flags(addresses, repository, backends, memory)]
@@ -73,9 +74,21 @@ def running(
                 file.unlink(missing_ok=True)
 
 
+def _environment(settings: Mapping[str, str]) -> dict[str, str]:
+    """Ours with the settings added, and with paths that hold in another working folder."""
+    environment = {**os.environ, **{PREFIX + name.upper(): value for name, value in settings.items()}}
+    paths = ["WEIR_CHAT_TEMPLATE", "WEIR_DUMP", "HF_HOME", "HF_HUB_CACHE"]
+    if os.path.exists(model := environment.get("WEIR_MODEL", "")):
+        environment["WEIR_SERVED_MODEL_NAME"] = environment.get("WEIR_SERVED_MODEL_NAME") or model
+        paths.append("WEIR_MODEL")
+    for name in filter(environment.get, paths):
+        environment[name] = os.path.abspath(os.path.expanduser(environment[name]))
+    return environment
+
+
 def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory: str) -> list[str]:
     return [
-        f"--model-repository={repository}",
+        f"--model-repository={repository.absolute()}",
         f"--backend-directory={backends}",
         f"--backend-config=python,shm-region-prefix-name={memory}",
         *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
@@ -96,9 +109,8 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory:
 
 def _shim_command(addresses: Addresses) -> list[str]:
     triton = f"{addresses.reachable_host}:{addresses.grpc_port}"
-    # -P keeps the working folder's files from shadowing modules.
     flags = ["--triton", triton, "--host", addresses.host, "--port", str(addresses.port)]
-    return [sys.executable, "-P", "-m", "weir", "shim", *flags]
+    return [sys.executable, "-m", "weir", "shim", *flags]
 
 
 def _wait_until_ready(addresses: Addresses, triton: Popen[str], shim: Popen[str], log: TritonLog) -> str:

@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import msgspec
 
@@ -21,9 +21,15 @@ log = logging.getLogger("weir")
 TICK = 0.1
 # Postprocess sees a cancel only on a frame, so silence lasts no longer than this.
 HEARTBEAT = 1.0
-# A frame unseen for this long pauses its stream, and for this long ends it.
+# A frame that stays unseen first holds back the next one, then pauses its stream, then ends it.
+BEHIND = 0.5
 LAGGING = 1.0
 LOST = 30.0
+# A frame this late makes the engine wait for the sender.
+LATE = 0.02
+
+# Frames a second that Triton is sure to carry. Past this, even the longest gap is too short.
+_CEILING = 1500
 
 
 def frame_tensors(frame: Frame) -> Tensors:
@@ -46,6 +52,7 @@ class Outbox:
         self._clock = clock
         self._lock = threading.Lock()
         self._news = threading.Event()
+        self._caught_up = threading.Event()
         self._streams: dict[str, Stream] = {}
         # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
         self._queue: list[tuple[float, str]] = []
@@ -57,10 +64,11 @@ class Outbox:
             self._streams[stream.name] = stream
         self.tick_now()
 
-    def put(self, results: Iterable[tuple[str, Piece | WeirError]]) -> None:
+    def put(self, results: list[tuple[str, Piece | WeirError]]) -> None:
         """One step's results, by stream."""
+        gap = self._gap(len({name for name, _ in results}))
         with self._lock:
-            gap, now = self._gap(), self._clock()
+            now = self._clock()
             for name, result in results:
                 if stream := self._streams.get(name):
                     if isinstance(result, WeirError):
@@ -68,6 +76,14 @@ class Outbox:
                     else:
                         stream.add(result)
                     self._schedule(stream, now - gap if stream.urgent else stream.sent_at + gap)
+
+    def give_way(self) -> None:
+        """For the engine's thread. Steps that are mostly Python starve the sender of the GIL."""
+        with self._lock:
+            if not self._queue or self._clock() - self._queue[0][0] < LATE:
+                return
+            self._caught_up.clear()
+        self._caught_up.wait(LAGGING)
 
     def control(self, control: Control) -> None:
         """Take the back channel's halts and acknowledgements."""
@@ -118,13 +134,14 @@ class Outbox:
             with self._lock:
                 due = self._take_due(self._clock())
                 if due is None:
+                    self._caught_up.set()
                     return min(self._tick, self._queue[0][0] if self._queue else math.inf)
             self._send(*due)
 
-    def _gap(self) -> float:
+    def _gap(self, streams: int) -> float:
         settings = self._settings
-        share_ms = 1000 * len(self._streams) / settings.frame_budget
-        return max(settings.min_frame_gap_ms, min(share_ms, settings.max_frame_gap_ms)) / 1000
+        share = min(streams / settings.frame_budget, settings.max_frame_gap_ms / 1000)
+        return max(share, settings.min_frame_gap_ms / 1000, streams / _CEILING)
 
     def _schedule(self, stream: Stream, due: float) -> None:
         if due < stream.due:
@@ -145,10 +162,16 @@ class Outbox:
         while self._queue and self._queue[0][0] <= now:
             due, name = heapq.heappop(self._queue)
             stream = self._streams.get(name)
-            if stream and stream.due == due:
-                if stream.ended:
-                    del self._streams[name]
-                return stream, stream.next_frame(now), stream.ended
+            if not stream or stream.due != due:
+                continue
+            if stream.ended:
+                del self._streams[name]
+            elif stream.lag(now) >= BEHIND:
+                # One more frame would only queue, where a later one carries more tokens for the same cost.
+                stream.due = math.inf
+                self._schedule(stream, now + TICK)
+                continue
+            return stream, stream.next_frame(now), stream.ended
         return None
 
     def _send(self, stream: Stream, frame: Frame, last: bool) -> None:

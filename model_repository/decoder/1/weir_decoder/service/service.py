@@ -148,7 +148,8 @@ class Service:
     def _step(self) -> None:
         results = self._decoder.engine.step()
         self._note_stats()
-        self._outbox.put((sequence.stream, result) for sequence, result in results)
+        self._outbox.give_way()
+        self._outbox.put([(sequence.stream, result) for sequence, result in results])
 
     def _note_stats(self) -> None:
         before, self._stats = self._stats, self._decoder.engine.stats()
