@@ -22,10 +22,10 @@ def tiny_model(tmp_path_factory):
 def server(tiny_model):
     """Random weights, so a test says what the model writes with `replay`."""
     # Imported late, since the GPU tests run where no HTTP client is installed.
-    from tests.servers import start_server
+    from tests.servers import SMALL, start_server
 
     names = ["--served-model-name", "tiny", "--served-model-name", "*"]
-    with start_server("--model", tiny_model, "--allow-replay", *names, "--set", "kv_cache_gb=0.25") as server:
+    with start_server("--model", tiny_model, "--allow-replay", *names, *SMALL) as server:
         yield server
 
 

@@ -15,6 +15,8 @@ from pathlib import Path
 import httpx
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For the tiny model, which a second thread would only slow down.
+SMALL = ("--set", "threads=1", "--set", "kv_cache_gb=0.25")
 
 
 @dataclass

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.servers import start_server
+from tests.servers import SMALL, start_server
 
 
 @pytest.fixture(scope="session")
@@ -10,7 +10,7 @@ def narrow_server(tiny_model, tmp_path_factory):
     # Relative paths must work, and a user's file must not stand in for a module.
     (folder / "my-model").symlink_to(tiny_model)
     (folder / "torch.py").write_text("raise SystemExit")
-    flags = ["--model", "my-model", "--allow-replay", "--dump", "dump.jsonl", "--set", "max_sequences=1"]
-    with start_server(*flags, environment={"WEIR_KV_CACHE_GB": "0.1"}, cwd=folder) as server:
+    flags = ["--model", "my-model", "--allow-replay", "--dump", "dump.jsonl", *SMALL]
+    with start_server(*flags, environment={"WEIR_MAX_SEQUENCES": "1"}, cwd=folder) as server:
         server.dump_file = folder / "dump.jsonl"
         yield server

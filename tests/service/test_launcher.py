@@ -15,7 +15,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from tests.servers import launch, start_server, wait_for
+from tests.servers import SMALL, launch, start_server, wait_for
 from weir.cli import app
 
 
@@ -66,7 +66,7 @@ def test_every_port_is_on_loopback(server):
 
 
 def test_sigterm_ends_everything_in_the_middle_of_a_stream(tiny_model):
-    with start_server("--model", tiny_model, "--set", "kv_cache_gb=0.1") as server:
+    with start_server("--model", tiny_model, *SMALL) as server:
         footprint = Footprint(server)
         body = {"model": server.model, "prompt": "Hi", "ignore_eos": True, "max_tokens": 8000, "stream": True}
         with httpx.stream("POST", f"{server.url}/v1/completions", json={**body, "n": 16}, timeout=60):
@@ -86,7 +86,7 @@ def test_nothing_outlives_a_launcher_that_is_ended_while_it_loads(tiny_model, nu
 
 
 def test_the_launcher_fails_when_a_models_process_dies(tiny_model):
-    with start_server("--model", tiny_model, "--set", "kv_cache_gb=0.1") as server:
+    with start_server("--model", tiny_model, *SMALL) as server:
         footprint = Footprint(server)
         footprint.models[0].kill()
         assert server.process.wait(30) == 1

@@ -15,7 +15,7 @@ from weir_protocol.settings import read_settings
 
 @pytest.fixture(scope="module")
 def decoder(tiny_model):
-    return Decoder(read_settings({"model": str(tiny_model), "kv_cache_gb": 0.05}))
+    return Decoder(read_settings({"model": str(tiny_model), "kv_cache_gb": 0.05, "threads": 1}))
 
 
 @pytest.fixture
