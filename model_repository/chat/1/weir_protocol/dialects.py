@@ -24,6 +24,8 @@ class Tags(Struct, frozen=True):
     call_close: str
     # Where the model itself says that a value is raw text, this stands in for `value_open`.
     string_open: str = ""
+    # The template puts a newline on each side of a value.
+    framed: bool = False
 
 
 class Dialect(Struct, frozen=True):
@@ -34,8 +36,6 @@ class Dialect(Struct, frozen=True):
     tags: Tags | None = None
     many_calls_a_block: bool = False
     call_closes_thinking: bool = False
-    # The template puts a newline on each side of a value.
-    framed_values: bool = False
 
 
 _TOOL_CALL = (("<tool_call>", "</tool_call>"),)
@@ -45,8 +45,7 @@ DIALECTS: dict[DialectName, Dialect] = {
     "qwen3_xml": Dialect(
         "qwen3_xml",
         _TOOL_CALL,
-        Tags("<function=", ">", "<parameter=", ">", "", "</parameter>", "</function>"),
-        framed_values=True,
+        Tags("<function=", ">", "<parameter=", ">", "", "</parameter>", "</function>", framed=True),
     ),
     "glm47": Dialect(
         "glm47",

@@ -19,10 +19,9 @@ def _unquoted(text: str) -> str:
 
 
 class TaggedCall(Call):
-    def __init__(self, tags: Tags, framed: bool, schemas: Mapping[str, Schema | None]) -> None:
+    def __init__(self, tags: Tags, schemas: Mapping[str, Schema | None]) -> None:
         super().__init__()
         self._tags = tags
-        self._framed = framed
         self._schemas = schemas
         # The name or the key under way.
         self._parts: list[str] = []
@@ -61,6 +60,6 @@ class TaggedCall(Call):
         if attribute:
             self._value = Value(STRING if attribute[1] == "true" else ANY - STRING, raw=True)
         else:
-            self._value = Value(types_of(self._schemas.get(self.name), key), framed=self._framed)
+            self._value = Value(types_of(self._schemas.get(self.name), key), framed=self._tags.framed)
         self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
         self._started = True

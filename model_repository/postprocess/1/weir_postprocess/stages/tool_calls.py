@@ -14,7 +14,7 @@ from weir_protocol.markup.spans import Kind
 class ToolCalls(Stage):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._dialect = DIALECTS[context.framing.dialect]
+        self._tags = DIALECTS[context.framing.dialect].tags
         self._schemas = {tool.function.name: tool.function.parameters for tool in context.options.tools}
         self._in_block = False
         # The block's text, until it yields a name.
@@ -35,8 +35,7 @@ class ToolCalls(Stage):
         if kind is Kind.BLOCK_CLOSE:
             self._end_block()
         elif kind is Kind.CALL_START:
-            tags, framed = self._dialect.tags, self._dialect.framed_values
-            self._call = TaggedCall(tags, framed, self._schemas) if tags else JsonCall()
+            self._call = TaggedCall(self._tags, self._schemas) if self._tags else JsonCall()
             self._announced = False
         elif self._call:
             self._read(self._call, kind, text, code)
