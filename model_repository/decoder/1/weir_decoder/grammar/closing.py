@@ -16,7 +16,7 @@ _QUOTE, _BACKSLASH = b'"\\'
 _PRINTABLE = (string.digits + string.ascii_letters + string.punctuation).encode()
 _ANY_BYTE = _PRINTABLE.replace(b"\\", b"") + bytes(range(0x80, 0xFF))
 # Cheapest first. A backslash or white space is taken only where nothing else is allowed.
-_IN_STRING = bytes(dict.fromkeys(b"a0@.-:A_ " + _ANY_BYTE))
+_IN_STRING = bytes(dict.fromkeys(b"a1@Z0.-:_ " + _ANY_BYTE))
 _OUTSIDE = bytes(dict.fromkeys(b',:0123456789"ntf[{' + _ANY_BYTE))
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _REPEAT = re.compile(r"(\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\])|(\*|\+|\{(\d+),\d*\})\??")
@@ -24,6 +24,7 @@ _REPEAT = re.compile(r"(\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\])|(\*|\+|\{(\d+)
 _MASKS_A_BYTE = 16
 # An ending this short is not worth another walk.
 _SHORT = 12
+_MOST_TAILS = 512
 
 
 @dataclass
@@ -68,7 +69,9 @@ class Closer:
         self._writable = writable
         self._limit = limit
         tails = {sample[at:] for sample in samples for at in range(len(sample) - 1)}
-        self._tails = [list(tail) for tail in sorted(tails, key=lambda tail: (len(tail), tail))][:512]
+        # One that starts inside an escape may not close its string.
+        closing = sorted((len(tail), tail) for tail in tails if _STRING.fullmatch(b'"' + tail))
+        self._tails = [list(tail) for _, tail in closing[:_MOST_TAILS]]
 
     def close(self, matcher: LLMatcher, text: bytes) -> bytes | None:
         """An ending for `text`, which `matcher` has taken. The matcher is left as it was."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote
 
 from weir_decoder.grammar.formats import FORMATS
@@ -20,6 +20,7 @@ _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _VACUOUS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
+_NUDGE = 1e-7
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
@@ -38,15 +39,29 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def tidied(schema: Schema) -> Schema:
-    """Without what constrains nothing. An unknown format, such as `int32` or `path`, is only a note."""
+    """The schema in a form that llguidance accepts and enforces exactly."""
+    return cast(Schema, rewritten(schema, lambda part: _without_notes(part) | _tightenings(part)))
 
-    def tidy(part: Schema) -> Schema:
-        if isinstance(name := part.get("format"), str) and name not in FORMATS:
-            del part["format"]
-        return {key: value for key, value in part.items() if (key, value) not in _VACUOUS}
 
-    tidy_schema: Schema = rewritten(schema, tidy)
-    return tidy_schema
+def _without_notes(part: Schema) -> Schema:
+    # An unknown format, such as `int32` or `path`, is only a note.
+    unknown = isinstance(name := part.get("format"), str) and name not in FORMATS
+    return {k: v for k, v in part.items() if (k, v) not in _VACUOUS and not (k == "format" and unknown)}
+
+
+def _tightenings(part: Schema) -> Schema:
+    """llguidance admits 29 February in any year, and a whole exclusive bound of a range narrower than 1."""
+    added: Schema = {}
+    if part.get("format") in ("date", "date-time") and "pattern" not in part:
+        added["pattern"] = f"^{FORMATS['date']}"
+    low = part.get("exclusiveMinimum", part.get("minimum"))
+    high = part.get("exclusiveMaximum", part.get("maximum"))
+    numbers = isinstance(low, int | float) and isinstance(high, int | float)
+    if numbers and -1 / _NUDGE < low < high < 1 / _NUDGE and high - low < 1:
+        for key, bound, nudge in (("exclusiveMinimum", low, _NUDGE), ("exclusiveMaximum", high, -_NUDGE)):
+            if key in part and bound % 1 == 0:
+                added[key] = bound + nudge
+    return added
 
 
 def standalone(part: Schema, root: Schema) -> Schema:
