@@ -26,7 +26,7 @@ MARKERS = frozenset(
         for dialect in DIALECTS.values()
         if dialect.tags
         for tag in msgspec.structs.astuple(dialect.tags)
-        if tag.startswith("<")
+        if isinstance(tag, str) and tag.startswith("<")
     }
 )
 _BYTE_OF_LETTER = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}

@@ -24,7 +24,7 @@ def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
     if dialect.tags is None:
         bodies = [_json({"name": call.name, "arguments": call.arguments}) for call in calls]
     else:
-        bodies = [_tagged(call, dialect.tags, dialect.framed_values) for call in calls]
+        bodies = [_tagged(call, dialect.tags) for call in calls]
         if dialect.many_calls_a_block:
             bodies = ["\n".join(bodies)]
     # A name with no tag of its own follows the opener directly.
@@ -36,12 +36,12 @@ def write_result(content: str) -> str:
     return f"{TOOL_RESPONSE_OPEN}\n{content}\n{TOOL_RESPONSE_CLOSE}"
 
 
-def _tagged(call: Call, tags: Tags, framed: bool) -> str:
+def _tagged(call: Call, tags: Tags) -> str:
     lines = [f"{tags.name_open}{call.name}{tags.name_close}"]
     for key, value in call.arguments.items():
         raw = isinstance(value, str)
         text = value if raw else _json(value)
-        if framed:
+        if tags.framed:
             text = f"\n{text}\n"
         opener = (raw and tags.string_open) or tags.value_open
         lines.append(f"{tags.key_open}{key}{tags.key_close}{opener}{text}{tags.value_close}")
