@@ -31,7 +31,7 @@ def create_app(triton: str) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
         # Left on, this would end every stream at SIGTERM as if it were complete.
-        AppStatus.disable_automatic_graceful_drain()
+        AppStatus.enable_automatic_graceful_drain = False
         async with AsyncClient(triton) as client:
             yield {"client": client, "models": Models(client)}
 

@@ -35,7 +35,7 @@ class MessageReply(BlocksReply):
         self._envelope = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.model}
 
     def start(self, usage: Usage) -> bytes:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
         return event({"type": "message_start", "message": self._envelope | empty}) + event({"type": "ping"})
 
     def opened(self, block: Block) -> bytes:

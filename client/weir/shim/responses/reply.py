@@ -64,7 +64,7 @@ class ResponseReply(BlocksReply):
 
     def opened(self, block: Block) -> bytes:
         item = self._item(block, "in_progress")
-        empty = {key: [] for key in ("content", "summary") if key in item}
+        empty: Json = {key: [] for key in ("content", "summary") if key in item}
         events = self._event("output_item.added", output_index=block.index, item=item | empty)
         if "content" in item:
             events += self._in(block, "content_part.added", content_index=0, part=item["content"][0])

@@ -1,0 +1,110 @@
+import json
+import socket
+import threading
+
+import anthropic
+import httpx
+import openai
+import pytest
+import uvicorn
+
+from tests.client.relay import Relay
+from tests.client.samples import ENDLESS, HELLO, assert_cancelled
+from tests.servers import free_ports, wait_for
+from weir.shim import exchange
+from weir.shim.app import create_app
+
+
+@pytest.fixture(scope="module")
+def relayed(server):
+    """A shim in this process, whose way to Triton is closed until a test opens it."""
+    [port] = free_ports(1)
+    shim = uvicorn.Server(uvicorn.Config(create_app(f"127.0.0.1:{port}"), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        # So that a client that stops reading is felt after kilobytes, not megabytes.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        thread = threading.Thread(target=shim.run, args=[[listener]], daemon=True)
+        thread.start()
+        wait_for(lambda: shim.started)
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", Relay(port, server.grpc)
+        shim.should_exit = True
+        thread.join(30)
+
+
+@pytest.fixture
+def connected(relayed, server, http):
+    url, relay = relayed
+    relay.open()
+    wait_for(lambda: http.get(f"{url}/health").status_code == 200)
+    yield url, relay
+    relay.cut()
+    wait_for(lambda: server.metric("weir_running_sequences") == 0)
+
+
+def send_and_never_read(url, body):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(("127.0.0.1", httpx.URL(url).port))
+    content = json.dumps(body).encode()
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: weir\r\nContent-Length: {len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def test_health_and_requests_are_503_until_triton_is_there(relayed, http):
+    url, relay = relayed
+    assert http.get(f"{url}/health").status_code == 503
+    response = http.post(f"{url}/v1/chat/completions", json={"messages": HELLO, "stream": True})
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "unavailable")
+    relay.open()
+    wait_for(lambda: http.get(f"{url}/health").status_code == 200)
+    relay.cut()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("api", ["chat", "completions", "responses", "messages"])
+def test_losing_triton_in_the_middle_of_a_stream_raises_in_the_sdk(connected, api):
+    url, relay = connected
+    oai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    claude = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
+    create, fields = {
+        "chat": (oai.chat.completions.create, {"messages": HELLO}),
+        "completions": (oai.completions.create, {"prompt": "Hello"}),
+        "responses": (oai.responses.create, {"input": "Hello"}),
+        "messages": (claude.messages.create, {"messages": HELLO, "max_tokens": 1}),
+    }[api]
+    stream = create(model="tiny", stream=True, extra_body=ENDLESS, **fields)
+    next(stream)
+    relay.cut()
+    with pytest.raises((openai.APIError, anthropic.APIError), match="is not serving"):
+        list(stream)
+
+
+@pytest.mark.parametrize(("route", "ping"), [("chat/completions", ": ping"), ("messages", "event: ping")])
+def test_a_silent_stream_is_kept_alive(connected, http, monkeypatch, route, ping):
+    url, relay = connected
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.05)
+    with http.stream(
+        "POST", f"{url}/v1/{route}", json={"messages": HELLO, "stream": True, **ENDLESS}
+    ) as response:
+        relay.flowing.clear()
+        pings = (line for line in response.iter_lines() if line == ping)
+        assert [next(pings) for _ in range(3)] == [ping] * 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_cancels_its_request(server, stream):
+    before = server.metric("weir_decoded_tokens_total")
+    with send_and_never_read(server.url, {"messages": HELLO, "stream": stream, **ENDLESS}):
+        wait_for(lambda: server.metric("weir_running_sequences") == 1)
+    assert_cancelled(server, before)
+    assert "Traceback" not in server.log
+
+
+def test_a_client_that_stops_reading_loses_its_stream(connected, server, monkeypatch, caplog):
+    monkeypatch.setattr(exchange, "WRITE_SECONDS", 0.2)
+    before = server.metric("weir_decoded_tokens_total")
+    body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
+    with send_and_never_read(connected[0], body):
+        wait_for(lambda: "the client stopped reading" in caplog.text)
+        assert_cancelled(server, before)
