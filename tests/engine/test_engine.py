@@ -98,7 +98,7 @@ def varied(seed):
     kinds = [
         {},
         {"temperature": 1.5, "logit_bias": FEW, "frequency_penalty": 0.3, "logprobs": 2},
-        {"logit_bias": FEW, "max_tokens": 150, **chat},
+        {"logit_bias": {max(FEW): 100}, "max_tokens": 150, **chat},
         {"logit_bias": {EOS: 100}, "min_tokens": 7, "ignore_eos": False},
         {"framing": Framing(starts_in_thinking=True), "thinking_token_budget": 5, "temperature": 1},
         {"grammar": grammars.build(read_options(as_json), Framing()), **as_json, **chat, "max_tokens": 60},

@@ -47,7 +47,6 @@ class Framing(Struct, frozen=True, omit_defaults=True):
 class Opening(Struct, frozen=True, omit_defaults=True):
     """All that postprocess needs to know, since it cannot read the ensemble's own inputs."""
 
-    # With its prompt only where a dump wants it.
     request: Request
     # None for a raw prompt, whose output has no markup.
     framing: Framing | None

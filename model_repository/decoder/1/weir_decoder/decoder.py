@@ -1,7 +1,6 @@
 """A loaded model with its engine, and the way from a request to sequences."""
 
 import torch
-from msgspec.structs import replace
 from transformers import PreTrainedModel
 
 from weir_decoder.engine.engine import Engine, step_tokens
@@ -72,8 +71,6 @@ class Decoder:
                     prompt_only=options.max_tokens == 0,
                 )
             )
-        if not settings.server.dump:
-            request = replace(request, messages=None if request.raw else [], text=None, token_ids=None)
         echo = prompt.text if options.echo else ""
         return Opening(request, prompt.framing, settings.stages, len(prompt.ids), echo), sequences
 

@@ -24,7 +24,9 @@ class Drafter:
             at = data.rfind(data[-size * width :], 0, len(data) - width)
             if at >= 0 and at % width == 0:
                 start = at // width + size
-                return tokens[start : start + min(most, self._length)].tolist()
+                length = min(most, self._length)
+                # A match near the end goes on into its own draft.
+                return (tokens[start : start + length] * length)[:length].tolist()
         return []
 
     def learn(self, drafted: int, accepted: int) -> None:

@@ -1,0 +1,57 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM3-3B
+# More flags for the target's own command, such as ARGS="--quantize int8".
+ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: install serve test test-gpu test-large lint load bench bench-features bench-rules bench-gpu
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) --editable '.[dev]'
+	@# The CUDA kernels are checked in the Triton language's interpreter. A CUDA torch brings its own.
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(PIP) triton==3.6.0
+	touch $@
+
+serve: install
+	exec $(BIN)/weir serve --model '$(MODEL)' $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: install
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+test-large: install
+	$(BIN)/pytest -m large $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy -p weir -p weir_protocol -p weir_decoder -p weir_postprocess -p bench -p loadtest
+	@# The two adapters have the same module name, so each is checked alone.
+	$(BIN)/mypy model_repository/decoder/1/model.py
+	$(BIN)/mypy model_repository/postprocess/1/model.py
+
+# Needs a running `make serve`.
+load: install
+	$(BIN)/locust -f loadtest/locustfile.py --headless --only-summary \
+		--users 8 --spawn-rate 8 --run-time 30s --stop-timeout 60 $(ARGS)
+
+bench: install
+	$(BIN)/python -m bench.speed $(ARGS)
+
+bench-features: install
+	$(BIN)/python -m bench.features $(ARGS)
+
+bench-rules: install
+	for name in harm loops schemas rule_cost; do $(BIN)/python -m bench.$$name || exit; done
+
+bench-gpu: install
+	$(BIN)/python -m bench.gpu $(ARGS)

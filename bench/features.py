@@ -1,0 +1,161 @@
+"""What each of the engine's features gains or costs: `make bench-features`."""
+
+import bisect
+import functools
+import inspect
+import itertools
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from bench import servers
+from bench.local import BareEngine
+from bench.pairs import interleave, ratio, spread
+from bench.servers import Endpoint
+from bench.workload import Prompts, Round
+from weir_protocol.frames import Piece
+from weir_protocol.options import Options
+from weir_protocol.request import Request
+
+GIB = 1 << 30
+
+
+@contextmanager
+def _with_and_without(model: str, off: Mapping[str, object]) -> Iterator[dict[str, Endpoint]]:
+    with servers.weir(model, {}) as on, servers.weir(model, off) as without:
+        yield {"on": on, "off": without}
+
+
+def _paired(of: Mapping[str, Endpoint], job: Callable[[Endpoint, int], float], pairs: int) -> str:
+    results = interleave({name: functools.partial(job, server) for name, server in of.items()}, pairs)
+    return f"{spread(results['on'])} against {spread(results['off'])}; ratio {ratio(*results.values())}"
+
+
+def prefix(model: str, pairs: int) -> None:
+    prompts = Prompts(model)
+    openings = [prompts.fresh(2000) for _ in range(pairs)]
+
+    def next_turn(server: Endpoint, number: int) -> float:
+        answer = "It is about how Python runs a program."
+        if server is both["on"]:
+            answer = server([openings[number]], 16).streams[0].text
+        turn = [{"role": "assistant", "content": answer}, {"role": "user", "content": "Now say it shorter."}]
+        return server([openings[number] + turn], 1).first_token * 1e3
+
+    with _with_and_without(model, {"prefix_cache": False}) as both:
+        results = interleave({name: functools.partial(next_turn, each) for name, each in both.items()}, pairs)
+    on, off = results.values()
+    print(f"next turn's first token, ms: {spread(on)} against {spread(off)}; sooner by {ratio(off, on)}")
+
+
+def speculation(model: str, pairs: int) -> None:
+    prompts = Prompts(model)
+    stories = [f"Write a story about {number + 2} otters and a lighthouse." for number in range(pairs)]
+    source = inspect.getsource(bisect.bisect_right) + "\n" + inspect.getsource(bisect.insort_right)
+
+    def edit(server: Endpoint, number: int) -> float:
+        ask = f"```python\n{source}```\nWrite this file again in full, with `hi` renamed to `high{number}`."
+        messages = [prompts.fresh(0)[0], {"role": "user", "content": ask}]
+        # The answer is begun for it, since a small model would rather explain the file than edit it.
+        messages.append({"role": "assistant", "content": "```python\ndef bisect_right("})
+        return 1 / server([messages], 256, continue_final_message=True).between_tokens
+
+    def prose(server: Endpoint, number: int) -> float:
+        story = [{"role": "user", "content": stories[number]}]
+        return 1 / server([story], 128, temperature=0.7, seed=number).between_tokens
+
+    with _with_and_without(model, {"draft_tokens": 0}) as both:
+        print("editing a file, tokens/s after the first:", _paired(both, edit, pairs))
+        print("free prose, tokens/s after the first:", _paired(both, prose, pairs))
+
+
+def pipeline(model: str, pairs: int) -> None:
+    """The model is one tiny layer whose whole vocabulary is the tokenizer's first thousand tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
+    small = tokenizer.train_new_from_iterator([text], 1024)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlamaConfig.from_dict({"vocab_size": len(small), "eos_token_id": small.eos_token_id, **sizes})
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        small.save_pretrained(folder)
+        batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(256)]
+        with servers.weir(folder, {"draft_tokens": 0, "threads": 1}) as server:
+            rounds = [server(batch, 512, temperature=1) for _ in range(pairs)]
+    gaps = [
+        np.percentile(np.concatenate([np.diff(s.chunks) for s in each.streams]), 99) * 1e3 for each in rounds
+    ]
+    print(
+        f"256 streams, no model: {spread([r.rate for r in rounds], 0)} tokens/s, p99 gap {spread(gaps, 0)} ms"
+    )
+
+
+def scaling(model: str, pairs: int) -> None:
+    prompts = Prompts(model)
+
+    def job(streams: int, prompt: int, answer: int, _: int) -> Round:
+        return server([prompts.fresh(prompt) for _ in range(streams)], answer)
+
+    with servers.weir(model, {"draft_tokens": 0}) as server:
+        for name, small, large in (
+            ("prompt", (1, 200, 1), (1, 2000, 1)),
+            ("streams", (4, 64, 32), (40, 64, 32)),
+        ):
+            jobs = {"large": functools.partial(job, *large), "small": functools.partial(job, *small)}
+            seconds = [[each.seconds for each in of] for of in interleave(jobs, pairs).values()]
+            print(f"10 times the {name}: the time grows by {ratio(*seconds)}")
+
+
+def memory(model: str, _: int) -> None:
+    prompts, budget = Prompts(model), 0.125
+    weights = AutoModelForCausalLM.from_pretrained(model).num_parameters()
+    for quantize, size in (("none", 2), ("int8", 1)):
+        with servers.weir(model, {"kv_cache_gb": budget, "quantize": quantize}) as server:
+            server([prompts.fresh(128) for _ in range(4)], 16)
+            resident, own = server.resident_bytes() / GIB, weights * size / GIB
+        print(f"quantize={quantize}: {resident:.2f} GiB resident; weights {own:.2f}, cache {budget}")
+
+
+def quality(model: str, pairs: int) -> None:
+    """Against transformers in float32, fed the same 512 tokens of prose for each pair."""
+    prompts, decoder = Prompts(model), BareEngine(model, {"quantize": "int8"}).decoder
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+    agreed, gains = [], []
+    for _ in range(pairs):
+        ids = decoder.tokenize(Request(messages=prompts.fresh(512))).tokens
+        options = Options(max_tokens=0, prompt_logprobs=1)
+        decoder.engine.add(decoder.prepare(Request(token_ids=ids, options=options), "")[1])
+        [(_, piece)] = next(filter(None, (decoder.engine.step() for _ in itertools.count())))
+        assert isinstance(piece, Piece), piece
+        expected = reference(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
+        for entry, theirs in zip((piece.prompt_logprobs or [])[1:], expected, strict=True):
+            agreed.append(entry.top[0].id == theirs.argmax().item())
+            gains.append(theirs[entry.id].item() - entry.logprob)
+    change = np.expm1(statistics.mean(gains))
+    print(f"int8 on {len(agreed)} tokens: top-1 agreement {np.mean(agreed):.1%}, perplexity {change:+.2%}")
+
+
+PARTS = {part.__name__: part for part in (prefix, speculation, pipeline, scaling, memory, quality)}
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(PARTS)}.")] = None,
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    pairs: int = 10,
+) -> None:
+    if unknown := set(parts or ()) - set(PARTS):
+        raise typer.BadParameter(f"no part is named {unknown.pop()}")
+    for name in parts or PARTS:
+        PARTS[name](model, pairs)
+
+
+if __name__ == "__main__":
+    typer.run(main)

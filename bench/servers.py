@@ -1,0 +1,123 @@
+"""Servers for a benchmark, on loopback, and the one client that drives them all."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+import httpx
+import msgspec
+import psutil
+
+from bench.workload import Messages, Round, Stream
+
+# A peer without `min_tokens` has this instead. Weir does not get it, since it turns the guards off.
+PEER_FIELDS = {"ignore_eos": True}
+
+
+@dataclass
+class Endpoint:
+    """An OpenAI-style server."""
+
+    url: str
+    fields: Mapping[str, object]
+    pid: int | None = None
+
+    def __call__(self, conversations: list[Messages], tokens: int, **fields: object) -> Round:
+        common = {"max_tokens": tokens, "min_tokens": tokens, "temperature": 0, **self.fields, **fields}
+        return asyncio.run(self._round([{"messages": each, **common} for each in conversations]))
+
+    def resident_bytes(self) -> int:
+        """Of all its processes, with shared pages counted once."""
+        root = psutil.Process(self.pid)
+        return sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True)))
+
+    async def _round(self, bodies: list[dict[str, object]]) -> Round:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+            started = time.perf_counter()
+            streams = await asyncio.gather(*(self._stream(session, body, started) for body in bodies))
+            return Round(time.perf_counter() - started, streams)
+
+    async def _stream(
+        self, session: aiohttp.ClientSession, body: dict[str, object], started: float
+    ) -> Stream:
+        stream = Stream()
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        async with session.post(f"{self.url}/v1/chat/completions", json=body) as response:
+            if not response.ok:
+                raise RuntimeError(f"{self.url} refused a request: {await response.text()}")
+            async for line in response.content:
+                if not line.startswith(b"data: {"):
+                    continue
+                chunk = msgspec.json.decode(line[6:])
+                if "error" in chunk:
+                    raise RuntimeError(f"{self.url} failed: {chunk['error']}")
+                if chunk.get("usage"):
+                    stream.tokens = chunk["usage"]["completion_tokens"]
+                for choice in chunk["choices"]:
+                    if text := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
+                        stream.chunks.append(time.perf_counter() - started)
+                        stream.text += text
+        return stream
+
+
+def peer(url: str) -> Endpoint:
+    """A server that is running already."""
+    return Endpoint(url, {"model": httpx.get(f"{url}/v1/models").json()["data"][0]["id"], **PEER_FIELDS})
+
+
+@contextmanager
+def weir(model: str, settings: Mapping[str, object]) -> Iterator[Endpoint]:
+    ports = _free_ports(4)
+    command = [sys.executable, "-m", "weir", "serve", "--model", model]
+    for flag, port in zip(("port", "http-port", "grpc-port", "metrics-port"), ports, strict=True):
+        command += [f"--{flag}", str(port)]
+    with _started(
+        [*command, *(f"--set={name}={value}" for name, value in settings.items())], ports[0]
+    ) as each:
+        yield each
+
+
+@contextmanager
+def llama_cpp(program: Path, gguf: Path, streams: int) -> Iterator[Endpoint]:
+    [port] = _free_ports(1)
+    flags = f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {512 * streams} --cache-ram 0"
+    threads = str(psutil.cpu_count(logical=False))
+    with _started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
+        yield Endpoint(each.url, PEER_FIELDS, each.pid)
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@contextmanager
+def _started(command: list[str], port: int) -> Iterator[Endpoint]:
+    url = f"http://127.0.0.1:{port}"
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            while not _healthy(url):
+                if process.poll() is not None:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
+                time.sleep(0.5)
+            yield Endpoint(url, {}, process.pid)
+        finally:
+            process.terminate()
+
+
+def _healthy(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health").is_success
+    return False

@@ -1,0 +1,121 @@
+"""Weir, whole, against its peers in one run: `make bench`."""
+
+import functools
+import statistics
+import time
+import timeit
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from matplotlib.figure import Figure
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from bench import servers
+from bench.local import BareEngine, Generate
+from bench.pairs import interleave, ratio, row, spread
+from bench.workload import Contender, Messages, Prompts, Round
+
+Results = dict[str, list[Round]]
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    quantize: str = "none",
+    streams: Annotated[str, typer.Option(help="The numbers of streams, with commas between.")] = "1,16",
+    tokens: Annotated[int, typer.Option(help="In each prompt, and in each answer.")] = 128,
+    pairs: int = 10,
+    llama_server: Annotated[Path | None, typer.Option(help="llama.cpp's server, built natively.")] = None,
+    gguf: Annotated[Path | None, typer.Option(help="The same model for llama.cpp.")] = None,
+    url: Annotated[list[str] | None, typer.Option(help="Any other OpenAI-style server that runs.")] = None,
+    generate: Annotated[bool, typer.Option(help="Measure transformers' generate.")] = True,
+    engine: Annotated[bool, typer.Option(help="Measure Weir's engine without its server.")] = True,
+    plot: Path | None = None,
+) -> None:
+    if (llama_server is None) != (gguf is None):
+        raise typer.BadParameter("--llama-server and --gguf go together")
+    counts = [int(count) for count in streams.split(",")]
+    settings = {"quantize": quantize, "draft_tokens": 0, "device": "cpu"}
+    prompts, bandwidth = Prompts(model), memory_bandwidth()
+    results: dict[int, Results] = {}
+    with ExitStack() as stack:
+        contenders: dict[str, Contender] = {"Weir": stack.enter_context(servers.weir(model, settings))}
+        if llama_server and gguf:
+            contenders["llama.cpp"] = stack.enter_context(servers.llama_cpp(llama_server, gguf, max(counts)))
+        contenders |= {each: servers.peer(each) for each in url or ()}
+        if engine:
+            contenders["bare engine"] = BareEngine(model, settings)
+        if generate:
+            contenders["transformers"] = Generate(model)
+        for contender in contenders.values():
+            contender([prompts.fresh(tokens)], 8)
+        for count in counts:
+            batches = [[prompts.fresh(tokens) for _ in range(count)] for _ in range(pairs)]
+            jobs = {
+                name: functools.partial(_round, each, batches, tokens) for name, each in contenders.items()
+            }
+            results[count] = interleave(jobs, pairs)
+            _report(count, results[count])
+    if 1 in results:
+        step = statistics.median(each.between_tokens for each in results[1]["Weir"])
+        share = _weights(model) * (1 if quantize == "int8" else 2) / step / bandwidth
+        print(f"\nAt 1 stream Weir reads weights at {share:.0%} of the measured {bandwidth / 1e9:.0f} GB/s.")
+    if plot:
+        _plot(results, f"{model}, {'int8' if quantize == 'int8' else '16-bit'}", plot)
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second that all cores read, at best."""
+    data = torch.ones(1 << 28)
+    return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=20))
+
+
+def _round(contender: Contender, batches: list[list[Messages]], tokens: int, number: int) -> Round:
+    # The last contender's threads spin for a while before they sleep.
+    time.sleep(0.2)
+    return contender(batches[number], tokens)
+
+
+def _weights(model: str) -> int:
+    with torch.device("meta"):
+        return int(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters())
+
+
+def _report(count: int, results: Results) -> None:
+    print()
+    row(
+        f"streams: {count}",
+        "tokens/s",
+        "first token, ms",
+        "between tokens, ms",
+        "Weir's rate ÷",
+        "first token ÷",
+    )
+    row(*["---"] * 6)
+    ours = results["Weir"]
+    for name, rounds in results.items():
+        rates, firsts = [each.rate for each in rounds], [each.first_token * 1e3 for each in rounds]
+        ratios = (
+            ratio([each.rate for each in ours], rates),
+            ratio([e.first_token * 1e3 for e in ours], firsts),
+        )
+        between = spread([each.between_tokens * 1e3 for each in rounds])
+        row(name, spread(rates), spread(firsts, 0), between, *(("", "") if rounds is ours else ratios))
+
+
+def _plot(results: dict[int, Results], title: str, path: Path) -> None:
+    figure = Figure((4.5 * len(results), 2.4), layout="constrained")
+    figure.suptitle(title)
+    for place, (count, rounds) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(1, len(results), place, title=f"streams: {count}", xlabel="tokens a second")
+        for name, of in reversed(rounds.items()):
+            rates = [each.rate for each in of]
+            axes.barh(name, statistics.median(rates), color="#2a6f97" if name == "Weir" else "#b8c4cc")
+            axes.plot(rates, [name] * len(rates), "k|")
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    typer.run(main)
