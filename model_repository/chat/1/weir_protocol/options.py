@@ -119,16 +119,23 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.guards and not self.ignore_eos
 
 
+class _Aliased(Struct):
+    """Other ways in which OpenAI's clients write three of the options."""
+
+    max_completion_tokens: Count | None = None
+    top_logprobs: TopCount = 0
+    stop: str | list[str] = ""
+
+
 def read_options(fields: Mapping[str, object]) -> Options:
     """Options as clients write them: null is absent, and an unknown field is ignored."""
     given = {name: value for name, value in fields.items() if value is not None}
-    if "max_completion_tokens" in given:
-        given["max_tokens"] = checked(given["max_completion_tokens"], int, "max_completion_tokens")
-    if isinstance(stop := given.get("stop"), str):
-        given["stop"] = [stop] if stop else []
+    aliased = checked(given, _Aliased)
+    if aliased.max_completion_tokens is not None:
+        given["max_tokens"] = aliased.max_completion_tokens
     if isinstance(given.get("logprobs"), bool):
-        top = checked(given.get("top_logprobs", 0), TopCount, "top_logprobs")  # type: ignore[arg-type]
-        given["logprobs"] = top if given["logprobs"] else None
+        given["logprobs"] = aliased.top_logprobs if given["logprobs"] else None
+    given["stop"] = list(filter(None, [aliased.stop] if isinstance(aliased.stop, str) else aliased.stop))
     options = checked(given, Options)
     _check_together(options)
     return options
