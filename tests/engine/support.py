@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from weir_decoder.rules.turn import Turn
 
 from tests.tiny import SMOL
 from weir_decoder.engine.engine import Engine
@@ -14,6 +13,7 @@ from weir_decoder.engine.params import Sampling
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.model.cpu.runner import CpuRunner
 from weir_decoder.model.loading import plug_in
+from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.options import read_options
 from weir_protocol.settings.engine import EngineSettings

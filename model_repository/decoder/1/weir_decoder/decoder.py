@@ -78,9 +78,8 @@ class Decoder:
         options, size = request.options, self.vocabulary.size
         if options.replay and not self._settings.server.allow_replay:
             raise WeirError("is refused unless the server runs with --allow-replay", "replay")
-        for field, tokens in (("logit_bias", options.logit_bias), ("stop_token_ids", options.stop_token_ids)):
-            if (highest := max(tokens, default=0)) >= size:
-                raise WeirError(f"token {highest} is not in the vocabulary of {size}", field)
+        if (highest := max(options.logit_bias, default=0)) >= size:
+            raise WeirError(f"{highest} is not among the model's {size} tokens", "logit_bias")
 
 
 def _asked_context(model: PreTrainedModel, settings: EngineSettings) -> int:

@@ -1,0 +1,43 @@
+"""The default model, as an agent uses it."""
+
+import json
+
+import pytest
+from openai import OpenAI
+
+from tests.servers import start_server
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Today's weather in a city.", "parameters": CITY}
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+def test_smollm3_thinks_calls_a_tool_and_answers_from_its_result():
+    with start_server() as server:
+        client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+
+        def turn(messages):
+            with client.chat.completions.stream(
+                model=server.model,
+                messages=messages,
+                tools=[{"type": "function", "function": WEATHER}],
+                temperature=0,
+                max_tokens=500,
+            ) as stream:
+                choice = stream.get_final_completion().choices[0]
+            print(choice.message.model_dump_json(exclude_none=True, indent=2))
+            return choice
+
+        messages = [{"role": "user", "content": "How warm is it in Ghent today?"}]
+        first = turn(messages)
+        [call] = first.message.tool_calls
+        assert first.message.reasoning_content
+        assert (first.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+        assert json.loads(call.function.arguments) == {"city": "Ghent"}
+
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17, "sky": "rain"}'}
+        second = turn([*messages, first.message, result])
+        assert second.finish_reason == "stop"
+        assert "17" in second.message.content
+        assert "<" not in second.message.content
