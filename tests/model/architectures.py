@@ -62,7 +62,8 @@ def tiny(kind, **changes):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     # Norms start at one and biases at zero, which would hide a mix-up.
     for weight in model.parameters():
-        weight += 0.1 * torch.randn_like(weight)
+        if weight.ndim == 1:
+            weight += 0.1 * torch.randn_like(weight)
     return model
 
 

@@ -3,8 +3,6 @@
 A process of its own, since the interpreter replaces the compiler when triton is imported.
 """
 
-import sys
-
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
@@ -15,10 +13,14 @@ from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_a
 
 
 class AbsentCard:
-    def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
 
 
 def compile_only(kernel, grid):
@@ -51,6 +53,6 @@ def launch_all():
 
 
 if __name__ == "__main__":
-    driver.set_active(AbsentCard(int(sys.argv[1]) if sys.argv[1:] else 90))
+    driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_only
     launch_all()

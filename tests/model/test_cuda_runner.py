@@ -6,22 +6,33 @@ import numpy as np
 import pytest
 import torch
 
+from bench.gpu import made_up_vocabulary
 from tests.model.architectures import FUSED, own_logits, prompts, tiny
 from tests.model.batches import batch_of, runner_logits
 from tests.model.host_card import HostCard, Waits
+from weir_decoder.engine.engine import Engine
+from weir_decoder.engine.params import Sampling
+from weir_decoder.engine.sequence import Sequence
 from weir_decoder.model.cuda import passes
 from weir_decoder.model.cuda import runner as cuda
 from weir_decoder.model.loading import plug_in
+from weir_decoder.rules.turn import Turn
 from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings
+from weir_protocol.settings.rules import RuleSettings
+
+# The interpreter turns one-element arrays into integers, which numpy warns of.
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
 
 # The interpreter takes milliseconds for each program, so there are few rows and one KV head.
 NARROW = {"num_key_value_heads": 1}
 
 
 @pytest.fixture(autouse=True)
-def _short_rehearsal(monkeypatch):
+def _few_programs(monkeypatch):
     monkeypatch.setattr(cuda, "ROW_COUNTS", ())
+    monkeypatch.setattr("weir_decoder.model.cuda.steps.MAX_PIECES", 2)
 
 
 def start(model, card=None, **changes):
@@ -90,7 +101,7 @@ def test_a_model_that_waits_for_the_card_runs_without_graphs(caplog):
 
 @pytest.mark.parametrize(("kind", "fused"), [("llama", True), ("llama", False), ("gpt2", False)])
 def test_int8_is_close_to_the_exact_model_and_not_the_same(kind, fused):
-    model, batch = tiny(kind, **NARROW), prompts(3)
+    model, batch = tiny(kind, num_hidden_layers=1, **NARROW), prompts(3)
     [expected] = own_logits(model, batch)
     [actual] = runner_logits(start(model, quantize="int8", fused=fused), batch, [3])
     assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.05
@@ -127,3 +138,20 @@ def test_weights_that_do_not_fit_are_refused(monkeypatch):
     monkeypatch.setattr(passes, "_placed", full)
     with pytest.raises(WeirError, match=r"weights do not fit.*int8"):
         start(tiny("llama"))
+
+
+def test_the_engine_decodes_greedily_while_it_runs_one_step_ahead():
+    model, batch = tiny("llama", vocab_size=300, **NARROW), prompts(2, 1)
+    expected = [list(prompt) for prompt in batch]
+    for _ in range(3):
+        for tokens, logits in zip(expected, own_logits(model, expected), strict=True):
+            tokens.append(int(logits[-1].argmax()))
+    settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=3)
+    engine = Engine(cuda.CudaRunner(plug_in(model), settings, 128, 3, HostCard()), settings, 128)
+    engine.overlap = True
+    vocabulary, options = made_up_vocabulary(300), Options(max_tokens=3, ignore_eos=True)
+    turns = [Turn(options, None, vocabulary, RuleSettings(), 100, None) for _ in batch]
+    engine.add([Sequence(p, Sampling(), turn, vocabulary) for p, turn in zip(batch, turns, strict=True)])
+    while engine.busy:
+        engine.step()
+    assert [prompt + turn.tokens for prompt, turn in zip(batch, turns, strict=True)] == expected

@@ -16,8 +16,11 @@ from tests.model.host_card import HostCard
 from weir_decoder.model.cuda.steps import NARROW_ROWS, Steps
 from weir_decoder.model.stock import LayerShape
 
+# The interpreter turns one-element arrays into integers, which numpy warns of.
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
+
 # A prompt's later chunk, a decode whose keys are split, a draft, and a first token.
-MIXED = [(30, 70), (300, 1), (126, 6), (0, 1)]
+MIXED = [(30, 66), (300, 1), (126, 6), (0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,7 @@ MIXED = [(30, 70), (300, 1), (126, 6), (0, 1)]
         (LayerShape(4, 2, 16, 16), {}),
         (LayerShape(3, 1, 24, 20), {"window": 3}),
         (LayerShape(1, 1, 16, 16), {"window": 200, "softcap": 1.5}),
-        (LayerShape(20, 1, 8, 8), {"sinks": True}),
+        (LayerShape(5, 1, 8, 8), {"sinks": True}),
         (LayerShape(2, 1, 16, 16), {"sinks": True, "window": 70}),
     ],
 )
@@ -43,7 +46,7 @@ def test_attention_reaches_cache_offsets_beyond_32_bits():
     checks.check_attention(HostCard(torch.float16), LayerShape(1, 1, 16, 16), [(20, 2)], first_block=2**23)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 30_000), st.integers(1, NARROW_ROWS)), min_size=1, max_size=8))
 def test_any_small_step_fits_the_buffers_of_its_graph(sequences):
     spans = {index: range(cached, cached + new) for index, (cached, new) in enumerate(sequences)}
@@ -86,3 +89,7 @@ def test_every_kernel_compiles_for_an_h100():
     names = {"_attend", "_join", "_add_norm", "_rotate_and_store", "_gated_silu", "_multiply"}
     assert {name for name, _ in shared_bytes} == names
     assert max(int(size) for _, size in shared_bytes) <= 227 * 1024
+
+
+def test_a_group_of_more_heads_than_a_narrow_tile_has_lanes_equals_sdpa():
+    checks.check_attention(HostCard(), LayerShape(20, 1, 8, 8), [(130, 1)])

@@ -30,11 +30,12 @@ def load_model(name: str) -> PreTrainedModel:
     if reason := _fault_in(config):
         raise _refusal(name, reason)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise _refusal(name, f"its weights cannot be loaded: {error}") from error
+    model, report = loaded
     # transformers fills what is missing with random numbers, and only warns.
     if missing := sorted(report["missing_keys"]):
         raise _refusal(name, f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
@@ -49,6 +50,10 @@ def plug_in(model: PreTrainedModel) -> PreTrainedModel:
     model.eval().requires_grad_(False)
     model.set_attn_implementation(IMPLEMENTATION)
     _freeze_rotary(model)
+    text = model.config.get_text_config(decoder=True)
+    # Gemma 4 lets the tokens of an image look ahead. Its mask says so even when there is only text.
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
+        text.use_bidirectional_attention = None
     try:
         _probe(model)
     except UnservableError as error:
@@ -96,7 +101,7 @@ def _fault_in(config: PreTrainedConfig) -> str | None:
         return "it is an encoder, and Weir serves decoder-only models"
     if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
         return "its checkpoint is quantized; use the 16-bit one, with --quantize int8 if memory is short"
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     layers = set(getattr(text, "layer_types", None) or ())
     if layers & _RECURRENT_LAYERS if layers else any(hasattr(text, field) for field in _RECURRENT_FIELDS):
         return "it has recurrent, convolution or linear-attention layers, which Weir does not serve yet"

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ class _Mask:
 def _mask(
     *,
     attention_mask: Tensor,
-    mask_function: Callable[..., Tensor],
+    mask_function: Callable[..., Any],
     local_size: int | None = None,
     **_: object,
 ) -> _Mask:
@@ -116,8 +116,8 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
 @functools.cache
-def _picks_rows(kind: type[PreTrainedModel]) -> bool:
-    return "logits_to_keep" in inspect.signature(kind.forward).parameters
+def _picks_rows(forward: Callable[..., object]) -> bool:
+    return "logits_to_keep" in inspect.signature(forward).parameters
 
 
 @torch.inference_mode()
@@ -126,7 +126,7 @@ def stock_logits(
 ) -> Tensor:
     """Float32 logits, (wanted, vocab), for the flat rows `tokens` at `positions`."""
     ids, rows = tokens.long()[None], wanted.long()
-    picked = {"logits_to_keep": rows} if _picks_rows(type(model)) else {}
+    picked = {"logits_to_keep": rows} if _picks_rows(type(model).forward) else {}
     # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
     unpadded = torch.ones_like(ids, dtype=torch.bool)
     # The pass travels as a keyword, and on the mask for the models whose layers drop keywords.

@@ -1,15 +1,17 @@
 """A batch as the kernels take it: packed into one array, copied once, and read through views."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.card import Card
 from weir_decoder.model.cuda.kernels.attention import MAX_PIECES, TASK_FIELDS, Tasks, padded
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 from weir_decoder.model.stock import LayerShape
+
+if TYPE_CHECKING:
+    from weir_decoder.model.cuda.card import Card
 
 # A sequence with up to this many rows is bound by reading its keys. It takes narrow tiles, whose keys may
 # be split between programs. One with more is bound by arithmetic, and takes wide tiles.
@@ -31,7 +33,9 @@ class Step(NamedTuple):
 
 
 class Steps:
-    def __init__(self, card: Card, shapes: list[LayerShape], rows: int, sequences: int, context: int) -> None:
+    def __init__(
+        self, card: "Card", shapes: list[LayerShape], rows: int, sequences: int, context: int
+    ) -> None:
         self._card = card
         group = max(shape.heads // shape.kv_heads for shape in shapes)
         width = padded(max(max(shape.key_dim, shape.value_dim) for shape in shapes))
