@@ -72,7 +72,7 @@ def test_earlier_calls_are_written_in_the_dialect_that_the_template_names(sign, 
     "arguments", ["c.function.arguments | tojson", "c.function.arguments", "'' + c.function.arguments"]
 )
 def test_a_template_that_writes_calls_gets_arguments_in_the_form_it_wants(arguments):
-    each = f"{{% for c in m.tool_calls %}}<tool_call>{{{{ c.function.name }}}} {{{{ {arguments} }}}}{{% endfor %}}"
+    each = "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }} {{ " + arguments + " }}{% endfor %}"
     prompt = chat(small_prompter(template(each=each)), CALLING)
     assert turns(prompt)[1:] == ['assistant:<tool_call>f {"s": "a&b", "n": [3]}', "tool:R"]
 

@@ -10,7 +10,7 @@ from weir_decoder.grammar.alphabet import Alphabet
 from weir_decoder.grammar.closing import Closer, shortest_form
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.grammar.matcher import Compiled, Matcher
-from weir_decoder.grammar.schemas import Schema, branches, rewritten, tidied, types_of
+from weir_decoder.grammar.schemas import Schema, branches, reference_depth, rewritten, tidied, types_of
 from weir_decoder.grammar.syntax import OBJECT, Callee, Demand, Held, grammar_text
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.dialects import DIALECTS
@@ -21,6 +21,8 @@ from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
 _MOST_SAMPLES = 64
+# llguidance follows references by recursion, and somewhere past 1,000 levels its stack ends the process.
+_DEEPEST = 1000
 _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
 # llguidance points into the grammar's text, which the client never saw.
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
@@ -101,7 +103,7 @@ class Grammars:
 
 def _demand(options: Options, framing: Framing | None) -> Demand:
     answer = _answer(options)
-    answer = answer and Held(tidied(answer.schema), answer.field)
+    answer = answer and _held(answer.schema, answer.field)
     if framing is None or not options.callable_tools:
         return Demand(answer)
     named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
@@ -130,9 +132,15 @@ def _answer(options: Options) -> Held | None:
 def _callee(function: Function, field: str) -> Callee:
     if not function.strict:
         return Callee(function.name, None)
-    schema = tidied(function.parameters or _NO_ARGUMENTS)
+    schema = function.parameters or _NO_ARGUMENTS
     # llguidance cannot intersect a recursive reference with a type.
-    return Callee(function.name, Held(schema if "$ref" in schema else OBJECT | schema, field))
+    return Callee(function.name, _held(schema if "$ref" in schema else OBJECT | schema, field))
+
+
+def _held(schema: Schema, field: str) -> Held:
+    if reference_depth(schema) > _DEEPEST:
+        raise WeirError("the schema refers to too many definitions; about 200 is the most", field)
+    return Held(tidied(schema), field)
 
 
 def _check_is_object(parameters: Held) -> None:

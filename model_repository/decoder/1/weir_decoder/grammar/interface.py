@@ -26,7 +26,10 @@ class Grammar(Protocol):
     def restart(self) -> None: ...
 
     def allowed(self) -> NDArray[np.int32]:
-        """A `Mask.allowed`, in which the stop tokens are set exactly when `can_stop`. Copy it to change it."""
+        """A `Mask.allowed`, with the stop tokens set exactly when `can_stop`. Copy it to change it.
+
+        Raises WeirError if the grammar cannot be followed any further.
+        """
 
     def advance(self, data: bytes) -> bool:
         """Take bytes, since a marker may end inside a token. If they are refused, nothing changes."""

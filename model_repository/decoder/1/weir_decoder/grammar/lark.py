@@ -38,8 +38,12 @@ class Lark:
         return self._names.setdefault(body, f"rule_{len(self._names)}")
 
     def terminal(self, body: str) -> str:
-        """One lexeme. The lexer is greedy and never backs up, so text and its closer must be one."""
         return self._names.setdefault(f"({body})", f"TERMINAL_{len(self._names)}")
+
+    def until(self, text: str, closer: str) -> str:
+        """One lexeme that ends as soon as it can, since the lexer never backs up to find a closer."""
+        lexeme = self.terminal(f"{text} {closer}")
+        return self._names.setdefault(lexeme, f"rule_{len(self._names)}[lazy]").removesuffix("[lazy]")
 
     def json(self, schema: Schema) -> str:
         return self.rule("%json " + json.dumps(schema | {"x-guidance": self._json_options}))

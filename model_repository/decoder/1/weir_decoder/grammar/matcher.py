@@ -71,15 +71,16 @@ class Matcher:
             mask = mask | self._stops if self.can_stop else mask & ~self._stops
             for rest in self._false_closers():
                 mask &= ~self._alphabet.starting_with(rest)
-            if self._tokens.is_error() or not mask.any():
-                why = self._tokens.get_error().partition("\n")[0] or "no token fits it"
+            if (error := self._tokens.get_error() or self._bytes.get_error()) or not mask.any():
+                why = error.partition("\n")[0] or "no token fits it"
                 raise WeirError(f"the schema cannot be followed any further: {why}", self._compiled.field)
             self._mask = mask
         return self._mask
 
     def advance(self, data: bytes) -> bool:
         if data:
-            if not self._fits(data):
+            # A failure of llguidance's is not a refusal. The next mask reports it.
+            if not self._fits(data) and not self._bytes.is_error():
                 return False
             self._feed(data)
             taken = self._taken
@@ -140,11 +141,14 @@ class Matcher:
         return b"".join(reversed(parts))
 
     def _false_closers(self) -> list[bytes]:
-        """What would complete a value's closer inside a JSON string, and so end the value too early."""
+        """What would complete a value's closer where the grammar would take it for part of the value."""
         if self._compiled.closer and self._taken.first != b"<":
             return []
         closer = self._compiled.value_close
         tail = self._last(len(closer))
         rests = [closer[at:] for at in range(len(closer)) if tail.endswith(closer[:at])]
-        # A newline may follow a real closer, but no JSON string can hold one.
-        return [rest for rest in rests if self._fits(rest) and not self._fits(rest + b"\n")]
+        return [rest for rest in rests if self._fits(rest) and not self._ends_value(rest)]
+
+    def _ends_value(self, rest: bytes) -> bool:
+        """Only after a real closer may a newline come, but no letter."""
+        return self._fits(rest + b"\n") and not self._fits(rest + b"x")

@@ -56,12 +56,30 @@ def _tightenings(part: Schema) -> Schema:
         added["pattern"] = f"^{FORMATS['date']}"
     low = part.get("exclusiveMinimum", part.get("minimum"))
     high = part.get("exclusiveMaximum", part.get("maximum"))
-    numbers = isinstance(low, int | float) and isinstance(high, int | float)
-    if numbers and -1 / _NUDGE < low < high < 1 / _NUDGE and high - low < 1:
+    if not isinstance(low, int | float) or not isinstance(high, int | float):
+        return added
+    if -1 / _NUDGE < low < high < 1 / _NUDGE and high - low < 1:
         for key, bound, nudge in (("exclusiveMinimum", low, _NUDGE), ("exclusiveMaximum", high, -_NUDGE)):
             if key in part and bound % 1 == 0:
                 added[key] = bound + nudge
     return added
+
+
+def reference_depth(schema: Schema) -> int:
+    """No walk that follows each reference once can go deeper through references than this."""
+    deepest: dict[tuple[int, str], int] = {}
+    stack: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while stack:
+        node, depth, base = stack.pop()
+        if isinstance(node, dict):
+            # Below an id, the same reference means another place.
+            base = id(node) if isinstance(node.get("$id", node.get("id")), str) else base
+            if isinstance(target := node.get("$ref"), str):
+                deepest[base, target] = max(depth, deepest.get((base, target), 0))
+            node = list(node.values())
+        if isinstance(node, list):
+            stack += [(child, depth + 1, base) for child in node]
+    return sum(deepest.values())
 
 
 def standalone(part: Schema, root: Schema) -> Schema:

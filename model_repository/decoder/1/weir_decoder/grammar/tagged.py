@@ -85,7 +85,7 @@ class TaggedArguments:
         if text != either([ANY]) and not self._tags.string_open:
             text = self._lark.terminal(text)
             text = rf'("\n" {text} "\n" | {text} & ~/(?s:\n.*|.*\n)/)'
-        return self._lark.terminal(f"({text} & ~({ANY} {closer} {ANY})) {closer}")
+        return self._lark.until(text, closer)
 
 
 def _member(branch: Branch, key: str) -> Schema:

@@ -78,7 +78,8 @@ def _alternating(messages: list[Message]) -> list[Message]:
     for role, run in groupby(messages, lambda message: message.role):
         if role == "assistant" and (not turns or turns[-1].role == "system"):
             turns.append(Message("user"))
-        turns += run if role == "tool" else [_merged(list(run))]
+        neighbours = list(run)
+        turns += neighbours if role == "tool" else [_merged(neighbours)]
     return turns
 
 

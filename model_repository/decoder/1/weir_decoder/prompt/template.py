@@ -89,7 +89,9 @@ class Template:
             raise WeirError("the chat template does not write the user's message", "messages")
         described = self._probe([_QUESTION], _TOOLS)
         source = tokenizer.get_chat_template(tools=_TOOLS) + described
-        found = next((name for name, signs in _SIGNS.items() if all(s in source for s in signs)), "hermes")
+        found: DialectName = next(
+            (name for name, signs in _SIGNS.items() if all(s in source for s in signs)), "hermes"
+        )
         syntax = DIALECTS[dialect or found]
         # Of a block's several names, the one that this template uses comes first.
         self.dialect = replace(syntax, blocks=tuple(sorted(syntax.blocks, key=lambda b: b[0] not in source)))
