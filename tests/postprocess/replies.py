@@ -86,7 +86,7 @@ def written(dialect, name="note", arguments=None):
         return f'<minimax:tool_call>\n<invoke name="{name}">\n{body}</invoke>\n</minimax:tool_call>'
     body = "".join(
         f'<｜DSML｜parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
-        f"{_raw(value)}</｜DSML｜parameter>\n"
+        f"{_framed(value)}</｜DSML｜parameter>\n"
         for key, value in items
     )
     invoke = f'<｜DSML｜invoke name="{name}">\n{body}</｜DSML｜invoke>'

@@ -167,6 +167,12 @@ def test_a_file_keeps_its_last_newline_where_values_are_not_framed(dialect):
     assert calls(reply(written(dialect, arguments=arguments), dialect, tools=TOOLS)) == [("note", arguments)]
 
 
+@pytest.mark.parametrize("dialect", ["qwen3_xml", "glm47", "minimax", "dsml"])
+def test_a_value_on_lines_of_its_own_loses_one_newline_a_side(dialect):
+    output = written(dialect, arguments={"text": "@"}).replace("\n@\n", "@").replace("@", "\n\n x\n\n")
+    assert calls(reply(output, dialect, tools=TOOLS)) == [("note", {"text": "\n x\n"})]
+
+
 def test_a_string_that_may_be_null_streams_once_it_cannot_be():
     head = "<tool_call>note<arg_key>key</arg_key><arg_value>"
     out = shown([head, "nu", "t", "s"], "glm47", tools=[tool(key={"type": ["string", "null"]})])

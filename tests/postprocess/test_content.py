@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.postprocess.replies import TOOLS, calls, reply, shown, stream, written
 from weir_protocol.deltas import join
@@ -101,7 +103,12 @@ def test_a_call_may_stand_in_for_a_json_answer():
     [
         ("one END two", ["two", "END"], "one ", "END"),
         ("aaab", ["aab"], "a", "aab"),
-        ("abcd", ["abcd", "bc"], "a", "bc"),
+        ("abcd", ["abcd", "bc"], "", "abcd"),
+        ("abcx", ["abcd", "bc"], "a", "bc"),
+        ("abc", ["abcd", "bc"], "a", "bc"),
+        ("abc<think>d", ["abcd", "bc"], "a", "bc"),
+        ("abcdx", ["abcde", "bcd", "c"], "a", "bcd"),
+        ("abc", ["abc", "ab"], "", "ab"),
         ("abc", ["bc", "abc"], "", "abc"),
         ("one EN", ["END"], "one EN", None),
         ("晴れ。雨", ["。"], "晴れ", "。"),
@@ -110,9 +117,18 @@ def test_a_call_may_stand_in_for_a_json_answer():
         ("<think>END\n</think>\n\none\ntwo", ["END", "\n"], "one", "\n"),
     ],
 )
-def test_the_first_stop_string_to_end_cuts_the_content(output, stop, content, matched):
+def test_the_first_stop_string_to_start_cuts_the_content(output, stop, content, matched):
     got = reply(output, stop=stop)
     assert (got.content, got.stop_reason, got.finish_reason) == (content, matched, "stop")
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.text("abc", max_size=12), st.lists(st.text("abc", min_size=1, max_size=5), min_size=1, max_size=4))
+def test_stop_strings_cut_where_a_search_of_the_whole_text_would(text, stop):
+    matches = [(text.find(one), one) for one in stop if one in text]
+    start, matched = min(matches, default=(len(text), None))
+    got = reply(text, stop=stop)
+    assert (got.content, got.stop_reason) == (text[:start], matched)
 
 
 def test_a_stop_string_cuts_no_call_but_drops_later_ones():
@@ -146,6 +162,10 @@ VERSE = "The bell rings over the bay. A gull sits on the quay. No boat comes hom
         ("Extraordinarilyy\n" * 4, "line_loop"),
         ("Extraordinarily\n" * 9, None),
         (f"{LINE}\n" * 4, "line_loop"),
+        (f"- {LINE}" * 3, None),
+        (f"- {LINE}" * 4, "line_loop"),
+        (f"Note: {LINE}" * 4, "line_loop"),
+        (f"* {SENTENCE}\n* A gull sits on the quay.\n" * 3, "semantic_loop"),
         (SENTENCE * 3, None),
         (SENTENCE * 4, "semantic_loop"),
         (SENTENCE * 3 + "The bell rings over the sea. " + SENTENCE, None),
@@ -167,11 +187,12 @@ def test_prose_that_goes_in_circles_is_cut(text, guard):
     [
         f"```\n{LINE * 9}```",
         f"    {LINE}" * 9,
-        f"- {LINE}" * 9,
+        "- not started\n" * 9,
+        "".join(f"- Day {day}: {LINE}" for day in range(9)),
         "| the bell rings | over the bay |\n" * 9,
         "north,south,east,west\n" * 9,
         "0 0 0 0 0 0 0 0 0 0\n" * 9,
-        "WARNING: the disk is nearly full\n" * 9,
+        "[warning] the disk is nearly full\n" * 9,
         "".join(f"Step {number}. {SENTENCE}" for number in range(9)),
     ],
 )

@@ -125,7 +125,13 @@ def test_at_threshold_zero_calls_that_end_the_turn_are_made(dialect, after, end,
     got = reply(output, dialect, thinks=True, tools=TOOLS, end=end, settings={"think_leak_openers": 0})
     assert calls(got) == [("note", {"n": 1})] * made
     assert "<" not in got.reasoning
+    assert (got.reasoning == "Hm.") is bool(made)
     assert got.guard is None
+
+
+def test_at_threshold_zero_an_opener_that_is_only_mentioned_holds_nothing_back():
+    tokens = ["Use", "<tool_call>", " next"]
+    assert shown(tokens, thinks=True, tools=TOOLS, settings={"think_leak_openers": 0}) == ["Use", "", " next"]
 
 
 def test_a_glm_call_ends_the_reasoning():

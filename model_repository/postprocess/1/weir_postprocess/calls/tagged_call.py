@@ -7,15 +7,10 @@ from weir_postprocess.calls.call import Call, quoted
 from weir_postprocess.calls.schema import ANY, STRING, Schema, types_of
 from weir_postprocess.calls.value import Value
 from weir_protocol.dialects import Tags
+from weir_protocol.markup.names import tagged_name, unquoted
 from weir_protocol.markup.spans import Kind
 
-_NAME = re.compile(r"[\w.:/@$-]+")
 _STRING_ATTRIBUTE = re.compile(r"""\sstring=["']?(true|false)["']?\Z""")
-
-
-def _unquoted(text: str) -> str:
-    text = text.strip()
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
 
 
 class TaggedCall(Call):
@@ -35,9 +30,7 @@ class TaggedCall(Call):
         elif kind is Kind.NAME or kind is Kind.KEY:
             self._parts.append(text)
         elif kind is Kind.NAME_END and not self.name:
-            name = _unquoted("".join(self._parts))
-            # Prose that mentions the opener has no name in it.
-            self.name = name if name in self._schemas or _NAME.fullmatch(name) else ""
+            self.name = tagged_name("".join(self._parts), self._schemas)
         elif kind is Kind.KEY_START:
             self._parts.clear()
             self._in_argument = True
@@ -56,10 +49,11 @@ class TaggedCall(Call):
 
     def _start_value(self, key: str) -> None:
         attribute = _STRING_ATTRIBUTE.search(key) if self._tags.string_open else None
-        key = _unquoted(key[: attribute.start()] if attribute else key)
+        key = unquoted(key[: attribute.start()] if attribute else key)
         if attribute:
-            self._value = Value(STRING if attribute[1] == "true" else ANY - STRING, raw=True)
+            types = STRING if attribute[1] == "true" else ANY - STRING
         else:
-            self._value = Value(types_of(self._schemas.get(self.name), key), framed=self._tags.framed)
+            types = types_of(self._schemas.get(self.name), key)
+        self._value = Value(types, self._tags.framed)
         self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
         self._started = True

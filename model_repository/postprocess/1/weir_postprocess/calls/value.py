@@ -10,11 +10,10 @@ _SPELLINGS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 
 class Value:
-    """One framing newline a side is dropped: always if `framed`, never if `raw`, else after a first one."""
+    """One framing newline a side is dropped: always if `framed`, else if the value starts with one."""
 
-    def __init__(self, types: frozenset[str], *, framed: bool = False, raw: bool = False) -> None:
+    def __init__(self, types: frozenset[str], framed: bool) -> None:
         self._types = types
-        self._raw = raw
         self._framed = framed
         self._at_start = True
         # A newline at the end waits, since it may be the framing one.
@@ -39,7 +38,7 @@ class Value:
         return self._converted(text.strip()) or quoted(text)
 
     def _unframed(self, text: str) -> str:
-        if self._at_start and not self._raw and text.startswith("\n"):
+        if self._at_start and text.startswith("\n"):
             self._framed, text = True, text[1:]
         self._at_start = False
         if not self._framed or not text:

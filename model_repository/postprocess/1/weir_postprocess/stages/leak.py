@@ -8,6 +8,8 @@ from weir_protocol.markup.spans import Kind, Span
 from weir_protocol.markup.tracker import Tracker
 
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
+# All that may stand around calls, and between their parts.
+_PADDING = {CONTENT: b" \t\r\n", Kind.FILLER: b' \t\r\n[],"', Kind.ORPHAN: b""}
 
 
 class LeakInThinking(Stage):
@@ -15,8 +17,10 @@ class LeakInThinking(Stage):
         super().__init__(context)
         self._limit = context.settings.think_leak_openers
         self._openers = 0
-        # With no limit: the thinking from its first opener on, while no answer has followed it.
-        self._leaked: list[str] = []
+        # With no limit, thinking waits from an opener on, while it may be the calls that end the turn.
+        self._held: list[tuple[Kind, str, bool]] = []
+        self._as_answer = Tracker(Framing(context.framing.dialect))
+        self._spans: list[Span] = []
 
     def wanted(self) -> bool:
         dialect = DIALECTS[self.context.framing.dialect]
@@ -27,38 +31,32 @@ class LeakInThinking(Stage):
             self._openers += 1
             if self._openers == self._limit:
                 raise self.cut("in_think_tool_leak")
-            if not self._limit:
-                self._leaked.append(text)
-        elif self._leaked:
-            if kind in _THOUGHT:
-                self._leaked.append(text)
-            elif kind is not Kind.THINK_CLOSE and not (kind is CONTENT and text.isspace()):
-                self._leaked.clear()
-        self.next.push(kind, text, code)
+        if self._held or (kind is Kind.LEAK and not self._limit):
+            self._held.append((kind, text, code))
+            if self._is_more_than_calls(kind, text):
+                self._release()
+        else:
+            self.next.push(kind, text, code)
 
     def close(self, natural: bool) -> None:
-        if natural and self._leaked:
-            tracker = Tracker(Framing(self.context.framing.dialect))
+        kinds = [span.kind for span in self._spans]
+        if natural and 0 < kinds.count(Kind.CALL_START) == kinds.count(Kind.CALL_END):
             decode = Decode(self.next)
-            for span in _final_calls(tracker.feed("".join(self._leaked).encode())):
+            for span in self._spans:
                 decode.push(span.kind, span.data, span.code)
+        else:
+            self._release()
         self.next.close(natural)
 
+    def _is_more_than_calls(self, kind: Kind, text: str) -> bool:
+        if kind not in _THOUGHT:
+            return kind is not Kind.THINK_CLOSE and not (kind is CONTENT and text.isspace())
+        spans = self._as_answer.feed(text.encode())
+        self._spans += spans
+        return any(span.data.strip(_PADDING[span.kind]) for span in spans if span.kind in _PADDING)
 
-def _final_calls(spans: list[Span]) -> list[Span]:
-    """The blocks of whole calls that nothing but white space follows."""
-    final: list[Span] = []
-    in_block = whole = False
-    for span in spans:
-        if span.kind is Kind.BLOCK_OPEN:
-            if not whole:
-                final.clear()
-            in_block, whole = True, False
-        elif span.kind in (Kind.CALL_START, Kind.CALL_END):
-            whole = span.kind is Kind.CALL_END
-        if in_block:
-            final.append(span)
-            in_block = span.kind is not Kind.BLOCK_CLOSE
-        elif span.data.strip():
-            whole = False
-    return final if whole else []
+    def _release(self) -> None:
+        held, self._held, self._spans = self._held, [], []
+        self._as_answer = Tracker(Framing(self.context.framing.dialect))
+        for part in held:
+            self.next.push(*part)

@@ -3,7 +3,7 @@
 from collections import deque
 from functools import lru_cache
 
-from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Context, Stage
+from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Context, Cut, Stage
 from weir_protocol.markup.spans import Kind
 
 
@@ -26,6 +26,13 @@ class _Node:
             node = node.fallback
         return node.children.get(char, node)
 
+    def unfinished(self) -> "_Node":
+        """The longest end of the text that more could make a stop string."""
+        node = self
+        while node.depth and not node.children:
+            node = node.fallback
+        return node
+
 
 # A request's choices share one.
 @lru_cache(maxsize=1)
@@ -47,7 +54,7 @@ def _automaton(stops: tuple[str, ...]) -> _Node:
 
 
 class StopStrings(Stage):
-    """The match that ends first wins, so the decoder halts as early as it can."""
+    """The match that starts first wins, so a match waits while one that began before it may complete."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -55,6 +62,8 @@ class StopStrings(Stage):
         self._starts = frozenset(self._root.children)
         # The held text, as the lengths of its runs of code and of prose.
         self._runs: deque[tuple[int, bool]] = deque()
+        # The earliest match so far, with its start in the held text.
+        self._found: tuple[int, str] | None = None
 
     def wanted(self) -> bool:
         return bool(self.context.options.stop)
@@ -74,24 +83,30 @@ class StopStrings(Stage):
         self.next.close(natural)
 
     def _scan(self, text: str, code: bool) -> None:
-        options = self.context.options
-        armed = self.context.tokens > options.min_tokens
+        armed = self.context.tokens > self.context.options.min_tokens
         held = node = self._node
+        found = self._found
         self._runs.append((len(text), code))
-        for read, char in enumerate(text, 1):
+        for end, char in enumerate(text, held.depth + 1):
             node = node.step(char)
-            if node.match and armed:
-                hidden = 0 if options.include_stop_str_in_output else len(node.match)
-                self._send(held, text, held.depth + read - hidden)
-                raise self.cut(stop=node.match)
-        while node.depth and not node.children:
-            node = node.fallback
-        self._node = node
-        self._send(held, text, held.depth + len(text) - node.depth)
+            if node.match and armed and (not found or end - len(node.match) < found[0]):
+                found = end - len(node.match), node.match
+            if found and found[0] <= end - node.unfinished().depth:
+                raise self._stop(held, text, *found)
+        self._node = node.unfinished()
+        size = held.depth + len(text) - self._node.depth
+        self._found = (found[0] - size, found[1]) if found else None
+        self._send(held, text, size)
 
     def _release(self) -> None:
         held, self._node = self._node, self._root
+        if self._found:
+            raise self._stop(held, "", *self._found)
         self._send(held, "", held.depth)
+
+    def _stop(self, held: _Node, more: str, start: int, stop: str) -> Cut:
+        self._send(held, more, start + len(stop) * self.context.options.include_stop_str_in_output)
+        return self.cut(stop=stop)
 
     def _send(self, held: _Node, more: str, size: int) -> None:
         """Sends the first `size` characters of the held text and `more`."""

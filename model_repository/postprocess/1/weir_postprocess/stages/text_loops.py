@@ -1,4 +1,4 @@
-"""Two guards against prose that goes in circles. Code, tables, lists and data repeat by nature."""
+"""Two guards against prose that goes in circles. Code, tables and data repeat by nature."""
 
 import re
 from collections import deque
@@ -11,8 +11,8 @@ from weir_protocol.settings.stages import StageSettings
 _SENTENCE_END = re.compile(r"[\n。！？]|(?<=[.!?]) ")
 # Chinese and Japanese have no spaces, so each character is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
-_LAID_OUT = re.compile(r"\s\s|[-*+•>#] |[\t|\"']")
-_DATA = re.compile(r"[{}\[\]=|<>_\\\t]|[,;]\S|\w\(|: |\S   ")
+_LAID_OUT = re.compile(r"\s\s|[>#] |[\t|\"']")
+_DATA = re.compile(r"[{}\[\]=|<>_\\\t]|[,;]\S|\w\(|\S   ")
 
 
 def _is_prose(text: str) -> bool:
