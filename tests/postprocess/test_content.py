@@ -23,6 +23,17 @@ def test_markup_outside_a_call_is_hidden_unless_quoted(dialect, markup):
     assert reply(f"`{markup}`", dialect).content == f"`{markup}`"
 
 
+@pytest.mark.parametrize(
+    ("dialect", "xml"),
+    [
+        ("qwen3_xml", '<function><parameter name="a">1</parameter></function>'),
+        ("minimax", '<invoke id="7"><parameter>1</parameter></invoke>'),
+    ],
+)
+def test_the_closer_of_an_ordinary_element_is_no_stray(dialect, xml):
+    assert reply(f"{xml}</parameter>", dialect).content == xml
+
+
 def test_another_dialects_markup_is_text():
     assert reply("<arg_key>a</arg_key>", "qwen3_xml").content == "<arg_key>a</arg_key>"
 

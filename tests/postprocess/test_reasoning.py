@@ -137,3 +137,7 @@ def test_at_threshold_zero_an_opener_that_is_only_mentioned_holds_nothing_back()
 def test_a_glm_call_ends_the_reasoning():
     got = reply("Hm.\n" + written("glm47"), "glm47", thinks=True, tools=TOOLS)
     assert (got.reasoning, calls(got)) == ("Hm.", [("note", {})])
+
+
+def test_a_doubled_role_word_is_removed_from_the_front_of_a_sentence():
+    assert reply("One.useruserTwo tooltools.", thinks=True).reasoning == "One. Two tooltools."

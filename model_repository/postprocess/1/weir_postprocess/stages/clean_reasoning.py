@@ -6,7 +6,7 @@ from weir_postprocess.stage import REASONING, Context, Stage
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, ROLES, Removal, prefixes
 from weir_protocol.markup.spans import Kind
 
-_DOUBLED = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{2,16}}' for role in ROLES)})(?=\W)"
+_DOUBLED = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{2,16}}' for role in ROLES)})(?=[\WA-Z])"
 _DOUBLED_SO_FAR = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{0,15}}{prefixes(role)}' for role in ROLES)})\Z"
 # The lookahead spares most places the rest of the pattern.
 _ECHOES = re.compile(

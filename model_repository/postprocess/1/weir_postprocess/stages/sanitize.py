@@ -1,10 +1,15 @@
 """Markup that is no part of a call that the client can run is hidden."""
 
-from weir_postprocess.stage import Context, Stage
+import re
+from collections import Counter
+
+from weir_postprocess.stage import CONTENT, Context, Stage
 from weir_protocol.markup.spans import Kind
 
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
 _CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.FILLER})
+# Ordinary XML that shares its closer with a dialect's tag. The tracker hands such a start over whole.
+_ELEMENT = re.compile(r"<(function|parameter|invoke)[ >]")
 
 
 class Sanitize(Stage):
@@ -13,8 +18,15 @@ class Sanitize(Stage):
         self._hidden = _STRAY if context.options.callable_tools else _STRAY | _CALL
         # The number of the token at which the hiding began, or 0.
         self._since = 0
+        self._closers_due = Counter[str]()
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if kind is CONTENT:
+            if "<" in text and not code:
+                self._closers_due.update(f"</{name}>" for name in _ELEMENT.findall(text))
+        elif kind is Kind.MARKUP and self._closers_due[text]:
+            self._closers_due[text] -= 1
+            kind = CONTENT
         if kind not in self._hidden:
             self._since = 0
             self.next.push(kind, text, code)
