@@ -55,7 +55,7 @@ def test_the_printed_request_works_and_tritons_noise_stays_hidden(server):
 
 
 def test_a_folder_is_served_under_the_name_that_was_typed(narrow_server):
-    assert narrow_server.model == "my-model"
+    assert narrow_server.model == "modèle"
 
 
 def test_every_port_is_on_loopback(server):
@@ -95,11 +95,13 @@ def test_the_launcher_fails_when_a_models_process_dies(tiny_model):
 
 
 def test_a_model_that_cannot_be_served_is_refused_in_plain_words(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
-    with launch("--model", tmp_path) as server:
+    (folder := tmp_path / "modèle").mkdir()
+    (folder / "config.json").write_text('{"model_type": "t5"}')
+    with launch("--model", folder) as server:
         assert server.process.wait(300) == 1
         _, refusal = server.log.splitlines()
         assert refusal.startswith("weir serve: model: ")
+        assert str(folder) in refusal
 
 
 def refusal(*flags, environment=None):

@@ -127,6 +127,8 @@ def _wait_until_ready(addresses: Addresses, triton: Popen[str], shim: Popen[str]
             status, models = _get(host, addresses.port, "/v1/models")
             if status == 200:
                 return str(json.loads(models)["data"][0]["id"])
+            if status == 500:
+                raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
         time.sleep(_POLL)
 
 

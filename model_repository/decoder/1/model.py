@@ -10,7 +10,7 @@ from weir_decoder.service.inputs import Call
 from weir_decoder.service.metrics import METRICS, Meter, Metric
 from weir_decoder.service.service import Service
 from weir_protocol.errors import WeirError
-from weir_protocol.settings.triton import model_settings
+from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TRITON_CODES, Tensors
 
 
@@ -26,7 +26,7 @@ class TritonPythonModel:
             settings = model_settings(arguments)
             self._service = Service(lambda: Decoder(settings), settings.server, Meter(self._update))
         except WeirError as error:
-            raise pb.TritonModelException(error.written()) from None
+            raise pb.TritonModelException(readable(error.written())) from None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

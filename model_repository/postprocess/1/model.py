@@ -9,7 +9,7 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, Service
 from weir_protocol.errors import WeirError
-from weir_protocol.settings.triton import model_settings
+from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TRITON_CODES, Tensors, strings
 
 
@@ -20,7 +20,7 @@ class TritonPythonModel:
             path = model_settings(arguments).server.dump
             dump = Dump(path) if path else None
         except WeirError as error:
-            raise pb.TritonModelException(error.written()) from None
+            raise pb.TritonModelException(readable(error.written())) from None
         self._family = pb.MetricFamily(
             name="weir_guard_stops_total", description="Choices cut by a guard", kind=pb.MetricFamily.COUNTER
         )

@@ -11,6 +11,7 @@ from weir_protocol.errors import WeirError
 from weir_protocol.settings import Settings, from_environment, read_settings
 
 _BACKENDS_OWN = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+_PATHS = ("model", "chat_template", "dump")
 _PARAMETER = re.compile(r"""\bparameters\b.*?\bkey\s*:\s*["'](.*?)["']""", re.DOTALL)
 
 
@@ -18,10 +19,24 @@ def model_settings(arguments: Mapping[str, str]) -> Settings:
     """The settings of the model that Triton initializes with these arguments."""
     parameters = msgspec.json.decode(arguments["model_config"]).get("parameters", {})
     values = {name: value["string_value"] for name, value in parameters.items() if name not in _BACKENDS_OWN}
-    settings = read_settings(values | from_environment(os.environ))
+    settings = read_settings(_encoded(values | from_environment(os.environ)))
     _check_home(arguments["model_name"], list(values))
     _check_home("chat", _ensemble_parameters(Path(arguments["model_repository"]).parent))
     return settings
+
+
+def readable(text: str) -> str:
+    """Triton's Python always has the C locale, so it holds the UTF-8 of a path or a variable as escapes."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _encoded(values: Mapping[str, str]) -> dict[str, str]:
+    """Paths in the form that this Python can open, and the rest as text."""
+    names = values.get("served_model_name") or values.get("model", "")
+    return {
+        name: os.fsdecode(value.encode(errors="surrogateescape")) if name in _PATHS else readable(value)
+        for name, value in {**values, "served_model_name": names}.items()
+    }
 
 
 def _check_home(model: str, names: list[str]) -> None:
