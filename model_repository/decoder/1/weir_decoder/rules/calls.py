@@ -1,6 +1,5 @@
 """The rules of tool calls."""
 
-from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Loop, Rule, Setup, Stop
@@ -126,17 +125,10 @@ class RepeatedCalls(Rule):
 class LastCall(Rule):
     """Ends the turn with its first call, where a second is not wanted or none can be run."""
 
-    def __init__(self, setup: Setup, grammar: FollowGrammar | None) -> None:
-        super().__init__(setup)
-        self._grammar = grammar
-
     def see(self) -> Stop | None:
-        if not (self.output.markers and (span := self.output.marker(Kind.CALL_END))):
-            return None
-        # With no tools, what looks like a call under a grammar is inside a string of the JSON answer.
-        if not self.setup.options.callable_tools and self._grammar and self._grammar.active:
-            return None
-        return Stop("complete", end_of(span))
+        if self.output.markers and (span := self.output.marker(Kind.CALL_END)):
+            return Stop("complete", end_of(span))
+        return None
 
 
 class ProseAfterCall(Rule):

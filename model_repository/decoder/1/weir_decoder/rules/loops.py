@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from weir_decoder.rules.grammar import FollowGrammar
@@ -12,6 +13,8 @@ from weir_protocol.markup.spans import Kind
 
 _FOLD_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _LIST_ITEM = re.compile(r"\n[ \t]*(?:[-*•]|\d+[.)])\s")
+# The dot of `example.org` or of `3.12` ends no sentence.
+_INSIDE_NAME = re.compile(rb"\.[a-z0-9]")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -62,6 +65,8 @@ class RepeatedSentence(_AnswerRule):
         output, settings, pattern = self.output, self.settings, self.pattern
         held = len(output.tokens) - index
         if held > max(3 * pattern.longest, settings.loop_prose_span) + settings.loop_stride:
+            return False
+        if _INSIDE_NAME.match(output.text, output.offsets[index] - 1):
             return False
         sentence = output.since(index).lstrip()
         if not sentence:
@@ -158,7 +163,9 @@ class RepeatedText(_AnswerRule):
         if self.tracker.in_fence:
             return
         for period, span in pattern.find(tail.folded, least):
-            if not tail.exact.endswith(tail.exact[-period:] * 2) and (copies := self._renumbered(period)):
+            if not tail.exact.endswith(tail.exact[-period:] * 2) and (
+                copies := self._renumbered(period, span)
+            ):
                 yield self._inexact("content_loop", period, span, copies)
         for width, span in near_copies(tail.folded, self._windows, settings.fuzzy_tokens_per_change):
             if copies := self._reworded(width):
@@ -168,13 +175,14 @@ class RepeatedText(_AnswerRule):
         needed = period * max(copies + self._extra, 2)
         return _Repeat(guard, period, span, max(needed, self.settings.loop_prose_span))
 
-    def _renumbered(self, period: int) -> int | None:
+    def _renumbered(self, period: int, span: int) -> int | None:
         """The copies that make a loop where numbers change. None where the numbers are the point."""
         if not self._in_prose(period):
             return None
-        text = self._last(2 * period)
-        numbers = _NUMBER.findall(without_list_numbers(text + text)[len(text) // 4 :])
-        if len(set(numbers)) <= 1 and without_list_numbers(text) != text:
+        text = self._last(span)
+        whole_lines = text.split("\n")[1:-1]
+        items = set(map(without_list_numbers, whole_lines))
+        if items != set(whole_lines) and len(items) == len({_NUMBER.sub("", item) for item in items}):
             return self.settings.loop_numbered_copies
         if _LIST_ITEM.search(text) or len(_NUMBER.findall(self._last(period))) > 1:
             return None
@@ -185,7 +193,8 @@ class RepeatedText(_AnswerRule):
         if not self._in_prose(width):
             return None
         exact = self._tail.exact
-        if set(exact[-width:]) <= set(exact[-width - self.pattern.longest : -width]):
+        earlier = exact[-2 * width - self.pattern.longest : -2 * width + 1]
+        if set(pairwise(exact[-2 * width :])) <= set(pairwise(earlier)):
             return self.settings.fuzzy_copies
         return None if _LIST_ITEM.search(self._last(2 * width)) else self.settings.loop_varied_copies
 
