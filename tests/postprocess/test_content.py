@@ -176,7 +176,7 @@ VERSE = "The bell rings over the bay. A gull sits on the quay. No boat comes hom
         (f"- {LINE}" * 3, None),
         (f"- {LINE}" * 4, "line_loop"),
         (f"Note: {LINE}" * 4, "line_loop"),
-        (f"* {SENTENCE}\n* A gull sits on the quay.\n" * 3, "semantic_loop"),
+        ("".join(f"* Ring the bell at the {place}.\n" for place in ["bay", "quay", "mill"] * 2), None),
         (SENTENCE * 3, None),
         (SENTENCE * 4, "semantic_loop"),
         (SENTENCE * 3 + "The bell rings over the sea. " + SENTENCE, None),

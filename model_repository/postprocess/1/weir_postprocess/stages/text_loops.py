@@ -12,6 +12,8 @@ _SENTENCE_END = re.compile(r"[\n。！？]|(?<=[.!?]) ")
 # Chinese and Japanese have no spaces, so each character is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _LAID_OUT = re.compile(r"\s\s|[>#] |[\t|\"']")
+# A list may well be given again in another order, so only the line guard reads bullets.
+_BULLETS = ("- ", "* ", "+ ", "• ")
 _DATA = re.compile(r"[{}\[\]=|<>_\\\t]|[,;]\S|\w\(|\S   ")
 
 
@@ -103,10 +105,11 @@ class TextLoops(Stage):
         self._sentence.clear()
         self._line.append(sentence)
         prose = not code and not _LAID_OUT.match(self._line[0])
+        in_list = self._line[0].startswith(_BULLETS)
         if sentence.endswith("\n"):
             line = "".join(self._line)
             self._line.clear()
             if self._lines.loops(line, prose):
                 raise self.cut("line_loop")
-        if self._sentences.loops(sentence, prose):
+        if self._sentences.loops(sentence, prose and not in_list):
             raise self.cut("semantic_loop")
