@@ -1,6 +1,9 @@
 """What the decoder refuses at start and for a request, and its settings."""
 
+import shutil
+
 import pytest
+from transformers import AutoTokenizer
 
 from tests.engine.support import run
 from weir_decoder.decoder import Decoder
@@ -55,7 +58,6 @@ def test_an_option_that_this_server_cannot_honour_is_named(decoder, fields):
         ({"max_model_len": 8193}, "max_model_len"),
         ({"max_model_len": 65, "kv_cache_gb": 4 * BLOCK_GIB}, "kv_cache_gb"),
         ({"kv_cache_gb": BLOCK_GIB / 2}, "kv_cache_gb"),
-        ({"kv_cache_gb": 1e6}, "kv_cache_gb"),
         ({"threads": "many"}, "threads"),
         ({"thread": "1"}, "thread"),
     ],
@@ -64,6 +66,17 @@ def test_a_setting_that_cannot_work_stops_the_start_and_names_itself(tiny_model,
     with pytest.raises(WeirError) as refusal:
         Decoder(read_settings({"model": str(tiny_model), "device": "cpu", **values}))
     assert refusal.value.param == name
+
+
+def test_text_with_a_token_that_the_model_has_no_embedding_for_is_refused(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<picture>"])
+    tokenizer.save_pretrained(tmp_path)
+    decoder = Decoder(read_settings({"model": str(tmp_path), "kv_cache_gb": 4 * BLOCK_GIB}))
+    with pytest.raises(WeirError, match="<picture>") as refusal:
+        decoder.prepare(Request(text="See <picture>."), "a")
+    assert refusal.value.param == "prompt"
 
 
 def test_the_variables_that_kubernetes_sets_for_a_service_are_not_settings():

@@ -80,6 +80,58 @@ def test_a_paused_sequence_waits_without_spinning_and_then_goes_on(rig):
     assert [len(tokens) for tokens in outputs([paused, waiting])] == [20, 20]
 
 
+def test_a_paused_stream_holds_up_no_request_that_has_room(rig):
+    engine = rig.engine()
+    paused, new, resumed = (sequence(prompt(20, seed)) for seed in range(3))
+    engine.add([paused])
+    engine.step()
+    paused.paused = resumed.paused = True
+    engine.add([resumed])
+    for arrive in (lambda: engine.add([new]), lambda: setattr(resumed, "paused", False)):
+        assert engine.step() == []
+        arrive()
+        assert engine.busy
+        run(engine)
+    assert [len(tokens) for tokens in outputs([paused, new, resumed])] == [1, 20, 20]
+
+
+def test_a_stream_resumed_while_a_step_is_planned_spoils_nobodys_cache(rig):
+    engine = rig.engine(draft_tokens=0)
+    other, resumed = sequence(prompt(20)), sequence(prompt(16, 1))
+    engine.add([other, resumed])
+    while not resumed.turn.tokens:
+        engine.step()
+    # As when another thread clears the flag between two reads, just as the stream needs a new block.
+    flags = iter([True])
+    resumed.__class__ = type("Resumed", (type(resumed),), {"paused": property(lambda _: next(flags, False))})
+    engine.step()
+    run(engine)
+    rig.assert_greedy([other, resumed])
+
+
+def test_echoing_a_prompt_that_fills_the_context_computes_nothing_past_it(rig, monkeypatch):
+    forward, positions = rig.runner.forward, []
+    monkeypatch.setattr(rig.runner, "forward", lambda b: positions.extend(b.positions) or forward(b))
+    echoed = sequence(prompt(CONTEXT), max_tokens=0, echo=True)
+    [piece] = run(rig.engine(overlap=True), [echoed])[echoed]
+    assert (piece.ending.cause, max(positions)) == ("max_tokens", CONTEXT - 1)
+
+
+def test_a_fresh_prompt_that_is_preempted_reports_no_cached_tokens(rig):
+    engine = rig.engine(blocks=15, step_tokens=4, draft_tokens=0)
+    stream, fresh = sequence(prompt(2), max_tokens=40), sequence(prompt(200, 1), max_tokens=1)
+    events = run(engine, [stream, fresh])
+    assert engine.stats().preemptions > 0
+    assert events[fresh][0].cached_tokens == engine.stats().cached_tokens == 0
+
+
+def test_a_prompt_is_counted_once_however_many_choices_share_it(rig):
+    engine = rig.engine()
+    run(engine, [sequence(prompt(65), choice=i, max_tokens=2) for i in range(3)])
+    stats = engine.stats()
+    assert (stats.prompt_tokens, stats.cached_tokens, stats.decoded_tokens) == (65, 0, 6)
+
+
 @pytest.mark.parametrize("overlap", [False, True])
 def test_the_context_ends_a_turn(rig, overlap):
     long = sequence(prompt(CONTEXT - 9), max_tokens=None, logit_bias=FEW)

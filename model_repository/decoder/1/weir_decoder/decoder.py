@@ -48,10 +48,15 @@ class Decoder:
         self._check(request)
         prompt = self._prompter.build(request)
         room = self._context - len(prompt.ids)
+        param = "prompt" if request.raw else "messages"
+        # A tokenizer may know more tokens than its model. On a card, one such id ends every request.
+        if (highest := max(prompt.ids)) >= self.vocabulary.size:
+            name = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
+            raise WeirError(f"{name} is a token of the tokenizer that the model does not have", param)
         if room < (options.max_tokens != 0):
             raise WeirError(
-                f"the prompt has {len(prompt.ids)} tokens, which leaves no room in a context of {self._context}",
-                "prompt" if request.raw else "messages",
+                f"the prompt has {len(prompt.ids)} tokens, leaving no room in a context of {self._context}",
+                param,
                 "context_length_exceeded",
             )
         sampling = Sampling.of(options, self._defaults)

@@ -48,7 +48,8 @@ class Scheduler:
         chunks = []
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
-            end = len(sequence.tokens) + (sequence in ahead)
+            # A prompt that is only echoed may fill the context, and no token follows it.
+            end = len(sequence.tokens) + (sequence in ahead and not sequence.prompt_only)
             if sequence.paused or sequence.unscored or not self._make_room(sequence, end):
                 continue
             if sequence.pages.length == end - 1:
@@ -62,6 +63,7 @@ class Scheduler:
             newest = self.running.pop()
             self.cache.free(newest.pages)
             self.waiting.appendleft(newest)
+            newest.preempted = True
             self.preemptions += 1
             if newest is sequence:
                 return False
@@ -90,6 +92,8 @@ class Scheduler:
     def _prefills(self, budget: int, decodes: list[Chunk]) -> list[Chunk]:
         planned = {chunk.sequence for chunk in decodes}
         pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
+        # One that another thread has resumed since `_decodes` may lack its blocks.
+        pending = [s for s in pending if self.cache.extend(s.pages, len(s.tokens))]
         if not pending:
             return []
         if any(sequence.unscored for sequence in pending):
@@ -114,8 +118,9 @@ class Scheduler:
             return
         before = sequence.pages.length
         self.cache.reuse(sequence.pages, sequence.tokens)
-        if not sequence.draws:
-            # Counted afresh when it starts over.
+        # After a preemption or a rollback, what it finds is its own work.
+        if not (sequence.draws or sequence.preempted):
+            # Counted afresh at each try to admit it.
             sequence.cached_tokens = (
                 (sequence.cached_tokens if before else 0) + sequence.pages.length - before
             )

@@ -46,6 +46,7 @@ class Sequence:
         # Tokens offered to the rules so far, kept or not.
         self.draws = 0
         self.cached_tokens = 0
+        self.preempted = False
         self.finished = False
 
         self._vocabulary = vocabulary
