@@ -58,6 +58,7 @@ def test_an_option_that_this_server_cannot_honour_is_named(decoder, fields):
         ({"max_model_len": 8193}, "max_model_len"),
         ({"max_model_len": 65, "kv_cache_gb": 4 * BLOCK_GIB}, "kv_cache_gb"),
         ({"kv_cache_gb": BLOCK_GIB / 2}, "kv_cache_gb"),
+        ({"kv_cache_gb": 1e6}, "kv_cache_gb"),
         ({"threads": "many"}, "threads"),
         ({"thread": "1"}, "thread"),
     ],
