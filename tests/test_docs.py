@@ -1,4 +1,4 @@
-"""The README's examples run, and the docs agree with the code. Run this module to rewrite the settings page."""
+"""The README's examples run, and the docs agree with the code. Running this rewrites the settings page."""
 
 import re
 import subprocess

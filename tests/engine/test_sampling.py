@@ -53,7 +53,11 @@ def test_penalties_bias_and_bans_reach_their_own_rows():
     repeating = sequence([4, 5], repetition_penalty=1.7)
     counting = sequence([4, 5], presence_penalty=0.5, frequency_penalty=0.25, logit_bias={9: 3})
     for each in (repeating, counting):
-        each.tokens.extend([5, 6, 6])
+        for token in (5, 6, 6):
+            each.take(token, 0.0, (0.0, []))
+        # As a rollback does.
+        each.tally.add([7, 4, 8, 7])
+        each.tally.remove([7, 4, 8, 7])
     rows = [Row(sequence([4]), Mask(), [], None), Row(repeating, Mask(), [], None)]
     rows.append(Row(counting, Mask(banned=frozenset({1})), [6], None))
     logits = LOGITS.repeat(3, 1)

@@ -24,26 +24,22 @@ class Row(NamedTuple):
 def adjust(logits: torch.Tensor, rows: list[Row]) -> None:
     """Change `logits` in place. A forced row is left alone, since nothing is drawn from it."""
     free = [(index, row) for index, row in enumerate(rows) if row.mask.forced is None]
-    _penalize(logits, [(index, row) for index, row in free if row.sequence.sampling.penalized])
+    _penalize(logits, free)
     _bias(logits, free)
     _constrain(logits, [(index, row.mask.allowed) for index, row in free if row.mask.allowed is not None])
 
 
 def _penalize(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
     """Repetition counts the prompt too, as in transformers; the other two only the output, as at OpenAI."""
-    if not rows:
-        return
     places, factors, amounts = [], [], []
     for index, row in rows:
-        sequence, sampling = row.sequence, row.sequence.sampling
-        tokens = np.concatenate([sequence.tokens, np.array(row.after, np.int32)])
-        counts = np.bincount(tokens[sequence.prompt_length :], minlength=tokens.max() + 1)
-        seen = np.unique(tokens)
-        places.append(index * logits.shape[1] + seen.astype(np.int64))
-        factors.append(np.full(len(seen), sampling.repetition_penalty))
-        amounts.append(
-            counts[seen] * sampling.frequency_penalty + (counts[seen] > 0) * sampling.presence_penalty
-        )
+        if tally := row.sequence.tally:
+            (seen, counts), sampling = tally.after(row.after), row.sequence.sampling
+            places.append(index * logits.shape[1] + seen)
+            factors.append(np.full(len(seen), sampling.repetition_penalty))
+            amounts.append(counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty)
+    if not places:
+        return
     at = upload(np.concatenate(places), np.int64, logits.device)
     factor, amount = upload([np.concatenate(factors), np.concatenate(amounts)], np.float32, logits.device)
     values = logits.take(at)

@@ -5,6 +5,7 @@ from array import array
 from weir_decoder.engine.blocks import Pages
 from weir_decoder.engine.drafts import Drafter
 from weir_decoder.engine.params import Sampling
+from weir_decoder.engine.tally import Tally
 from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.deltas import Logprob
@@ -40,6 +41,7 @@ class Sequence:
         self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
         self.pages = Pages(salt)
+        self.tally = Tally(prompt) if sampling.penalized else None
         self.drafter = Drafter()
         # Guesses at what follows `tokens`, for the next step to check.
         self.draft: list[int] = []
@@ -68,6 +70,9 @@ class Sequence:
         self.draws += 1
         standing = self.turn.take(token, probability)
         added = self.turn.tokens[standing:]
+        if self.tally:
+            self.tally.remove(self.tokens[self.prompt_length + standing :])
+            self.tally.add(added)
         del self.tokens[self.prompt_length + standing :]
         self.tokens.extend(added)
         if self.sampling.logprobs is not None:

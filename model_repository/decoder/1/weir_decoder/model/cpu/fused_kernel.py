@@ -152,7 +152,7 @@ def _compiled(sources: int) -> Callable[..., object]:
         keys: Floats, values: Floats, scratch: Floats, logits: Floats,
     ) -> int:  # fmt: skip
         for member in prange(members(board)):
-            _pass(board, np.int64(member), w, b, rows, wanted, keys, values, scratch, logits)
+            _pass(board, member, w, b, rows, wanted, keys, values, scratch, logits)
         return sources
 
     return forward

@@ -10,6 +10,7 @@ from torch.nn import functional
 from weir_decoder.model.cpu.native import Floats, Octets, Words, address, aligned, kernel
 from weir_decoder.model.cpu.team import claim
 from weir_decoder.model.cpu.tile import GROUP, PANEL, ROWS, Format, multiply
+from weir_decoder.model.runner import Ints
 
 _DTYPES = {Format.BF16: torch.bfloat16, Format.F16: torch.float16, Format.F32: torch.float32}
 _HEADER = 4 * PANEL
@@ -43,7 +44,8 @@ class Matrix:
         """`weight` is (outputs, inputs). Nothing of it is kept."""
         self.outputs, self.inputs = weight.shape
         self.form = form
-        self.panels: Octets = aligned(panels_shape(*weight.shape, form), np.uint8) if into is None else into
+        shape = panels_shape(self.outputs, self.inputs, form)
+        self.panels: Octets = aligned(shape, np.uint8) if into is None else into
         panels = torch.from_numpy(self.panels)
         if bias is not None:
             panels[:, :_HEADER] = _in_panels(bias.float()[:, None]).flatten(1).view(torch.uint8)
@@ -59,7 +61,7 @@ class Matrix:
         weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
         return cls(weight, torch.cat(biases), form, into)
 
-    def rows(self, outputs: np.typing.NDArray[np.integer]) -> Floats:
+    def rows(self, outputs: Ints) -> Floats:
         """The weights of some outputs as float32: an embedding that is tied to this matrix reads them."""
         body = self.panels[:, _HEADER:]
         panel, lane = np.divmod(outputs, PANEL)
@@ -81,7 +83,7 @@ class Matrix:
 
 def _in_panels(weight: torch.Tensor) -> torch.Tensor:
     """(outputs, inputs) as (panels, PANEL, inputs)."""
-    return functional.pad(weight, (0, 0, 0, -len(weight) % PANEL)).unflatten(0, (-1, PANEL))
+    return functional.pad(weight, (0, 0, 0, -len(weight) % PANEL)).reshape(-1, PANEL, weight.shape[1])
 
 
 def _encode(part: torch.Tensor, form: Format) -> torch.Tensor:

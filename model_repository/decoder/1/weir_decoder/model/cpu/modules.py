@@ -36,7 +36,7 @@ class _PackedLookup(nn.Embedding):
     matrix: Matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.from_numpy(self.matrix.rows(input.numpy().ravel())).unflatten(0, input.shape)
+        return torch.from_numpy(self.matrix.rows(input.numpy().ravel())).view(*input.shape, self.matrix.inputs)
 
 
 class PackedExperts(nn.Module):

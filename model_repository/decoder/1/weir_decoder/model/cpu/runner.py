@@ -32,6 +32,7 @@ class CpuRunner:
         # A second thread on a core only competes for its vector units.
         usable: int = numba.config.NUMBA_NUM_THREADS
         self._threads = min(settings.threads or psutil.cpu_count(logical=False) or usable, usable)
+        torch.set_num_threads(self._threads)
         quantize = settings.quantize == "int8"
         shape = llama_shape(model) if settings.fused else None
         self._model = (
@@ -69,6 +70,8 @@ def _blocks(settings: EngineSettings, block_bytes: int, context: int) -> int:
     usual = min(
         max(_USUAL_CACHE, a_context * block_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
     )
+    if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
+        raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
     blocks = int((settings.kv_cache_gb * _GIB or usual) // block_bytes)
     if not blocks:
         raise WeirError(f"leaves no room for one block of {block_bytes} bytes", "kv_cache_gb")

@@ -42,7 +42,7 @@ class StockModel:
             out = np.empty((len(q), heads * size), np.float32)
             self._board.fill(0)
             attention(self._board, rows, how, *self._cache[layer], *states, out, self._scratch)
-            return torch.from_numpy(out).unflatten(1, (heads, size))
+            return torch.from_numpy(out).view(len(q), heads, size)
 
         tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))
         return stock_logits(self._model, tokens, positions, wanted, attend)
