@@ -15,6 +15,9 @@ from tests.client.samples import (
     replay,
     strictly,
 )
+from weir import Delta
+from weir.shim.api import Call
+from weir.shim.chat import translate
 
 
 @pytest.fixture(params=["blocking", "streamed"])
@@ -133,3 +136,13 @@ def test_allowed_tools_are_the_only_ones_that_the_model_sees(http):
     }
     prompt = http.post("/tokenize", json=body).json()["prompt"]
     assert ("open_sluice" in prompt, "gauge" in prompt) == (True, False)
+
+
+def test_the_sdk_accumulates_choices_when_a_later_one_speaks_first():
+    reply = translate(Call({"messages": HELLO, "n": 3}, "tiny", "id", {})).reply
+    deltas = [Delta(index=index, content=f"choice {index}", finish_reason="stop") for index in (1, 2, 0)]
+    state = ChatCompletionStreamState()
+    for line in b"".join(map(reply.feed, deltas)).splitlines()[::2]:
+        state.handle_chunk(ChatCompletionChunk.model_validate_json(line.removeprefix(b"data: ")))
+    messages = [choice.message for choice in state.get_final_completion().choices]
+    assert [(m.role, m.content) for m in messages] == [("assistant", f"choice {n}") for n in range(3)]

@@ -58,6 +58,23 @@ def test_a_request_id_runs_through_the_reply_and_the_log(server, oai):
     wait_for(lambda: "trace-17" in server.log)
 
 
+@pytest.mark.parametrize(
+    ("name", "fields", "outcome"),
+    [
+        ("blocking", {}, "200"),
+        ("streamed", {"stream": True}, "200"),
+        ("refused", {"tool_choice": "a secret"}, "400 invalid_request"),
+    ],
+)
+def test_each_request_logs_one_line_without_its_text(server, http, name, fields, outcome):
+    body = {"messages": [{"role": "user", "content": "a secret"}], "max_tokens": 1, **fields}
+    http.post("/v1/chat/completions", json=body, headers={"X-Request-Id": f"logged-{name}"})
+    wait_for(lambda: f"logged-{name}" in server.log)
+    [line] = [line for line in server.log.splitlines() if f"logged-{name}" in line]
+    assert f"'/v1/chat/completions': {outcome} in " in line
+    assert "a secret" not in server.log
+
+
 def test_a_request_without_an_id_gets_a_fresh_one(claude):
     replies = [claude.messages.create(model="tiny", messages=HELLO, max_tokens=1) for _ in "12"]
     assert len({reply.id for reply in replies}) == 2

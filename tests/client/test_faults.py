@@ -103,6 +103,8 @@ def test_a_client_that_leaves_cancels_its_request(server, stream):
 
 def test_a_client_that_stops_reading_loses_its_stream(connected, server, monkeypatch, caplog):
     monkeypatch.setattr(exchange, "WRITE_SECONDS", 0.2)
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.05)
+    caplog.set_level("INFO", "weir.shim")
     before = server.metric("weir_decoded_tokens_total")
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
     with send_and_never_read(connected[0], body):

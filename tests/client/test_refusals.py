@@ -16,6 +16,8 @@ from weir.shim.api import Call, without_nulls
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 GOOD = {"model": "tiny", "messages": HELLO, "prompt": "Hello", "input": "Hello", "max_tokens": 2}
 TOO_LONG = "water " * 9000
+NO_SCHEMA = {"type": "object", "properties": {"river": {"type": "otter"}}}
+BROKEN = {"name": "gauge", "parameters": NO_SCHEMA, "strict": True}
 
 
 def said(*parts):
@@ -59,8 +61,27 @@ def good(route):
         (
             RESPONSES,
             {"text": {"format": {"type": "json_schema", "schema": {"type": "otter"}}}},
-            "text.format",
+            "text.format.schema",
         ),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (CHAT, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (
+            CHAT,
+            {
+                "tools": [{"type": None, "function": {"name": "other"}}, {"function": BROKEN}],
+                "tool_choice": {
+                    "type": "allowed_tools",
+                    "allowed_tools": {"mode": "auto", "tools": [{"function": {"name": "gauge"}}]},
+                },
+            },
+            "tools[1].function.parameters",
+        ),
+        (
+            RESPONSES,
+            {"tools": [{"type": "namespace", "name": "rivers", "tools": [{"type": "function", **BROKEN}]}]},
+            "tools[0].tools[0].parameters",
+        ),
+        (RESPONSES, {"metadata": 5}, "metadata"),
     ],
 )
 def test_bad_input_is_a_400_that_names_the_field(http, route, fields, param, stream):
@@ -78,7 +99,17 @@ def test_bad_input_is_a_400_that_names_the_field(http, route, fields, param, str
             "messages[0].content[0]: a block of type 'image'",
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
-        ({"stop_sequences": [3]}, "stop_sequences"),
+        ({"stop_sequences": [3]}, "stop_sequences[0]"),
+        ({"tools": [{"name": "gauge", "input_schema": NO_SCHEMA, "strict": True}]}, "tools[0].input_schema:"),
+        ({"output_format": {"type": "json_schema", "schema": NO_SCHEMA}}, "output_format.schema:"),
+        ({"messages": [], "system": "Be brief."}, "messages:"),
+        (
+            {
+                "messages": [*HELLO, {"role": "assistant", "content": "{"}],
+                "output_config": {"format": {"type": "json_schema", "schema": {}}},
+            },
+            "messages[1]:",
+        ),
         ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"messages": [{"role": "user", "content": TOO_LONG}]}, "prompt is too long"),
     ],
@@ -95,10 +126,45 @@ def test_a_prompt_longer_than_the_context_has_its_code(oai):
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "input")
 
 
-@pytest.mark.parametrize("content", [b"", b'{"messages": [', b"[]", b'{"a": "\xff"}', b"[" * 100_000])
+@pytest.mark.parametrize("content", [b"", b'{"messages": [', b"[]", b'{"\xff": 1}', b"[" * 100_000])
 def test_a_body_that_is_no_json_object_is_a_400(http, content):
     response = http.post(CHAT, content=content)
     assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+
+
+@pytest.mark.parametrize("route", [CHAT, TEXT, RESPONSES, MESSAGES, "/tokenize"])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (b"NaN", "not finite"),
+        (b"[1e999]", "not finite"),
+        (b'"caf\xe9"', "not UTF-8"),
+        (b'[{"text": "cut \\ud83d"}]', "surrogate"),
+        (b'[{"type":"search_result","source":"","title":"","content":' * 300 + b"[]" + b"}]" * 300, "nested"),
+    ],
+    ids=["nan", "infinite", "latin-1", "surrogate", "deep"],
+)
+def test_a_value_that_json_cannot_hold_is_blamed_on_its_field(http, route, value, cause):
+    response = http.post(route, content=b'{"model": "tiny", "system": %b}' % value)
+    field, reason = response.json()["error"]["message"].split(": ")
+    assert (response.status_code, field, cause in reason) == (400, "system", True)
+
+
+@pytest.mark.parametrize(
+    ("method", "route", "status", "kind"),
+    [
+        ("GET", CHAT, 405, "invalid_request_error"),
+        ("DELETE", "/v1/models/tiny", 405, "invalid_request_error"),
+        ("GET", MESSAGES, 405, "invalid_request_error"),
+        ("POST", f"{MESSAGES}/batches", 404, "not_found_error"),
+        ("GET", f"{RESPONSES}/resp_1", 404, "invalid_request_error"),
+    ],
+)
+def test_a_wrong_method_or_route_gets_that_apis_error(http, method, route, status, kind):
+    response = http.request(method, route, headers={"X-Request-Id": "lost"})
+    assert (response.status_code, response.json()["error"]["type"]) == (status, kind)
+    assert (response.json().get("type") == "error") == route.startswith(MESSAGES)
+    assert response.headers["x-request-id"] == "lost"
 
 
 def test_a_body_saved_on_windows_is_read(http):
@@ -127,4 +193,4 @@ def test_no_body_breaks_a_translation(fields):
     routes = {CHAT: chat, TEXT: completions, RESPONSES: responses, MESSAGES: messages}
     for route, module in routes.items():
         with contextlib.suppress(WeirError):
-            assert module.API.translate(Call(without_nulls(good(route) | fields), "tiny", "id")).prompts
+            assert module.API.translate(Call(without_nulls(good(route) | fields), "tiny", "id", {})).prompts

@@ -4,6 +4,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.client.samples import GAUGE, THOUGHT, TWO_CALLS, Level, call, events, replay, runs, strictly
+from weir import Delta, Logprob
+from weir.shim.api import Call
+from weir.shim.responses import translate
 from weir.shim.responses.request import read_request
 
 TOOLS = [{"type": "function", **GAUGE}]
@@ -112,7 +115,7 @@ def test_output_sent_back_becomes_one_turn_and_its_results(oai):
             "output": [{"type": "input_text", "text": "dry"}],
         },
     ]
-    system, user, turn, *results = read_request({"instructions": "Be brief.", "input": items})[0]
+    system, user, turn, *results = read_request({"instructions": "Be brief.", "input": items}, {})[0]
     assert [system, user] == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Hello"},
@@ -138,5 +141,14 @@ def test_output_sent_back_becomes_one_turn_and_its_results(oai):
     ],
 )
 def test_tool_choice_picks_among_the_tools(choice, names, required):
-    options = read_request({"input": "Hello", "tools": [*TOOLS, PATCH], "tool_choice": choice})[1]
+    options = read_request({"input": "Hello", "tools": [*TOOLS, PATCH], "tool_choice": choice}, {})[1]
     assert ([tool.function.name for tool in options.tools], options.call_required) == (names, required)
+
+
+def test_a_character_of_two_tokens_keeps_both_logprobs():
+    reply = translate(Call({"input": "Hello"}, "tiny", "id", {})).reply
+    first, second = Logprob(1, b"\xc3", -1.0), Logprob(2, b"\xb4", -2.0)
+    whole = reply.whole(
+        [Delta(logprobs=[first]), Delta(content="ô", logprobs=[second], finish_reason="stop")]
+    )
+    assert [entry["bytes"] for entry in whole["output"][0]["content"][0]["logprobs"]] == [[0xC3], [0xB4]]

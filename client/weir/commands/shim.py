@@ -1,5 +1,6 @@
 """`weir shim`: the HTTP APIs in front of a Triton that runs elsewhere."""
 
+import logging
 from typing import Annotated
 
 import typer
@@ -22,6 +23,8 @@ def shim(
     # FastAPI is slow to import, and no other command needs it.
     from weir.shim.app import create_app
 
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("weir.shim").setLevel(logging.INFO)
     uvicorn.run(
         create_app(triton),
         host=host,

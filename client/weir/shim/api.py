@@ -1,5 +1,6 @@
 """What an API must provide to be served, and the helpers that all of them use."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,6 +22,8 @@ class Call(NamedTuple):
     body: Json
     model: str
     id: str
+    # What the client called the fields that an error may blame. The translation fills it in.
+    names: dict[str, str]
 
 
 class Reply(Protocol):
@@ -42,8 +45,6 @@ class Job(NamedTuple):
 class Api(NamedTuple):
     translate: Callable[[Call], Job]
     error_body: Callable[[WeirError], Json]
-    # This API's own names for the fields that the decoder may blame.
-    names: Mapping[str, str] = {}
     ping: bytes = b": ping\n\n"
 
 
@@ -51,10 +52,26 @@ class NotFound(WeirError):
     """An unknown model or route."""
 
 
+class WrongMethod(WeirError):
+    """A route that exists, asked with a method that it does not take."""
+
+
 def status_of(error: WeirError) -> int:
     if isinstance(error, NotFound):
         return 404
+    if isinstance(error, WrongMethod):
+        return 405
     return {"unavailable": 503, "server_error": 500}.get(error.code, 400)
+
+
+def renamed(error: WeirError, names: Mapping[str, str]) -> WeirError:
+    """The error with its field as the client wrote it. The longest known start of the path is replaced."""
+    path = error.param or ""
+    for step in reversed(list(re.finditer(r"[.\[]|$", path))):
+        if name := names.get(path[: step.start()]):
+            error.param = name + path[step.start() :]
+            break
+    return error
 
 
 def required(body: Json, field: str) -> object:
@@ -75,7 +92,7 @@ def without_nulls(fields: Json) -> Json:
 def refuse(body: Json, reasons: Mapping[str, str]) -> None:
     """Refuse the first of these fields that asks for anything."""
     for field, reason in reasons.items():
-        if body.get(field, False) not in (False, "", []):
+        if (value := body.get(field, False)) is not False and value not in ("", []):
             raise WeirError(f"is not supported: {reason}", field)
 
 

@@ -1,28 +1,33 @@
-"""The routes, and what they share: the request id, the body, the model's name and errors."""
+"""The routes, and what they share: the request id, the model's name, errors and the log."""
 
-import codecs
+import logging
 import re
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from fastapi import FastAPI, Request, Response
-from sse_starlette.sse import AppStatus
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from weir.client import AsyncClient
 from weir.shim import chat, completions, messages, responses
-from weir.shim.api import Api, Call, Json, NotFound, status_of, without_nulls
-from weir.shim.exchange import generate, json_response, reported
+from weir.shim.api import Api, Call, Json, NotFound, WrongMethod, renamed, status_of
+from weir.shim.body import read_body
+from weir.shim.exchange import Events, generate, json_response
 from weir.shim.models import Models
-from weir_protocol.errors import WeirError, checked, parse_json
+from weir_protocol.errors import WeirError, checked
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
-_CLIENT_LEFT = 499
+
+log = logging.getLogger("weir.shim")
 
 
 def create_app(triton: str) -> FastAPI:
@@ -30,8 +35,6 @@ def create_app(triton: str) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
-        # Left on, this would end every stream at SIGTERM as if it were complete.
-        AppStatus.enable_automatic_graceful_drain = False
         async with AsyncClient(triton) as client:
             yield {"client": client, "models": Models(client)}
 
@@ -46,38 +49,73 @@ def create_app(triton: str) -> FastAPI:
         ("GET", "/v1/models", _list_models, chat.API),
         ("GET", "/v1/models/{name:path}", _show_model, chat.API),
         ("GET", "/health", _health, chat.API),
+        ("", "/v1/messages/{rest:path}", _no_route, messages.API),
     ]
-    for method, path, handler, api in routes:
-        app.add_route(path, _endpoint(handler, api), [method])
-    app.add_exception_handler(404, lambda request, _: _no_route(request))
+    app.router.routes += [
+        Route(path, _Endpoint(method, handler, api)) for method, path, handler, api in routes
+    ]
+    app.router.default = _Endpoint("", _no_route, chat.API)
     return app
 
 
-def _endpoint(handler: Handler, api: Api) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        request.state.id = uuid.uuid4().hex
+@dataclass
+class _Endpoint:
+    # Empty for any method.
+    method: str
+    handler: Handler
+    api: Api
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, start = Request(scope, receive), time.monotonic()
+        request.state.id, request.state.names = uuid.uuid4().hex, {}
+        outcome = "failed"
+        try:
+            response, error = await self._respond(request)
+            # OpenAI's SDK reads the first and Anthropic's the second.
+            response.headers["x-request-id"] = response.headers["request-id"] = request.state.id
+            await response(scope, receive, send)
+            outcome = _outcome(response, error)
+        except ClientDisconnect:
+            outcome = "abandoned"
+        finally:
+            # Probes ask these all day.
+            if self.method != "GET":
+                seconds = time.monotonic() - start
+                log.info(
+                    "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
+                )
+
+    async def _respond(self, request: Request) -> tuple[Response, WeirError | None]:
         try:
             if given := request.headers.get("x-request-id"):
                 if not _REQUEST_ID.fullmatch(given):
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
-            response = await handler(request, api)
+            if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
+                raise WrongMethod(f"this route takes {self.method}, not {request.method}")
+            return await self.handler(request, self.api), None
         except WeirError as error:
-            response = json_response(api.error_body(reported(error, api, request.state.id)), status_of(error))
-        except ClientDisconnect:
-            response = Response(status_code=_CLIENT_LEFT)
-        # OpenAI's SDK reads the first and Anthropic's the second.
-        response.headers["x-request-id"] = response.headers["request-id"] = request.state.id
-        return response
+            response = json_response(
+                self.api.error_body(renamed(error, request.state.names)), status_of(error)
+            )
+            if isinstance(error, WrongMethod):
+                response.headers["allow"] = self.method
+            return response, error
 
-    return endpoint
+
+def _outcome(response: Response, error: WeirError | None) -> str:
+    """A refusal's message may quote the request, so the log has only its code."""
+    if isinstance(response, Events) and (error := response.error):
+        return f"200, then {error.code if error.param else repr(error.message)}"
+    if error is None:
+        return str(response.status_code)
+    return f"{response.status_code} {repr(error.message) if status_of(error) >= 500 else error.code}"
 
 
 async def _read_call(request: Request) -> Call:
-    text = (await request.body()).removeprefix(codecs.BOM_UTF8)
-    body = without_nulls(checked(parse_json(text, "body"), Json, "body"))
+    body = read_body(await request.body())
     model = await request.state.models.resolve(checked(body.get("model", ""), str, "model"))
-    return Call(body, model, request.state.id)
+    return Call(body, model, request.state.id, request.state.names)
 
 
 async def _generate(request: Request, api: Api) -> Response:
@@ -120,6 +158,5 @@ async def _health(request: Request, _: Api) -> Response:
     return json_response({"status": "unavailable"}, 503)
 
 
-def _no_route(request: Request) -> Response:
-    error = NotFound(f"no such route: {request.method} {request.url.path}; the APIs are under /v1")
-    return json_response(chat.API.error_body(error), 404)
+async def _no_route(request: Request, _: Api) -> Response:
+    raise NotFound(f"no such route: {request.method} {request.scope['path']}; the APIs are under /v1")

@@ -39,6 +39,8 @@ class BlocksReply(ABC):
         # The latest delta, which in the end tells the finish and the usage.
         self.last = Delta()
         self._token_ids: list[int] = []
+        # Those of content that is held back, as the start of a character or of a stop string is.
+        self._logprobs: list[Logprob] = []
 
     @abstractmethod
     def opened(self, block: Block) -> bytes: ...
@@ -60,7 +62,11 @@ class BlocksReply(ABC):
         if delta.reasoning:
             events += [self._continue("reasoning"), self._grow(delta.reasoning, [])]
         if delta.content:
-            events += [self._continue("content"), self._grow(delta.content, delta.logprobs)]
+            events += [self._continue("content"), self._grow(delta.content, self._logprobs + delta.logprobs)]
+        if delta.reasoning or delta.content or delta.calls:
+            self._logprobs = []
+        elif not self.blocks or self.blocks[-1].kind == "content":
+            self._logprobs += delta.logprobs
         for call in delta.calls:
             if call.id is not None:
                 events.append(self._open(Block("call", len(self.blocks), call.id, call.name or "")))

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from weir.shim import openai
-from weir.shim.api import Api, Call, Job, Json, refuse, required
+from weir.shim.api import Api, Call, Job, Json, objects, refuse, required
 from weir_protocol.deltas import CallDelta, Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options, Tool, read_options
@@ -32,19 +32,23 @@ def translate(call: Call) -> Job:
     if set(checked(body.get("modalities", []), list[str], "modalities")) - {"text"}:
         raise WeirError("is not supported: the model writes text only", "modalities")
     messages = checked(required(body, "messages"), list[Json], "messages")
-    options = read_options(body | _allowed_tools(body) | {"echo": None, "prompt_logprobs": None})
+    if "max_completion_tokens" in body:
+        call.names["max_tokens"] = "max_completion_tokens"
+    options = read_options(body | _tools(call) | {"echo": None, "prompt_logprobs": None})
     return Job([messages], options, ChatReply(call, options))
 
 
-def _allowed_tools(body: Json) -> Json:
-    """A `tool_choice` that lists the allowed tools, as just those tools."""
-    choice = body.get("tool_choice")
+def _tools(call: Call) -> Json:
+    """The tools. A `tool_choice` that lists the allowed ones leaves just those."""
+    tools = checked(objects(call.body.get("tools", []), "tools"), list[Tool], "tools")
+    choice = call.body.get("tool_choice")
     if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-        return {}
+        return {"tools": tools}
     allowed = checked(choice.get("allowed_tools"), AllowedTools, "tool_choice.allowed_tools")
     names = {tool.function.name for tool in allowed.tools}
-    tools = checked(body.get("tools", []), list[Tool], "tools")
-    return {"tool_choice": allowed.mode, "tools": [tool for tool in tools if tool.function.name in names]}
+    kept = [number for number, tool in enumerate(tools) if tool.function.name in names]
+    call.names.update({f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(kept)})
+    return {"tool_choice": allowed.mode, "tools": [tools[number] for number in kept]}
 
 
 class ChatReply(openai.ChoicesReply):
@@ -54,15 +58,16 @@ class ChatReply(openai.ChoicesReply):
 
     def __init__(self, call: Call, options: Options) -> None:
         super().__init__(call, options)
-        self._started: set[int] = set()
+        self._started = 0
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
         # The role and the finish get chunks of their own, as accumulators expect.
         choices = []
-        if delta.index not in self._started:
-            self._started.add(delta.index)
-            content = None if delta.reasoning or delta.calls else ""
-            choices.append(_bare_choice(delta.index, {"role": "assistant", "content": content}))
+        # OpenAI's accumulator lists choices as they first appear, so none may start before a lower one.
+        for index in range(self._started, delta.index + 1):
+            content = "" if index == delta.index and not (delta.reasoning or delta.calls) else None
+            choices.append(_bare_choice(index, {"role": "assistant", "content": content}))
+            self._started += 1
         if (fields := _delta_fields(delta)) or delta.token_ids or delta.logprobs:
             choices.append(_bare_choice(delta.index, fields) | self._tokens(delta))
         if delta.finish_reason:

@@ -10,7 +10,7 @@ from weir.shim.api import Api, Call, Job, Json, refuse, required
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Logprob
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.options import Count, Options, read_options
+from weir_protocol.options import Count, Options, Positive, read_options
 
 _REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.VLLM_REFUSED}
 _MOST_PROMPTS = 1024
@@ -18,9 +18,10 @@ _MOST_PROMPTS = 1024
 
 def translate(call: Call) -> Job:
     refuse(call.body, _REFUSED)
+    call.names.update(text_input="prompt", input_ids="prompt")
     prompts = _prompts(required(call.body, "prompt"))
     asked = read_options(call.body | {"tools": None, "tool_choice": None})
-    if checked(call.body.get("best_of", 1), int, "best_of") > asked.n:
+    if checked(call.body.get("best_of", 1), Positive, "best_of") > asked.n:
         raise WeirError("is not supported above n", "best_of")
     options = asked
     if asked.echo and asked.prompt_logprobs is None:
@@ -117,4 +118,4 @@ def _by_id(entry: Logprob) -> Json | None:
     }
 
 
-API = Api(translate, openai.error_body, {"text_input": "prompt", "input_ids": "prompt"})
+API = Api(translate, openai.error_body)

@@ -1,20 +1,18 @@
 """One generation, from an HTTP request to its last byte, whichever API it speaks."""
 
 import asyncio
-import logging
-import re
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from msgspec.structs import replace
-from sse_starlette.sse import EventSourceResponse, SendTimeoutError
 from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from weir.client import AsyncClient
-from weir.shim.api import Api, Call, Job, Json, Reply, encode, status_of
+from weir.shim.api import Api, Call, Job, Json, Reply, encode, renamed
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
@@ -24,7 +22,7 @@ PING_SECONDS = 5
 # Triton cannot see a client that has stopped reading, so the shim gives up on it.
 WRITE_SECONDS = 30
 
-log = logging.getLogger("weir.shim")
+_STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
 async def generate(client: AsyncClient, api: Api, call: Call, request: Request) -> Response:
@@ -32,24 +30,15 @@ async def generate(client: AsyncClient, api: Api, call: Call, request: Request) 
     job = api.translate(call)
     deltas = _deltas(client, job, call.id)
     if not stream:
-        return json_response(await _while_connected(request, _whole(job.reply, deltas)))
+        return json_response(await _while_connected(request.receive, _whole(job.reply, deltas)))
     # The status line waits for the announcement, so that a refusal is still an HTTP error.
-    announcement = await _while_connected(request, anext(deltas))
+    announcement = await _while_connected(request.receive, anext(deltas))
     assert announcement.usage
-    return _Events(api, call.id, job.reply, announcement.usage, deltas)
+    return Events(api, call, job.reply, announcement.usage, deltas)
 
 
 def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
-
-
-def reported(error: WeirError, api: Api, request_id: str) -> WeirError:
-    """The error in the API's own terms. One that is not the client's fault is logged."""
-    if error.param:
-        error.param = api.names.get(re.split(r"[.\[]", error.param)[0], error.param)
-    if status_of(error) >= 500:
-        log.error("request %r failed: %r", request_id, str(error))
-    return error
 
 
 async def _deltas(client: AsyncClient, job: Job, request_id: str) -> AsyncGenerator[Delta, None]:
@@ -73,11 +62,11 @@ async def _whole(reply: Reply, deltas: AsyncGenerator[Delta, None]) -> Json:
     return reply.whole([delta async for delta in deltas])
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """The result of `work`, which is cancelled if the client leaves first."""
     working = asyncio.ensure_future(work)
     # The body has been read, so the only message left to come is the disconnect.
-    leaving = asyncio.ensure_future(request.receive())
+    leaving = asyncio.ensure_future(receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
@@ -86,37 +75,54 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
     finally:
         working.cancel()
         leaving.cancel()
+        await asyncio.wait((working, leaving))
 
 
-class _Events(EventSourceResponse):
+class Events(StreamingResponse):
     """A streamed reply. However it ends, its request to Triton ends with it."""
 
     def __init__(
-        self, api: Api, request_id: str, reply: Reply, usage: Usage, deltas: AsyncGenerator[Delta, None]
+        self, api: Api, call: Call, reply: Reply, usage: Usage, deltas: AsyncGenerator[Delta, None]
     ) -> None:
-        self._request_id = request_id
+        self._ping = api.ping
         self._deltas = deltas
-        super().__init__(
-            self._events(api, reply, usage),
-            ping=PING_SECONDS,
-            ping_message_factory=lambda: api.ping,  # type: ignore[arg-type, return-value]
-            send_timeout=WRITE_SECONDS,
-        )
+        # What ended the stream after its status line had gone out.
+        self.error: WeirError | None = None
+        self._chunks = self._events(call, reply, usage)
+        super().__init__(self._chunks, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._deltas):
-            try:
-                await super().__call__(scope, receive, send)
-            except* SendTimeoutError:
-                log.warning("request %r: the client stopped reading", self._request_id)
+            await _while_connected(receive, self._stream(send))
 
-    async def _events(self, api: Api, reply: Reply, usage: Usage) -> AsyncGenerator[bytes, None]:
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                pinging = tasks.create_task(self._keep_alive(send))
+                async for chunk in self._chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                pinging.cancel()
+            async with asyncio.timeout(WRITE_SECONDS):
+                await send({"type": "http.response.body"})
+        except* TimeoutError:
+            self.error = WeirError("the client stopped reading")
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            # A full socket holds back a ping like any chunk, so the chunks need no timers, which are dear.
+            async with asyncio.timeout(WRITE_SECONDS):
+                await send({"type": "http.response.body", "body": self._ping, "more_body": True})
+
+    async def _events(self, call: Call, reply: Reply, usage: Usage) -> AsyncGenerator[bytes, None]:
         if opening := reply.start(usage):
             yield opening
         try:
             async for delta in self._deltas:
                 yield reply.feed(delta)
         except WeirError as error:
-            yield reply.fail(reported(error, api, self._request_id))
+            self.error = renamed(error, call.names)
+            yield reply.fail(self.error)
         else:
             yield reply.end()

@@ -9,8 +9,6 @@ from weir.shim.blocks import ONE_CHOICE
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Count, Effort, Options, Text, read_options
 
-NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
-
 _REFUSED = {
     "container": "the server runs no tools itself",
     "mcp_servers": "the server runs no tools itself",
@@ -80,17 +78,20 @@ class OutputConfig(Struct):
     format: Format | None = None
 
 
-def read_request(body: Json) -> tuple[list[Json], Options]:
+def read_request(body: Json, names: dict[str, str]) -> tuple[list[Json], Options]:
     if "thread" in body:
         raise ThreadRefused("is not supported: send the whole conversation", "thread")
     refuse(body, _REFUSED)
     messages = _system(body.get("system", ""))
-    for number, fields in enumerate(objects(required(body, "messages"), "messages")):
+    if not (turns := objects(required(body, "messages"), "messages")):
+        raise WeirError("must hold at least one message", "messages")
+    for number, fields in enumerate(turns):
         where = f"messages[{number}]"
         messages += _messages(checked(fields, Message, where), f"{where}.content")
-    prefill = bool(messages) and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    fields = body | ONE_CHOICE | _tools(body) | _output(body) | _thinking(body)
+    prefill = turns[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+    fields = body | ONE_CHOICE | _tools(body, names) | _output(body, names) | _thinking(body)
     fields |= {"stop": body.get("stop_sequences"), "continue_final_message": prefill}
+    names.update(stop="stop_sequences", continue_final_message=f"messages[{len(turns) - 1}]")
     return messages, read_options(fields)
 
 
@@ -172,8 +173,9 @@ def _document(document: Document, field: str) -> str:
     return "\n".join(part for part in (document.title, document.context, text) if part)
 
 
-def _tools(body: Json) -> Json:
+def _tools(body: Json, names: dict[str, str]) -> Json:
     tools = [_tool(tool, f"tools[{n}]") for n, tool in enumerate(objects(body.get("tools", []), "tools"))]
+    names.update({f"tools[{n}].function.parameters": f"tools[{n}].input_schema" for n in range(len(tools))})
     choice = checked(body.get("tool_choice", {"type": "auto"}), ToolChoice, "tool_choice")
     named = {"function": {"name": choice.name}}
     if choice.type == "tool" and not choice.name:
@@ -193,13 +195,16 @@ def _tool(fields: Json, field: str) -> Json:
     return {"type": "function", "function": function | {"strict": tool.strict}}
 
 
-def _output(body: Json) -> Json:
+def _output(body: Json, names: dict[str, str]) -> Json:
     config = checked(body.get("output_config", {}), OutputConfig, "output_config")
     fields: Json = {"reasoning_effort": config.effort} if config.effort else {}
+    where = "output_config.format"
     # `output_format` is the name from the beta, which frameworks still send.
     if "output_format" in body and not config.format:
-        config.format = checked(body["output_format"], Format, "output_format")
+        where = "output_format"
+        config.format = checked(body[where], Format, where)
     if config.format:
+        names.update({"response_format": where, "response_format.json_schema": where})
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": config.format.schema}}
     return fields
 

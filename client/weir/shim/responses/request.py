@@ -10,8 +10,6 @@ from weir.shim.responses.tools import Named, Toolbox
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Effort, Options, read_options
 
-NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
-
 _STATELESS = "the server stores nothing, so send the whole conversation in `input`"
 _REFUSED = {
     "previous_response_id": _STATELESS,
@@ -58,8 +56,10 @@ class TextConfig(Struct):
     format: Format | None = None
 
 
-def read_request(body: Json) -> tuple[list[Json], Options, Toolbox]:
+def read_request(body: Json, names: dict[str, str]) -> tuple[list[Json], Options, Toolbox]:
     refuse(body, _REFUSED)
+    checked(body.get("metadata", {}), Json, "metadata")
+    names["messages"] = "input"
     toolbox = Toolbox()
     toolbox.add(body.get("tools", []), "tools")
     instructions = checked(body.get("instructions", ""), str, "instructions")
@@ -69,7 +69,7 @@ def read_request(body: Json) -> tuple[list[Json], Options, Toolbox]:
         items = [{"role": "user", "content": items}]
     for number, item in enumerate(objects(items, "input")):
         _add_item(messages, toolbox, item, f"input[{number}]")
-    fields = body | ONE_CHOICE | toolbox.options(body.get("tool_choice")) | _options(body)
+    fields = body | ONE_CHOICE | toolbox.options(body.get("tool_choice"), names) | _options(body, names)
     # Reasoning that led to nothing, as after an interrupted turn, makes no message.
     messages = [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
     return messages, read_options(fields), toolbox
@@ -133,15 +133,17 @@ def _part(part: Json, field: str) -> str:
             raise WeirError(f"a part of type {other!r} is not supported; the model reads text", field)
 
 
-def _options(body: Json) -> Json:
+def _options(body: Json, names: dict[str, str]) -> Json:
     fields: Json = {}
     if "max_output_tokens" in body:
+        names["max_tokens"] = "max_output_tokens"
         fields["max_tokens"] = body["max_output_tokens"]
     if effort := checked(body.get("reasoning", {}), Reasoning, "reasoning").effort:
         fields["reasoning_effort"] = effort
     if "message.output_text.logprobs" in checked(body.get("include", []), list[str], "include"):
         fields["logprobs"] = True
     if wanted := checked(body.get("text", {}), TextConfig, "text").format:
+        names.update({"response_format": "text.format", "response_format.json_schema": "text.format"})
         schema = {"schema": wanted.schema, "name": wanted.name, "description": wanted.description}
         if wanted.type == "json_schema" and wanted.schema is None:
             raise WeirError("is required when the type is json_schema", "text.format.schema")

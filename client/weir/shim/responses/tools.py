@@ -58,7 +58,8 @@ class Origin(NamedTuple):
 
 class Toolbox:
     def __init__(self) -> None:
-        self._functions: list[Json] = []
+        # By their places in the request.
+        self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
 
     def add(self, tools: object, field: str, within: Namespace | None = None) -> None:
@@ -66,7 +67,7 @@ class Toolbox:
             where = f"{field}[{number}]"
             match fields.get("type"):
                 case "function" | "custom" as kind:
-                    self._add(checked(fields, Tool, where), kind == "custom", within)
+                    self._add(checked(fields, Tool, where), kind == "custom", within, where)
                 case "namespace" if within is None:
                     namespace = checked(fields, Namespace, where)
                     self.add(namespace.tools, f"{where}.tools", namespace)
@@ -76,7 +77,7 @@ class Toolbox:
                 case other:
                     raise WeirError(f"{other!r} is not supported: the server runs no tools", f"{where}.type")
 
-    def options(self, choice: object) -> Json:
+    def options(self, choice: object, names: dict[str, str]) -> Json:
         """`tools` and `tool_choice` in the chat form."""
         functions = self._functions
         if isinstance(choice, dict):
@@ -84,16 +85,18 @@ class Toolbox:
                 choice = {"function": {"name": checked(choice, Named, "tool_choice").flat_name}}
             elif choice.get("type") == "allowed_tools":
                 allowed = checked(choice, AllowedTools, "tool_choice")
-                names = {tool.flat_name for tool in allowed.tools}
-                functions, choice = [f for f in functions if f["name"] in names], allowed.mode
+                kept = {tool.flat_name for tool in allowed.tools}
+                functions = {where: f for where, f in functions.items() if f["name"] in kept}
+                choice = allowed.mode
             else:
                 raise WeirError(f"{choice.get('type')!r} is not supported", "tool_choice.type")
-        return {"tools": [{"function": function} for function in functions], "tool_choice": choice}
+        names.update({f"tools[{number}].function": where for number, where in enumerate(functions)})
+        return {"tools": [{"function": function} for function in functions.values()], "tool_choice": choice}
 
     def origin(self, flat_name: str) -> Origin:
         return self._origins.get(flat_name) or Origin(flat_name)
 
-    def _add(self, tool: Tool, custom: bool, within: Namespace | None) -> None:
+    def _add(self, tool: Tool, custom: bool, within: Namespace | None, where: str) -> None:
         tool.namespace = within.name if within else None
         grammar = tool.format.definition if tool.format else None
         notes = (
@@ -102,11 +105,9 @@ class Toolbox:
             grammar and f"`input` follows this grammar:\n{grammar}",
         )
         self._origins[tool.flat_name] = Origin(tool.name, tool.namespace, custom)
-        self._functions.append(
-            {
-                "name": tool.flat_name,
-                "description": "\n\n".join(filter(None, notes)) or None,
-                "parameters": _FREE_TEXT if custom else tool.parameters,
-                "strict": custom or tool.strict,
-            }
-        )
+        self._functions[where] = {
+            "name": tool.flat_name,
+            "description": "\n\n".join(filter(None, notes)) or None,
+            "parameters": _FREE_TEXT if custom else tool.parameters,
+            "strict": custom or tool.strict,
+        }

@@ -1,0 +1,53 @@
+"""A request's bytes as a JSON object, or an error that names the field at fault."""
+
+import codecs
+import json
+
+from weir.shim.api import Json, without_nulls
+from weir_protocol.errors import WeirError, checked, parse_json
+
+# Far beyond any real schema, and far below where Python's stack ends in a later step.
+_DEEPEST = 128
+
+
+def read_body(text: bytes) -> Json:
+    """The body without its null fields."""
+    text = text.removeprefix(codecs.BOM_UTF8)
+    try:
+        parsed = parse_json(text, "body")
+    except WeirError as error:
+        raise _culprit(text) or error from None
+    body = without_nulls(checked(parsed, Json, "body"))
+    for field, value in body.items():
+        if _too_deep(value):
+            raise WeirError(f"is nested more than {_DEEPEST} levels deep", field)
+    return body
+
+
+def _culprit(text: bytes) -> WeirError | None:
+    """The field with a value that Python and JavaScript will write, though it is not JSON in UTF-8."""
+    try:
+        fields = json.loads(text.decode(errors="surrogateescape"))
+    except (ValueError, RecursionError):
+        return None
+    for field, value in fields.items() if isinstance(fields, dict) else ():
+        name = field if field.isprintable() else "body"
+        try:
+            json.dumps({field: value}, allow_nan=False, ensure_ascii=False).encode()
+        except UnicodeError:
+            return WeirError("holds bytes that are not UTF-8, or half of a surrogate pair", name)
+        except ValueError:
+            return WeirError("holds a number that is not finite", name)
+        except RecursionError:
+            return None
+    return None
+
+
+def _too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        nests = [item for item in level if isinstance(item, (dict, list))]
+        if not nests:
+            return False
+        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
+    return True
