@@ -129,6 +129,12 @@ def test_request_parameters_are_options_and_the_tensor_wins(server):
     assert joined(both, "text_output") == "a b "
 
 
+@pytest.mark.parametrize(("stop", "text"), [('["x", "b"]', "a "), ("[END]", "a b "), ("[]", "a b [END] ")])
+def test_stop_as_a_request_parameter_is_a_json_list_or_one_string(server, stop, text):
+    parameters = {"stop": stop, "replay": json.dumps({"text": "a b [END] [] c"})}
+    assert joined(infer(server, text_input="Hi", parameters=parameters), "text_output") == text
+
+
 def test_curl_gets_the_same_text_from_generate_stream_and_generate(server):
     body = {"text_input": "Once", "parameters": {**SIX, "top_p": 0.9, "return_token_ids": True}}
     whole = httpx.post(f"{server.http}/v2/models/chat/generate", json=body, timeout=60).json()
@@ -154,6 +160,7 @@ def test_curl_gets_the_same_text_from_generate_stream_and_generate(server):
         ({"text_input": "a", "parameters": {"tools": "[{"}}, "tools"),
         ({"text_input": "a", "parameters": {"stream": "perhaps"}}, "stream"),
         ({"text_input": "a", "parameters": {"image": "aGk="}}, "image"),
+        ({"text_input": "a", "sampling_parameters": {"structured_outputs": "{}"}}, "structured_outputs"),
         ({"text_input": "a", "parameters": {"delta_only": "perhaps"}}, "delta_only"),
         ({"input_ids": [5] * 9000}, "prompt"),
     ],

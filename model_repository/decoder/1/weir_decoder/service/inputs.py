@@ -1,7 +1,10 @@
 """A Triton request's tensors and parameters, read as a `Request`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import msgspec
 
 from weir_protocol.errors import WeirError, checked, parse_json
 from weir_protocol.options import read_options
@@ -20,7 +23,7 @@ _STRUCTURED = (
     "tools",
 )
 # Triton's vLLM backend acts on these, so to ignore one would answer another question.
-_REFUSED = ("image", "lora_name")
+_REFUSED = ("guided_decoding", "image", "lora_name", "structured_outputs", "use_beam_search")
 
 
 class Call(NamedTuple):
@@ -53,6 +56,10 @@ def read_request(call: Call) -> Request:
 def _fields(call: Call) -> dict[str, Any]:
     """Request parameters, then `sampling_parameters`, then the boolean tensors; the later wins."""
     fields: dict[str, Any] = checked(parse_json(call.parameters, "parameters"), dict, "parameters")
+    # One stop string may well start with a bracket, so only a whole JSON list of strings counts as several.
+    if isinstance(stop := fields.get("stop"), str):
+        with suppress(msgspec.DecodeError):
+            fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
     if "sampling_parameters" in call.inputs:
         fields |= _json(call, "sampling_parameters", dict)
     fields |= {
