@@ -11,7 +11,7 @@ class ToolResponse(Rule):
     """A result is the tool's to write. A model that starts one is making it up."""
 
     def see(self) -> Stop | None:
-        if self.output.markers and (span := self.output.marker(Kind.TOOL_RESPONSE)):
+        if span := self.output.marker(Kind.TOOL_RESPONSE):
             return Stop("tool_response", span.start)
         return None
 
@@ -36,6 +36,9 @@ class RequiredCall(Rule):
 
     def holds_eos(self) -> bool:
         return self._tokens_left > 0 and not self.tracker.thinking
+
+    def awake(self) -> bool:
+        return self._tokens_left > 0
 
     def see(self) -> None:
         self.forcing = self.forcing[1:]
@@ -62,10 +65,11 @@ class RepeatedCalls(Rule):
     _has_copy = False
     _idle = 0
 
+    def awake(self) -> bool:
+        return bool(self._distinct)
+
     def see(self) -> Stop | None:
         output = self.output
-        if not (self._distinct or output.markers):
-            return None
         for span in output.markers:
             if stop := self._meet(span):
                 return stop
@@ -126,7 +130,7 @@ class LastCall(Rule):
     """Ends the turn with its first call, where a second is not wanted or none can be run."""
 
     def see(self) -> Stop | None:
-        if self.output.markers and (span := self.output.marker(Kind.CALL_END)):
+        if span := self.output.marker(Kind.CALL_END):
             return Stop("complete", end_of(span))
         return None
 
@@ -136,8 +140,11 @@ class ProseAfterCall(Rule):
 
     _prose: int | None = None
 
+    def awake(self) -> bool:
+        return self._prose is not None
+
     def see(self) -> Loop | None:
-        if self.output.markers and self.output.marker(Kind.CALL_END):
+        if self.output.marker(Kind.CALL_END):
             self._prose = 0
         elif self._prose is None or self.tracker.thinking:
             return None

@@ -56,6 +56,9 @@ class Budget(Rule):
         self._script = script
         self._cause: Cause = "max_tokens" if setup.max_tokens == setup.options.max_tokens else "context"
 
+    def awake(self) -> bool:
+        return True
+
     def see(self) -> Stop | None:
         if len(self.output.tokens) >= self.setup.max_tokens:
             return self.stop(self._cause)

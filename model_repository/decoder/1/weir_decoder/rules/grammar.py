@@ -53,6 +53,9 @@ class FollowGrammar(Rule):
         """The start of a `<think>` of several tokens waits, unfed. The model must finish it unaided."""
         return self._may_think and self._fed < len(self.output.text)
 
+    def awake(self) -> bool:
+        return True
+
     def see(self) -> Retry | None:
         if self._off:
             return None
@@ -142,6 +145,9 @@ class FinishedGrammar(Rule):
     def __init__(self, setup: Setup, grammar: FollowGrammar) -> None:
         super().__init__(setup)
         self._grammar = grammar
+
+    def awake(self) -> bool:
+        return True
 
     def see(self) -> Stop | None:
         return Stop("complete") if self._grammar.finished else None

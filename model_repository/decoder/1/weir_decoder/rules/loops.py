@@ -30,6 +30,9 @@ class _AnswerRule(Rule):
         # The index of the stretch's first token.
         self.start = 0
 
+    def awake(self) -> bool:
+        return not (self.tracker.thinking or self.tracker.in_block)
+
     def interrupted(self) -> bool:
         tracker, grammar = self.tracker, self._grammar
         markers = self.output.markers

@@ -1,6 +1,7 @@
 """What the rules allow the sampler to choose."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +23,15 @@ def combine(masks: list[Mask]) -> Mask:
     """All of these at once. At most one has a grammar's bitmask."""
     if not masks:
         return FREE
-    if len(masks) == 1 and masks[0].allowed is None:
-        return masks[0]
-    banned = frozenset[int]().union(*(mask.banned for mask in masks))
-    allowed = next((mask.allowed for mask in masks if mask.allowed is not None), None)
+    allowed, banned = None, FREE.banned
+    for mask in masks:
+        if mask.allowed is not None:
+            allowed = mask.allowed
+        banned |= mask.banned
+    if allowed is None:
+        return _banning(banned)
     # Each ban can empty one word at most, so with more words than that there is a real choice.
-    if allowed is None or np.count_nonzero(allowed) > len(banned) + 1:
+    if np.count_nonzero(allowed) > len(banned) + 1:
         return Mask(banned=banned, allowed=allowed)
     legal = {
         32 * word + bit for word in np.flatnonzero(allowed).tolist() for bit in _bits(int(allowed[word]))
@@ -37,6 +41,11 @@ def combine(masks: list[Mask]) -> Mask:
     if len(left) == 1:
         return Mask(forced=left.pop())
     return Mask(banned=banned - left, allowed=allowed)
+
+
+@lru_cache(maxsize=256)
+def _banning(banned: frozenset[int]) -> Mask:
+    return Mask(banned=banned)
 
 
 def _bits(word: int) -> list[int]:

@@ -50,7 +50,8 @@ class Output:
         self.probability = probability
         if not self._raw:
             self.spans = spans = self.tracker.feed(data)
-            self.markers = [span for span in spans if span.kind in _MARKERS]
+            plain = len(spans) == 1 and spans[0].kind not in _MARKERS
+            self.markers = () if plain else [span for span in spans if span.kind in _MARKERS]
         self.boundary = (
             bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and bool(_BOUNDARY.search(self._last_letters()))
         )
@@ -74,7 +75,9 @@ class Output:
         return self._last_letters().endswith("\ufffd")
 
     def in_word(self) -> bool:
-        last = self._last_letters()[-1:]
+        if (end := self.text[-1:]).isascii():
+            return end.isalnum()
+        last = self._last_letters()[-1]
         return last.isalnum() or last == "\ufffd"
 
     def _last_letters(self) -> str:

@@ -77,22 +77,25 @@ def _span(tail: str, period: int) -> int:
 
 def near_copies(tail: str, windows: range, tokens_per_change: int) -> Iterator[tuple[int, int]]:
     """Each width whose last two windows differ, but barely, with the tokens that such windows span."""
+    shortest, longest = windows.start, windows.stop - 1
+    # Ordinary text brings more new tokens than any width could excuse.
+    news = set(tail[-shortest:]).difference(tail[-shortest - longest : -shortest])
+    if len(news) > max(longest // tokens_per_change, 1):
+        return
     for width in windows:
         if 2 * width > len(tail):
             return
         changes = max(width // tokens_per_change, 1)
-        # Most widths fail on their last few tokens.
-        glance = min(changes + 2, width)
-        if sum(map(ne, tail[-glance:], tail[-glance - width : -width])) > changes:
+        if not 0 < _differences(tail, len(tail) - width, width) <= changes:
             continue
-        start = len(tail) - width
-        while (
-            start >= width
-            and sum(map(ne, tail[start - width : start], tail[start : start + width])) <= changes
-        ):
+        start = len(tail) - 2 * width
+        while start >= width and _differences(tail, start, width) <= changes:
             start -= width
-        if start < len(tail) - width and not tail.endswith(tail[-width:] * 2):
-            yield width, len(tail) - start
+        yield width, len(tail) - start
+
+
+def _differences(tail: str, middle: int, width: int) -> int:
+    return sum(map(ne, tail[middle - width : middle], tail[middle : middle + width]))
 
 
 def without_list_numbers(text: str) -> str:

@@ -57,8 +57,8 @@ Verdict = Stop | Loop | Retry
 class Rule:
     """A rule rebinds its fields and never changes a value in place, so a shallow copy saves it."""
 
-    # The index of the first token that it withholds. The turn can return to a place that was named
-    # here before its token came.
+    # The index of the first token that it withholds while awake. The turn can return to a place that
+    # was named here before its token came.
     hold: int | None = None
     # Tokens that must come next, in a replay too.
     forcing: tuple[int, ...] = ()
@@ -74,6 +74,10 @@ class Rule:
         return None
 
     def holds_eos(self) -> bool:
+        return False
+
+    def awake(self) -> bool:
+        """Whether to see every token, or only those that complete a marker. Asked after each marker."""
         return False
 
     def see(self) -> Verdict | None:

@@ -45,9 +45,10 @@ class StrayCloses(Rule):
 
     _run = 0
 
+    def awake(self) -> bool:
+        return self._run > 0
+
     def see(self) -> Stop | None:
-        if not (self._run or self.output.markers):
-            return None
         for span in self.output.spans:
             if span.kind is Kind.STRAY_THINK_CLOSE:
                 self._run += 1
@@ -74,6 +75,9 @@ class ThinkBudget(Rule):
         if framing.starts_in_thinking:
             self._open(asked_for=framing.thinking)
 
+    def awake(self) -> bool:
+        return self.tracker.thinking
+
     def see(self) -> None:
         output = self.output
         if output.markers:
@@ -95,10 +99,8 @@ class ThinkBudget(Rule):
 
     def _opens_turn(self, offset: int) -> bool:
         # An echoed header is dropped from the answer, so it does not count as its start.
-        return not self._framing.starts_in_thinking and self.output.text[:offset].strip() in (
-            b"",
-            b"assistant",
-        )
+        before = bytes(self.output.text[:offset]).strip()
+        return not self._framing.starts_in_thinking and before in (b"", b"assistant")
 
     def _open(self, asked_for: bool) -> None:
         now = self.opened_at = len(self.output.tokens)
@@ -152,6 +154,9 @@ class ThinkLoop(Rule):
         self._keep = max(self._pattern.longest * self._pattern.copies, settings.loop_data_span)
         self._tail = Tail(0)
         self._sure_run = 0
+
+    def awake(self) -> bool:
+        return self.tracker.thinking
 
     def see(self) -> None:
         opened_at = self._budget.opened_at

@@ -65,6 +65,7 @@ class Turn:
         self._checkpoints: list[_Checkpoint] = []
         # By index, the tokens that were taken back there.
         self._taken_back: dict[int, frozenset[int]] = {}
+        self._wake()
         self._settle()
 
     @property
@@ -99,10 +100,13 @@ class Turn:
             return before
         self._held_stops = 0
         self._output.push(token, self._texts[token], probability)
-        for rule in self._rules:
+        marked = self._output.markers
+        for rule in self._rules if marked else self._awake:
             if verdict := rule.see():
                 self._obey(verdict)
                 return min(before, len(self.tokens))
+        if marked:
+            self._wake()
         self._settle()
         return before
 
@@ -138,15 +142,18 @@ class Turn:
             self._output.push(eos, b"")
             self._end("eos", len(self.tokens))
 
+    def _wake(self) -> None:
+        self._awake = [rule for rule in self._rules if rule.awake()]
+
     def _settle(self) -> None:
         """Release what no rule withholds, and save the state where a rollback may return."""
         output = self._output
         first = now = len(self.tokens)
         self._forced = ()
         starts_here = False
-        for rule in self._rules:
+        for rule in self._awake:
             if (hold := rule.hold) is not None:
-                first = min(first, hold)
+                first = hold if hold < first else first
                 starts_here |= hold == now
             if rule.forcing:
                 self._forced = rule.forcing
@@ -183,6 +190,7 @@ class Turn:
         self._output.rewind(point.length, point.tracker)
         for rule, state in zip(self._rules, point.rules, strict=True):
             rule.restore(state)
+        self._wake()
         self._forced = next((rule.forcing for rule in self._rules if rule.forcing), ())
 
     def _end(self, cause: Cause, kept: int, offset: int | None = None) -> None:
