@@ -121,3 +121,12 @@ def test_3072_tokens_of_prose_after_a_call_end_the_turn(single, length, options,
 def test_prose_counts_only_since_the_last_call(words):
     text = ramble(60) + call(1) + ramble(40) + call(2) + ramble(40)
     assert replay(words, text, tools=TOOLS, settings={"inter_tool_prose": 50}).guard is None
+
+
+@pytest.mark.parametrize(("dialect", "body"), [("hermes", '{"n": 1}'), ("glm47", " your call here ")])
+def test_a_block_with_no_name_is_text_and_not_the_last_call(words, dialect, body):
+    text = f"Write <tool_call>{body}</tool_call> like so."
+    assert replay(words, text, framing={"dialect": dialect}).content == text
+    options = {"framing": {"dialect": dialect}, "tools": TOOLS, "parallel_tool_calls": False}
+    reply = replay(words, text + call(1, dialect) + call(2, dialect), **options)
+    assert (reply.content, calls(reply)) == (text, [("note", {"n": 1})])

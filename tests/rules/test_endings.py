@@ -87,3 +87,9 @@ def test_a_replay_ends_as_asked_whatever_min_tokens_says(words, text, end, reaso
 def test_a_replay_is_cut_by_max_tokens_and_drafts_nothing(words):
     assert replay(words, ramble(9), max_tokens=4).content == ramble(4)
     assert replayed(words, "").turn.forced_run(8) == []
+
+
+@pytest.mark.parametrize("token", ["<|im_start|>", "<|im_end|>"])
+def test_a_replay_ends_at_a_stop_token_that_it_spells_out_unquoted(words, token):
+    reply = replay(words, f"Type `{token}`.{token}user", "length")
+    assert (reply.content, reply.finish_reason) == (f"Type `{token}`.", "stop")

@@ -172,3 +172,11 @@ def test_sampling_is_skipped_where_one_token_is_left_and_a_ban_never_leaves_none
     allowed = np.array([1 << 3 | 1 << 31, 0], np.uint32).view(np.int32)
     mask = combine([Mask(allowed=allowed), Mask(banned=frozenset(banned))])
     assert (mask.forced, mask.banned) == (forced, frozenset())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_prose_after_required_calls_ends_the_turn_unseen(words, count):
+    blocks = [f'<tool_call>{{"name": "note", "arguments": {{"n": {n}}}}}</tool_call>' for n in range(count)]
+    play = Play(words, **REQUIRED).write("\n".join(blocks) + "\n\nThis call will")
+    assert calls(play.reply) == [("note", {"n": n}) for n in range(count)]
+    assert (play.reply.content, play.reply.finish_reason) == ("", "tool_calls")

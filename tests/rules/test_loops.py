@@ -59,6 +59,12 @@ def test_a_repeat_that_breaks_off_is_released_at_once(words):
     assert play.write(" again").shown == START + AGAIN + " Then we walk down again"
 
 
+@pytest.mark.parametrize(("distance", "withheld"), [(64, True), (65, False)])
+def test_a_sentence_is_withheld_only_if_it_repeats_one_nearby(words, distance, withheld):
+    play = Play(words).write(ramble(distance - 1, ".") + ramble(20))
+    assert play.shown == ramble(distance - 1, ".") + ("" if withheld else ramble(20))
+
+
 @pytest.mark.parametrize("end", ["eos", "length"])
 def test_two_copies_are_an_ordinary_answer(words, end):
     assert replay(words, START + AGAIN * 2, end).content == START + AGAIN * 2
@@ -121,10 +127,11 @@ def test_code_tables_and_data_may_repeat_for_1024_tokens(words, start, row):
             f"- The{word} room is free for the whole of the night and the next day.\n"
             for word in ramble(30).split()
         ),
+        "".join(f'"font{n}" is a name that is kept for this family and no other.\n' for n in range(40)),
         "| a |" + " " * 400 + "|\n",
         "A heading\n" + "=" * 400,
     ],
-    ids=["count", "table", "sums", "rooms", "years", "week", "list", "padding", "rule"],
+    ids=["count", "table", "sums", "rooms", "years", "week", "list", "names", "padding", "rule"],
 )
 def test_text_that_is_alike_but_says_something_new_passes(words, text):
     reply = replay(words, text)

@@ -88,6 +88,9 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     loop_data_share: Annotated[
         Share, Meta(description="Text with this share of digits and symbols is data, not prose.")
     ] = 0.15
+    loop_sentence_reach: Annotated[
+        Count, Meta(description="A sentence is withheld while it repeats text this many tokens back.")
+    ] = 64
     loop_lookahead: Annotated[
         Count, Meta(description="Withhold from this many tokens, or one period, before a loop would fire.")
     ] = 32

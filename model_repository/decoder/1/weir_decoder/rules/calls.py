@@ -4,6 +4,7 @@ from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Loop, Rule, Setup, Stop
 from weir_protocol.dialects import Dialect
+from weir_protocol.markup.names import has_name
 from weir_protocol.markup.spans import Kind, Span
 
 
@@ -129,9 +130,21 @@ class RepeatedCalls(Rule):
 class LastCall(Rule):
     """Ends the turn with its first call, where a second is not wanted or none can be run."""
 
+    _start = 0
+
+    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+        super().__init__(setup)
+        self._dialect = dialect
+        self._declared = frozenset(tool.function.name for tool in setup.options.tools)
+
     def see(self) -> Stop | None:
-        if span := self.output.marker(Kind.CALL_END):
-            return Stop("complete", end_of(span))
+        for span in self.output.markers:
+            if span.kind is Kind.CALL_START:
+                self._start = span.start
+            elif span.kind is Kind.CALL_END:
+                call = bytes(self.output.text[self._start : end_of(span)])
+                if has_name(call, self._dialect, self._declared):
+                    return Stop("complete", end_of(span))
         return None
 
 

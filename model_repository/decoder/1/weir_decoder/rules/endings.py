@@ -1,11 +1,14 @@
 """The ordinary ways for a turn to end: EOS, its budget and the context."""
 
-from collections.abc import Sequence
+import re
 
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.rule import Rule, Setup, Stop
+from weir_decoder.vocabulary import any_of
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Cause
+from weir_protocol.frames import Cause, Framing
+from weir_protocol.markup.tracker import Tracker
+from weir_protocol.options import Replay
 
 
 def stop_tokens(setup: Setup) -> frozenset[int]:
@@ -22,14 +25,28 @@ class MinTokens(Rule):
         return len(self.output.tokens) < self.setup.options.min_tokens
 
 
+def _first_stop(setup: Setup, framing: Framing | None, text: str) -> int | None:
+    """Where a replay spells out a token such as `<|im_start|>` that ends the turn, unless it is quoted."""
+    vocabulary = setup.vocabulary
+    spellings = (vocabulary.spelling(token) for token in stop_tokens(setup) & vocabulary.eos)
+    tracker, fed = Tracker(framing or Framing()), 0
+    for match in re.finditer(any_of(data.decode(errors="replace") for data in spellings if data), text):
+        tracker.feed(text[fed : match.start()].encode())
+        fed = match.start()
+        if not (tracker.in_code or tracker.in_call):
+            return fed
+    return None
+
+
 class Script:
     """A replay's tokens, which stand in for the sampler's."""
 
-    def __init__(self, tokens: Sequence[int], eos: int, ends_in_length: bool) -> None:
-        self._tokens = tokens
-        self._eos = eos
+    def __init__(self, setup: Setup, framing: Framing | None, replay: Replay) -> None:
+        stop = _first_stop(setup, framing, replay.text)
+        self._tokens = setup.vocabulary.encode(replay.text[:stop])
+        self._eos = setup.vocabulary.main_eos
         self._used = 0
-        self._ends_in_length = ends_in_length
+        self._ends_in_length = replay.end == "length" and stop is None
 
     @property
     def spent(self) -> bool:

@@ -27,6 +27,8 @@ class FollowGrammar(Rule):
         self._off = False
         self._fed = 0
         self._whole_call = False
+        # Here a mask would push a model that wants prose into calls that it never meant.
+        self._between_blocks = False
         # The turn has not begun its answer, and may yet open with `<think>`.
         self._may_think = bool(framing and self.active and (framing.thinking or self._replay))
         opener, closer = (setup.vocabulary.encode(marker) for marker in (THINK_OPEN, THINK_CLOSE))
@@ -40,7 +42,7 @@ class FollowGrammar(Rule):
         return not self._grammar.can_stop
 
     def mask(self) -> Mask | None:
-        if not self.active or self._on_trial():
+        if not self.active or self._on_trial() or self._between_blocks:
             return None
         allowed = self._grammar.allowed()
         if self._may_think and len(self.output.tokens) < self._think_before:
@@ -56,20 +58,28 @@ class FollowGrammar(Rule):
     def awake(self) -> bool:
         return True
 
-    def see(self) -> Retry | None:
+    def see(self) -> Retry | Stop | None:
         if self._off:
             return None
         was_on_trial = self._may_think and self._fed < self.output.offsets[-2]
         self._follow_markers()
         if not self._feed():
+            if self._between_blocks:
+                return Stop("complete", self.output.offsets[-2], drop=True)
             # No mask saw the part of a token that follows a marker, nor a token on trial.
             if self.hold is not None and not self._replay:
                 return Retry(self.hold, ban=not was_on_trial)
             self._off, self.active, self._may_think = True, False, False
+        self._between_blocks = self._whole_call and self._may_end_after_calls()
         if not self._on_trial():
             entering = not (self.active or self._off) and self.tracker.pending
             self.hold = len(self.output.tokens) if entering or self._may_think else None
         return None
+
+    def _may_end_after_calls(self) -> bool:
+        options = self.setup.options
+        must_go_on = self._replay or options.ignore_eos or len(self.output.tokens) < options.min_tokens
+        return self.active and not must_go_on and not self._grammar.lazy and self._grammar.can_stop
 
     def _follow_markers(self) -> None:
         grammar = self._grammar

@@ -12,7 +12,8 @@ from weir_protocol.frames import Guard
 from weir_protocol.markup.spans import Kind
 
 _FOLD_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
-_LIST_ITEM = re.compile(r"\n[ \t]*(?:[-*•]|\d+[.)])\s")
+# A bullet, or a name that is quoted or has a digit in it: signs of a list, whose items are meant to be alike.
+_LIST_ITEM = re.compile(r"""\n[ \t]*(?:[-*•]|\d+[.)])\s|(["'`])[\w.-]+\1|[A-Za-z]\d""")
 # The dot of `example.org` or of `3.12` ends no sentence.
 _INSIDE_NAME = re.compile(rb"\.[a-z0-9]")
 _NUMBER = re.compile(r"\d+")
@@ -67,14 +68,15 @@ class RepeatedSentence(_AnswerRule):
     def _repeats(self, index: int) -> bool:
         output, settings, pattern = self.output, self.settings, self.pattern
         held = len(output.tokens) - index
-        if held > max(3 * pattern.longest, settings.loop_prose_span) + settings.loop_stride:
+        reach = min(pattern.longest, settings.loop_sentence_reach)
+        if held > max(3 * reach, settings.loop_prose_span) + settings.loop_stride:
             return False
         if _INSIDE_NAME.match(output.text, output.offsets[index] - 1):
             return False
         sentence = output.since(index).lstrip()
         if not sentence:
             return True
-        recent = output.since(max(index - pattern.longest, self.start)).translate(_FOLD_DIGITS)
+        recent = output.since(max(index - reach, self.start)).translate(_FOLD_DIGITS)
         if recent.find(sentence.translate(_FOLD_DIGITS), 0, -1) < 0:
             return False
         return bool(held % settings.loop_stride) or is_prose(sentence, False, settings.loop_data_share)

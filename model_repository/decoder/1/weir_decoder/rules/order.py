@@ -43,7 +43,7 @@ def ordered_rules(
         ThinkLoop(setup, thinking) if steering and guards else None,
         RequiredCall(setup, dialect) if options.call_required and not grammar else None,
         RepeatedCalls(setup) if tools else None,
-        LastCall(setup) if not (tools and options.parallel_tool_calls) else None,
+        LastCall(setup, dialect) if not (tools and options.parallel_tool_calls) else None,
         ProseAfterCall(setup) if tools and guards else None,
         budget,
         finished,

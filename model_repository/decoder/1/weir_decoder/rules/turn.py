@@ -53,9 +53,7 @@ class Turn:
         self._no_stop = Mask(banned=self._stops)
         self._held_stops = 0
         self._wants_probability = bool(settings.confident_run and options.loop_guards)
-        self._script = None
-        if replay := options.replay:
-            self._script = Script(vocabulary.encode(replay.text), vocabulary.main_eos, replay.end == "length")
+        self._script = Script(setup, framing, options.replay) if options.replay else None
         self._grammar = FollowGrammar(setup, framing, grammar) if grammar else None
         self._budget = Budget(setup, self._grammar, self._script)
         self._rules = rules = ordered_rules(setup, framing, self._grammar, self._budget)
