@@ -84,7 +84,8 @@ def find_loop(texts: list[bytes]) -> Found | None:
 
 def generate(decoder: Decoder, prompts: list[str], guards: bool) -> list[Run]:
     """Greedy replies through the engine and postprocess, whose own guards halt the decoder."""
-    options = Options(max_tokens=MAX_TOKENS, temperature=0, guards=guards)
+    # A loop that starts late still gets its WITHIN tokens before the limit ends it.
+    options = Options(max_tokens=MAX_TOKENS + WITHIN * guards, temperature=0, guards=guards)
     live = {}
     for number, prompt in enumerate(prompts):
         request = Request(messages=[{"role": "user", "content": prompt}], options=options)
@@ -157,7 +158,7 @@ def report(results: list[tuple[Found, Run, bool]]) -> bool:
     blank = sum(found.text.isspace() for found, _, _ in results)
     runs = [run for _, run, _ in results]
     rolled = [run for run in runs if run.rollbacks]
-    saved = sum(MAX_TOKENS - run.decoded for run in runs)
+    saved = sum(max(MAX_TOKENS - run.decoded, 0) for run in runs)
     print(f"{total} loops, {blank} of white space; longest period {max(f.period for f, _, _ in results)}")
     print(
         f"ended or escaped within {WITHIN} tokens of the second copy's end: {caught} ({caught / total:.1%})"
@@ -166,7 +167,7 @@ def report(results: list[tuple[Found, Run, bool]]) -> bool:
     print(f"  median tokens from its end: {statistics.median(delay for delay, _ in delays)}")
     print(f"rolled back: {len(rolled)}; then a normal EOS: {sum(run.ending == 'stop' for run in rolled)}")
     print(f"endings: {dict(Counter(run.ending for run in runs).most_common())}")
-    print(f"tokens saved: {saved} of {total * MAX_TOKENS} ({saved / total / MAX_TOKENS:.1%})")
+    print(f"tokens saved: {saved} of the unguarded {total * MAX_TOKENS} ({saved / total / MAX_TOKENS:.1%})")
     return total >= LEAST_LOOPS and 10 * blank <= total and caught >= SHARE * total
 
 

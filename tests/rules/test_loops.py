@@ -143,6 +143,17 @@ def test_a_list_in_which_only_the_numbers_change_is_a_loop(words, items, guard):
     assert alone(words, "".join(f"{n + 1}.{AGAIN}\n" for n in range(items))).guard == guard
 
 
+def test_item_10_is_a_copy_of_item_9_whatever_else_they_count(words):
+    text = "".join(f"{n}. The mill was built in 1850 and shut in 1961.\n" for n in range(8, 13))
+    assert alone(words, text).guard == "content_loop"
+
+
+@pytest.mark.parametrize(("copies", "guard"), [(7, None), (9, "content_loop")])
+def test_a_block_of_code_is_a_loop_from_eight_copies(words, copies, guard):
+    block = "def area(self):\n    return self.width * self.height - self.hole\n\n"
+    assert alone(words, "```python\n" + block * copies).guard == guard
+
+
 @pytest.mark.parametrize(("steps", "guard"), [(7, None), (9, "content_loop")])
 def test_one_sentence_with_a_counter_in_it_is_a_loop_from_eight_copies(words, steps, guard):
     assert (

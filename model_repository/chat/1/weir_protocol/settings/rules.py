@@ -85,8 +85,14 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     loop_data_span: Annotated[
         Positive, Meta(description="The fewest tokens of a loop in code, a table or data.")
     ] = 1024
+    loop_block_tokens: Annotated[
+        Positive, Meta(description="The fewest tokens of a block of code, set off by a blank line.")
+    ] = 16
+    loop_block_copies: Annotated[
+        Copies, Meta(description="Exact copies of such a block that make a loop.")
+    ] = 8
     loop_data_share: Annotated[
-        Share, Meta(description="Text with this share of digits and symbols is data, not prose.")
+        Share, Meta(description="Text with this share of numbers and symbols is data, not prose.")
     ] = 0.15
     loop_sentence_reach: Annotated[
         Count, Meta(description="A sentence is withheld while it repeats text this many tokens back.")

@@ -163,18 +163,27 @@ class RepeatedText(_AnswerRule):
         tail, pattern, settings = self._tail, self.pattern, self.settings
         least = max(settings.loop_prose_span - settings.loop_lookahead, 2)
         for period, span in pattern.find(tail.exact, least):
-            floor = settings.loop_prose_span if self._in_prose(period) else settings.loop_data_span
-            yield _Repeat("content_loop", period, span, max(period * pattern.copies, floor))
+            yield _Repeat(
+                "content_loop", period, span, max(period * pattern.copies, self._least_span(period))
+            )
         if self.tracker.in_fence:
             return
-        for period, span in pattern.find(tail.folded, least):
-            if not tail.exact.endswith(tail.exact[-period:] * 2) and (
-                copies := self._renumbered(period, span)
-            ):
+        merged = tail.merged()
+        for period, span in pattern.find(merged, least) if merged != tail.exact else ():
+            if copies := self._renumbered(tail.tokens_in(period), tail.tokens_in(span)):
                 yield self._inexact("content_loop", period, span, copies)
-        for width, span in near_copies(tail.folded, self._windows, settings.fuzzy_tokens_per_change):
-            if copies := self._reworded(width):
+        for width, span in near_copies(merged, self._windows, settings.fuzzy_tokens_per_change):
+            if copies := self._reworded(tail.tokens_in(width)):
                 yield self._inexact("fuzzy_repetition", width, span, copies)
+
+    def _least_span(self, period: int) -> int:
+        settings = self.settings
+        if self._in_prose(period):
+            return settings.loop_prose_span
+        # Lines of code repeat honestly. Whole blocks, with a blank line between them, hardly do.
+        if period >= settings.loop_block_tokens and "\n\n" in self._last(2 * period):
+            return min(period * settings.loop_block_copies, settings.loop_data_span)
+        return settings.loop_data_span
 
     def _inexact(self, guard: Guard, period: int, span: int, copies: int) -> _Repeat:
         needed = period * max(copies + self._extra, 2)

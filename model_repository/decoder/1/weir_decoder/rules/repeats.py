@@ -9,9 +9,10 @@ from weir_decoder.rules.output import Output
 from weir_protocol.options import Options
 
 _NUMBER = "\U0010ffff"
+_LONG_NUMBER = re.compile(f"{_NUMBER}{{2,}}")
 _PROBE = 8
 _LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)]")
-_SYMBOL = re.compile(r"""[\d{}\[\]()<>=_/\\#$@;+~^%&\t]|[,.:"](?=[^\s*"”])""")
+_SYMBOL = re.compile(r"""\d+|[{}\[\]()<>=_/\\#$@;+~^%&\t]|[,.:"](?=[^\s*"”])""")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{32}")
 
 
@@ -31,6 +32,18 @@ class Tail(NamedTuple):
                 for index, letter in enumerate(exact, self.end)
             )
         return Tail(len(tokens), (self.exact + exact)[-keep:], (self.folded + folded)[-keep:])
+
+    def merged(self) -> str:
+        """`folded` with one character a number, so that item 10 lines up with item 9."""
+        return _LONG_NUMBER.sub(_NUMBER, self.folded) if _NUMBER * 2 in self.folded else self.folded
+
+    def tokens_in(self, length: int) -> int:
+        """How many tokens the last `length` characters of `merged` stand for."""
+        for number in _LONG_NUMBER.finditer(self.folded[::-1]):
+            if number.start() >= length:
+                break
+            length += len(number[0]) - 1
+        return length
 
 
 class Pattern(NamedTuple):
