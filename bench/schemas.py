@@ -16,6 +16,8 @@ from weir_protocol.request import Request
 from weir_protocol.settings import from_environment, read_settings
 
 Schema = dict[str, Any]
+# A tool's name, what the user asks for, and the schema.
+Task = tuple[str, str, Schema]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS, LEAST_FINISHED = 200, 180
@@ -33,8 +35,7 @@ def several(items: Schema, least: int) -> Schema:
 
 TEXT, WHOLE, NULL = {"type": "string"}, {"type": "integer"}, {"type": "null"}
 PLACE = {"$ref": "#/$defs/place"}
-# A tool's name, what the user asks for, and the schema.
-TASKS: list[tuple[str, str, Schema]] = [
+TASKS: list[Task] = [
     ("get_weather", "Get the weather in Oslo.", record(city=TEXT, unit={"enum": ["celsius", "kelvin"]})),
     (
         "add_contact",
@@ -71,7 +72,8 @@ TASKS: list[tuple[str, str, Schema]] = [
     (
         "save_steps",
         "Save the steps for making tea.",
-        record(step=TEXT, then={"anyOf": [{"$ref": "#"}, NULL]}),
+        record(steps=several({"$ref": "#/$defs/step"}, 2))
+        | {"$defs": {"step": record(action={"enum": ["boil", "steep", "pour"]}, note=TEXT)}},
     ),
     (
         "draw_shapes",
@@ -79,6 +81,12 @@ TASKS: list[tuple[str, str, Schema]] = [
         record(shapes=several({"anyOf": [record(radius=WHOLE), record(width=WHOLE, height=WHOLE)]}, 2)),
     ),
 ]
+# Counted apart, with no bar: nothing in a grammar can make a model stop nesting.
+ENDLESS = (
+    "save_steps",
+    "Save the steps for making tea.",
+    record(step=TEXT, then={"anyOf": [{"$ref": "#"}, NULL]}),
+)
 
 
 def request(question: str, seed: int, **options: object) -> Request:
@@ -113,9 +121,8 @@ def fits(text: str, schema: Schema) -> bool:
     return valid
 
 
-def forced_calls(decoder: Decoder) -> bool:
-    """Each schema in turn; half of the rounds name the tool, and half say `required`."""
-    tasks = [TASKS[run % len(TASKS)] for run in range(RUNS)]
+def forced_calls(decoder: Decoder, label: str, tasks: list[Task]) -> list[bool]:
+    """Whether each reply that finished fits. Half of the requests name the tool, and half say `required`."""
     requests = []
     for run, (name, question, schema) in enumerate(tasks):
         tool = {"function": {"name": name, "parameters": schema, "strict": True}}
@@ -126,12 +133,11 @@ def forced_calls(decoder: Decoder) -> bool:
         for (name, _, schema), reply in zip(tasks, generate(decoder, requests), strict=True)
         if reply.finish_reason == "tool_calls"
     ]
-    print(f"forced calls: {len(verdicts)} of {RUNS} finished, and {sum(verdicts)} of those fit", flush=True)
-    return len(verdicts) >= LEAST_FINISHED and all(verdicts)
+    print(f"{label}: {len(verdicts)} of {len(tasks)} finished, and {sum(verdicts)} of those fit", flush=True)
+    return verdicts
 
 
-def cut_answers(decoder: Decoder) -> bool:
-    tasks = [TASKS[run % len(TASKS)] for run in range(RUNS)]
+def cut_answers(decoder: Decoder, tasks: list[Task]) -> bool:
     requests = [
         request(
             f"{question} Answer in JSON.",
@@ -150,7 +156,11 @@ def cut_answers(decoder: Decoder) -> bool:
 
 def main() -> None:
     decoder = Decoder(read_settings({"model": MODEL, "kv_cache_gb": 2, **from_environment(os.environ)}))
-    sys.exit(0 if all([forced_calls(decoder), cut_answers(decoder)]) else 1)
+    tasks = TASKS * (RUNS // len(TASKS))
+    calls = forced_calls(decoder, "forced calls", tasks)
+    nested = forced_calls(decoder, "forced calls, recursive schema", [ENDLESS] * 20)
+    answers_fit = cut_answers(decoder, tasks)
+    sys.exit(0 if len(calls) >= LEAST_FINISHED and all(calls + nested) and answers_fit else 1)
 
 
 if __name__ == "__main__":
