@@ -1,6 +1,6 @@
 """What each of the engine's features gains or costs: `make bench-features`."""
 
-import bisect
+import colorsys
 import functools
 import inspect
 import itertools
@@ -58,13 +58,15 @@ def prefix(model: str, pairs: int) -> None:
 def speculation(model: str, pairs: int) -> None:
     prompts = Prompts(model)
     stories = [f"Write a story about {number + 2} otters and a lighthouse." for number in range(pairs)]
-    source = inspect.getsource(bisect.bisect_right) + "\n" + inspect.getsource(bisect.insort_right)
+    source = inspect.getsource(colorsys.rgb_to_hsv) + "\n" + inspect.getsource(colorsys.hsv_to_rgb)
 
     def edit(server: Endpoint, number: int) -> float:
-        ask = f"```python\n{source}```\nWrite this file again in full, with `hi` renamed to `high{number}`."
+        ask = (
+            f"```python\n{source}```\nWrite this file again in full, with `rangec` renamed to `span{number}`."
+        )
         messages = [prompts.fresh(0)[0], {"role": "user", "content": ask}]
         # The answer is begun for it, since a small model would rather explain the file than edit it.
-        messages.append({"role": "assistant", "content": "```python\ndef bisect_right("})
+        messages.append({"role": "assistant", "content": "```python\ndef rgb_to_hsv("})
         return 1 / server([messages], 256, continue_final_message=True).between_tokens
 
     def prose(server: Endpoint, number: int) -> float:
@@ -76,18 +78,21 @@ def speculation(model: str, pairs: int) -> None:
         print("free prose, tokens/s after the first:", _paired(both, prose, pairs))
 
 
-def pipeline(model: str, pairs: int) -> None:
-    """The model is one tiny layer whose whole vocabulary is the tokenizer's first thousand tokens."""
-    tokenizer = AutoTokenizer.from_pretrained(model)
+def save_costless_model(model: str, folder: str) -> None:
+    """One tiny layer, with a tokenizer like the model's but of a thousand tokens."""
     text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
-    small = tokenizer.train_new_from_iterator([text], 1024)
+    small = AutoTokenizer.from_pretrained(model).train_new_from_iterator([text], 1024)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = LlamaConfig.from_dict({"vocab_size": len(small), "eos_token_id": small.eos_token_id, **sizes})
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    small.save_pretrained(folder)
+
+
+def pipeline(model: str, pairs: int) -> None:
+    batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(256)]
     with tempfile.TemporaryDirectory() as folder:
-        torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        small.save_pretrained(folder)
-        batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(256)]
+        save_costless_model(model, folder)
         with servers.weir(folder, {"draft_tokens": 0, "threads": 1}) as server:
             rounds = [server(batch, 512, temperature=1) for _ in range(pairs)]
     gaps = [

@@ -19,10 +19,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
     frame_budget: Annotated[
         int, Meta(ge=1, description="Frames a second that all streams share, between the two gaps below.")
-    ] = 120
+    ] = 100
     min_frame_gap_ms: Annotated[
         int, Meta(ge=0, le=1000, description="The shortest time between two frames of one stream.")
-    ] = 30
+    ] = 40
     max_frame_gap_ms: Annotated[
         int, Meta(ge=0, le=1000, description="The longest time that the budget may hold a stream's tokens.")
-    ] = 190
+    ] = 150

@@ -14,7 +14,7 @@ class Pages:
 
     # Only sequences with the same salt reuse one another's blocks.
     salt: bytes = b""
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     # One for each leading block that is full and offered for reuse. Such a block is never written.
     digests: list[bytes] = field(default_factory=list)
     # Tokens whose keys and values are in `blocks`; at least len(digests) * BLOCK_SIZE.
@@ -39,7 +39,9 @@ class PagedCache:
     def extend(self, pages: Pages, length: int, spare: int = 0) -> bool:
         """Make room for `length` tokens, if that leaves `spare` blocks."""
         needed = -(-length // BLOCK_SIZE) - len(pages.blocks)
-        if needed > 0 and needed + spare > self.available:
+        if needed <= 0:
+            return True
+        if needed + spare > self.available:
             return False
         for _ in range(needed):
             pages.blocks.append(self._take())
@@ -86,7 +88,7 @@ class PagedCache:
         place = slice(len(pages.digests), len(pages.digests) + 1)
         for own in pages.blocks[place]:
             self._release(own)
-        pages.blocks[place] = [block]
+        pages.blocks[place] = array("i", [block])
         pages.digests.append(digest)
 
     def _take(self) -> int:

@@ -1,11 +1,11 @@
 """One step's logits on their way through the sampler and the rules."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from msgspec import Struct
+from msgspec.structs import replace
 
 from weir_decoder.engine.logits import Row
 from weir_decoder.engine.sampling import Sample, Samples
@@ -14,8 +14,7 @@ from weir_decoder.rules.mask import Mask
 from weir_protocol.errors import WeirError
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(Struct, frozen=True, gc=False):
     """What the rules made of a chunk's samples."""
 
     # How many of the sequence's cached tokens are still right.
@@ -26,17 +25,21 @@ class Verdict:
     plain: bool = False
 
 
-def rows_of(chunk: Chunk, places: range) -> Iterator[Row]:
-    """A row for each of `places`. A draft's masks are not known yet, so the first row's bans stand in."""
+def rows_of(chunk: Chunk) -> list[Row]:
+    """A row for each place that the chunk predicts."""
     sequence, sampling = chunk.sequence, chunk.sequence.sampling
-    for place in range(places.start, min(places.stop, chunk.end + (not chunk.final))):
-        yield Row(sequence, Mask(forced=sequence.tokens[place]), [], sampling.prompt_logprobs)
+    rows = []
+    if sequence.unscored:
+        for token in sequence.tokens[chunk.predicted.start : chunk.end + (not chunk.final)]:
+            rows.append(Row(sequence, Mask(forced=token), [], sampling.prompt_logprobs))
     if chunk.final:
         top = 0 if sampling.logprobs is None and sequence.turn.needs_probability else sampling.logprobs
         mask = Mask(forced=0) if sequence.prompt_only else sequence.turn.mask()
-        yield Row(sequence, mask, [], top)
-        for count in range(1, len(chunk.draft) + 1):
-            yield Row(sequence, Mask(banned=mask.banned), chunk.draft[:count], top)
+        rows.append(Row(sequence, mask, [], top))
+        # A draft's masks are not known yet, so the first row's bans stand in.
+        for count in range(len(chunk.draft)):
+            rows.append(Row(sequence, Mask(banned=mask.banned), chunk.draft[: count + 1], top))
+    return rows
 
 
 class Flight:
@@ -62,21 +65,20 @@ class Flight:
         sequence = chunk.sequence
         first = rows.stop - (len(chunk.draft) + 1 if chunk.final else 0)
         for index in range(rows.start, first):
-            sample = _checked(self._read[index])
-            sequence.score_prompt(sample.token, sample.score)
+            scored = _checked(self._read[index])
+            sequence.score_prompt(scored.token, scored.score)
         if not chunk.final or sequence.prompt_only:
             return Verdict(chunk.end)
-        sample_or_none: Sample | None = self._read[first]
+        sample: Sample | None = self._read[first]
         taken = 0
-        while sample_or_none is not None and not sequence.halted:
-            token, score, _ = _checked(sample_or_none)
-            length = chunk.end + taken
-            standing = sequence.take(token, math.exp(score[0]), score)
-            plain = standing == length and sequence.tokens[length:].tolist() == [token]
+        while sample is not None and not sequence.halted:
+            token, length = _checked(sample).token, chunk.end + taken
+            standing = sequence.take(token, math.exp(sample.score[0]), sample.score)
+            plain = standing == length == len(sequence.tokens) - 1 and sequence.tokens[-1] == token
+            if taken == len(chunk.draft) or chunk.draft[taken] != token or not plain or sequence.turn.ending:
+                return Verdict(standing, taken + 1, taken, plain)
             taken += 1
-            if not plain or sequence.turn.ending or chunk.draft[taken - 1 : taken] != [token]:
-                return Verdict(standing, taken, taken - 1, plain)
-            sample_or_none = self._under(sequence.turn.mask(), first + taken)
+            sample = self._under(sequence.turn.mask(), first + taken)
         return Verdict(chunk.end + taken, taken, taken)
 
     def _under(self, mask: Mask, index: int) -> Sample | None:
@@ -84,13 +86,13 @@ class Flight:
         row, sample = self._rows[index], self._read[index]
         if mask.forced is not None:
             if row.top is None or mask.forced == sample.token:
-                return sample._replace(token=mask.forced)
+                return replace(sample, token=mask.forced)
         elif mask.allowed is None and mask.banned == row.mask.banned:
             return sample
         if self._logits is None:
             return None
         # The sequence has taken the draft's earlier tokens by now.
-        return Samples(self._logits[index : index + 1], [row._replace(mask=mask, after=[])]).read()[0]
+        return Samples(self._logits[index : index + 1], [replace(row, mask=mask, after=[])]).read()[0]
 
 
 def _checked(sample: Sample) -> Sample:

@@ -1,16 +1,15 @@
 """Penalties, biases and masks, each applied to a whole batch of logits at once."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
+from msgspec import Struct
 
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.engine.transfer import upload
 from weir_decoder.rules.mask import Mask
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True, gc=False):
     """What one row of logits predicts."""
 
     sequence: Sequence
@@ -51,9 +50,13 @@ def _bias(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
     places: list[int] = []
     amounts: list[float] = []
     for index, row in rows:
-        bias, banned, start = row.sequence.sampling.logit_bias, row.mask.banned, index * logits.shape[1]
-        places += [start + token for token in (*bias, *banned)]
-        amounts += [*bias.values(), *[-np.inf] * len(banned)]
+        start = index * logits.shape[1]
+        if bias := row.sequence.sampling.logit_bias:
+            places += [start + token for token in bias]
+            amounts += bias.values()
+        for token in row.mask.banned:
+            places.append(start + token)
+            amounts.append(-np.inf)
     if places:
         device = logits.device
         logits.view(-1).index_add_(0, upload(places, np.int64, device), upload(amounts, np.float32, device))

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from weir_protocol.options import Options
 
 # Below this, dividing by the temperature overflows and the draw is the argmax anyway.
@@ -53,7 +56,15 @@ class Sampling:
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
-    def uniform(self, choice: int, draw: int) -> float:
-        """A number in [0, 1) that the batch, a preemption or a draft cannot change."""
-        digest = hashlib.blake2b(struct.pack("<3q", self.seed, choice, draw), digest_size=3).digest()
-        return int.from_bytes(digest) / 2**24
+    def key(self, choice: int) -> int:
+        """Where a choice's random numbers start. Neighbouring seeds start far apart."""
+        return int.from_bytes(hashlib.blake2b(struct.pack("<2q", self.seed, choice), digest_size=8).digest())
+
+
+def uniforms(keys: list[int], draws: list[int]) -> NDArray[np.float64]:
+    """SplitMix64's output number `draw` from each key, in [0, 1). No batch or draft changes it."""
+    state = np.array(keys, np.uint64) + np.array(draws, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
+    # 24 bits, so that it stays below 1 as a float32.
+    return (state >> np.uint64(40)) / np.float64(2**24)

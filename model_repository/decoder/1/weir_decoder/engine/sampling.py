@@ -1,12 +1,13 @@
 """Tokens from a batch of logits, with no host sync on a device until they are read."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from weir_decoder.engine.logits import Row, adjust
+from weir_decoder.engine.params import uniforms
 from weir_decoder.engine.sequence import Score
 from weir_decoder.engine.transfer import Download, upload
 
@@ -14,7 +15,7 @@ from weir_decoder.engine.transfer import Download, upload
 _FIRST_CANDIDATES = 128
 
 
-class Sample(NamedTuple):
+class Sample(Struct, frozen=True, gc=False):
     token: int
     score: Score
     # False where the logits were NaN or the masks left nothing.
@@ -46,7 +47,7 @@ class Samples:
         scores: list[Score] = [(0.0, [])] * len(tokens)
         for index, logprob, values, ids in zip(self._scored, *scoring, strict=True):
             scores[index] = logprob, list(zip(ids, values, strict=True))[: self._rows[index].top]
-        return [Sample(t, score, math.isfinite(p)) for t, score, p in zip(tokens, scores, peaks, strict=True)]
+        return list(map(Sample, tokens, scores, map(math.isfinite, peaks)))
 
 
 def _choose(logits: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,25 +68,22 @@ def _choose(logits: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.
 
 def _draw(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
     """Invert each row's distribution at the row's own random number. A row's highest logit is 0."""
-    table = [
-        (
-            (sampling := row.sequence.sampling).temperature,
-            sampling.min_p,
-            sampling.uniform(row.sequence.choice, row.sequence.draws + len(row.after)),
-        )
-        for row in rows
-    ]
-    temperature, min_p, uniform = upload(table, np.float32, logits.device).T[..., None]
+    samplings = [row.sequence.sampling for row in rows]
+    numbers = uniforms(
+        [row.sequence.key for row in rows], [row.sequence.draws + len(row.after) for row in rows]
+    )
+    table = [each.temperature for each in samplings], [each.min_p for each in samplings], numbers
+    temperature, min_p, uniform = upload(table, np.float32, logits.device)[..., None]
     # Weights relative to the likeliest token's, which is what min-p compares with.
     weights = logits.div_(temperature).exp_().nan_to_num_(0.0)
     floor = min_p.clone()
-    limits = [(row.sequence.sampling.top_k, row.sequence.sampling.top_p) for row in rows]
+    limits = [(each.top_k, each.top_p) for each in samplings]
     if cut := [i for i, (top_k, top_p) in enumerate(limits) if top_k or top_p < 1]:
         at = upload(cut, np.int64, logits.device)
         floor.index_copy_(
             0, at, torch.maximum(floor[at], _lightest_kept(weights[at], [limits[i] for i in cut]))
         )
-    if cut or any(row.sequence.sampling.min_p for row in rows):
+    if cut or any(table[1]):
         weights *= weights >= floor
     totals = weights.cumsum(-1)
     # Only a step up can be chosen, even where a parallel sum's rounding makes one out of a zero weight.

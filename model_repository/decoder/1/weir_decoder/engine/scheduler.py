@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Container
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from weir_decoder.engine.blocks import PagedCache
 from weir_decoder.engine.sequence import Sequence
@@ -11,8 +12,7 @@ from weir_decoder.engine.sequence import Sequence
 _SCORED_ROWS = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True, gc=False):
     """A sequence's rows in one step: its tokens from `start` to `end`, then a draft."""
 
     sequence: Sequence
@@ -21,6 +21,8 @@ class Chunk:
     draft: list[int]
     # It reaches the sequence's last token, so it yields the next.
     final: bool
+    # The places in the sequence for which it must give logits.
+    predicted: range
 
 
 class Scheduler:
@@ -50,11 +52,15 @@ class Scheduler:
         for sequence in self.running:
             # A prompt that is only echoed may fill the context, and no token follows it.
             end = len(sequence.tokens) + (sequence in ahead and not sequence.prompt_only)
-            if sequence.paused or sequence.unscored or not self._make_room(sequence, end):
+            pages, draft = sequence.pages, sequence.draft
+            if sequence.paused or sequence.unscored:
                 continue
-            if sequence.pages.length == end - 1:
-                fits = self.cache.extend(sequence.pages, end + len(sequence.draft))
-                chunks.append(Chunk(sequence, end - 1, end, sequence.draft if fits else [], final=True))
+            if not self.cache.extend(pages, end + len(draft)):
+                draft = []
+                if not self._make_room(sequence, end):
+                    continue
+            if pages.length == end - 1:
+                chunks.append(Chunk(sequence, end - 1, end, draft, True, range(end, end + len(draft) + 1)))
         return chunks
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
@@ -90,6 +96,8 @@ class Scheduler:
                 prefilling.add(sequence.stream)
 
     def _prefills(self, budget: int, decodes: list[Chunk]) -> list[Chunk]:
+        if len(decodes) == len(self.running):
+            return []
         planned = {chunk.sequence for chunk in decodes}
         pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
         # One that another thread has resumed since `_decodes` may lack its blocks.
@@ -108,10 +116,7 @@ class Scheduler:
             if more := min(share, budget, _left(sequence) - rows.get(sequence, 0)):
                 rows[sequence] = rows.get(sequence, 0) + more
                 budget -= more
-        return [
-            Chunk(s, s.pages.length, s.pages.length + count, [], final=count == _left(s))
-            for s, count in rows.items()
-        ]
+        return [_prefill(sequence, count) for sequence, count in rows.items()]
 
     def _reuse(self, sequence: Sequence) -> None:
         if sequence.unscored:
@@ -128,3 +133,10 @@ class Scheduler:
 
 def _left(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.pages.length
+
+
+def _prefill(sequence: Sequence, rows: int) -> Chunk:
+    start, unscored, final = sequence.pages.length, sequence.unscored, rows == _left(sequence)
+    end = start + rows
+    first = max(unscored.start, start + 1) if unscored else end
+    return Chunk(sequence, start, end, [], final, range(first, end + 1 if final or unscored else 0))

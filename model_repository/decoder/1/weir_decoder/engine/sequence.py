@@ -47,6 +47,9 @@ class Sequence:
         self.draft: list[int] = []
         # Tokens offered to the rules so far, kept or not.
         self.draws = 0
+        self.key = sampling.key(choice)
+        # The places in the prompt whose logprobs are still owed.
+        self.unscored = range(1, 0 if sampling.prompt_logprobs is None else len(prompt))
         self.cached_tokens = 0
         self.preempted = False
         self.finished = False
@@ -56,14 +59,9 @@ class Sequence:
         self._prompt_logprobs = [Logprob(prompt[0], vocabulary.spelling(prompt[0]), None)]
         self._sent = 0
 
-    @property
-    def unscored(self) -> range:
-        """The places in the prompt whose logprobs are still owed."""
-        wanted = self.sampling.prompt_logprobs is not None
-        return range(len(self._prompt_logprobs), self.prompt_length if wanted else 0)
-
     def score_prompt(self, token: int, score: Score) -> None:
         self._prompt_logprobs.append(self._logprob(token, score))
+        self.unscored = self.unscored[1:]
 
     def take(self, token: int, probability: float, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the tokens from before still stand."""
@@ -74,7 +72,7 @@ class Sequence:
             self.tally.remove(self.tokens[self.prompt_length + standing :])
             self.tally.add(added)
         del self.tokens[self.prompt_length + standing :]
-        self.tokens.extend(added)
+        self.tokens.fromlist(added)
         if self.sampling.logprobs is not None:
             # What the rules wrote themselves was certain.
             self._logprobs[standing:] = [
@@ -92,7 +90,7 @@ class Sequence:
         if turn.released == start and ending is None:
             return None
         self._sent = end = turn.released
-        piece = Piece(self.choice, turn.tokens[start:end], [turn.text_of(i) for i in range(start, end)])
+        piece = Piece(self.choice, turn.tokens[start:end], [*map(turn.text_of, range(start, end))])
         piece.ending = ending
         if self.sampling.logprobs is not None:
             piece.logprobs = self._logprobs[start:end]

@@ -36,6 +36,11 @@ def frame_tensors(frame: Frame) -> Tensors:
     return {"frame": strings(msgspec.json.encode(frame))}
 
 
+def _next_beat(after: float, gap: float) -> float:
+    """Streams send on one beat: a burst of frames finds the caches warm, and disturbs the model once."""
+    return (after // gap + 1) * gap if gap else after
+
+
 class Outbox:
     """Any thread may hand things in. `report` pushes the metrics, and `wake` rouses the engine."""
 
@@ -75,7 +80,7 @@ class Outbox:
                         stream.fail(result)
                     else:
                         stream.add(result)
-                    self._schedule(stream, now - gap if stream.urgent else stream.sent_at + gap)
+                    self._schedule(stream, now - gap if stream.urgent else _next_beat(stream.sent_at, gap))
 
     def give_way(self) -> None:
         """For the engine's thread. Steps that are mostly Python starve the sender of the GIL."""

@@ -1,5 +1,6 @@
 """Takes requests from Triton's thread to the workers, the engine's thread and the outbox."""
 
+import gc
 import logging
 import queue
 import secrets
@@ -48,6 +49,9 @@ class Service:
         )
         self._engine_thread.start()
         loaded.result()
+        # Loading leaves a million objects, and a collection that walks them stalls every stream.
+        gc.collect()
+        gc.freeze()
         sys.setswitchinterval(_SWITCH_INTERVAL)
         self._sender = threading.Thread(target=self._outbox.run, name="weir-sender", daemon=True)
         self._sender.start()

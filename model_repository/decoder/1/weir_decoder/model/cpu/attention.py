@@ -1,5 +1,7 @@
 """Paged attention. A block of keys, or of values, is laid out as a panel, so the tile does both products."""
 
+from array import array
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +27,11 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch, group: int) -> "Rows":
-        height, starts = max(1, _QUERIES // group), batch.starts.tolist()
-        tiles = [
-            (sequence, first, min(height, starts[sequence + 1] - first))
-            for sequence in range(len(batch.lengths))
-            for first in range(starts[sequence], starts[sequence + 1], height)
-        ]
-        return cls(batch.positions, batch.slots, batch.tables, np.array(tiles, np.int32))
+        height, tiles = max(1, _QUERIES // group), array("i")
+        for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
+            for first in range(start, stop, height):
+                tiles.fromlist([sequence, first, min(height, stop - first)])
+        return cls(batch.positions, batch.slots, batch.tables, np.asarray(tiles).reshape(-1, 3))
 
 
 def cache_shapes(shape: LayerShape) -> tuple[tuple[int, ...], tuple[int, ...]]:

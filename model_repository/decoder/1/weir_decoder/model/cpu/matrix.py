@@ -19,7 +19,7 @@ _PACKED_AT_ONCE = 1 << 21
 # A block of input rows should stay in a core's own cache while the weights stream past.
 _BLOCK_BYTES = 192 << 10
 _FEWEST_BLOCK_ROWS = 4 * ROWS
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1280
 
 
 def format_of(dtype: torch.dtype, quantize: bool) -> Format:

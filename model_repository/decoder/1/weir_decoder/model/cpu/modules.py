@@ -36,7 +36,9 @@ class _PackedLookup(nn.Embedding):
     matrix: Matrix
 
     def forward(self, input: Tensor) -> Tensor:
-        return torch.from_numpy(self.matrix.rows(input.numpy().ravel())).view(*input.shape, self.matrix.inputs)
+        return torch.from_numpy(self.matrix.rows(input.numpy().ravel())).view(
+            *input.shape, self.matrix.inputs
+        )
 
 
 class PackedExperts(nn.Module):

@@ -1,7 +1,9 @@
 """How the kernels are compiled, and the few machine operations that numba has no word for."""
 
+import mmap
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -133,11 +135,13 @@ def exp(builder: Any, x: Any) -> Any:
 
 
 def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
-    """Zeros that start on a cache line. Their memory is not taken until it is written."""
+    """Zeros that start on a page. Their memory is not taken until it is written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Prefetching stops at each page's edge. A kernel built without huge pages refuses the advice.
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size).view(dtype).reshape(shape)
 
 
 @kernel

@@ -43,7 +43,7 @@ def claim(board: Words, member: int, count: int) -> tuple[int, int]:
     start = atomic_read(claimed)
     while start < base + count:
         # Long runs first, which stream well, and short ones last, which end together.
-        size = max(1, (base + count - start) // (2 * members(board)))
+        size = max(1, (base + count - start) // (members(board) + 1))
         if atomic_swap_if(claimed, start, start + size):
             own[1] = size
             return start - base, start - base + size
