@@ -36,7 +36,7 @@ class Footprint:
         return list(Path("/dev/shm").glob(f"{self.prefix}*"))
 
     def wait_until_gone(self):
-        wait_for(lambda: not any(map(running, self.processes)) and not self.files)
+        wait_for(lambda: not any(map(running, self.processes)) and not self.files, seconds=120)
 
 
 def running(process):

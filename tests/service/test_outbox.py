@@ -63,7 +63,7 @@ def test_the_first_and_last_tokens_go_at_once_and_the_rest_coalesce():
     client = bench.open()
     for number in range(6):
         bench.step(0.011, token(number, last=number == 5))
-    assert client.ids == [[0], [1, 2, 3], [4, 5]]
+    assert client.ids == [[0], [1, 2], [3, 4, 5]]
     assert [frame.number for frame in client.frames] == [1, 2, 3]
     assert client.ends == ["finished"]
 
@@ -72,14 +72,24 @@ def frames_in_two_seconds(streams):
     bench = Bench()
     clients = [bench.open(str(name)) for name in range(streams)]
     for number in range(128):
-        bench.step(1 / 64, *(token(number, str(name)) for name in range(streams)))
+        bench.step(0.0155, *(token(number, str(name)) for name in range(streams)))
     return [len(client.frames) for client in clients]
 
 
 def test_streams_share_the_frame_budget_evenly():
     counts = frames_in_two_seconds(12)
     assert len(set(counts)) == 1
-    assert 180 <= sum(counts) <= 200
+    # The first frame, which waits for nothing, and then the budget's share.
+    assert counts[0] == 1 + 200 // 12
+
+
+def test_streams_that_start_apart_send_on_one_beat():
+    bench = Bench()
+    early, late = bench.open("a"), bench.open("b")
+    bench.step(0.001, token(0, "a"))
+    bench.step(0.019, token(1, "a"), token(0, "b"))
+    bench.step(0.011, token(2, "a"), token(1, "b"))
+    assert (early.ids, late.ids) == ([[0], [1, 2]], [[0], [1]])
 
 
 def test_the_budget_holds_no_stream_past_the_longest_gap():

@@ -11,7 +11,7 @@ from weir_decoder.service.metrics import METRICS, Meter, Metric
 from weir_decoder.service.service import Service
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.triton import model_settings, readable
-from weir_protocol.tensors import TRITON_CODES, Tensors
+from weir_protocol.tensors import TritonResponder
 
 
 class TritonPythonModel:
@@ -33,7 +33,7 @@ class TritonPythonModel:
             inputs = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
             outputs = frozenset(request.requested_output_names())
             call = Call(inputs, request.parameters(), request.request_id(), outputs)
-            self._service.submit(call, _Responder(request))
+            self._service.submit(call, TritonResponder(pb, request))
 
     def finalize(self) -> None:
         self._service.close()
@@ -44,25 +44,3 @@ class TritonPythonModel:
     def _update(self, metric: Metric, value: float) -> None:
         target = self._metrics[metric.name]
         (target.set if metric.kind == "GAUGE" else target.increment)(value)
-
-
-class _Responder:
-    def __init__(self, request: Any) -> None:
-        self._sender = request.get_response_sender()
-
-    def send(self, outputs: Tensors) -> None:
-        self._sender.send(_response(outputs))
-
-    def finish(self, outputs: Tensors | None = None) -> None:
-        self._sender.send(_response(outputs) if outputs else None, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-    def fail(self, error: WeirError) -> None:
-        written = pb.TritonError(error.written(), getattr(pb.TritonError, TRITON_CODES[error.code]))
-        self._sender.send(pb.InferenceResponse(error=written), pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-    def cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
-
-
-def _response(outputs: Tensors) -> Any:
-    return pb.InferenceResponse([pb.Tensor(name, array) for name, array in outputs.items()])

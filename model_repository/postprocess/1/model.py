@@ -10,7 +10,7 @@ from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, Service
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.triton import model_settings, readable
-from weir_protocol.tensors import TRITON_CODES, Tensors, strings
+from weir_protocol.tensors import TritonResponder, strings
 
 
 class TritonPythonModel:
@@ -31,7 +31,7 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             frame = pb.get_input_tensor_by_name(request, "frame").as_numpy()[0]
-            self._service.take(frame, request.parameters, _Responder(request))
+            self._service.take(frame, request.parameters, TritonResponder(pb, request))
 
     def finalize(self) -> None:
         self._channel.close()
@@ -46,25 +46,3 @@ def _call_decoder(control: bytes) -> None:
     for response in request.exec(decoupled=True):
         if response.has_error():
             raise pb.TritonModelException(response.error().message())
-
-
-class _Responder:
-    def __init__(self, request: Any) -> None:
-        self._sender = request.get_response_sender()
-
-    def send(self, outputs: Tensors) -> None:
-        self._sender.send(_response(outputs))
-
-    def finish(self, outputs: Tensors | None = None) -> None:
-        self._sender.send(_response(outputs) if outputs else None, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-    def fail(self, error: WeirError) -> None:
-        written = pb.TritonError(error.written(), getattr(pb.TritonError, TRITON_CODES[error.code]))
-        self._sender.send(pb.InferenceResponse(error=written), pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-    def cancelled(self) -> bool:
-        return bool(self._sender.is_cancelled())
-
-
-def _response(outputs: Tensors) -> Any:
-    return pb.InferenceResponse([pb.Tensor(name, array) for name, array in outputs.items()])

@@ -1,6 +1,7 @@
 """The tensors of the three Triton models, and what the adapters hand to the code behind them."""
 
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,7 +48,7 @@ DECODER_OUTPUTS = {"frame": "STRING", "answer": "STRING"}
 DELTA_ONLY = "delta_only"
 
 # The name of Triton's error code for each of ours.
-TRITON_CODES: dict[Code, str] = {
+_TRITON_CODES: dict[Code, str] = {
     "invalid_request": "INVALID_ARG",
     "context_length_exceeded": "INVALID_ARG",
     "unavailable": "UNAVAILABLE",
@@ -72,3 +73,31 @@ class Responder(Protocol):
     def fail(self, error: WeirError) -> None: ...
 
     def cancelled(self) -> bool: ...
+
+
+class TritonResponder:
+    """A `Responder` on Triton. An adapter passes in the backend's module, which only it can import."""
+
+    def __init__(self, backend: ModuleType, request: Any) -> None:
+        self._backend = backend
+        self._sender = request.get_response_sender()
+
+    def send(self, outputs: Tensors) -> None:
+        self._sender.send(self._response(outputs))
+
+    def finish(self, outputs: Tensors | None = None) -> None:
+        self._end(self._response(outputs) if outputs else None)
+
+    def fail(self, error: WeirError) -> None:
+        kind = self._backend.TritonError
+        written = kind(error.written(), getattr(kind, _TRITON_CODES[error.code]))
+        self._end(self._backend.InferenceResponse(error=written))
+
+    def cancelled(self) -> bool:
+        return bool(self._sender.is_cancelled())
+
+    def _response(self, outputs: Tensors) -> Any:
+        return self._backend.InferenceResponse([self._backend.Tensor(*output) for output in outputs.items()])
+
+    def _end(self, response: Any) -> None:
+        self._sender.send(response, self._backend.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

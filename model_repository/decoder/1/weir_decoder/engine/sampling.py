@@ -72,7 +72,7 @@ def _draw(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
     numbers = uniforms(
         [row.sequence.key for row in rows], [row.sequence.draws + len(row.after) for row in rows]
     )
-    table = [each.temperature for each in samplings], [each.min_p for each in samplings], numbers
+    table = [each.temperature for each in samplings], [each.min_p for each in samplings], numbers.tolist()
     temperature, min_p, uniform = upload(table, np.float32, logits.device)[..., None]
     # Weights relative to the likeliest token's, which is what min-p compares with.
     weights = logits.div_(temperature).exp_().nan_to_num_(0.0)
