@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import tempfile
 from collections import defaultdict
 
 import torch
@@ -12,7 +13,7 @@ from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.params import Sampling
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.model.loading import plug_in
+from weir_decoder.model.loading import load_model
 from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.options import read_options
@@ -54,7 +55,9 @@ def tiny(kind="llama", dtype=torch.bfloat16, **fields):
             noise = torch.randn_like(own) * 0.2 if own.dim() == 1 else 0
             own.data = (own + noise).to(dtype)
             other.copy_(own)
-    return plug_in(model), reference
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return load_model(folder), reference
 
 
 class Rig:

@@ -49,6 +49,15 @@ def test_a_request_alone(model):
     model.assert_greedy([alone])
 
 
+def test_a_prompts_logprobs(model):
+    scored = sequence(prompt(40), max_tokens=0, prompt_logprobs=0)
+    [piece] = run(model.engine(), [scored])[scored]
+    expected = model.logits(scored).log_softmax(-1)[range(39), scored.tokens[1:].tolist()]
+    assert [entry.logprob for entry in piece.prompt_logprobs[1:]] == pytest.approx(
+        expected.tolist(), abs=1e-3
+    )
+
+
 def test_a_batch_of_mixed_lengths_with_chunked_prefill(model):
     batch = [sequence(prompt(length, length), max_tokens=12) for length in (1, 15, 16, 17, 70)]
     run(model.engine(step_tokens=29), batch)

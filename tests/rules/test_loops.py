@@ -148,8 +148,15 @@ def test_item_10_is_a_copy_of_item_9_whatever_else_they_count(words):
     assert alone(words, text).guard == "content_loop"
 
 
-@pytest.mark.parametrize(("copies", "guard"), [(7, None), (9, "content_loop")])
-def test_a_block_of_code_is_a_loop_from_eight_copies(words, copies, guard):
+@pytest.mark.parametrize(("copies", "guard"), [(4, None), (6, "content_loop")])
+def test_a_long_block_of_code_is_a_loop_from_five_copies(words, copies, guard):
+    block = "def area(self):\n    size = self.width * self.height - self.hole\n    size += self.rim / 2\n"
+    block += "    if size < self.least:\n        raise ValueError(size)\n    return size * self.scale\n\n"
+    assert alone(words, "```python\n" + block * copies).guard == guard
+
+
+@pytest.mark.parametrize(("copies", "guard"), [(7, None), (13, "content_loop")])
+def test_a_short_block_of_code_needs_more_copies(words, copies, guard):
     block = "def area(self):\n    return self.width * self.height - self.hole\n\n"
     assert alone(words, "```python\n" + block * copies).guard == guard
 

@@ -40,7 +40,9 @@ class Client:
 class Bench:
     def __init__(self):
         self.now = 0.0
-        settings = ServerSettings(frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200)
+        settings = ServerSettings(
+            frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200, frame_ceiling=800
+        )
         self.outbox = Outbox(settings, lambda: None, lambda: None, lambda: self.now)
 
     def open(self, name="a", choices=1, acknowledged=False):
@@ -94,6 +96,10 @@ def test_streams_that_start_apart_send_on_one_beat():
 
 def test_the_budget_holds_no_stream_past_the_longest_gap():
     assert set(frames_in_two_seconds(100)) == {10}
+
+
+def test_the_ceiling_on_frames_beats_the_longest_gap():
+    assert set(frames_in_two_seconds(400)) == {4}
 
 
 def test_a_silent_stream_gets_a_heartbeat_each_second():

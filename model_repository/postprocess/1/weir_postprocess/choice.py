@@ -95,11 +95,11 @@ class Choice:
         return spans
 
     def _send(self, spans: list[Span], limit: int) -> None:
-        for kind, data, start, code in spans:
-            if start + len(data) <= limit:
-                self._decode.push(kind, data, code)
-            elif start < limit:
-                self._decode.push(kind, data[: limit - start], code)
+        for span in spans:
+            if span.start + len(span.data) <= limit:
+                self._decode.push(span.kind, span.data, span.code)
+            elif span.start < limit:
+                self._decode.push(span.kind, span.data[: limit - span.start], span.code)
 
     def _finish(self, last: Delta, cause: Cause | None, stop: str | None) -> None:
         last.finish_reason = self._finish_reason(cause)

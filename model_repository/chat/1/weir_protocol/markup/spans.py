@@ -1,7 +1,8 @@
 """What the tracker says of a run of bytes."""
 
 from enum import IntEnum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
 # An IntEnum hashes in C, and kinds are looked up for every token.
@@ -38,8 +39,11 @@ class Kind(IntEnum):
     # Whatever else stands in a block.
     FILLER = auto()
 
+    # Enum's own hash is Python code, and every token is looked up by its kind several times.
+    __hash__ = object.__hash__
 
-class Span(NamedTuple):
+
+class Span(Struct, frozen=True, gc=False):
     """Every byte fed is in exactly one span, in order."""
 
     kind: Kind

@@ -17,7 +17,7 @@ _State = tuple[Mode, Code, int, int, bytes, bool]
 class Tracker:
     def __init__(self, framing: Framing) -> None:
         self._modes = table_for(framing.dialect, framing.steering, framing.json_answer)
-        self._mode = self._modes["thinking" if framing.starts_in_thinking else "start"]
+        self._enter(self._modes["thinking" if framing.starts_in_thinking else "start"])
         self._code = LINE_START
         self._depth = 0
         self._offset = 0
@@ -27,10 +27,6 @@ class Tracker:
         self._steady = False
 
     @property
-    def thinking(self) -> bool:
-        return self._mode.thinking
-
-    @property
     def in_code(self) -> bool:
         """In inline code, a fence, or a string in a JSON answer or in a JSON call's arguments."""
         return self._mode.quoted or self._code.inside
@@ -38,14 +34,6 @@ class Tracker:
     @property
     def in_fence(self) -> bool:
         return self._code.fenced
-
-    @property
-    def in_block(self) -> bool:
-        return self._mode.in_block
-
-    @property
-    def in_call(self) -> bool:
-        return self._mode.in_call
 
     def feed(self, data: bytes) -> list[Span]:
         mode = self._mode
@@ -72,7 +60,13 @@ class Tracker:
         return self._mode, self._code, self._depth, self._offset, self.pending, self._steady
 
     def restore(self, state: object) -> None:
-        self._mode, self._code, self._depth, self._offset, self.pending, self._steady = cast(_State, state)
+        mode, self._code, self._depth, self._offset, self.pending, self._steady = cast(_State, state)
+        self._enter(mode)
+
+    def _enter(self, mode: Mode) -> None:
+        self._mode = mode
+        # Fields, not properties: the rules read them several times a token.
+        self.thinking, self.in_block, self.in_call = mode.thinking, mode.in_block, mode.in_call
 
     def _step(self, data: bytes, start: int, spans: list[Span]) -> int:
         """Reads up to and through the next marker, and returns where it stopped."""
@@ -106,7 +100,7 @@ class Tracker:
         if move.then:
             self._emit(move.then, b"", spans)
         self._code = LINE_START if move.kind in _PHASE_CHANGES else self._code.settled()
-        self._mode = self._modes[move.to]
+        self._enter(self._modes[move.to])
         return move.kind is not None
 
     def _text(self, data: bytes, spans: list[Span]) -> None:

@@ -90,7 +90,10 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     ] = 16
     loop_block_copies: Annotated[
         Copies, Meta(description="Exact copies of such a block that make a loop.")
-    ] = 8
+    ] = 5
+    loop_block_span: Annotated[Positive, Meta(description="The fewest tokens of a loop of such blocks.")] = (
+        192
+    )
     loop_data_share: Annotated[
         Share, Meta(description="Text with this share of numbers and symbols is data, not prose.")
     ] = 0.15

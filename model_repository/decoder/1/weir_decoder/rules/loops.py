@@ -182,7 +182,9 @@ class RepeatedText(_AnswerRule):
             return settings.loop_prose_span
         # Lines of code repeat honestly. Whole blocks, with a blank line between them, hardly do.
         if period >= settings.loop_block_tokens and "\n\n" in self._last(2 * period):
-            return min(period * settings.loop_block_copies, settings.loop_data_span)
+            return min(
+                max(period * settings.loop_block_copies, settings.loop_block_span), settings.loop_data_span
+            )
         return settings.loop_data_span
 
     def _inexact(self, guard: Guard, period: int, span: int, copies: int) -> _Repeat:

@@ -23,6 +23,8 @@ def combine(masks: list[Mask]) -> Mask:
     """All of these at once. At most one has a grammar's bitmask."""
     if not masks:
         return FREE
+    if len(masks) == 1 and masks[0].allowed is None:
+        return masks[0]
     allowed, banned = None, FREE.banned
     for mask in masks:
         if mask.allowed is not None:

@@ -10,6 +10,7 @@ from weir_protocol.options import Options
 
 _NUMBER = "\U0010ffff"
 _LONG_NUMBER = re.compile(f"{_NUMBER}{{2,}}")
+_DIGIT = re.compile(rb"\d")
 _PROBE = 8
 _LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)]")
 _SYMBOL = re.compile(r"""\d+|[{}\[\]()<>=_/\\#$@;+~^%&\t]|[,.:"](?=[^\s*"”])""")
@@ -26,7 +27,7 @@ class Tail(NamedTuple):
     def extended(self, output: Output, keep: int) -> "Tail":
         text, offsets, tokens = output.text, output.offsets, output.tokens
         exact = folded = "".join(map(chr, tokens[self.end :]))
-        if re.search(rb"\d", text[offsets[self.end] :]):
+        if _DIGIT.search(text, offsets[self.end]):
             folded = "".join(
                 _NUMBER if text[offsets[index] : offsets[index + 1]].strip().isdigit() else letter
                 for index, letter in enumerate(exact, self.end)

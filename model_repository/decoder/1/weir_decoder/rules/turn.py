@@ -76,7 +76,10 @@ class Turn:
             return Mask(forced=self._forced[0])
         if self._script:
             return Mask(forced=self._script.peek())
-        masks = [mask for rule in self._maskers if (mask := rule.mask())]
+        masks = []
+        for rule in self._maskers:
+            if mask := rule.mask():
+                masks.append(mask)
         if self._eos_holders and self._holds_eos():
             masks.append(self._no_stop)
         if self._taken_back and (banned := self._taken_back.get(len(self.tokens))):

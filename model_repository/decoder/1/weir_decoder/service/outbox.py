@@ -3,6 +3,8 @@
 import heapq
 import logging
 import math
+import operator
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -28,8 +30,11 @@ LOST = 30.0
 # A frame this late makes the engine wait for the sender.
 LATE = 0.02
 
-# Frames a second that Triton is sure to carry. Past this, even the longest gap is too short.
+# Frames a second that Triton is sure to carry, and that leave a core half its time for other work.
 _CEILING = 1500
+_CEILING_A_CORE = 350
+# A burst from more streams than this would queue for longer than it saves.
+_MOST_ON_A_BEAT = 64
 
 
 def frame_tensors(frame: Frame) -> Tensors:
@@ -52,6 +57,9 @@ class Outbox:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings = settings
+        self._ceiling = settings.frame_ceiling or min(
+            _CEILING, _CEILING_A_CORE * len(os.sched_getaffinity(0))
+        )
         self._report = report
         self._wake = wake
         self._clock = clock
@@ -71,7 +79,9 @@ class Outbox:
 
     def put(self, results: list[tuple[str, Piece | WeirError]]) -> None:
         """One step's results, by stream."""
-        gap = self._gap(len({name for name, _ in results}))
+        streams = len({name for name, _ in results})
+        gap = self._gap(streams)
+        later = _next_beat if streams <= _MOST_ON_A_BEAT else operator.add
         with self._lock:
             now = self._clock()
             for name, result in results:
@@ -80,7 +90,7 @@ class Outbox:
                         stream.fail(result)
                     else:
                         stream.add(result)
-                    self._schedule(stream, now - gap if stream.urgent else _next_beat(stream.sent_at, gap))
+                    self._schedule(stream, now - gap if stream.urgent else later(stream.sent_at, gap))
 
     def give_way(self) -> None:
         """For the engine's thread. Steps that are mostly Python starve the sender of the GIL."""
@@ -146,7 +156,7 @@ class Outbox:
     def _gap(self, streams: int) -> float:
         settings = self._settings
         share = min(streams / settings.frame_budget, settings.max_frame_gap_ms / 1000)
-        return max(share, settings.min_frame_gap_ms / 1000, streams / _CEILING)
+        return max(share, settings.min_frame_gap_ms / 1000, streams / self._ceiling)
 
     def _schedule(self, stream: Stream, due: float) -> None:
         if due < stream.due:

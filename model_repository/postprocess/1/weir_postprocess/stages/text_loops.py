@@ -8,7 +8,7 @@ from weir_postprocess.stage import CONTENT, Context, Stage
 from weir_protocol.markup.spans import Kind
 from weir_protocol.settings.stages import StageSettings
 
-_SENTENCE_END = re.compile(r"[\n。！？]|(?<=[.!?]) ")
+_SENTENCE_END = re.compile(r"[\n。！？]|[.!?] ")
 # Chinese and Japanese have no spaces, so each character is a word.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 _LAID_OUT = re.compile(r"\s\s|[>#] |[\t|\"']")
@@ -76,17 +76,20 @@ class TextLoops(Stage):
         # The line's finished sentences, and the parts of the one under way.
         self._line: list[str] = []
         self._sentence: list[str] = []
-        self._last = " "
+        self._stop = ""
 
     def wanted(self) -> bool:
         return self.context.options.loop_guards and not self.context.framing.json_answer
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is CONTENT:
-            padded, self._last = self._last + text, text[-1]
-            start = 1
-            while match := _SENTENCE_END.search(padded, start):
-                part, start = padded[start : match.end()], match.end()
+            # The stop that a space here would complete may have come already.
+            padded, start = self._stop + text, len(self._stop)
+            self._stop = text[-1] if text[-1] in ".!?" else ""
+            end = 0
+            while match := _SENTENCE_END.search(padded, end):
+                end = match.end()
+                part, start = padded[start:end], end
                 self.next.push(kind, part, code)
                 self._sentence.append(part)
                 self._end_sentence(code)

@@ -97,6 +97,10 @@ def pack(model: nn.Module, quantize: bool, board: Words) -> None:
             child.__class__ = type("PackedEmbedding", (*own, _PackedLookup), {"matrix": matrix})
             child.weight = nn.Parameter(torch.empty(0), requires_grad=False)
     model.float()
+    for module in model.modules():
+        # Loading rounded Gemma's scale to the checkpoint's type.
+        if hasattr(module, "scalar_embed_scale"):
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     # A copy, since one small weight left in place would keep the whole checkpoint mapped.
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
