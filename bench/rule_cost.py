@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
+from bench.pairs import row
 from bench.playback import TOKENIZERS, Playback, load_vocabulary
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.frames import Framing
 from weir_protocol.options import Function, Options, Tool
 
 MOST_MICROSECONDS = 30
+ROUNDS = 4
 OPTIONS = Options(
     tools=(Tool(function=Function("save", parameters={"type": "object"})),), stop=("\n\nEND\n",)
 )
@@ -42,17 +44,22 @@ def microseconds(playback: Playback) -> list[float]:
 
 
 def main() -> int:
+    """A shared machine changes speed from one second to the next, so the least of the rounds is judged."""
     vocabulary = load_vocabulary(TOKENIZERS[1])
-    print(f"{'µs a token':28} {'median':>7} {'mean':>7} {'median of the last 1,000':>25}")
-    worst = 0.0
-    for name, tokens, framing in outputs(vocabulary):
+    cases = list(outputs(vocabulary))
+    medians: dict[str, list[tuple[float, float]]] = {name: [] for name, _, _ in cases}
+    for name, tokens, framing in cases * ROUNDS:
         playback = Playback(vocabulary, tokens, OPTIONS, framing)
         costs = microseconds(playback)
         if playback.turn.tokens[: len(tokens)] != tokens:
             sys.exit(f"{name} was cut after {len(costs)} tokens, so it cannot be timed")
-        median, last = statistics.median(costs), statistics.median(costs[-1000:])
-        print(f"{name:28} {median:7.1f} {statistics.fmean(costs):7.1f} {last:25.1f}")
-        worst = max(worst, median, last)
+        medians[name].append((statistics.median(costs), statistics.median(costs[-1000:])))
+    row("median µs a token, least to most", "all tokens", "the last 1,000")
+    worst = 0.0
+    for name, rounds in medians.items():
+        columns = list(zip(*rounds, strict=True))
+        row(name, *(f"{min(column):.0f}–{max(column):.0f}" for column in columns))
+        worst = max(worst, *map(min, columns))
     return 0 if worst < MOST_MICROSECONDS else 1
 
 

@@ -143,6 +143,11 @@ def test_a_list_in_which_only_the_numbers_change_is_a_loop(words, items, guard):
     assert alone(words, "".join(f"{n + 1}.{AGAIN}\n" for n in range(items))).guard == guard
 
 
+@pytest.mark.parametrize(("period", "guard"), [(" for...", "content_loop"), (" 0...", None)])
+def test_a_word_that_trails_off_again_and_again_is_a_loop_in_prose(words, period, guard):
+    assert alone(words, "I have waited" + period * 60).guard == guard
+
+
 def test_item_10_is_a_copy_of_item_9_whatever_else_they_count(words):
     text = "".join(f"{n}. The mill was built in 1850 and shut in 1961.\n" for n in range(8, 13))
     assert alone(words, text).guard == "content_loop"

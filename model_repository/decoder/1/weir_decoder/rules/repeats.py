@@ -14,6 +14,8 @@ _DIGIT = re.compile(rb"\d")
 _PROBE = 8
 _LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)]")
 _SYMBOL = re.compile(r"""\d+|[{}\[\]()<>=_/\\#$@;+~^%&\t]|[,.:"](?=[^\s*"”])""")
+# Three dots are punctuation, unless they follow a number. More of them lead to a page number.
+_ELLIPSIS = re.compile(r"(?<![.\d])\.{3}(?!\.)")
 _UNBROKEN = re.compile(r"[A-Za-z0-9]{32}")
 
 
@@ -122,7 +124,7 @@ def is_prose(data: bytes, in_fence: bool, data_share: float) -> bool:
     if b"```" in data:
         return True
     # A period starts anywhere, so read it around the corner.
-    text = without_list_numbers((data * 2).decode(errors="ignore"))
+    text = _ELLIPSIS.sub("", without_list_numbers((data * 2).decode(errors="ignore")))
     ink = "".join(text.split())
     if in_fence or "|" in ink or _UNBROKEN.search(text):
         return False
