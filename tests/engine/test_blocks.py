@@ -24,7 +24,7 @@ def test_every_sequence_reads_its_own_tokens_through_reuse_truncation_and_evicti
         else:
             tokens.extend([chance.randrange(2)] * chance.randint(1, 20))
             before = pages.length
-            cache.reuse(pages, tokens)
+            cache.fork(pages, tokens)
             reused += pages.length - before
             if cache.extend(pages, len(tokens)):
                 for place in range(pages.length, len(tokens)):

@@ -17,8 +17,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")
     ] = 0
     kv_cache_gb: Annotated[
-        float, Meta(ge=0, description="The KV cache's budget in GiB; 0 sizes it from the free memory.")
+        float, Meta(ge=0, description="The cache's budget in GiB; 0 sizes it from the free memory.")
     ] = 0.0
+    state_share: Annotated[
+        float, Meta(gt=0, lt=1, description="The most of that budget that a hybrid's recurrent states take.")
+    ] = 0.5
     max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
     step_tokens: Annotated[
         int,

@@ -9,10 +9,12 @@ import torch
 from weir_decoder.engine.scheduler import Chunk
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.engine.transfer import upload
-from weir_decoder.model.runner import BLOCK_SIZE, Batch
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 
 
-def flatten(chunks: list[Chunk], ahead: Mapping[Sequence, int], sampled: torch.Tensor | None) -> Batch:
+def flatten(
+    chunks: list[Chunk], states: Ints | None, ahead: Mapping[Sequence, int], sampled: torch.Tensor | None
+) -> Batch:
     """`ahead` says where in `sampled` a sequence's last token is, if the host has not seen it."""
     tokens, positions, slots, starts, lengths, wanted, tables = (array("i") for _ in range(7))
     carried_rows, carried_from = [], []
@@ -49,4 +51,5 @@ def flatten(chunks: list[Chunk], ahead: Mapping[Sequence, int], sampled: torch.T
         tables=np.asarray(tables).reshape(-1, width),
         wanted=np.asarray(wanted),
         carried=carried,
+        states=states,
     )

@@ -1,14 +1,16 @@
 """The KV cache's bookkeeping: who holds which block, and which blocks can be reused."""
 
 import hashlib
+import sys
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from weir_decoder.model.runner import BLOCK_SIZE
+from weir_decoder.model.runner import BLOCK_SIZE, Ints
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Pages:
     """One sequence's share of the cache."""
 
@@ -19,9 +21,17 @@ class Pages:
     digests: list[bytes] = field(default_factory=list)
     # Tokens whose keys and values are in `blocks`; at least len(digests) * BLOCK_SIZE.
     length: int = 0
+    # The fewest tokens that a rollback in this step may leave it with.
+    floor: int = 0
 
 
 class PagedCache:
+    """All that the scheduler knows of a cache. This one is for models with attention alone."""
+
+    recurrent = False
+    most_sequences = sys.maxsize
+    states_total = 0
+
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
@@ -35,6 +45,10 @@ class PagedCache:
     @property
     def available(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    @property
+    def states_used(self) -> int:
+        return 0
 
     def extend(self, pages: Pages, length: int, spare: int = 0) -> bool:
         """Make room for `length` tokens, if that leaves `spare` blocks."""
@@ -64,22 +78,33 @@ class PagedCache:
         pages.digests.clear()
         pages.length = 0
 
-    def reuse(self, pages: Pages, tokens: "array[int]") -> None:
-        """Skip ahead over cached blocks. The last token is left to compute, for its logits."""
-        while (end := (len(pages.digests) + 1) * BLOCK_SIZE) < len(tokens):
-            digest = _next_digest(pages, tokens)
+    def fork(self, pages: Pages, tokens: "array[int]") -> None:
+        """Go on from the longest cached prefix. The last token is left to compute, for its logits."""
+        for digest in digests(pages, tokens, len(tokens) - 1):
             if (block := self._block_of.get(digest)) is None:
                 return
             self._share(pages, block, digest)
-            pages.length = max(pages.length, end)
+            pages.length = max(pages.length, len(pages.digests) * BLOCK_SIZE)
 
     def offer(self, pages: Pages, tokens: "array[int]") -> None:
         """Let others reuse the blocks that have filled."""
-        while (len(pages.digests) + 1) * BLOCK_SIZE <= min(pages.length, len(tokens)):
-            digest = _next_digest(pages, tokens)
+        if pages.length < (len(pages.digests) + 1) * BLOCK_SIZE:
+            return
+        for digest in digests(pages, tokens, min(pages.length, len(tokens))):
             block = self._block_of.setdefault(digest, pages.blocks[len(pages.digests)])
             self._digest_of[block] = digest
             self._share(pages, block, digest)
+
+    def reach(self, pages: Pages, tokens: "array[int]") -> int:
+        """How far the sequence's next chunk of prefill may go."""
+        return len(tokens)
+
+    def advance(self, stepping: Iterable[Pages]) -> Ints | None:
+        """For a step over these sequences, the slots of recurrent state that each reads and writes."""
+        return None
+
+    def keep(self, pages: Pages, lengths: list[int]) -> None:
+        """Be ready to truncate to these lengths, ascending, and to no others."""
 
     def _share(self, pages: Pages, block: int, digest: bytes) -> None:
         """Make `block` the sequence's next full one, in place of any that it had there."""
@@ -96,9 +121,12 @@ class PagedCache:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._digest_of.pop(block)]
+            self._forget(self._digest_of.pop(block))
         self._holders[block] = 1
         return block
+
+    def _forget(self, digest: bytes) -> None:
+        del self._block_of[digest]
 
     def _release(self, block: int) -> None:
         self._holders[block] -= 1
@@ -110,7 +138,9 @@ class PagedCache:
             self._empty.append(block)
 
 
-def _next_digest(pages: Pages, tokens: "array[int]") -> bytes:
-    start = len(pages.digests) * BLOCK_SIZE
-    before = pages.digests[-1] if pages.digests else pages.salt
-    return hashlib.blake2b(before + tokens[start : start + BLOCK_SIZE].tobytes(), digest_size=16).digest()
+def digests(pages: Pages, tokens: "array[int]", length: int) -> Iterator[bytes]:
+    """The names of the full blocks within `length` that follow those named already."""
+    digest = pages.digests[-1] if pages.digests else pages.salt
+    for end in range((len(pages.digests) + 1) * BLOCK_SIZE, length + 1, BLOCK_SIZE):
+        digest = hashlib.blake2b(digest + tokens[end - BLOCK_SIZE : end].tobytes(), digest_size=16).digest()
+        yield digest

@@ -28,14 +28,17 @@ class Chunk(Struct, frozen=True, gc=False):
 class Scheduler:
     def __init__(self, cache: PagedCache, max_sequences: int) -> None:
         self.cache = cache
-        self.max_sequences = max_sequences
+        self.max_sequences = min(max_sequences, cache.most_sequences)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.preemptions = 0
+        # The last one that did not fit, and the room that there was.
+        self._refused: tuple[Sequence, int] | None = None
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.cache.free(sequence.pages)
+        self._refused = None
 
     def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Chunk]:
         """A row for every stream that decodes, and prompt rows up to a budget.
@@ -78,17 +81,22 @@ class Scheduler:
     def _admit(self, ahead: Container[Sequence]) -> None:
         if not self.waiting:
             return
-        # A request's other choices wait for the first one's prompt, and then reuse it.
+        # A request's other choices wait for the first one's prompt, and then fork from it.
         prefilling = {s.stream for s in self.running if s.pages.length < s.prompt_length - 1}
         for sequence in list(self.waiting):
             if len(self.running) >= self.max_sequences:
                 return
             if sequence.paused or sequence in ahead or (sequence.choice and sequence.stream in prefilling):
                 continue
-            self._reuse(sequence)
+            # To try again would hash its whole prompt in every step.
+            room = self.cache.available - len(self.running)
+            if self._refused and self._refused[0] is sequence and room <= self._refused[1]:
+                return
+            self._fork(sequence)
             # A spare block each, or the next few tokens would preempt it again.
             if not self.cache.extend(sequence.pages, len(sequence.tokens), spare=len(self.running)):
                 self.cache.free(sequence.pages)
+                self._refused = sequence, room
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
@@ -112,17 +120,18 @@ class Scheduler:
         for sequence, share in shares:
             if not budget:
                 break
-            self._reuse(sequence)
-            if more := min(share, budget, _left(sequence) - rows.get(sequence, 0)):
+            self._fork(sequence)
+            ahead = self.cache.reach(sequence.pages, sequence.tokens) - sequence.pages.length
+            if more := min(share, budget, ahead - rows.get(sequence, 0)):
                 rows[sequence] = rows.get(sequence, 0) + more
                 budget -= more
         return [_prefill(sequence, count) for sequence, count in rows.items()]
 
-    def _reuse(self, sequence: Sequence) -> None:
+    def _fork(self, sequence: Sequence) -> None:
         if sequence.unscored:
             return
         before = sequence.pages.length
-        self.cache.reuse(sequence.pages, sequence.tokens)
+        self.cache.fork(sequence.pages, sequence.tokens)
         # After a preemption or a rollback, what it finds is its own work.
         if not (sequence.draws or sequence.preempted):
             # Counted afresh at each try to admit it.

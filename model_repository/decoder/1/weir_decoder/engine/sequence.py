@@ -66,6 +66,7 @@ class Sequence:
     def take(self, token: int, probability: float, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the tokens from before still stand."""
         self.draws += 1
+        self.turn.floor = self.pages.floor + 1 - self.prompt_length
         standing = self.turn.take(token, probability)
         added = self.turn.tokens[standing:]
         if self.tally:
@@ -80,6 +81,10 @@ class Sequence:
                 for place, kept in enumerate(added)
             ]
         return self.prompt_length + standing
+
+    def rollback_lengths(self) -> list[int]:
+        """What a rollback may truncate the cache to. The last kept token runs again, for its logits."""
+        return [self.prompt_length + length - 1 for length in self.turn.rollback_lengths()]
 
     def next_piece(self) -> Piece | None:
         """What the rules have released since the last call."""

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 BLOCK_SIZE = 16
+# The slot of the recurrent state before any token. Nothing writes to it.
+BLANK_STATE = 0
 Ints = NDArray[np.int32]
 
 
@@ -25,13 +27,16 @@ class Batch:
     # Rows whose token the last step sampled and the host has not seen yet, and those tokens
     # on the device. They replace what `tokens` has there.
     carried: tuple[Ints, torch.Tensor] | None = None
+    # (sequences, 2) for a model with recurrent layers: the slot that each reads, and the one that it writes
+    states: Ints | None = None
 
 
 class Runner(Protocol):
-    """A model with its KV cache. The engine hands out blocks 0 to `num_blocks` - 1."""
+    """A model with its KV cache. The engine hands out its blocks and its slots of recurrent state."""
 
     device: torch.device
     num_blocks: int
+    num_states: int  # 0 for a model without recurrent layers
     vocab_size: int
 
     def forward(self, batch: Batch) -> torch.Tensor:

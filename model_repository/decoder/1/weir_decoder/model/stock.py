@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 from transformers.masking_utils import causal_mask_function
 
 IMPLEMENTATION = "weir"
@@ -47,9 +47,17 @@ class Attend(Protocol):
         ...
 
 
+class Past(NamedTuple):
+    """Recurrent layers take no flat batch: the rows are so many sequences of equal length, with states."""
+
+    cache: Cache
+    sequences: int
+
+
 @dataclass(slots=True)
 class _Pass:
     attend: Attend
+    sequences: int
     layer: int = 0
 
 
@@ -81,7 +89,7 @@ def _mask(
 
 def _attention(
     module: nn.Module,
-    query: Tensor,  # (1, heads, rows, key_dim)
+    query: Tensor,  # (sequences, heads, rows of each, key_dim)
     key: Tensor,
     value: Tensor,
     attention_mask: object,
@@ -97,18 +105,18 @@ def _attention(
         raise UnservableError("it builds an attention mask or bias of its own, as ALiBi does")
     if extra := [name for name, other in others.items() if isinstance(other, Tensor)]:
         raise UnservableError(f"its attention takes an input that Weir does not apply: {extra[0]}")
-    if query.shape[0] != 1 or query.shape[2] != key.shape[2]:
-        raise UnservableError("its attention does not have one key for each token")
-    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    scale = q.shape[2] ** -0.5 if scaling is None else scaling
     owner = weir_pass or attention_mask.owner
     if owner is None:
         raise UnservableError("its layers do not pass keyword arguments on to their attention")
+    if len(query) != owner.sequences or query.shape[2] != key.shape[2]:
+        raise UnservableError("its attention does not have one key for each token")
+    q, k, v = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    scale = q.shape[2] ** -0.5 if scaling is None else scaling
     output = owner.attend(
         owner.layer, q, k, v, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux
     )
     owner.layer += 1
-    return output.to(query.dtype).contiguous()[None], None
+    return output.to(query.dtype).contiguous().unflatten(0, (len(query), -1)), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -116,34 +124,46 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 
 @functools.cache
-def _picks_rows(forward: Callable[..., object]) -> bool:
-    return "logits_to_keep" in inspect.signature(forward).parameters
+def _keyword(forward: Callable[..., object], *names: str) -> str:
+    """The first of these that it takes, if any."""
+    return next(filter(inspect.signature(forward).parameters.__contains__, names), "")
 
 
 @torch.inference_mode()
 def stock_logits(
-    model: PreTrainedModel, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend
+    model: PreTrainedModel,
+    tokens: Tensor,
+    positions: Tensor,
+    wanted: Tensor,
+    attend: Attend,
+    past: Past | None = None,
 ) -> Tensor:
     """Float32 logits, (wanted, vocab), for the flat rows `tokens` at `positions`."""
-    ids, rows = tokens.long()[None], wanted.long()
-    picked = {"logits_to_keep": rows} if _picks_rows(type(model).forward) else {}
+    forward, sequences = type(model).forward, past.sequences if past else 1
+    ids, rows = tokens.long().view(sequences, -1), wanted.long()
+    picked = {"logits_to_keep": rows} if sequences == 1 and _keyword(forward, "logits_to_keep") else {}
+    # Its name differs by model and by release.
+    cache = {_keyword(forward, "cache", "cache_params", "past_key_values"): past.cache} if past else {}
     # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
     unpadded = torch.ones_like(ids, dtype=torch.bool)
     # The pass travels as a keyword, and on the mask for the models whose layers drop keywords.
-    vars(unpadded)["weir_pass"] = this_pass = _Pass(attend)
+    vars(unpadded)["weir_pass"] = this_pass = _Pass(attend, sequences)
     logits: Tensor = model(
         input_ids=ids,
-        position_ids=positions.long()[None],
+        position_ids=positions.long().view_as(ids),
         attention_mask=unpadded,
-        use_cache=False,
+        use_cache=past is not None,
         return_dict=True,
         weir_pass=this_pass,
         **picked,
-    ).logits[0]
+        **cache,
+    ).logits.flatten(0, 1)
     return (logits if picked else logits[rows]).float()
 
 
-def trace(model: PreTrainedModel, tokens: list[int], positions: list[int]) -> tuple[list[Call], Tensor]:
+def trace(
+    model: PreTrainedModel, tokens: list[int], positions: list[int], past: Past | None = None
+) -> tuple[list[Call], Tensor]:
     """The attention calls and the logits of a pass in which every row attends to itself alone."""
     calls: list[Call] = []
 
@@ -152,7 +172,7 @@ def trace(model: PreTrainedModel, tokens: list[int], positions: list[int]) -> tu
         return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
 
     ids, places = (torch.tensor(values, device=model.device) for values in (tokens, positions))
-    return calls, stock_logits(model, ids, places, torch.arange(len(ids), device=model.device), attend)
+    return calls, stock_logits(model, ids, places, torch.arange(len(ids), device=model.device), attend, past)
 
 
 def layer_shapes(model: PreTrainedModel) -> list[LayerShape]:

@@ -46,6 +46,8 @@ class Turn:
         # Once it is set, tokens[:released] is the whole output.
         self.ending: Ending | None = None
         self.rollbacks = 0
+        # A loop is not rolled back to fewer tokens than this, since the model's state there is gone.
+        self.floor = 0
 
         self._settings = settings
         self._texts = vocabulary.texts
@@ -121,6 +123,10 @@ class Turn:
             return []
         return list(self._forced or (self._grammar.draft() if self._grammar else ()))[:most]
 
+    def rollback_lengths(self) -> list[int]:
+        """How many tokens a rollback may leave, ascending."""
+        return [] if self.ending else [point.length for point in self._checkpoints]
+
     def text_of(self, index: int) -> bytes:
         """The bytes that tokens[index] adds to the output."""
         output = self._output
@@ -176,7 +182,8 @@ class Turn:
             case Retry(index, ban):
                 self._rewind(next(point for point in self._checkpoints if point.length == index), ban)
             case Loop(guard):
-                points = [point for point in self._checkpoints if point.after_boundary] or self._checkpoints
+                points = [point for point in self._checkpoints if point.length >= self.floor]
+                points = [point for point in points if point.after_boundary] or points
                 if points and not self._script and self.rollbacks < self._settings.max_rollbacks:
                     self.rollbacks += 1
                     self._rewind(points[0], ban=True)

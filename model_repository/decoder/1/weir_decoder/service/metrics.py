@@ -19,6 +19,8 @@ METRICS = {
     "waiting": Metric("weir_waiting_sequences", "GAUGE", "Sequences that wait for room"),
     "blocks_used": Metric("weir_kv_blocks_used", "GAUGE", "KV cache blocks that sequences hold"),
     "blocks_total": Metric("weir_kv_blocks_total", "GAUGE", "KV cache blocks in all"),
+    "states_used": Metric("weir_states_used", "GAUGE", "Slots of recurrent state that sequences hold"),
+    "states_total": Metric("weir_states_total", "GAUGE", "Slots of recurrent state in all"),
     "decoded_tokens": Metric("weir_decoded_tokens_total", "COUNTER", "Tokens generated"),
     "prompt_tokens": Metric("weir_prompt_tokens_total", "COUNTER", "Prompt tokens taken in"),
     "cached_tokens": Metric("weir_cached_tokens_total", "COUNTER", "Prompt tokens found in the cache"),

@@ -42,8 +42,8 @@ def cache_shapes(shape: LayerShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def new_scratch(threads: int, shapes: list[LayerShape], context: int) -> Floats:
     """For each thread, a row a query: the query, its result, then its scores."""
-    queries = max(_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes))
-    width = max(shape.key_dim + shape.value_dim for shape in shapes) + context + 4 * BLOCK_SIZE
+    queries = max([_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes)])
+    width = max((shape.key_dim + shape.value_dim for shape in shapes), default=0) + context + 4 * BLOCK_SIZE
     return aligned((threads, queries, width // BLOCK_SIZE * BLOCK_SIZE), np.float32)
 
 

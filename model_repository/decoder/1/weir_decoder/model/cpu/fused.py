@@ -19,6 +19,8 @@ from weir_decoder.model.stock import LayerShape
 class FusedModel:
     """It keeps nothing of the model that it was made from."""
 
+    states = None
+
     def __init__(self, shape: LlamaShape, form: Format, context: int, threads: int) -> None:
         self.shapes = [LayerShape(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)] * len(
             shape.layers

@@ -42,7 +42,11 @@ class CpuRunner:
         )
         self.vocab_size = self._model.vocab_size
         block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
-        self.num_blocks = _blocks(settings, block_bytes, context)
+        budget = _budget(settings, block_bytes, context)
+        if states := self._model.states:
+            budget = states.take_share(budget, settings, alone=not block_bytes)
+        self.num_states = states.slots if states else 0
+        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * -(-context // BLOCK_SIZE))
         self._model.allocate(self.num_blocks)
         self._warm_up()
 
@@ -54,25 +58,31 @@ class CpuRunner:
             batch = replace(batch, tokens=tokens)
         # numba keeps this count for each calling thread.
         numba.set_num_threads(self._threads)
-        return self._model.logits(batch)
+        states = self._model.states
+        return states.run(batch, self._model.logits) if states else self._model.logits(batch)
 
     def _warm_up(self) -> None:
         """Compile the kernels, or load them from numba's cache, before any request waits."""
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
+        pair = np.arange(2, dtype=np.int32)
         try:
-            self.forward(Batch(zero, zero, zero, np.arange(2, dtype=np.int32), one, zero[None], zero))
+            self.forward(Batch(zero, zero, zero, pair, one, zero[None], zero, states=pair[None]))
         except Exception as error:
             raise WeirError(f"it does not run on packed weights: {error!r}", "model") from error
 
 
-def _blocks(settings: EngineSettings, block_bytes: int, context: int) -> int:
+def _budget(settings: EngineSettings, block_bytes: int, context: int) -> float:
     a_context = -(-context // BLOCK_SIZE)
     usual = min(
         max(_USUAL_CACHE, a_context * block_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
     )
     if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
         raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
-    blocks = int((settings.kv_cache_gb * _GIB or usual) // block_bytes)
-    if not blocks:
+    return settings.kv_cache_gb * _GIB or usual
+
+
+def _blocks(budget: float, block_bytes: int, most: int) -> int:
+    """In a model without attention, blocks take no memory and only name prefixes."""
+    if budget < block_bytes:
         raise WeirError(f"leaves no room for one block of {block_bytes} bytes", "kv_cache_gb")
-    return min(blocks, settings.max_sequences * a_context)
+    return min(int(budget // block_bytes), most) if block_bytes else most

@@ -10,6 +10,7 @@ from weir_decoder.model.cpu.calls import attention
 from weir_decoder.model.cpu.modules import pack
 from weir_decoder.model.cpu.native import aligned
 from weir_decoder.model.cpu.team import new_board
+from weir_decoder.model.recurrent import States, is_recurrent
 from weir_decoder.model.runner import Batch
 from weir_decoder.model.stock import layer_shapes, stock_logits
 
@@ -22,6 +23,7 @@ class StockModel:
         self._scratch = new_scratch(threads, self.shapes, context)
         pack(model, quantize, self._board)
         self._model = model
+        self.states = States(model) if is_recurrent(model.config) else None
 
     def allocate(self, blocks: int) -> None:
         self._cache = [
@@ -45,4 +47,5 @@ class StockModel:
             return torch.from_numpy(out).view(len(q), heads, size)
 
         tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))
-        return stock_logits(self._model, tokens, positions, wanted, attend)
+        past = self.states.past if self.states else None
+        return stock_logits(self._model, tokens, positions, wanted, attend, past)

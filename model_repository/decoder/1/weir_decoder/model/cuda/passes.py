@@ -16,6 +16,7 @@ from weir_decoder.model.cuda.kernels.int8 import Int8Linear
 from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_and_store
 from weir_decoder.model.cuda.steps import Step
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
+from weir_decoder.model.recurrent import States, is_recurrent
 from weir_decoder.model.stock import stock_logits
 
 # Each layer's keys and values, (slots, kv_heads, dim).
@@ -27,6 +28,8 @@ _FEWEST_INT8_OUTPUTS = 32
 
 
 class Pass(Protocol):
+    states: States | None
+
     def __call__(self, step: Step, cache: Cache) -> Tensor:
         """The logits of the wanted rows, in any float format."""
         ...
@@ -46,6 +49,7 @@ class StockPass:
             weight.data = weight.data.to(card.device, card.dtype if rounded else weight.dtype)
         self._model = model
         nn.Module.to(model, card.device)
+        self.states = States(model) if is_recurrent(model.config) else None
 
     def __call__(self, step: Step, cache: Cache) -> Tensor:
         slots = step.slots.long()
@@ -57,7 +61,8 @@ class StockPass:
             q = q.to(keys.dtype).contiguous()
             return attend(q, keys, values, step.positions, step.tables, step.launches, **options)
 
-        return stock_logits(self._model, step.tokens, step.positions, step.wanted, paged)
+        past = self.states.past if self.states else None
+        return stock_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
 
 
 def _quantize(model: PreTrainedModel, card: Card) -> None:
@@ -90,6 +95,8 @@ class _Layer:
 
 class FusedPass:
     """Ten kernels a layer. Keeps no reference to the model on the host."""
+
+    states: States | None = None
 
     def __init__(self, shape: LlamaShape, card: Card, int8: bool, context: int) -> None:
         self._card, self._int8 = card, int8

@@ -37,8 +37,8 @@ class Steps:
         self, card: "Card", shapes: list[LayerShape], rows: int, sequences: int, context: int
     ) -> None:
         self._card = card
-        group = max(shape.heads // shape.kv_heads for shape in shapes)
-        width = padded(max(max(shape.key_dim, shape.value_dim) for shape in shapes))
+        group = max((shape.heads // shape.kv_heads for shape in shapes), default=1)
+        width = padded(max((max(shape.key_dim, shape.value_dim) for shape in shapes), default=1))
         self._narrow_tile = max(1, 16 // group)
         self._wide_tile = max(1, min(128, 16384 // width) // group)
         tasks = (rows + MAX_PIECES) * TASK_FIELDS

@@ -1,0 +1,136 @@
+"""The states of a model's recurrent layers: a pool of slots, seen through transformers' own cache."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
+
+from weir_decoder.model.runner import BLANK_STATE, Batch
+from weir_decoder.model.stock import Past, trace
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
+
+RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+# A sequence's own state, its snapshots and its share of checkpoints. More would only take room from keys.
+_MOST_SLOTS_A_SEQUENCE = 16
+# The blank state, and the two that one sequence moves between.
+_FEWEST_SLOTS = 3
+
+
+def is_recurrent(config: PreTrainedConfig) -> bool:
+    layers = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    return not RECURRENT_LAYERS.isdisjoint(layers)
+
+
+class StateCache(DynamicCache):
+    """Holds recurrent states alone. Keys and values pass through it, on their way to the paged cache."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+
+class _Gathered(dict[int, Tensor | None]):
+    """Stands in for a cache layer's dict of states, and fetches each one when the model first asks."""
+
+    def __init__(self, found: dict[int, Tensor | None], fetch: Callable[["_Gathered", int], Tensor]) -> None:
+        super().__init__({index: None for index, state in found.items() if state is None})
+        self.pools = {index: state for index, state in found.items() if state is not None}
+        self._fetch = fetch
+
+    def __missing__(self, index: int) -> Tensor:
+        self[index] = state = self._fetch(self, index)
+        return state
+
+
+class States:
+    """A pass reads each sequence's state from one slot and writes it to another, or to the same.
+
+    So a snapshot, a checkpoint or a fork is one more holder of a slot, and no copy.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._device = model.device
+        cache = StateCache(config=model.config)
+        # The layers learn their states' shapes from a first pass.
+        trace(model, [0, 0], [0, 1], Past(cache, 1))
+        self._layer_of: dict[int, object] = {}
+        self._kinds: list[_Gathered] = []
+        for layer, name in itertools.product(cache.layers, ("conv_states", "recurrent_states")):
+            if hasattr(layer, name):
+                self._kinds.append(kind := _Gathered(getattr(layer, name), self._fetch))
+                self._layer_of[id(kind)] = layer
+                setattr(layer, name, kind)
+        self._slot_bytes = sum(state.nbytes for kind in self._kinds for state in kind.pools.values())
+        # What the model is given in the pass that is running.
+        self.past = Past(cache, 1)
+        self._fetched: list[tuple[_Gathered, int]] = []
+        self._allocate(_FEWEST_SLOTS)
+
+    def take_share(self, budget: float, settings: EngineSettings, alone: bool) -> float:
+        """Size the pool, and return what is left of the budget. It is `alone` if no layer has keys."""
+        fitting = int(budget * (1 if alone else settings.state_share) // self._slot_bytes)
+        if fitting < _FEWEST_SLOTS:
+            needed = f"{_FEWEST_SLOTS} recurrent states of {self._slot_bytes:,} bytes"
+            raise WeirError(f"with this state_share, leaves no room for {needed}", "kv_cache_gb")
+        self._allocate(min(fitting, _MOST_SLOTS_A_SEQUENCE * settings.max_sequences))
+        return budget - self.slots * self._slot_bytes
+
+    def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
+        """The batch's logits, from as many calls of `forward` as it needs."""
+        logits = []
+        for part in _passes(batch):
+            assert part.states is not None
+            self._sources, self._targets = torch.from_numpy(part.states).to(self._device, torch.int64).T
+            self.past = Past(self.past.cache, len(part.lengths))
+            try:
+                logits.append(forward(part))
+            finally:
+                self._put_back()
+        return torch.cat(logits) if len(logits) > 1 else logits[0]
+
+    def _allocate(self, slots: int) -> None:
+        self.slots = slots
+        for kind in self._kinds:
+            for index, pool in kind.pools.items():
+                # Left untouched, a CPU's memory is not taken until a slot is first used.
+                kind.pools[index] = pool.new_empty(slots, *pool.shape[1:])
+                kind.pools[index][BLANK_STATE] = 0
+
+    def _fetch(self, kind: _Gathered, index: int) -> Tensor:
+        # One layer's states at a time are out of the pool, since all of them would double its memory.
+        if self._fetched and self._layer_of[id(self._fetched[0][0])] is not self._layer_of[id(kind)]:
+            self._put_back()
+        self._fetched.append((kind, index))
+        return kind.pools[index].index_select(0, self._sources)
+
+    def _put_back(self) -> None:
+        while self._fetched:
+            kind, index = self._fetched.pop()
+            if (state := kind.pop(index, None)) is not None:
+                kind.pools[index].index_copy_(0, self._targets, state)
+
+
+def _passes(batch: Batch) -> Iterator[Batch]:
+    """Neighbours of one row each share a pass, and any other sequence has its own.
+
+    They keep the batch's order, since a slot that one sequence leaves may be a later one's target.
+    """
+    assert batch.states is not None
+    several = np.diff(batch.starts) > 1
+    cuts = np.flatnonzero(several[1:] | several[:-1]) + 1
+    for first, stop in itertools.pairwise([0, *cuts, len(several)]):
+        start, end = batch.starts[first], batch.starts[stop]
+        yield Batch(
+            tokens=batch.tokens[start:end],
+            positions=batch.positions[start:end],
+            slots=batch.slots[start:end],
+            starts=batch.starts[first : stop + 1] - start,
+            lengths=batch.lengths[first:stop],
+            tables=batch.tables[first:stop],
+            wanted=batch.wanted[(start <= batch.wanted) & (batch.wanted < end)] - start,
+            states=batch.states[first:stop],
+        )
