@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install serve test test-gpu test-large lint load bench bench-features bench-rules bench-gpu
+.PHONY: install serve test test-gpu test-large lint load bench bench-features bench-hybrid bench-rules bench-gpu
 
 install: $(INSTALLED)
 
@@ -49,6 +49,9 @@ bench: install
 
 bench-features: install
 	$(BIN)/python -m bench.features $(ARGS)
+
+bench-hybrid: install
+	$(BIN)/python -m bench.hybrid $(ARGS)
 
 bench-rules: install
 	for name in harm loops schemas rule_cost; do $(BIN)/python -m bench.$$name || exit; done

@@ -90,7 +90,7 @@ def play(text: str, vocabulary: Vocabulary) -> tuple[str | None, int, int]:
         # Counted at the client, so that what postprocess holds back counts too.
         late += step >= LATE_STEPS and ends[step - LATE_STEPS] > shown
     reply = join(deltas)
-    if playback.turn.rollbacks or reply.guard:
+    if playback.turn.rolled_back or reply.guard:
         return reply.guard or "rollback", len(tokens), late
     return None if reply.content == text else "changed", len(tokens), late
 

@@ -102,7 +102,7 @@ def generate(decoder: Decoder, prompts: list[str], guards: bool) -> list[Run]:
                     sequence.halted = True
                     run.ending = delta.guard or delta.finish_reason
         for sequence, (_, run) in live.items():
-            run.decoded, run.rollbacks = sequence.draws, sequence.turn.rollbacks
+            run.decoded, run.rollbacks = sequence.draws, len(sequence.turn.rolled_back)
             if run.first_action is None and (run.rollbacks or run.ending not in ("", "stop", "length")):
                 run.first_action = run.decoded
     return [run for _, run in live.values()]

@@ -139,7 +139,7 @@ def test_allowed_tools_are_the_only_ones_that_the_model_sees(http):
 
 
 def test_the_sdk_accumulates_choices_when_a_later_one_speaks_first():
-    reply = translate(Call({"messages": HELLO, "n": 3}, "tiny", "id", {})).reply
+    reply = translate(Call({"messages": HELLO, "n": 3}, "tiny", "id", {}, [])).reply
     deltas = [Delta(index=index, content=f"choice {index}", finish_reason="stop") for index in (1, 2, 0)]
     state = ChatCompletionStreamState()
     for line in b"".join(map(reply.feed, deltas)).splitlines()[::2]:

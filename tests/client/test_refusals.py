@@ -193,4 +193,6 @@ def test_no_body_breaks_a_translation(fields):
     routes = {CHAT: chat, TEXT: completions, RESPONSES: responses, MESSAGES: messages}
     for route, module in routes.items():
         with contextlib.suppress(WeirError):
-            assert module.API.translate(Call(without_nulls(good(route) | fields), "tiny", "id", {})).prompts
+            assert module.API.translate(
+                Call(without_nulls(good(route) | fields), "tiny", "id", {}, [])
+            ).prompts

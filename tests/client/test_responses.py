@@ -146,7 +146,7 @@ def test_tool_choice_picks_among_the_tools(choice, names, required):
 
 
 def test_a_character_of_two_tokens_keeps_both_logprobs():
-    reply = translate(Call({"input": "Hello"}, "tiny", "id", {})).reply
+    reply = translate(Call({"input": "Hello"}, "tiny", "id", {}, [])).reply
     first, second = Logprob(1, b"\xc3", -1.0), Logprob(2, b"\xb4", -2.0)
     whole = reply.whole(
         [Delta(logprobs=[first]), Delta(content="ô", logprobs=[second], finish_reason="stop")]

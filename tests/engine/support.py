@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import random
 import tempfile
 from collections import defaultdict
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -12,10 +14,12 @@ from tests.tiny import SMOL
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.params import Sampling
 from weir_decoder.engine.sequence import Sequence
+from weir_decoder.grammar.compiler import Grammars
 from weir_decoder.model.cpu.runner import CpuRunner
 from weir_decoder.model.loading import load_model
 from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.frames import Framing
 from weir_protocol.options import read_options
 from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.rules import RuleSettings
@@ -43,7 +47,7 @@ def vocabulary():
     return Vocabulary(AutoTokenizer.from_pretrained(SMOL), TINY["vocab_size"], [EOS])
 
 
-def tiny(kind="llama", dtype=torch.bfloat16, **fields):
+def random_model(kind, dtype, **fields):
     """A random model in `dtype`, and one with the same weights in float32."""
     config = AutoConfig.for_model(kind, **TINY | fields)
     torch.manual_seed(0)
@@ -55,6 +59,12 @@ def tiny(kind="llama", dtype=torch.bfloat16, **fields):
             noise = torch.randn_like(own) * 0.2 if own.dim() == 1 else 0
             own.data = (own + noise).to(dtype)
             other.copy_(own)
+    return model, reference
+
+
+def tiny(kind="llama", dtype=torch.bfloat16, **fields):
+    """The same pair, with the first loaded as a server loads it."""
+    model, reference = random_model(kind, dtype, **fields)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         return load_model(folder), reference
@@ -66,10 +76,11 @@ class Rig:
     def __init__(self, model, reference, **settings):
         self.runner = CpuRunner(model, EngineSettings(max_sequences=8, **settings), CONTEXT)
         self.reference = reference
-        self._blocks = self.runner.num_blocks
+        self._blocks, self._states = self.runner.num_blocks, self.runner.num_states
 
-    def engine(self, blocks=None, overlap=False, **settings):
+    def engine(self, blocks=None, states=None, overlap=False, **settings):
         self.runner.num_blocks = blocks or self._blocks
+        self.runner.num_states = states or self._states
         engine = Engine(self.runner, EngineSettings(**settings), CONTEXT)
         engine.overlap = overlap
         return engine
@@ -84,6 +95,13 @@ class Rig:
             logits = self.logits(sequence)[sequence.prompt_length - 1 :]
             chosen = logits.gather(1, torch.tensor(sequence.turn.tokens)[:, None])[:, 0]
             assert (logits.max(-1).values - chosen).max() < 1e-3
+
+    def assert_logprobs(self, sequence, pieces):
+        sent = [entry for piece in pieces for entry in piece.logprobs]
+        expected = self.logits(sequence)[sequence.prompt_length - 1 :].log_softmax(-1)
+        own = expected[range(len(sent)), [entry.id for entry in sent]].tolist()
+        assert sent
+        assert [entry.logprob for entry in sent] == pytest.approx(own, abs=2e-3)
 
 
 def prompt(length, seed=0):
@@ -113,3 +131,33 @@ def run(engine, sequences=()):
         for of, event in engine.step():
             events[of].append(event)
     return events
+
+
+# So few tokens that n-grams recur, and drafts are both accepted and refused.
+FEW = dict.fromkeys(vocabulary().encode(" red blue"), 100)
+
+
+def varied(seed):
+    """Requests that use every way in which the rules may refuse, force or take back a token."""
+    chance = random.Random(seed)
+    schema = {"type": "object", "properties": {"a_long_key": {"enum": ["yes please", "no"]}}}
+    schema |= {"required": ["a_long_key"], "additionalProperties": False}
+    as_json = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    grammars = Grammars(vocabulary(), RuleSettings())
+    chat = {"framing": Framing(), "ignore_eos": False}
+    kinds = [
+        {},
+        {"temperature": 1.5, "logit_bias": FEW, "frequency_penalty": 0.3, "logprobs": 2},
+        {"logit_bias": {max(FEW): 100}, "max_tokens": 150, **chat},
+        {"logit_bias": {EOS: 100}, "min_tokens": 7, "ignore_eos": False},
+        {"framing": Framing(starts_in_thinking=True), "thinking_token_budget": 5, "temperature": 1},
+        {"grammar": grammars.build(read_options(as_json), Framing()), **as_json, **chat, "max_tokens": 60},
+        {"prompt_logprobs": 1},
+    ]
+    return [
+        sequence(
+            prompt(chance.choice([3, 16, 33, 60]), chance.randrange(2)),
+            **{"max_tokens": 40, "seed": 7} | kind,
+        )
+        for kind in chance.sample(kinds, len(kinds))
+    ]

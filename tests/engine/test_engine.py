@@ -1,19 +1,10 @@
 """Scheduling, the prefix cache and drafts change when tokens come, and never which."""
 
-import random
-
 import pytest
 import torch
 
-from tests.engine.support import CONTEXT, EOS, prompt, run, sequence, vocabulary
-from weir_decoder.grammar.compiler import Grammars
+from tests.engine.support import CONTEXT, FEW, prompt, run, sequence, varied
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Framing
-from weir_protocol.options import read_options
-from weir_protocol.settings.rules import RuleSettings
-
-# So few tokens that n-grams recur, and drafts are both accepted and refused.
-FEW = dict.fromkeys(vocabulary().encode(" red blue"), 100)
 
 
 def outputs(sequences):
@@ -139,32 +130,6 @@ def test_the_context_ends_a_turn(rig, overlap):
     assert len(long.tokens) == CONTEXT
 
 
-def varied(seed):
-    """Requests that use every way in which the rules may refuse, force or take back a token."""
-    chance = random.Random(seed)
-    schema = {"type": "object", "properties": {"a_long_key": {"enum": ["yes please", "no"]}}}
-    schema |= {"required": ["a_long_key"], "additionalProperties": False}
-    as_json = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    grammars = Grammars(vocabulary(), RuleSettings())
-    chat = {"framing": Framing(), "ignore_eos": False}
-    kinds = [
-        {},
-        {"temperature": 1.5, "logit_bias": FEW, "frequency_penalty": 0.3, "logprobs": 2},
-        {"logit_bias": {max(FEW): 100}, "max_tokens": 150, **chat},
-        {"logit_bias": {EOS: 100}, "min_tokens": 7, "ignore_eos": False},
-        {"framing": Framing(starts_in_thinking=True), "thinking_token_budget": 5, "temperature": 1},
-        {"grammar": grammars.build(read_options(as_json), Framing()), **as_json, **chat, "max_tokens": 60},
-        {"prompt_logprobs": 1},
-    ]
-    return [
-        sequence(
-            prompt(chance.choice([3, 16, 33, 60]), chance.randrange(2)),
-            **{"max_tokens": 40, "seed": 7} | kind,
-        )
-        for kind in chance.sample(kinds, len(kinds))
-    ]
-
-
 @pytest.mark.parametrize(
     "settings",
     [
@@ -187,7 +152,7 @@ def test_batching_drafts_overlap_and_preemption_give_the_tokens_of_single_steps(
     sent = [[token for piece in events[each] for token in piece.ids] for each in got]
     assert sent == [each.turn.tokens[: each.turn.released] for each in expected]
     stats = engine.stats()
-    assert stats.rollbacks > 0
+    assert stats.rollbacks["content_loop"] > 0
     assert stats.blocks_used == 0
     if "max_sequences" in settings:
         assert 0 < stats.accepted_tokens < stats.drafted_tokens

@@ -55,7 +55,7 @@ def test_it_may_not_where_thinking_is_off_or_cannot_fit_or_the_answer_has_begun(
 
 def test_a_false_start_at_thinking_is_taken_back_unseen(several):
     play = Play(several, **JSON).write("<html>")
-    assert (play.raw, play.may("<"), play.turn.rollbacks) == ("", False, 0)
+    assert (play.raw, play.may("<"), len(play.turn.rolled_back)) == ("", False, 0)
     assert play.write(ANSWER).reply.content == ANSWER
 
 

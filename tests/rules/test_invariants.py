@@ -112,7 +112,7 @@ def test_calls_come_back_with_their_arguments(words, dialect, texts):
 def test_after_a_rollback_a_turn_goes_on_like_a_fresh_one_on_the_kept_tokens(words, before, loop, after):
     options = {"tools": TOOLS, "framing": THINKING, "max_tokens": 700}
     rolled = Play(words, settings={"max_rollbacks": 1}, **options).write("Hm.</think>" + "".join(before))
-    while not rolled.turn.rollbacks:
+    while not rolled.turn.rolled_back:
         rolled.write(loop)
     fresh = Play(words, settings={"max_rollbacks": 0}, **options)
     for token in rolled.turn.tokens:

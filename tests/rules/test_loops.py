@@ -22,7 +22,7 @@ def visits(places):
 
 def test_a_looping_sentence_is_taken_back_and_the_client_sees_one_copy(words):
     play = Play(words).write(START + AGAIN * 9)
-    assert (play.raw, play.shown, play.turn.rollbacks) == (START + AGAIN, START + AGAIN, 1)
+    assert (play.raw, play.shown, len(play.turn.rolled_back)) == (START + AGAIN, START + AGAIN, 1)
     assert not play.may(" Then")
     reply = play.write(" At").write(" last we rest. Then home.").stop().reply
     assert (reply.content, reply.finish_reason) == (START + AGAIN + " At last we rest. Then home.", "stop")
@@ -31,7 +31,7 @@ def test_a_looping_sentence_is_taken_back_and_the_client_sees_one_copy(words):
 
 def test_the_third_loop_ends_the_turn(words):
     play = Play(words).write(START + AGAIN * 9).write(" Go up the hill again." * 20)
-    assert (play.turn.ending, play.turn.rollbacks) == (None, 2)
+    assert (play.turn.ending, len(play.turn.rolled_back)) == (None, 2)
     reply = play.write(" Sit by the well again." * 20).reply
     assert reply.content == START + AGAIN + " Go up the hill again. Sit by the well again."
     assert (reply.finish_reason, reply.guard) == ("length", "content_loop")
@@ -50,7 +50,11 @@ def test_tokens_taken_back_are_refunded(words):
 
 def test_a_replay_cannot_be_resampled_so_it_ends(words):
     play = replayed(words, AGAIN.strip() + AGAIN * 9)
-    assert (play.reply.content, play.reply.guard, play.turn.rollbacks) == (AGAIN.strip(), "content_loop", 0)
+    assert (play.reply.content, play.reply.guard, len(play.turn.rolled_back)) == (
+        AGAIN.strip(),
+        "content_loop",
+        0,
+    )
 
 
 def test_a_repeat_that_breaks_off_is_released_at_once(words):
@@ -83,7 +87,7 @@ def test_a_loop_in_prose_spans_48_tokens(words, copies, guard):
 
 def test_a_loop_with_no_sentence_end_is_withheld_too(words):
     play = Play(words).write("It was" + " very" * 99)
-    assert play.turn.rollbacks == 1
+    assert play.turn.rolled_back == ["content_loop"]
     assert play.shown == play.raw
     assert play.raw.count("very") < 24
 
@@ -190,7 +194,7 @@ def test_256_bytes_of_white_space_are_a_loop(words, size, guard):
 
 def test_endless_blank_lines_are_taken_back(words):
     play = Play(words).write("Yes")
-    while not play.turn.rollbacks:
+    while not play.turn.rolled_back:
         play.write("\n")
     assert play.raw == "Yes\n"
     assert not play.may("\n")

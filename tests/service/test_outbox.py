@@ -1,6 +1,7 @@
 """The pacing of frames, on a clock that the test moves."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 
@@ -8,6 +9,7 @@ from weir_decoder.service.outbox import BEHIND, LAGGING, LOST, Outbox
 from weir_decoder.service.stream import Stream
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Ending, Frame, Piece
+from weir_protocol.settings import Settings
 from weir_protocol.settings.server import ServerSettings
 
 
@@ -43,11 +45,12 @@ class Bench:
         settings = ServerSettings(
             frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200, frame_ceiling=800
         )
-        self.outbox = Outbox(settings, lambda: None, lambda: None, lambda: self.now)
+        self.outbox = Outbox(Settings(settings), lambda _: None, lambda: None, lambda: self.now)
 
     def open(self, name="a", choices=1, acknowledged=False):
         client = Client(choices)
-        self.outbox.open(Stream(name, client.sequences, client, acknowledged, self.now))
+        record = Mock(arrived=self.now)
+        self.outbox.open(Stream(name, client.sequences, client, record, acknowledged, self.now))
         return client
 
     def step(self, seconds, *results):

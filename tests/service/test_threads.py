@@ -11,6 +11,7 @@ from weir_decoder.service.inputs import Call
 from weir_decoder.service.metrics import Meter
 from weir_decoder.service.service import Service
 from weir_protocol.settings import read_settings
+from weir_protocol.tensors import strings
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +21,12 @@ def decoder(tiny_model):
 
 @pytest.fixture
 def ask(decoder):
-    service = Service(lambda: decoder, read_settings({}).server, Meter(lambda metric, value: None))
+    service = Service(lambda: decoder, read_settings({}), Meter(lambda *_: None))
 
     def submit(text=b"Hi", wait=True):
         client = Client(0)
         parameters = '{"max_tokens": 3, "ignore_eos": true}'
-        service.submit(Call({"text_input": [text]}, parameters, "", frozenset({"answer"})), client)
+        service.submit(Call({"text_input": strings(text)}, parameters, "", frozenset({"answer"})), client)
         wait_for(lambda: client.ends or not wait, seconds=120)
         return client
 
@@ -39,19 +40,19 @@ def broken(*_):
 
 def test_an_engine_error_fails_the_request_and_the_next_one_is_served(ask, decoder, monkeypatch):
     monkeypatch.setattr(decoder.engine, "step", lambda: (monkeypatch.undo(), broken()))
-    assert ask().ends == ["the engine failed: RuntimeError('broken')"]
+    assert ask().ends == ["the engine failed: RuntimeError: broken"]
     assert ask().ends == ["finished"]
     assert decoder.engine.stats().waiting == 0
 
 
 def test_an_engine_that_stays_broken_fails_every_request(ask, decoder, monkeypatch):
     monkeypatch.setattr(decoder.engine, "step", broken)
-    assert [ask().ends for _ in range(3)] == [["the engine failed: RuntimeError('broken')"]] * 3
+    assert [ask().ends for _ in range(3)] == [["the engine failed: RuntimeError: broken"]] * 3
 
 
 def test_an_error_in_preparing_is_an_error_response(ask, decoder, monkeypatch):
     monkeypatch.setattr(decoder, "prepare", broken)
-    assert ask().ends == ["the request could not be prepared: RuntimeError('broken')"]
+    assert ask().ends == ["the request could not be prepared: RuntimeError: broken"]
 
 
 def test_a_slow_prompt_stalls_no_other_request(ask, decoder, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from weir.commands.terminal import ApiKey, key_setting
 from weir.launcher.addresses import Addresses
 from weir.launcher.wheel import find_wheel
 from weir_protocol.dialects import DIALECTS
@@ -25,6 +26,7 @@ def serve(
     http_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's HTTP.")] = 8000,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's gRPC.")] = 8001,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Prometheus metrics.")] = 8002,
+    api_key: ApiKey = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="A name to answer to; repeat it for several. * takes any.")
     ] = None,
@@ -48,6 +50,7 @@ def serve(
         "dialect": dialect,
         "allow_replay": "true" if allow_replay else None,
         "dump": dump,
+        **key_setting(api_key),
     }
     try:
         settings = _assigned(assignments or []) | {k: str(v) for k, v in flags.items() if v is not None}

@@ -9,9 +9,18 @@ import typer
 from weir_protocol.deltas import Delta, join
 
 Triton = Annotated[str, typer.Option(metavar="HOST:PORT", help="Triton's gRPC address.")]
+ApiKey = Annotated[
+    list[str] | None,
+    typer.Option(help="A key that clients must send; repeat it for several, or set WEIR_API_KEY."),
+]
 
 # Everything that a terminal would act on, apart from tab and newline, and the overrides of text direction.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def key_setting(keys: list[str] | None) -> dict[str, str]:
+    """A flag with an empty value, as from an unset variable, must not leave the server open."""
+    return {"api_key": ",".join(keys) or " "} if keys else {}
 
 
 def plain(text: str) -> str:

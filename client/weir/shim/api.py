@@ -24,6 +24,8 @@ class Call(NamedTuple):
     id: str
     # What the client called the fields that an error may blame. The translation fills it in.
     names: dict[str, str]
+    # Each choice's last delta, for the log.
+    endings: list[Delta]
 
 
 class Reply(Protocol):
@@ -56,12 +58,22 @@ class WrongMethod(WeirError):
     """A route that exists, asked with a method that it does not take."""
 
 
+class Unauthorized(WeirError):
+    """A missing or wrong API key."""
+
+
+_STATUS_BY_TYPE: dict[type[WeirError], int] = {Unauthorized: 401, NotFound: 404, WrongMethod: 405}
+_STATUS_BY_CODE = {
+    "too_large": 413,
+    "overloaded": 429,
+    "server_error": 500,
+    "unavailable": 503,
+    "timeout": 504,
+}
+
+
 def status_of(error: WeirError) -> int:
-    if isinstance(error, NotFound):
-        return 404
-    if isinstance(error, WrongMethod):
-        return 405
-    return {"unavailable": 503, "server_error": 500}.get(error.code, 400)
+    return _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 400)
 
 
 def renamed(error: WeirError, names: Mapping[str, str]) -> WeirError:

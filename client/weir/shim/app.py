@@ -4,7 +4,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -17,26 +17,40 @@ from starlette.types import Receive, Scope, Send
 from weir.client import AsyncClient
 from weir.shim import chat, completions, messages, responses
 from weir.shim.api import Api, Call, Json, NotFound, WrongMethod, renamed, status_of
-from weir.shim.body import read_body
+from weir.shim.body import read_body, receive_body
 from weir.shim.exchange import Events, generate, json_response
+from weir.shim.keys import check_key
 from weir.shim.models import Models
+from weir.wire import Generation
+from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.tensors import LOGGED_BY_CALLER
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
 log = logging.getLogger("weir.shim")
 
 
-def create_app(triton: str) -> FastAPI:
+class _LoggingClient(AsyncClient):
+    """Tells the decoder that the shim writes each request's line of the log."""
+
+    def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:  # type: ignore[override]
+        generation.request.parameters[LOGGED_BY_CALLER].bool_param = True
+        return super()._generate(generation)
+
+
+def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
     """The shim for the Triton at `HOST:PORT`, which need not be up yet."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
-        async with AsyncClient(triton) as client:
-            yield {"client": client, "models": Models(client)}
+        async with _LoggingClient(triton) as client:
+            yield {"client": client, "models": Models(client), "keys": keys}
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     routes: list[tuple[str, str, Handler, Api]] = [
@@ -67,7 +81,7 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.monotonic()
-        request.state.id, request.state.names = uuid.uuid4().hex, {}
+        request.state.id, request.state.names, request.state.endings = uuid.uuid4().hex, {}, []
         outcome = "failed"
         try:
             response, error = await self._respond(request)
@@ -80,7 +94,7 @@ class _Endpoint:
         finally:
             # Probes ask these all day.
             if self.method != "GET":
-                seconds = time.monotonic() - start
+                seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.endings)
                 log.info(
                     "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
                 )
@@ -91,15 +105,16 @@ class _Endpoint:
                 if not _REQUEST_ID.fullmatch(given):
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
+            # Probes have no key.
+            if self.handler is not _health:
+                check_key(request.headers, request.state.keys)
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
                 raise WrongMethod(f"this route takes {self.method}, not {request.method}")
             return await self.handler(request, self.api), None
         except WeirError as error:
-            response = json_response(
-                self.api.error_body(renamed(error, request.state.names)), status_of(error)
-            )
-            if isinstance(error, WrongMethod):
-                response.headers["allow"] = self.method
+            status = status_of(error)
+            response = json_response(self.api.error_body(renamed(error, request.state.names)), status)
+            response.headers.update({"allow": self.method} if status == 405 else _HEADERS.get(status, {}))
             return response, error
 
 
@@ -112,10 +127,19 @@ def _outcome(response: Response, error: WeirError | None) -> str:
     return f"{response.status_code} {repr(error.message) if status_of(error) >= 500 else error.code}"
 
 
+def _totals(endings: list[Delta]) -> str:
+    usages = [ending.usage for ending in endings if ending.usage]
+    if not usages:
+        return ""
+    reasons = ", ".join(sorted({str(ending.guard or ending.finish_reason) for ending in endings}))
+    first, written = usages[0], sum(usage.completion_tokens for usage in usages)
+    return f" ({reasons}), {first.prompt_tokens} tokens in ({first.cached_tokens} cached), {written} out,"
+
+
 async def _read_call(request: Request) -> Call:
-    body = read_body(await request.body())
+    body = read_body(await receive_body(request, await request.state.models.max_body_bytes()))
     model = await request.state.models.resolve(checked(body.get("model", ""), str, "model"))
-    return Call(body, model, request.state.id, request.state.names)
+    return Call(body, model, request.state.id, request.state.names, request.state.endings)
 
 
 async def _generate(request: Request, api: Api) -> Response:

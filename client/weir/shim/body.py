@@ -1,13 +1,32 @@
 """A request's bytes as a JSON object, or an error that names the field at fault."""
 
+import asyncio
 import codecs
 import json
 
+from fastapi import Request
+
 from weir.shim.api import Json, without_nulls
 from weir_protocol.errors import WeirError, checked, parse_json
+from weir_protocol.limits import check_size, deeper_than
 
 # Far beyond any real schema, and far below where Python's stack ends in a later step.
 _DEEPEST = 128
+READ_SECONDS = 60
+
+
+async def receive_body(request: Request, most: int) -> bytes:
+    """A body past the limit is refused before the rest of it is read."""
+    check_size(int(request.headers.get("content-length", 0)), most)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(READ_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                check_size(len(body), most)
+    except TimeoutError:
+        raise WeirError(f"did not arrive within {READ_SECONDS} s", "body") from None
+    return bytes(body)
 
 
 def read_body(text: bytes) -> Json:
@@ -19,7 +38,7 @@ def read_body(text: bytes) -> Json:
         raise _culprit(text) or error from None
     body = without_nulls(checked(parsed, Json, "body"))
     for field, value in body.items():
-        if _too_deep(value):
+        if deeper_than(value, _DEEPEST):
             raise WeirError(f"is nested more than {_DEEPEST} levels deep", field)
     return body
 
@@ -41,13 +60,3 @@ def _culprit(text: bytes) -> WeirError | None:
         except RecursionError:
             return None
     return None
-
-
-def _too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(_DEEPEST + 1):
-        nests = [item for item in level if isinstance(item, (dict, list))]
-        if not nests:
-            return False
-        level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
-    return True

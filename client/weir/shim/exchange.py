@@ -28,7 +28,7 @@ _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 async def generate(client: AsyncClient, api: Api, call: Call, request: Request) -> Response:
     stream = checked(call.body.get("stream", False), bool, "stream")
     job = api.translate(call)
-    deltas = _deltas(client, job, call.id)
+    deltas = _deltas(client, job, call)
     if not stream:
         return json_response(await _while_connected(request.receive, _whole(job.reply, deltas)))
     # The status line waits for the announcement, so that a refusal is still an HTTP error.
@@ -41,12 +41,12 @@ def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: AsyncClient, job: Job, request_id: str) -> AsyncGenerator[Delta, None]:
+async def _deltas(client: AsyncClient, job: Job, call: Call) -> AsyncGenerator[Delta, None]:
     """An announcement once every prompt is accepted, then each prompt's deltas. All run at once."""
     options = replace(job.options, announce=True)
     async with AsyncExitStack() as stack:
         streams = [
-            await stack.enter_async_context(aclosing(client.stream(prompt, options, request_id=request_id)))
+            await stack.enter_async_context(aclosing(client.stream(prompt, options, request_id=call.id)))
             for prompt in job.prompts
         ]
         announcements = [await anext(stream) for stream in streams]
@@ -54,6 +54,8 @@ async def _deltas(client: AsyncClient, job: Job, request_id: str) -> AsyncGenera
         for number, stream in enumerate(streams):
             async for delta in stream:
                 delta.index += number * options.n
+                if delta.finish_reason:
+                    call.endings.append(delta)
                 yield delta
 
 

@@ -22,6 +22,9 @@ class Models:
         info = self._info if self._info and _serves(self._info, name) else await self._fetch(name)
         return name or _listed(info)[0]
 
+    async def max_body_bytes(self) -> int:
+        return (self._info or await self._fetch()).max_body_bytes
+
     async def card(self, name: str) -> Json:
         return self._card(name, await self._fetch(name))
 

@@ -19,6 +19,7 @@ VLLM_REFUSED = {
     ),
     "use_beam_search": "there is no beam search",
 }
+_ERROR_TYPES = {429: "rate_limit_error"}
 # What OpenAI writes for a probability of zero, since JSON has no infinity.
 _IMPOSSIBLE = -9999.0
 
@@ -28,13 +29,15 @@ class StreamOptions(Struct):
 
 
 def error_body(error: WeirError) -> Json:
-    unknown_model = isinstance(error, NotFound) and error.param == "model"
+    status, code = status_of(error), str(error.code)
+    if isinstance(error, NotFound) and error.param == "model":
+        code = "model_not_found"
     return {
         "error": {
             "message": str(error),
-            "type": "server_error" if status_of(error) >= 500 else "invalid_request_error",
+            "type": "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error"),
             "param": error.param,
-            "code": "model_not_found" if unknown_model else error.code,
+            "code": "invalid_api_key" if status == 401 else code,
         }
     }
 

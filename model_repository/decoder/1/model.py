@@ -1,36 +1,35 @@
 """Triton's entry to the decoder. It only translates; the work is in `weir_decoder.service`."""
 
-import logging
 from typing import Any
 
 import triton_python_backend_utils as pb
 
 from weir_decoder.decoder import Decoder
 from weir_decoder.service.inputs import Call
-from weir_decoder.service.metrics import METRICS, Meter, Metric
+from weir_decoder.service.metrics import BUCKETS, METRICS, Meter, Metric
 from weir_decoder.service.service import Service
 from weir_protocol.errors import WeirError
+from weir_protocol.logs import start_logging
 from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TritonResponder
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
-        self._families = {
-            name: pb.MetricFamily(name=name, description=description, kind=getattr(pb.MetricFamily, kind))
-            for name, kind, description in METRICS.values()
-        }
-        self._metrics = {name: family.Metric(labels={}) for name, family in self._families.items()}
+        start_logging()
+        self._families: list[Any] = []
+        self._metrics: dict[tuple[str, str], Any] = {}
+        for metric in METRICS:
+            self._register(metric)
         try:
             settings = model_settings(arguments)
-            self._service = Service(lambda: Decoder(settings), settings.server, Meter(self._update))
+            self._service = Service(lambda: Decoder(settings), settings, Meter(self._update))
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            inputs = {tensor.name(): tensor.as_numpy().tolist() for tensor in request.inputs()}
+            inputs = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
             outputs = frozenset(request.requested_output_names())
             call = Call(inputs, request.parameters(), request.request_id(), outputs)
             self._service.submit(call, TritonResponder(pb, request))
@@ -41,6 +40,14 @@ class TritonPythonModel:
         self._metrics.clear()
         self._families.clear()
 
-    def _update(self, metric: Metric, value: float) -> None:
-        target = self._metrics[metric.name]
-        (target.set if metric.kind == "GAUGE" else target.increment)(value)
+    def _register(self, metric: Metric) -> None:
+        kind = getattr(pb.MetricFamily, metric.kind)
+        self._families.append(family := pb.MetricFamily(metric.name, metric.description, kind))
+        buckets = {"buckets": BUCKETS} if metric.kind == "HISTOGRAM" else {}
+        for value in metric.values:
+            labels = {metric.label: value} if metric.label else {}
+            self._metrics[metric.name, value] = family.Metric(labels=labels, **buckets)
+
+    def _update(self, metric: Metric, label: str, amount: float) -> None:
+        verb = {"GAUGE": "set", "COUNTER": "increment", "HISTOGRAM": "observe"}[metric.kind]
+        getattr(self._metrics[metric.name, label], verb)(amount)

@@ -1,6 +1,5 @@
 """Triton's entry to postprocess. It only translates; the work is in `weir_postprocess.service`."""
 
-import logging
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -9,13 +8,14 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, Service
 from weir_protocol.errors import WeirError
+from weir_protocol.logs import start_logging
 from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TritonResponder, strings
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        start_logging()
         try:
             path = model_settings(arguments).server.dump
             dump = Dump(path) if path else None
@@ -25,18 +25,26 @@ class TritonPythonModel:
             name="weir_guard_stops_total", description="Choices cut by a guard", kind=pb.MetricFamily.COUNTER
         )
         self._guards = {guard: self._family.Metric(labels={"guard": guard}) for guard in GUARDS}
+        self._open_family = pb.MetricFamily(
+            name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
+        )
+        self._open = self._open_family.Metric(labels={})
         self._channel = BackChannel(_call_decoder)
         self._service = Service(self._channel, lambda guard: self._guards[guard].increment(1), dump)
 
     def execute(self, requests: list[Any]) -> None:
+        before = self._service.open_replies
         for request in requests:
             frame = pb.get_input_tensor_by_name(request, "frame").as_numpy()[0]
             self._service.take(frame, request.parameters, TritonResponder(pb, request))
+        if self._service.open_replies != before:
+            self._open.set(self._service.open_replies)
 
     def finalize(self) -> None:
         self._channel.close()
         # Triton wants metrics deleted before their family.
         self._guards.clear()
+        del self._open
 
 
 def _call_decoder(control: bytes) -> None:

@@ -6,7 +6,15 @@ from typing import Literal, Self, TypeVar, cast, get_args
 import msgspec
 
 T = TypeVar("T")
-Code = Literal["invalid_request", "context_length_exceeded", "unavailable", "server_error"]
+Code = Literal[
+    "invalid_request",
+    "context_length_exceeded",
+    "too_large",
+    "overloaded",
+    "timeout",
+    "unavailable",
+    "server_error",
+]
 
 _WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?: (\S+))?\] (.*)", re.DOTALL)
 _PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")

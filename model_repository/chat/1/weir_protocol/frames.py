@@ -76,6 +76,8 @@ class Frame(Struct, array_like=True):
     number: int
     pieces: list[Piece] = []
     opening: Opening | None = None
+    # An error follows, which Triton takes to the client past postprocess.
+    failed: bool = False
 
 
 class Control(Struct, array_like=True):

@@ -94,6 +94,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The last message is the assistant's, and the model goes on from its end.
     continue_final_message: bool = False
 
+    # Only requests with the same salt share cached prefixes.
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
     guards: bool = True
     repetition_detection: RepetitionDetection | None = None
     replay: Replay | None = None

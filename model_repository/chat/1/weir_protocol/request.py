@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from weir_protocol.dialects import DialectName
 from weir_protocol.options import Options
+from weir_protocol.settings.limits import LimitSettings
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -31,6 +32,7 @@ class ModelInfo(Struct, frozen=True):
     names: tuple[str, ...]
     max_model_len: int
     dialect: DialectName
+    max_body_bytes: int = LimitSettings().max_body_bytes
 
 
 class Tokenized(Struct, frozen=True):

@@ -46,11 +46,16 @@ DECODER_OUTPUTS = {"frame": "STRING", "answer": "STRING"}
 
 # A request parameter. An ensemble does not tell its steps which outputs the client asked for.
 DELTA_ONLY = "delta_only"
+# A request parameter, by which the shim keeps a request to one line of the log: its own.
+LOGGED_BY_CALLER = "logged_by_caller"
 
 # The name of Triton's error code for each of ours.
 _TRITON_CODES: dict[Code, str] = {
     "invalid_request": "INVALID_ARG",
     "context_length_exceeded": "INVALID_ARG",
+    "too_large": "INVALID_ARG",
+    "overloaded": "UNAVAILABLE",
+    "timeout": "UNAVAILABLE",
     "unavailable": "UNAVAILABLE",
     "server_error": "INTERNAL",
 }

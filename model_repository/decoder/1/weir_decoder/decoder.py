@@ -1,5 +1,7 @@
 """A loaded model with its engine, and the way from a request to sequences."""
 
+import hashlib
+
 import torch
 from transformers import PreTrainedModel
 
@@ -13,6 +15,7 @@ from weir_decoder.prompt.builder import Prompter
 from weir_decoder.rules.turn import Turn
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Opening
+from weir_protocol.limits import check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
 from weir_protocol.settings import Settings
 from weir_protocol.settings.engine import EngineSettings
@@ -37,9 +40,15 @@ class Decoder:
         self.vocabulary = self._prompter.vocabulary
         self._grammars = Grammars(self.vocabulary, settings.rules)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
-        self.info = ModelInfo(names or (settings.engine.model,), self._context, self._prompter.dialect)
+        self.info = ModelInfo(
+            names or (settings.engine.model,),
+            self._context,
+            self._prompter.dialect,
+            settings.limits.max_body_bytes,
+        )
 
     def tokenize(self, request: Request) -> Tokenized:
+        check_request(request, self._settings.limits)
         prompt = self._prompter.build(request)
         return Tokenized(prompt.text, prompt.ids, self._context)
 
@@ -60,6 +69,8 @@ class Decoder:
                 "context_length_exceeded",
             )
         sampling = Sampling.of(options, self._defaults)
+        # With the prefix cache off, a request's choices still share their prompt.
+        salt = options.cache_salt if settings.engine.prefix_cache else stream
         sequences = []
         for choice in range(options.n):
             grammar = self._grammars.build(options, prompt.framing)
@@ -71,8 +82,8 @@ class Decoder:
                     self.vocabulary,
                     stream=stream,
                     choice=choice,
-                    # With the prefix cache off, a request's choices still share their prompt.
-                    salt=b"" if settings.engine.prefix_cache else stream.encode(),
+                    # Hashed, so that no salt can pose as the name of another's block.
+                    salt=hashlib.sha256(salt.encode()).digest(),
                     prompt_only=options.max_tokens == 0,
                 )
             )
@@ -80,6 +91,7 @@ class Decoder:
         return Opening(request, prompt.framing, settings.stages, len(prompt.ids), echo), sequences
 
     def _check(self, request: Request) -> None:
+        check_request(request, self._settings.limits)
         options, size = request.options, self.vocabulary.size
         if options.replay and not self._settings.server.allow_replay:
             raise WeirError("is refused unless the server runs with --allow-replay", "replay")

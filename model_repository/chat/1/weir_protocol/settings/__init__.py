@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.settings.engine import EngineSettings
+from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.rules import RuleSettings
 from weir_protocol.settings.server import ServerSettings
 from weir_protocol.settings.stages import StageSettings
@@ -20,6 +21,7 @@ _SERVICE_LINK = re.compile(r"WEIR_(\w+_)?(SERVICE_(HOST|PORT)\w*|PORT(_\d+_(TCP|
 
 class Settings(Struct, frozen=True):
     server: ServerSettings = ServerSettings()
+    limits: LimitSettings = LimitSettings()
     engine: EngineSettings = EngineSettings()
     rules: RuleSettings = RuleSettings()
     stages: StageSettings = StageSettings()

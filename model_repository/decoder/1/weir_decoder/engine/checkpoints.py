@@ -55,5 +55,7 @@ class Checkpoints:
         """
         savings = [(digest, each.saving()) for digest, each in islice(self._all.items(), _CANDIDATES)]
         most = max(saving for _, saving in savings)
-        scores = {digest: rank / len(savings) + saving / most for rank, (digest, saving) in enumerate(savings)}
+        scores = {
+            digest: rank / len(savings) + saving / most for rank, (digest, saving) in enumerate(savings)
+        }
         return self.remove(min(scores, key=scores.__getitem__))

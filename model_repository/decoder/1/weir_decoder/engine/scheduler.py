@@ -1,5 +1,6 @@
 """Which rows the next step computes."""
 
+import time
 from collections import deque
 from collections.abc import Container
 
@@ -100,6 +101,7 @@ class Scheduler:
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
+            sequence.admitted_at = min(sequence.admitted_at, time.monotonic())
             if sequence.pages.length < sequence.prompt_length - 1:
                 prefilling.add(sequence.stream)
 

@@ -1,5 +1,6 @@
 """One choice of one request, from its prompt to its last piece."""
 
+import math
 from array import array
 
 from weir_decoder.engine.blocks import Pages
@@ -51,6 +52,7 @@ class Sequence:
         # The places in the prompt whose logprobs are still owed.
         self.unscored = range(1, 0 if sampling.prompt_logprobs is None else len(prompt))
         self.cached_tokens = 0
+        self.admitted_at = math.inf
         self.preempted = False
         self.finished = False
 

@@ -10,7 +10,7 @@ from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
 from weir_decoder.rules.rule import Loop, Retry, Rule, Setup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Cause, Ending, Framing
+from weir_protocol.frames import Cause, Ending, Framing, Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
 
@@ -45,7 +45,8 @@ class Turn:
         self.released = 0
         # Once it is set, tokens[:released] is the whole output.
         self.ending: Ending | None = None
-        self.rollbacks = 0
+        # The guard behind each rollback.
+        self.rolled_back: list[Guard] = []
         # A loop is not rolled back to fewer tokens than this, since the model's state there is gone.
         self.floor = 0
 
@@ -184,8 +185,8 @@ class Turn:
             case Loop(guard):
                 points = [point for point in self._checkpoints if point.length >= self.floor]
                 points = [point for point in points if point.after_boundary] or points
-                if points and not self._script and self.rollbacks < self._settings.max_rollbacks:
-                    self.rollbacks += 1
+                if points and not self._script and len(self.rolled_back) < self._settings.max_rollbacks:
+                    self.rolled_back.append(guard)
                     self._rewind(points[0], ban=True)
                 else:
                     self._end(guard, self.released)

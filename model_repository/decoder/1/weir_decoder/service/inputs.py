@@ -5,10 +5,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
+from numpy.typing import NDArray
 
 from weir_protocol.errors import WeirError, checked, parse_json
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
+from weir_protocol.tensors import LOGGED_BY_CALLER
 
 _PROMPTS = ("text_input", "messages", "input_ids")
 # A request parameter is a scalar, so these options come as JSON in a string.
@@ -29,12 +31,26 @@ _REFUSED = ("guided_decoding", "image", "lora_name", "structured_outputs", "use_
 class Call(NamedTuple):
     """A Triton request, copied so that it outlives `execute`."""
 
-    inputs: Mapping[str, list[Any]]
+    inputs: Mapping[str, NDArray[Any]]
     # A JSON object.
     parameters: str
     request_id: str
     # The outputs asked for.
     outputs: frozenset[str]
+
+    @property
+    def size(self) -> int:
+        """In bytes, as sent."""
+        sizes = (sum(map(len, of)) if of.dtype == object else of.nbytes for of in self.inputs.values())
+        return sum(sizes) + len(self.parameters) + len(self.request_id)
+
+    @property
+    def query(self) -> bytes | None:
+        return bytes(self.inputs["query"][0]) if "query" in self.inputs else None
+
+    @property
+    def logged_by_caller(self) -> bool:
+        return f'"{LOGGED_BY_CALLER}":true' in self.parameters
 
 
 def read_request(call: Call) -> Request:
@@ -46,7 +62,7 @@ def read_request(call: Call) -> Request:
     return Request(
         messages=_json(call, "messages", list) if "messages" in prompts else None,
         text=_text(call.inputs["text_input"][0]) if "text_input" in prompts else None,
-        token_ids=call.inputs.get("input_ids"),
+        token_ids=call.inputs["input_ids"].tolist() if "input_ids" in prompts else None,
         options=read_options(_vllm_options(fields, raw="messages" not in prompts) | fields),
         stream=_flag(fields, "stream"),
         request_id=call.request_id,
@@ -62,9 +78,7 @@ def _fields(call: Call) -> dict[str, Any]:
             fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
     if "sampling_parameters" in call.inputs:
         fields |= _json(call, "sampling_parameters", dict)
-    fields |= {
-        name: values[0] for name, values in call.inputs.items() if values and isinstance(values[0], bool)
-    }
+    fields |= {name: bool(values[0]) for name, values in call.inputs.items() if values.dtype == bool}
     for name in _STRUCTURED:
         if isinstance(value := fields.get(name), str) and value.lstrip().startswith(("{", "[")):
             fields[name] = parse_json(value, name)

@@ -1,20 +1,30 @@
-"""The engine's statistics as metrics on Triton's port."""
+"""The decoder's metrics, and their way to Triton's port."""
 
 import logging
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, get_args
+
+from weir_protocol.errors import Code
 
 log = logging.getLogger("weir")
 
 
 class Metric(NamedTuple):
     name: str
-    kind: Literal["COUNTER", "GAUGE"]
+    kind: Literal["COUNTER", "GAUGE", "HISTOGRAM"]
     description: str
+    # Its one label, if any, and that label's values.
+    label: str = ""
+    values: tuple[str, ...] = ("",)
 
+
+# Of every histogram, in seconds: from a card's step to a long wait on a CPU.
+BUCKETS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.2, 0.4, 0.7, 1, 2, 4, 7, 10, 20, 40, 100, 300]
 
 # By the field of the engine's `Stats`.
-METRICS = {
+_ENGINE = {
     "running": Metric("weir_running_sequences", "GAUGE", "Sequences in prefill or decoding"),
     "waiting": Metric("weir_waiting_sequences", "GAUGE", "Sequences that wait for room"),
     "blocks_used": Metric("weir_kv_blocks_used", "GAUGE", "KV cache blocks that sequences hold"),
@@ -27,24 +37,52 @@ METRICS = {
     "preemptions": Metric("weir_preemptions_total", "COUNTER", "Sequences put back for lack of blocks"),
     "drafted_tokens": Metric("weir_drafted_tokens_total", "COUNTER", "Speculative tokens tried"),
     "accepted_tokens": Metric("weir_accepted_tokens_total", "COUNTER", "Speculative tokens kept"),
-    "rollbacks": Metric("weir_rollbacks_total", "COUNTER", "Loops rolled back"),
+    "rollbacks": Metric(
+        "weir_rollbacks_total", "COUNTER", "Loops rolled back", "guard", ("content_loop", "fuzzy_repetition")
+    ),
 }
+OPEN_STREAMS = Metric("weir_open_streams", "GAUGE", "Requests that the decoder has taken and not ended")
+REQUESTS = Metric(
+    "weir_requests_total", "COUNTER", "Requests ended", "outcome", ("finished", "halted", *get_args(Code))
+)
+QUEUE_TIME = Metric("weir_queue_time_seconds", "HISTOGRAM", "From a request's arrival until it runs")
+FIRST_TOKEN = Metric("weir_time_to_first_token_seconds", "HISTOGRAM", "From arrival to the first token sent")
+BETWEEN_TOKENS = Metric("weir_time_between_tokens_seconds", "HISTOGRAM", "A frame's wait over its tokens")
+METRICS = (*_ENGINE.values(), OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS)
+
+# An update is a round trip to Triton, so under load the times between tokens are a sample.
+_GAPS_A_PUSH = 8
 
 
 class Meter:
-    """`update` sets a gauge or adds to a counter. It is a round trip, so only changes are pushed."""
+    """`update` sets a gauge, adds to a counter or observes. It is slow, so only `push` calls it."""
 
-    def __init__(self, update: Callable[[Metric, float], None]) -> None:
+    def __init__(self, update: Callable[[Metric, str, float], None]) -> None:
         self._update = update
-        self._pushed = dict.fromkeys(METRICS, 0)
+        self._pushed: dict[tuple[str, str], int] = {}
+        self._noted: deque[tuple[Metric, str, float]] = deque()
 
-    def push(self, stats: object) -> None:
+    def note(self, metric: Metric, amount: float, label: str = "") -> None:
+        """For any thread."""
+        self._noted.append((metric, label, amount))
+
+    def push(self, stats: object, open_streams: int) -> None:
         try:
-            for field, metric in METRICS.items():
+            self._push_level(OPEN_STREAMS, "", open_streams)
+            for field, metric in _ENGINE.items():
                 value = getattr(stats, field)
-                if change := value - self._pushed[field]:
-                    self._pushed[field] = value
-                    self._update(metric, value if metric.kind == "GAUGE" else change)
+                for label, level in value.items() if isinstance(value, Mapping) else [("", value)]:
+                    self._push_level(metric, label, level)
+            noted = [self._noted.popleft() for _ in range(len(self._noted))]
+            gaps = [note for note in noted if note[0] is BETWEEN_TOKENS]
+            others = [note for note in noted if note[0] is not BETWEEN_TOKENS]
+            for note in others + random.sample(gaps, min(len(gaps), _GAPS_A_PUSH)):
+                self._update(*note)
         except Exception:
             # This runs on the thread that sends frames, which must outlive a fault here.
             log.exception("the metrics could not be pushed")
+
+    def _push_level(self, metric: Metric, label: str, level: int) -> None:
+        if change := level - self._pushed.get((metric.name, label), 0):
+            self._pushed[metric.name, label] = level
+            self._update(metric, label, level if metric.kind == "GAUGE" else change)

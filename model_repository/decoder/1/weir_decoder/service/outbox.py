@@ -14,7 +14,8 @@ import msgspec
 from weir_decoder.service.stream import Stream
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Frame, Piece
-from weir_protocol.settings.server import ServerSettings
+from weir_protocol.logs import describe
+from weir_protocol.settings import Settings
 from weir_protocol.tensors import Tensors, strings
 
 log = logging.getLogger("weir")
@@ -33,6 +34,8 @@ LATE = 0.02
 # Frames a second that Triton is sure to carry, and that leave a core half its time for other work.
 _CEILING = 1500
 _CEILING_A_CORE = 350
+# Heartbeats a second, so that a long queue leaves the CPU to the streams that run.
+_MOST_HEARTBEATS = 256
 # A burst from more streams than this would queue for longer than it saves.
 _MOST_ON_A_BEAT = 64
 
@@ -51,13 +54,14 @@ class Outbox:
 
     def __init__(
         self,
-        settings: ServerSettings,
-        report: Callable[[], None],
+        settings: Settings,
+        report: Callable[[int], None],
         wake: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings = settings
-        self._ceiling = settings.frame_ceiling or min(
+        self._settings = settings.server
+        self._timeout = settings.limits.request_timeout_s
+        self._ceiling = settings.server.frame_ceiling or min(
             _CEILING, _CEILING_A_CORE * len(os.sched_getaffinity(0))
         )
         self._report = report
@@ -199,27 +203,35 @@ class Outbox:
                     self.control(Control(halts=[(stream.name, None)]))
                 return
             # A client that has its answer finds it counted.
-            self._report()
+            stream.record.end(stream.error)
+            self._report(len(self._streams))
             if stream.error:
+                if stream.acknowledged:
+                    responder.send(frame_tensors(frame))
                 responder.fail(stream.error)
             else:
                 responder.finish(frame_tensors(frame) if frame.pieces else None)
         except Exception as error:
             log.exception("a frame could not be sent")
-            self.put([(stream.name, WeirError(f"a frame was lost: {error}", code="server_error"))])
+            self.put([(stream.name, WeirError(f"a frame was lost: {describe(error)}", code="server_error"))])
             self._wake()
 
     def _look_round(self) -> None:
         with self._lock:
             now = self._clock()
             self._tick = now + TICK if self._streams else math.inf
+            heartbeat = max(HEARTBEAT, len(self._streams) / _MOST_HEARTBEATS)
             for stream in self._streams.values():
                 lag = stream.lag(now)
                 if lag >= LOST:
                     stream.fail(WeirError(f"postprocess took no frame for {LOST:.0f} s", code="server_error"))
                     self._halt(stream, None, now)
+                elif now - stream.record.arrived >= self._timeout and not stream.ended:
+                    limit = f"{self._timeout:g} s (request_timeout_s)"
+                    stream.fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
+                    self._halt(stream, None, now)
                 elif lag >= LAGGING:
                     stream.pause(True)
-                elif now - stream.sent_at >= HEARTBEAT:
+                elif now - stream.sent_at >= heartbeat:
                     self._schedule(stream, now)
-        self._report()
+        self._report(len(self._streams))

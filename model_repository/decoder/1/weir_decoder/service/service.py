@@ -13,13 +13,17 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from weir_decoder.service.gate import Gate
 from weir_decoder.service.inputs import Call, read_request
 from weir_decoder.service.metrics import Meter
 from weir_decoder.service.outbox import Outbox, frame_tensors
+from weir_decoder.service.record import Record
 from weir_decoder.service.stream import Stream
 from weir_protocol.errors import WeirError, checked, parse_json
 from weir_protocol.frames import Control, Frame
-from weir_protocol.settings.server import ServerSettings
+from weir_protocol.limits import check_size
+from weir_protocol.logs import describe
+from weir_protocol.settings import Settings
 from weir_protocol.tensors import Responder, Tensors, strings
 
 if TYPE_CHECKING:
@@ -37,10 +41,14 @@ _SWITCH_INTERVAL = 0.0002
 class Service:
     """`load` runs on the engine's thread, since torch and numba keep state by thread."""
 
-    def __init__(self, load: "Callable[[], Decoder]", settings: ServerSettings, meter: Meter) -> None:
-        # An empty list only wakes the engine, and None ends it.
-        self._arrivals: queue.SimpleQueue[list[Sequence] | None] = queue.SimpleQueue()
-        self._outbox = Outbox(settings, lambda: meter.push(self._stats), lambda: self._arrivals.put([]))
+    def __init__(self, load: "Callable[[], Decoder]", settings: Settings, meter: Meter) -> None:
+        self._limits, self._meter = settings.limits, meter
+        self._gate = Gate(settings.limits)
+        # A request's sequences and its size. With no sequences it only wakes the engine, and None ends it.
+        self._arrivals: queue.SimpleQueue[tuple[list[Sequence], int] | None] = queue.SimpleQueue()
+        self._outbox = Outbox(
+            settings, lambda streams: meter.push(self._stats, streams), lambda: self._arrivals.put(([], 0))
+        )
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
         self._fault: WeirError | None = None
         loaded: Future[None] = Future()
@@ -58,11 +66,18 @@ class Service:
         self._outbox.tick_now()
 
     def submit(self, call: Call, responder: Responder) -> None:
-        """Returns at once. Halts and health checks do not queue behind prompts."""
-        if "control" in call.inputs or call.inputs.get("query") == [b"info"]:
-            self._serve(call, responder)
+        """Returns at once. Halts, health checks and refusals for size or load do not queue behind prompts."""
+        if "control" in call.inputs or call.query == b"info":
+            self._serve(call, responder, None)
+            return
+        record = Record(call, self._meter) if call.query is None else None
+        try:
+            check_size(call.size, self._limits.max_body_bytes)
+            self._gate.enter(call.size, self._stats.waiting, self._stats.free_seats)
+        except WeirError as error:
+            self._refuse(responder, record, error)
         else:
-            self._workers.submit(self._serve, call, responder)
+            self._workers.submit(self._work, call, responder, record)
 
     def close(self) -> None:
         self._fault = WeirError("the server is stopping", code="unavailable")
@@ -73,7 +88,16 @@ class Service:
         self._sender.join()
         self._engine_thread.join()
 
-    def _serve(self, call: Call, responder: Responder) -> None:
+    def _work(self, call: Call, responder: Responder, record: Record | None) -> None:
+        sequences = self._serve(call, responder, record)
+        if sequences:
+            # It counts at the gate until the engine counts it.
+            self._arrivals.put((sequences, call.size))
+        else:
+            self._gate.leave(call.size)
+
+    def _serve(self, call: Call, responder: Responder, record: Record | None) -> "list[Sequence] | None":
+        """Answer the call, or open its stream and return the sequences that will."""
         try:
             if "control" in call.inputs:
                 control = parse_json(call.inputs["control"][0], "control")
@@ -81,39 +105,47 @@ class Service:
                 answer = None
             elif self._fault:
                 raise WeirError(self._fault.message, code="unavailable")
-            elif "query" in call.inputs:
-                answer = self._answer(call)
+            elif record:
+                return self._open(call, responder, record)
             else:
-                self._admit(call, responder)
-                return
+                answer = self._answer(call)
         except WeirError as error:
-            responder.fail(error)
+            self._refuse(responder, record, error)
         # A panic in a Rust library is no `Exception`, and it too must not leave a client waiting.
         except BaseException as error:
             log.exception("request %r could not be prepared", call.request_id)
-            responder.fail(WeirError(f"the request could not be prepared: {error!r}", code="server_error"))
+            message = f"the request could not be prepared: {describe(error)}"
+            self._refuse(responder, record, WeirError(message, code="server_error"))
         else:
             responder.finish(answer)
+        return None
+
+    def _refuse(self, responder: Responder, record: Record | None, error: WeirError) -> None:
+        if record:
+            record.end(error)
+            self._outbox.tick_now()
+        responder.fail(error)
 
     def _answer(self, call: Call) -> Tensors:
-        match call.inputs["query"]:
-            case [b"info"]:
+        match call.query:
+            case b"info":
                 answer: object = self._decoder.info
-            case [b"tokenize"]:
+            case b"tokenize":
                 answer = self._decoder.tokenize(read_request(call))
             case _:
                 raise WeirError("must be info or tokenize", "query")
         return {"answer": strings(msgspec.json.encode(answer))}
 
-    def _admit(self, call: Call, responder: Responder) -> None:
+    def _open(self, call: Call, responder: Responder, record: Record) -> "list[Sequence]":
         # Whoever knows a stream's name can halt it, so it owes nothing to the client's request id.
         name = secrets.token_hex(16)
         opening, sequences = self._decoder.prepare(read_request(call), name)
+        record.follow(sequences)
         responder.send(frame_tensors(Frame(name, 0, opening=opening)))
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in call.outputs
-        self._outbox.open(Stream(name, sequences, responder, acknowledged, time.monotonic()))
-        self._arrivals.put(sequences)
+        self._outbox.open(Stream(name, sequences, responder, record, acknowledged, time.monotonic()))
+        return sequences
 
     def _run(self, load: "Callable[[], Decoder]", loaded: Future[None]) -> None:
         try:
@@ -130,7 +162,7 @@ class Service:
                 self._step()
             except BaseException as error:
                 log.exception("the engine failed")
-                failure = WeirError(f"the engine failed: {error!r}", code="server_error")
+                failure = WeirError(f"the engine failed: {describe(error)}", code="server_error")
                 # Its next step frees these streams. If that fails too, it is beyond repair.
                 if not self._outbox.fail_all(failure):
                     self._fault = failure
@@ -139,14 +171,16 @@ class Service:
         """Sleeps while the engine has nothing to do. False once the service is closed."""
         engine = self._decoder.engine
         while self._fault or not engine.busy or not self._arrivals.empty():
-            sequences = self._arrivals.get()
-            if sequences is None:
+            if (arrival := self._arrivals.get()) is None:
                 return False
+            sequences, size = arrival
             if self._fault:
                 self._outbox.fail_all(self._fault)
             elif sequences:
                 engine.add(sequences)
                 self._note_stats()
+            if sequences:
+                self._gate.leave(size)
         return True
 
     def _step(self) -> None:

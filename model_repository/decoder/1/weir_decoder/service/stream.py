@@ -4,6 +4,7 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING
 
+from weir_decoder.service.record import Record
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Frame, Piece
 from weir_protocol.tensors import Responder
@@ -16,10 +17,17 @@ class Stream:
     """Starts after frame 0, the opening, has gone out."""
 
     def __init__(
-        self, name: str, sequences: "list[Sequence]", responder: Responder, acknowledged: bool, now: float
+        self,
+        name: str,
+        sequences: "list[Sequence]",
+        responder: Responder,
+        record: Record,
+        acknowledged: bool,
+        now: float,
     ) -> None:
         self.name = name
         self.responder = responder
+        self.record = record
         # False for a direct caller, who has no postprocess behind it.
         self.acknowledged = acknowledged
         self.error: WeirError | None = None
@@ -81,7 +89,8 @@ class Stream:
 
     def next_frame(self, now: float) -> Frame:
         self._number += 1
-        frame = Frame(self.name, self._number, list(self._pieces.values()))
+        frame = Frame(self.name, self._number, list(self._pieces.values()), failed=bool(self.error))
+        self.record.see(frame, now)
         self._started = self._started or any(piece.ids for piece in frame.pieces)
         self._pieces = {}
         self.sent_at, self.due = now, math.inf

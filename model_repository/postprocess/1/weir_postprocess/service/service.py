@@ -14,6 +14,7 @@ from weir_postprocess.service.reply import Reply
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame, Guard
+from weir_protocol.logs import describe
 from weir_protocol.tensors import DELTA_ONLY, Responder, Tensors
 
 log = logging.getLogger("weir")
@@ -41,6 +42,10 @@ class Service:
         # When each stream was last heard, oldest first. One without a reply is over, with frames in flight.
         self._heard: OrderedDict[str, float] = OrderedDict()
 
+    @property
+    def open_replies(self) -> int:
+        return len(self._replies)
+
     def take(self, data: bytes, parameters: Callable[[], str], responder: Responder) -> None:
         """Answer one frame. `parameters` gives the client's request parameters, as JSON."""
         try:
@@ -58,7 +63,7 @@ class Service:
         except Exception as error:
             log.exception("postprocess failed")
             self._abandon(frame.stream)
-            responder.fail(WeirError(f"postprocess failed: {error!r}", code="server_error"))
+            responder.fail(WeirError(f"postprocess failed: {describe(error)}", code="server_error"))
         else:
             responder.finish(responses[-1] if responses else None)
 
@@ -68,7 +73,7 @@ class Service:
             delta_only = checked(msgspec.json.decode(parameters()).get(DELTA_ONLY, False), bool, DELTA_ONLY)
             self._replies[frame.stream] = Reply(frame.opening, delta_only, self._dump)
         reply = self._replies.get(frame.stream)
-        if (known and reply is None) or responder.cancelled():
+        if (known and reply is None) or frame.failed or responder.cancelled():
             self._abandon(frame.stream)
             return []
         if reply is None or frame.number != reply.next_number:

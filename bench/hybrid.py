@@ -1,0 +1,144 @@
+"""Models with recurrent layers, on random weights of real shapes: `make bench-hybrid`."""
+
+import functools
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+from unittest import mock
+
+import torch
+import typer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from bench import servers
+from bench.local import BareEngine
+from bench.pairs import interleave, ratio, spread
+from bench.servers import Endpoint
+from bench.workload import Messages, Prompts, Round
+from weir_decoder.engine.states import HybridCache
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _layers(count: int, attending: set[int], other: str) -> dict[str, Any]:
+    kinds = ["full_attention" if layer in attending else other for layer in range(count)]
+    return {"num_hidden_layers": count, "layer_types": kinds}
+
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "LFM2-350M": {
+        **{"model_type": "lfm2", "vocab_size": 65536, "hidden_size": 1024, "intermediate_size": 6656},
+        **{"num_attention_heads": 16, "num_key_value_heads": 8},
+        **_layers(16, {2, 5, 8, 10, 12, 14}, "conv"),
+    },
+    "Granite-4.0-H-350M": {
+        **{"model_type": "granitemoehybrid", "vocab_size": 100352, "hidden_size": 768},
+        **{"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 2048},
+        **{"num_attention_heads": 12, "num_key_value_heads": 4, "position_embedding_type": "nope"},
+        **{"mamba_n_heads": 48, "mamba_d_head": 32, "mamba_d_state": 128, "mamba_chunk_size": 256},
+        **_layers(32, {10, 13, 17, 27}, "linear_attention"),
+    },
+    "Qwen3.5-0.8B": {
+        **{"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024},
+        **{"intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        **_layers(24, set(range(3, 24, 4)), "linear_attention"),
+    },
+}
+
+
+@contextmanager
+def saved(shape: str) -> Iterator[str]:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    common = {"tie_word_embeddings": True, "max_position_embeddings": 8192, "pad_token_id": None}
+    config = AutoConfig.for_model(**SHAPES[shape], **common, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Ids that the tokenizer lacks have no text, so a client could not time them. They still cost their rows.
+    with torch.no_grad():
+        model.get_input_embeddings().weight[: len(tokenizer)] *= 4
+    model.generation_config.do_sample, model.generation_config.top_k = True, 20
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        del model
+        yield folder
+
+
+def turns(model: str, pairs: int) -> None:
+    prompts = Prompts(model)
+
+    def ask(tokens: int) -> Messages:
+        return prompts.fresh(tokens)[1:]
+
+    with servers.weir(model, {}) as on, servers.weir(model, {"prefix_cache": False}) as off:
+        fifth = []
+        for _ in range(pairs):
+            messages = prompts.fresh(1500)
+            for tokens in (170, 170, 170, 60):
+                answer = on([messages], 16, temperature=1).streams[0].text
+                messages += [{"role": "assistant", "content": answer}, *ask(tokens)]
+            fifth.append(messages)
+
+        def first_token(server: Endpoint, number: int) -> float:
+            return server([fifth[number]], 2, temperature=1).first_token * 1e3
+
+        jobs = {"on": functools.partial(first_token, on), "off": functools.partial(first_token, off)}
+        cached, fresh = interleave(jobs, pairs).values()
+    print(f"fifth turn's first token, ms: {spread(cached, 0)} against {spread(fresh, 0)}", end="; ")
+    print(f"sooner by {ratio(fresh, cached)}", flush=True)
+
+
+def streams(model: str, pairs: int) -> None:
+    prompts = Prompts(model)
+
+    def job(count: int, _: int) -> Round:
+        return server([prompts.fresh(32) for _ in range(count)], 128, temperature=1)
+
+    with servers.weir(model, {}) as server:
+        results = interleave({"16": functools.partial(job, 16), "1": functools.partial(job, 1)}, pairs)
+    many, one = ([each.rate for each in rounds] for rounds in results.values())
+    print(
+        f"16 streams against 1, tokens/s: {spread(many)} against {spread(one)}; {ratio(many, one)}",
+        flush=True,
+    )
+
+
+def snapshots(model: str, pairs: int) -> None:
+    """Prose has a snapshot in each sentence. Here every 4th token has one, beside the checkpoints."""
+    prompts, engine, keep = Prompts(model), BareEngine(model, {}), HybridCache.keep
+
+    def often(cache: HybridCache, pages: Any, _: list[int]) -> None:
+        keep(cache, pages, list(range(0, pages.length + 1, 4)))
+
+    def job(changes: dict[str, Any], _: int) -> float:
+        with mock.patch.multiple(HybridCache, **changes):
+            return 1 / engine([prompts.fresh(32)], 40).between_tokens
+
+    none = dict.fromkeys(("keep", "offer"), lambda *_: None)
+    jobs = {"with": functools.partial(job, {"keep": often}), "without": functools.partial(job, none)}
+    # The first use of a slot waits for its memory.
+    jobs["with"](0)
+    kept, bare = interleave(jobs, pairs).values()
+    print(f"decoding with snapshots, tokens/s: {spread(kept)} against {spread(bare)}; {ratio(kept, bare)}")
+
+
+PARTS = {part.__name__: part for part in (turns, streams, snapshots)}
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(PARTS)}.")] = None,
+    shape: Annotated[str, typer.Option(help=f"One of: {', '.join(SHAPES)}.")] = "Qwen3.5-0.8B",
+    pairs: int = 3,
+) -> None:
+    if unknown := ({*(parts or ())} - {*PARTS}) | ({shape} - {*SHAPES}):
+        raise typer.BadParameter(f"no part or shape is named {unknown.pop()}")
+    with saved(shape) as model:
+        for name in parts or PARTS:
+            PARTS[name](model, pairs)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,18 @@
+"""API keys, as OpenAI's clients and Anthropic's send them."""
+
+import hmac
+from collections.abc import Mapping, Sequence
+
+from weir.shim.api import Unauthorized
+
+
+def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> None:
+    """With no keys, anyone may call."""
+    if not keys:
+        return
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    if not any(given):
+        raise Unauthorized("no API key was given; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`")
+    if not any(hmac.compare_digest(each.encode(), key.encode()) for each in given for key in keys):
+        raise Unauthorized("the API key is not valid")
