@@ -104,6 +104,19 @@ class Rig:
         assert [entry.logprob for entry in sent] == pytest.approx(own, abs=2e-3)
 
 
+def break_after(rig, monkeypatch, token):
+    """Make every pass with this token in it raise, once it has written its keys and states."""
+    forward = rig.runner.forward
+
+    def broken(batch):
+        logits = forward(batch)
+        if token in batch.tokens:
+            raise RuntimeError("broken")
+        return logits
+
+    monkeypatch.setattr(rig.runner, "forward", broken)
+
+
 def prompt(length, seed=0):
     return torch.randint(20, 5000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engine.support import CONTEXT, FEW, prompt, run, sequence, varied
+from tests.engine.support import CONTEXT, FEW, break_after, prompt, run, sequence, varied
 from weir_protocol.errors import WeirError
 
 
@@ -198,6 +198,18 @@ def test_a_rule_that_raises_fails_its_own_request_only(rig, method):
     events = run(rig.engine(), [broken, sound])
     assert "ZeroDivisionError" in events[broken][-1].message
     assert len(sound.turn.tokens) == 20
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_forward_pass_that_raises_fails_only_the_request_that_causes_it(rig, monkeypatch, overlap):
+    break_after(rig, monkeypatch, 7)
+    sound = [sequence(prompt(length, length), max_tokens=40) for length in (1, 9, 70)]
+    broken = sequence([*prompt(60), 7, 30])
+    events = run(engine := rig.engine(step_tokens=24, overlap=overlap), [*sound, broken])
+    assert events[broken][-1].message == "the engine failed: RuntimeError: broken"
+    assert [len(each.turn.tokens) for each in sound] == [40] * 3
+    rig.assert_greedy(sound)
+    assert engine.stats().blocks_used == 0
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

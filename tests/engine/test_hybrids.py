@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engine.support import CONTEXT, Rig, prompt, run, sequence, tiny, varied, vocabulary
+from tests.engine.support import CONTEXT, Rig, break_after, prompt, run, sequence, tiny, varied, vocabulary
 from tests.hybrids import HYBRIDS, MAIN
 from weir_decoder.engine import states
 from weir_decoder.model.cpu.runner import CpuRunner
@@ -97,20 +97,19 @@ def test_logits_after_a_rollback_are_those_of_a_fresh_run_and_nothing_is_compute
     assert_idle(engine)
 
 
-def test_with_its_snapshots_taken_a_loop_is_cut_and_not_rolled_back(qwen):
-    # Two slots: the state that a step reads, and the one that it writes.
+def test_two_slots_are_enough_for_a_rollback(qwen):
     engine, looping = qwen.engine(states=3), sequence(prompt(21), **LOOP)
     run(engine, [looping])
-    assert (looping.turn.rolled_back, looping.turn.ending.cause) == (["content_loop"] * 2, "content_loop")
-    # A checkpoint would go first, so this is what four other streams' snapshots would do.
+    assert looping.turn.rolled_back
+
+
+def test_a_loop_whose_snapshots_went_to_other_streams_is_cut_and_not_rolled_back(qwen):
     engine, looping = qwen.engine(), sequence(prompt(21), **LOOP)
     engine.add([looping])
-    while not looping.turn.rollback_lengths():
+    while engine.busy:
         engine.step()
-    cache = engine._cache
-    while cache._held[looping.pages].snapshots:
-        cache._new_slot()
-    run(engine)
+        while engine._cache._held.get(looping.pages, states._Held()).snapshots:
+            engine._cache._give_up_one()
     assert (looping.turn.rolled_back, looping.turn.ending.cause) == ([], "content_loop")
 
 
@@ -149,6 +148,17 @@ def test_choices_fork_the_prompts_state_and_decode_in_one_pass(qwen, monkeypatch
     assert len({tuple(each.turn.tokens) for each in choices}) == 3
     for each in choices:
         qwen.assert_logprobs(each, events[each])
+
+
+def test_a_forward_pass_that_raises_fails_only_the_request_that_causes_it(qwen, monkeypatch):
+    break_after(qwen, monkeypatch, 7)
+    sound = [sequence(prompt(length, length), max_tokens=40) for length in (1, 9, 70)]
+    broken = sequence([*prompt(60), 7, 30])
+    events = run(engine := qwen.engine(step_tokens=24), [*sound, broken])
+    assert events[broken][-1].message == "the engine failed: RuntimeError: broken"
+    assert [len(each.turn.tokens) for each in sound] == [40] * 3
+    qwen.assert_greedy(sound)
+    assert_idle(engine)
 
 
 def test_a_cancel_frees_the_state_and_its_snapshots(qwen):

@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.hybrids import HYBRIDS
+
 VOCAB = 128
 SIZES = {
     "vocab_size": VOCAB,
@@ -57,7 +59,7 @@ SERVED = FUSED | {
 
 def tiny(kind, **changes):
     """In float32, with transformers' eager attention."""
-    config = AutoConfig.for_model(kind, **(SIZES | SERVED.get(kind, {}) | changes))
+    config = AutoConfig.for_model(kind, **(SIZES | (SERVED | HYBRIDS).get(kind, {}) | changes))
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     # Norms start at one and biases at zero, which would hide a mix-up.

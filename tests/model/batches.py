@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from weir_decoder.model.runner import BLOCK_SIZE, Batch
+from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Batch
 
 
 def deal_blocks(lengths, total):
@@ -23,6 +23,7 @@ def batch_of(prompts, blocks, spans):
         "lengths": [span.stop for span in spans.values()],
         "tables": [blocks[index] + [0] * (width - len(blocks[index])) for index in spans],
         "wanted": range(len(places)),
+        "states": [(index + 1 if span.start else BLANK_STATE, index + 1) for index, span in spans.items()],
     }
     return Batch(**{name: np.array(values, np.int32) for name, values in lists.items()})
 

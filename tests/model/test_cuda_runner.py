@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bench.gpu import made_up_vocabulary
+from tests.hybrids import MAIN
 from tests.model.architectures import FUSED, own_logits, prompts, tiny
 from tests.model.batches import batch_of, runner_logits
 from tests.model.host_card import HostCard, Waits
@@ -57,6 +58,14 @@ def test_prefill_drafts_and_decode_give_the_models_own_logits(kind, fused):
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
     assert (card.uploads, card.replays) == (3, 2)
     assert isinstance(runner._pass, passes.FusedPass) == fused
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_a_hybrids_prefill_and_decode_give_the_models_own_logits(kind):
+    model, batch = tiny(kind, **NARROW), prompts(8, 7)
+    expected = own_logits(model, batch)
+    actual = runner_logits(start(model), batch, chunks=(4, 2, 1, 1))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
 
 
 def test_a_long_prompt_and_its_split_decode_give_the_models_own_logits(monkeypatch):

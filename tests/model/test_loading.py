@@ -80,7 +80,6 @@ def refusal(folder):
         ("t5", {}, "encoder-decoder"),
         ("bert", {"architectures": ["BertForMaskedLM"]}, "an encoder"),
         ("vit", {}, "no causal language model"),
-        ("recurrent_gemma", {}, "recurrent state outside"),
         ("llama4_text", {}, "chunked_attention"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "attention interface"),
@@ -131,4 +130,17 @@ def test_a_model_that_would_leak_between_requests_is_refused(layer, dtype):
     model = tiny("llama").to(dtype)
     model.model.layers[layer].mlp.register_forward_hook(lambda module, inputs, out: out + out.roll(1, dims=1))
     with pytest.raises(WeirError, match="mixes tokens outside attention"):
+        plug_in(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_would_forget_its_state_between_chunks_is_refused(dtype):
+    with pytest.raises(WeirError, match="cannot go on from a saved state"):
+        plug_in(tiny("mamba", state_size=8).to(dtype))
+
+
+def test_a_model_with_a_state_outside_the_cache_is_refused():
+    model, seen = tiny("lfm2"), []
+    model.model.layers[0].conv.register_forward_hook(lambda _, __, out: seen.append(0) or out + len(seen))
+    with pytest.raises(WeirError, match="state outside"):
         plug_in(model)

@@ -29,4 +29,4 @@ def test_the_tritonclient_example_prints_text(server, capsys):
 
 def test_every_tensor_and_metric_is_listed():
     names = [*CHAT_INPUTS, *CHAT_OUTPUTS, *(metric.name for metric in METRICS)]
-    assert [name for name in names if f"`{name}`" not in PAGE] == []
+    assert [name for name in names if f"`{name}`" not in PAGE and f"`{name}{{" not in PAGE] == []

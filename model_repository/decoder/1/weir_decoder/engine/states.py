@@ -124,8 +124,10 @@ class HybridCache(PagedCache):
         for pages in stepping:
             held = self._held[pages]
             source = held.slot
-            if source == BLANK_STATE or self._slot_holders[source] > 1:
-                self._move(held, self._new_slot())
+            while self._shared(source) and not self._free_slots:
+                self._give_up_one()
+            if self._shared(source):
+                self._move(held, self._free_slots.pop())
             moves.append((source, held.slot))
         for pages, held in self._held.items():
             pages.floor = held.snapshots[0].length if held.snapshots else sys.maxsize
@@ -147,14 +149,15 @@ class HybridCache(PagedCache):
         if digest in self._checkpoints:
             self._let_go(self._checkpoints.remove(digest).slot)
 
-    def _new_slot(self) -> int:
-        """There is always one to be had, since slots outnumber sequences."""
-        while not self._free_slots:
-            if self._checkpoints:
-                self._let_go(self._checkpoints.evict().slot)
-            else:
-                self._let_go(max((held.snapshots for held in self._held.values()), key=len).pop().slot)
-        return self._free_slots.pop()
+    def _shared(self, slot: int) -> bool:
+        return slot == BLANK_STATE or self._slot_holders[slot] > 1
+
+    def _give_up_one(self) -> None:
+        """With no free slot there is a checkpoint or a snapshot, since slots outnumber sequences."""
+        if self._checkpoints:
+            self._let_go(self._checkpoints.evict().slot)
+        else:
+            self._let_go(max((held.snapshots for held in self._held.values()), key=len).pop().slot)
 
     def _move(self, held: _Held, slot: int) -> None:
         left, held.slot = held.slot, self._hold(slot)

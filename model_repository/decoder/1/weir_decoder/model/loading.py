@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -12,12 +11,12 @@ from transformers import (
     PreTrainedModel,
 )
 
-from weir_decoder.model.recurrent import RECURRENT_LAYERS, StateCache, is_recurrent
-from weir_decoder.model.stock import IMPLEMENTATION, Past, UnservableError, trace
+from weir_decoder.model.probes import probe_rows, probe_states
+from weir_decoder.model.recurrent import RECURRENT_LAYERS, is_recurrent
+from weir_decoder.model.stock import IMPLEMENTATION, UnservableError
 from weir_protocol.errors import WeirError
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}
-_RECURRENT_FIELDS = ("state_size", "mamba_d_state", "ssm_state_size", "lru_width")
 _UNSTATED_CONTEXT = 2048
 # Recurrent layers know no positions, so this only bounds an answer that sets no `max_tokens`.
 _UNSTATED_RECURRENT_CONTEXT = 32768
@@ -57,7 +56,7 @@ def plug_in(model: PreTrainedModel) -> PreTrainedModel:
     if getattr(text, "use_bidirectional_attention", None) == "vision":
         text.use_bidirectional_attention = None
     try:
-        (_probe_states if is_recurrent(model.config) else _probe_rows)(model)
+        (probe_states if is_recurrent(model.config) else probe_rows)(model)
     except UnservableError as error:
         raise _refusal(name, str(error)) from error
     except Exception as error:
@@ -106,8 +105,6 @@ def _fault_in(config: PreTrainedConfig) -> str | None:
         return "its checkpoint is quantized; use the 16-bit one, with --quantize int8 if memory is short"
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     layers = set(getattr(text, "layer_types", None) or ())
-    if not layers and any(hasattr(text, field) for field in _RECURRENT_FIELDS):
-        return "it keeps its recurrent state outside transformers' cache layers"
     if others := layers - _SERVED_LAYERS:
         return f"it has layers of the kind {min(others)}, which Weir does not serve"
     if getattr(text, "alibi", False):
@@ -128,34 +125,3 @@ def _freeze_rotary(model: PreTrainedModel) -> None:
             vars(module)["rope_type"] = "default" if kind in ("dynamic", "longrope") else kind
         elif isinstance(kind, dict):
             vars(module)["rope_type"] = dict.fromkeys(kind, "default")
-
-
-def _probe_rows(model: PreTrainedModel) -> None:
-    """Rows of many requests share a pass, so nothing but attention may look from one row to another."""
-    # Three rows, then the same three backwards, so that each has other neighbours.
-    tokens, positions, twins = [11, 23, 37, 37, 23, 11], [5, 0, 2, 2, 0, 5], [5, 4, 3]
-    calls, logits = trace(model, tokens, positions)
-    if not calls:
-        raise UnservableError("its attention does not go through transformers' attention interface")
-    for states in (*(each.float().flatten(1) for call in calls for each in call), logits):
-        if not _agree(model, states[:3], states[twins]):
-            raise UnservableError("it mixes tokens outside attention, or ignores the positions it is given")
-
-
-def _probe_states(model: PreTrainedModel) -> None:
-    """A prompt in parts must give what it gives whole, so all of its past must be in the cache."""
-    tokens = [11, 23, 37, 41, 53, 67]
-    _, whole = trace(model, tokens, list(range(len(tokens))))
-    past = Past(StateCache(config=model.config), 1)
-    for start, end in ((0, 2), (2, 4), (4, 5), (5, 6)):
-        _, part = trace(model, tokens[start:end], list(range(start, end)), past)
-        if not _agree(model, part, whole[start:end]):
-            raise UnservableError("its recurrent layers do not go on from a saved state as they left off")
-
-
-def _agree(model: PreTrainedModel, rows: torch.Tensor, others: torch.Tensor) -> bool:
-    """One pair that agrees is enough: rounding may send a row to another expert."""
-    if not (rows.isfinite().all() and others.isfinite().all()):
-        raise UnservableError("its weights give numbers that are not finite")
-    tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
-    return bool(((rows - others).norm(dim=1) <= tolerance * rows.norm(dim=1)).any())

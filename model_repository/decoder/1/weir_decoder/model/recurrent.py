@@ -15,6 +15,8 @@ from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
 RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+# The attributes in which a layer of transformers' cache has its states.
+STATE_KINDS = ("conv_states", "recurrent_states")
 # A sequence's own state, its snapshots and its share of checkpoints. More would only take room from keys.
 _MOST_SLOTS_A_SEQUENCE = 16
 # The blank state, and the two that one sequence moves between.
@@ -59,7 +61,7 @@ class States:
         trace(model, [0, 0], [0, 1], Past(cache, 1))
         self._layer_of: dict[int, object] = {}
         self._kinds: list[_Gathered] = []
-        for layer, name in itertools.product(cache.layers, ("conv_states", "recurrent_states")):
+        for layer, name in itertools.product(cache.layers, STATE_KINDS):
             if hasattr(layer, name):
                 self._kinds.append(kind := _Gathered(getattr(layer, name), self._fetch))
                 self._layer_of[id(kind)] = layer

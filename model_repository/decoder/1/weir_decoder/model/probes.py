@@ -1,0 +1,54 @@
+"""Trial passes that show whether a model can share a batch with other requests."""
+
+import copy
+import itertools
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from weir_decoder.model.recurrent import STATE_KINDS, StateCache
+from weir_decoder.model.stock import Past, UnservableError, trace
+
+
+def probe_rows(model: PreTrainedModel) -> None:
+    """Rows of many requests share a pass, so nothing but attention may look from one row to another."""
+    # Three rows, then the same three backwards, so that each has other neighbours.
+    tokens, positions, twins = [11, 23, 37, 37, 23, 11], [5, 0, 2, 2, 0, 5], [5, 4, 3]
+    calls, logits = trace(model, tokens, positions)
+    if not calls:
+        raise UnservableError("its attention does not go through transformers' attention interface")
+    # One pair that agrees is enough: rounding may send a row to another expert.
+    tolerance = 1e-4 if model.dtype == torch.float32 else 0.05
+    for states in (*(each.float().flatten(1) for call in calls for each in call), logits):
+        _check_finite(states)
+        gaps = (states[:3] - states[twins]).norm(dim=1)
+        if not (gaps <= tolerance * states[:3].norm(dim=1)).any():
+            raise UnservableError("it mixes tokens outside attention, or ignores the positions it is given")
+
+
+@torch.inference_mode()
+def probe_states(model: PreTrainedModel) -> None:
+    """All of a sequence's past must be in the cache, and a pass must read all of it.
+
+    Both checks are exact, since in 16 bits a lost state can be smaller than the rounding.
+    """
+    saved = StateCache(config=model.config)
+    _check_finite(trace(model, [11, 23], [0, 1], Past(saved, 1))[1])
+
+    def go_on(cache: StateCache, count: int) -> Tensor:
+        return trace(model, [37, 41][:count], [2, 3][:count], Past(cache, 1))[1]
+
+    if not go_on(copy.deepcopy(saved), 1).equal(go_on(copy.deepcopy(saved), 1)):
+        raise UnservableError("it keeps a recurrent state outside transformers' cache")
+    for kind, count in itertools.product(STATE_KINDS, (1, 2)):
+        spoiled = copy.deepcopy(saved)
+        states = [state for layer in spoiled.layers for state in getattr(layer, kind, {}).values()]
+        filled = [state.fill_(torch.nan) for state in states if state is not None]
+        if filled and go_on(spoiled, count).isfinite().all():
+            raise UnservableError("its recurrent layers cannot go on from a saved state")
+
+
+def _check_finite(states: Tensor) -> None:
+    if not states.isfinite().all():
+        raise UnservableError("its weights give numbers that are not finite")
