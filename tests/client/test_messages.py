@@ -15,6 +15,7 @@ from tests.client.samples import (
     strictly,
 )
 from weir.shim.messages.request import read_request
+from weir_protocol.settings.limits import LimitSettings
 
 TOOLS = [{"name": "gauge", "input_schema": SCHEMA}]
 ASK = {"model": "tiny", "max_tokens": 500, "messages": HELLO}
@@ -140,7 +141,7 @@ def test_a_conversation_reaches_the_model_whole():
         ],
     }
     made = {"id": "a", "type": "function", "function": {"name": "gauge", "arguments": '{"river":"Wye"}'}}
-    messages, options = read_request(body, {})
+    messages, options = read_request(body, {}, LimitSettings())
     assert messages == [
         {"role": "system", "content": "Be\n\nbrief"},
         {"role": "user", "content": "Log\nDry."},
@@ -167,5 +168,5 @@ def test_a_prefilled_turn_is_left_open(claude, sdk):
     ],
 )
 def test_tool_choice_is_kept(choice, required, parallel):
-    options = read_request({"messages": HELLO, "tools": TOOLS, "tool_choice": choice}, {})[1]
+    options = read_request({"messages": HELLO, "tools": TOOLS, "tool_choice": choice}, {}, LimitSettings())[1]
     assert (options.call_required, options.parallel_tool_calls) == (required, parallel)

@@ -8,6 +8,7 @@ from weir import Delta, Logprob
 from weir.shim.api import Call
 from weir.shim.responses import translate
 from weir.shim.responses.request import read_request
+from weir_protocol.settings.limits import LimitSettings
 
 TOOLS = [{"type": "function", **GAUGE}]
 PATCH = {
@@ -115,7 +116,9 @@ def test_output_sent_back_becomes_one_turn_and_its_results(oai):
             "output": [{"type": "input_text", "text": "dry"}],
         },
     ]
-    system, user, turn, *results = read_request({"instructions": "Be brief.", "input": items}, {})[0]
+    system, user, turn, *results = read_request(
+        {"instructions": "Be brief.", "input": items}, {}, LimitSettings()
+    )[0]
     assert [system, user] == [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "Hello"},
@@ -141,7 +144,9 @@ def test_output_sent_back_becomes_one_turn_and_its_results(oai):
     ],
 )
 def test_tool_choice_picks_among_the_tools(choice, names, required):
-    options = read_request({"input": "Hello", "tools": [*TOOLS, PATCH], "tool_choice": choice}, {})[1]
+    options = read_request(
+        {"input": "Hello", "tools": [*TOOLS, PATCH], "tool_choice": choice}, {}, LimitSettings()
+    )[1]
     assert ([tool.function.name for tool in options.tools], options.call_required) == (names, required)
 
 

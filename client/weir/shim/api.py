@@ -1,19 +1,26 @@
 """What an API must provide to be served, and the helpers that all of them use."""
 
+import asyncio
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import SMALL_BYTES, check_options
 from weir_protocol.options import Options
+from weir_protocol.settings.limits import LimitSettings
 
+T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
 encode = msgspec.json.Encoder().encode
+# Each more would take another share of the GIL from the event loop.
+_READER = ThreadPoolExecutor(1, "weir-read")
 
 
 class Call(NamedTuple):
@@ -26,6 +33,9 @@ class Call(NamedTuple):
     names: dict[str, str]
     # Each choice's last delta, for the log.
     endings: list[Delta]
+    # The body's, in bytes.
+    size: int
+    limits: LimitSettings
 
 
 class Reply(Protocol):
@@ -70,6 +80,20 @@ _STATUS_BY_CODE = {
     "unavailable": 503,
     "timeout": 504,
 }
+
+
+async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_READER.submit(work)) if size > SMALL_BYTES else work()
+
+
+async def translated(api: Api, call: Call) -> Job:
+    def translate() -> Job:
+        job = api.translate(call)
+        # The decoder would refuse it too, but only after its turn for a worker.
+        check_options(job.options, call.limits)
+        return job
+
+    return await off_loop_if_large(call.size, translate)
 
 
 def status_of(error: WeirError) -> int:

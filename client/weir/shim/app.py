@@ -4,44 +4,47 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from fastapi import FastAPI, Request, Response
+from msgspec import Meta
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from weir.client import AsyncClient
 from weir.shim import chat, completions, messages, responses
-from weir.shim.api import Api, Call, Json, NotFound, WrongMethod, renamed, status_of
+from weir.shim.api import (
+    Api,
+    Call,
+    Json,
+    NotFound,
+    WrongMethod,
+    off_loop_if_large,
+    renamed,
+    status_of,
+    translated,
+)
 from weir.shim.body import read_body, receive_body
 from weir.shim.exchange import Events, generate, json_response
 from weir.shim.keys import check_key
 from weir.shim.models import Models
-from weir.wire import Generation
+from weir.shim.triton import Triton
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.tensors import LOGGED_BY_CALLER
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
+# Every chunk of a stream repeats it.
+_ModelName = Annotated[str, Meta(max_length=1024)]
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 log = logging.getLogger("weir.shim")
-
-
-class _LoggingClient(AsyncClient):
-    """Tells the decoder that the shim writes each request's line of the log."""
-
-    def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:  # type: ignore[override]
-        generation.request.parameters[LOGGED_BY_CALLER].bool_param = True
-        return super()._generate(generation)
 
 
 def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
@@ -49,7 +52,7 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
-        async with _LoggingClient(triton) as client:
+        async with Triton(triton) as client:
             yield {"client": client, "models": Models(client), "keys": keys}
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
@@ -137,9 +140,11 @@ def _totals(endings: list[Delta]) -> str:
 
 
 async def _read_call(request: Request) -> Call:
-    body = read_body(await receive_body(request, await request.state.models.max_body_bytes()))
-    model = await request.state.models.resolve(checked(body.get("model", ""), str, "model"))
-    return Call(body, model, request.state.id, request.state.names, request.state.endings)
+    limits = await request.state.models.limits()
+    text = await receive_body(request, limits.max_body_bytes)
+    body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
+    model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
+    return Call(body, model, request.state.id, request.state.names, request.state.endings, len(text), limits)
 
 
 async def _generate(request: Request, api: Api) -> Response:
@@ -147,14 +152,14 @@ async def _generate(request: Request, api: Api) -> Response:
 
 
 async def _count_tokens(request: Request, api: Api) -> Response:
-    job = api.translate(await _read_call(request))
+    job = await translated(api, await _read_call(request))
     tokenized = await request.state.client.tokenize(job.prompts[0], job.options)
     return json_response({"input_tokens": len(tokenized.tokens)})
 
 
 async def _tokenize(request: Request, api: Api) -> Response:
     call = await _read_call(request)
-    job = (chat.API if "messages" in call.body else api).translate(call)
+    job = await translated(chat.API if "messages" in call.body else api, call)
     if len(job.prompts) > 1:
         raise WeirError("must be one prompt", "prompt")
     found = await request.state.client.tokenize(job.prompts[0], job.options)

@@ -7,8 +7,8 @@ import json
 from fastapi import Request
 
 from weir.shim.api import Json, without_nulls
-from weir_protocol.errors import WeirError, checked, parse_json
-from weir_protocol.limits import check_size, deeper_than
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import check_size, deeper_than, read_json
 
 # Far beyond any real schema, and far below where Python's stack ends in a later step.
 _DEEPEST = 128
@@ -17,6 +17,8 @@ READ_SECONDS = 60
 
 async def receive_body(request: Request, most: int) -> bytes:
     """A body past the limit is refused before the rest of it is read."""
+    if request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
+        raise WeirError("is not supported: send the body uncompressed", "Content-Encoding")
     check_size(int(request.headers.get("content-length", 0)), most)
     body = bytearray()
     try:
@@ -29,12 +31,14 @@ async def receive_body(request: Request, most: int) -> bytes:
     return bytes(body)
 
 
-def read_body(text: bytes) -> Json:
+def read_body(text: bytes, most_values: int) -> Json:
     """The body without its null fields."""
     text = text.removeprefix(codecs.BOM_UTF8)
     try:
-        parsed = parse_json(text, "body")
+        parsed = read_json(text, "body", most_values)
     except WeirError as error:
+        if error.code == "too_large":
+            raise
         raise _culprit(text) or error from None
     body = without_nulls(checked(parsed, Json, "body"))
     for field, value in body.items():

@@ -6,30 +6,36 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from weir.shim import openai
-from weir.shim.api import Api, Call, Job, Json, refuse, required
+from weir.shim.api import Api, Call, Job, Json, encode, refuse, required
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Logprob
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import check_count
 from weir_protocol.options import Count, Options, Positive, read_options
+from weir_protocol.settings.limits import LimitSettings
 
 _REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.VLLM_REFUSED}
-_MOST_PROMPTS = 1024
 
 
 def translate(call: Call) -> Job:
     refuse(call.body, _REFUSED)
     call.names.update(text_input="prompt", input_ids="prompt")
-    prompts = _prompts(required(call.body, "prompt"))
+    prompts = _prompts(required(call.body, "prompt"), call.limits)
     asked = read_options(call.body | {"tools": None, "tool_choice": None})
     if checked(call.body.get("best_of", 1), Positive, "best_of") > asked.n:
         raise WeirError("is not supported above n", "best_of")
+    if len(prompts) > 1:
+        check_count("n", len(prompts) * asked.n, "choices over all prompts", call.limits, "max_prompts")
+        # Each prompt goes to Triton with its own copy.
+        copies = len(prompts) * len(encode(asked))
+        check_count("prompt", copies, "bytes of options over all prompts", call.limits, "max_body_bytes")
     options = asked
     if asked.echo and asked.prompt_logprobs is None:
         options = replace(asked, prompt_logprobs=asked.logprobs)
     return Job(prompts, options, CompletionReply(call, asked))
 
 
-def _prompts(value: object) -> list[Prompt]:
+def _prompts(value: object, limits: LimitSettings) -> list[Prompt]:
     if isinstance(value, str):
         return [value]
     items = checked(value, list[object], "prompt")
@@ -37,8 +43,7 @@ def _prompts(value: object) -> list[Prompt]:
         raise WeirError("is empty", "prompt")
     if isinstance(items[0], int):
         return [checked(items, list[Count], "prompt")]
-    if len(items) > _MOST_PROMPTS:
-        raise WeirError(f"has more than {_MOST_PROMPTS} prompts", "prompt")
+    check_count("prompt", len(items), "prompts", limits, "max_prompts")
     if [] in items:
         raise WeirError("is empty", f"prompt[{items.index([])}]")
     return list(checked(items, list[str | list[Count]], "prompt"))

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from weir.client import AsyncClient
 from weir.shim.api import Json, NotFound
 from weir_protocol.request import ModelInfo
+from weir_protocol.settings.limits import LimitSettings
 
 _ANY = "*"
 
@@ -22,8 +23,8 @@ class Models:
         info = self._info if self._info and _serves(self._info, name) else await self._fetch(name)
         return name or _listed(info)[0]
 
-    async def max_body_bytes(self) -> int:
-        return (self._info or await self._fetch()).max_body_bytes
+    async def limits(self) -> LimitSettings:
+        return (self._info or await self._fetch()).limits
 
     async def card(self, name: str) -> Json:
         return self._card(name, await self._fetch(name))

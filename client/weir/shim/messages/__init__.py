@@ -6,7 +6,7 @@ from weir.shim.messages.request import read_request
 
 
 def translate(call: Call) -> Job:
-    messages, options = read_request(call.body, call.names)
+    messages, options = read_request(call.body, call.names, call.limits)
     return Job([messages], options, MessageReply(call, options))
 
 

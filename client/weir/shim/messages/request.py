@@ -7,7 +7,9 @@ from msgspec import Struct
 from weir.shim.api import Json, encode, objects, refuse, required
 from weir.shim.blocks import ONE_CHOICE
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import check_count
 from weir_protocol.options import Count, Effort, Options, Text, read_options
+from weir_protocol.settings.limits import LimitSettings
 
 _REFUSED = {
     "container": "the server runs no tools itself",
@@ -78,13 +80,15 @@ class OutputConfig(Struct):
     format: Format | None = None
 
 
-def read_request(body: Json, names: dict[str, str]) -> tuple[list[Json], Options]:
+def read_request(body: Json, names: dict[str, str], limits: LimitSettings) -> tuple[list[Json], Options]:
     if "thread" in body:
         raise ThreadRefused("is not supported: send the whole conversation", "thread")
     refuse(body, _REFUSED)
     messages = _system(body.get("system", ""))
     if not (turns := objects(required(body, "messages"), "messages")):
         raise WeirError("must hold at least one message", "messages")
+    check_count("messages", len(turns), "messages", limits, "max_messages")
+    check_count("tools", len(checked(body.get("tools", []), list, "tools")), "tools", limits, "max_tools")
     for number, fields in enumerate(turns):
         where = f"messages[{number}]"
         messages += _messages(checked(fields, Message, where), f"{where}.content")

@@ -7,7 +7,7 @@ from weir.shim.responses.request import read_request
 
 
 def translate(call: Call) -> Job:
-    messages, options, toolbox = read_request(call.body, call.names)
+    messages, options, toolbox = read_request(call.body, call.names, call.limits)
     return Job([messages], options, ResponseReply(call, options, toolbox))
 
 

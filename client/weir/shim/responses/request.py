@@ -8,7 +8,9 @@ from weir.shim.api import Json, encode, objects, refuse, required
 from weir.shim.blocks import ONE_CHOICE
 from weir.shim.responses.tools import Named, Toolbox
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import check_count
 from weir_protocol.options import Effort, Options, read_options
+from weir_protocol.settings.limits import LimitSettings
 
 _STATELESS = "the server stores nothing, so send the whole conversation in `input`"
 _REFUSED = {
@@ -56,22 +58,30 @@ class TextConfig(Struct):
     format: Format | None = None
 
 
-def read_request(body: Json, names: dict[str, str]) -> tuple[list[Json], Options, Toolbox]:
+def read_request(
+    body: Json, names: dict[str, str], limits: LimitSettings
+) -> tuple[list[Json], Options, Toolbox]:
     refuse(body, _REFUSED)
     checked(body.get("metadata", {}), Json, "metadata")
     names["messages"] = "input"
-    toolbox = Toolbox()
+    toolbox = Toolbox(limits)
     toolbox.add(body.get("tools", []), "tools")
     instructions = checked(body.get("instructions", ""), str, "instructions")
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     items = required(body, "input")
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    for number, item in enumerate(objects(items, "input")):
+    items = objects(items, "input")
+    check_count("input", len(items), "items", limits, "max_messages")
+    for number, item in enumerate(items):
         _add_item(messages, toolbox, item, f"input[{number}]")
     fields = body | ONE_CHOICE | toolbox.options(body.get("tool_choice"), names) | _options(body, names)
     # Reasoning that led to nothing, as after an interrupted turn, makes no message.
-    messages = [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+    messages = [
+        m
+        for m in map(_with_texts_joined, messages)
+        if m["role"] != "assistant" or m["content"] or "tool_calls" in m
+    ]
     return messages, read_options(fields), toolbox
 
 
@@ -81,13 +91,13 @@ def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) ->
             message = checked(item, Message, field)
             text = _text(message.content, f"{field}.content")
             if message.role == "assistant":
-                _extend(_turn(messages), "content", text)
+                _turn(messages)["content"].append(text)
             else:
                 messages.append({"role": message.role, "content": text})
         case "reasoning":
             thought = checked(item, Thought, field)
             text = _text(thought.content, f"{field}.content") or _text(thought.summary, f"{field}.summary")
-            _extend(_turn(messages), "reasoning_content", text)
+            _turn(messages).setdefault("reasoning_content", []).append(text)
         case "function_call" | "custom_tool_call" as kind:
             call = checked(item, ToolCall, field)
             arguments = call.arguments if kind == "function_call" else encode({"input": call.input}).decode()
@@ -109,12 +119,13 @@ def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) ->
 def _turn(messages: list[Json]) -> Json:
     """The assistant's current message: its reasoning, text and calls come as separate items."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
+        messages.append({"role": "assistant", "content": []})
     return messages[-1]
 
 
-def _extend(message: Json, key: str, text: str) -> None:
-    message[key] = "\n\n".join(filter(None, (message.get(key), text)))
+def _with_texts_joined(message: Json) -> Json:
+    keys = [key for key in ("content", "reasoning_content") if isinstance(message.get(key), list)]
+    return message | {key: "\n\n".join(filter(None, message[key])) for key in keys}
 
 
 def _text(content: str | list[Json], field: str) -> str:

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from weir.shim.api import Json, objects
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import check_count
 from weir_protocol.options import Text
+from weir_protocol.settings.limits import LimitSettings
 
 # A custom tool takes free text, which travels as a function's only argument.
 _FREE_TEXT = {
@@ -57,7 +59,10 @@ class Origin(NamedTuple):
 
 
 class Toolbox:
-    def __init__(self) -> None:
+    def __init__(self, limits: LimitSettings) -> None:
+        self._limits = limits
+        # Characters of namespaces' names and descriptions, of which each of their tools gets a copy.
+        self._copied = 0
         # By their places in the request.
         self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
@@ -97,6 +102,9 @@ class Toolbox:
         return self._origins.get(flat_name) or Origin(flat_name)
 
     def _add(self, tool: Tool, custom: bool, within: Namespace | None, where: str) -> None:
+        check_count("tools", len(self._functions) + 1, "tools or more", self._limits, "max_tools")
+        self._copied += len(within.name) + len(within.description) if within else 0
+        check_count("tools", self._copied, "bytes once namespaces are spread", self._limits, "max_body_bytes")
         tool.namespace = within.name if within else None
         grammar = tool.format.definition if tool.format else None
         notes = (

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
 from weir_protocol.deltas import Logprob
 from weir_protocol.dialects import DialectName
@@ -54,6 +55,11 @@ class Opening(Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int
     # The prompt's text, where the request asks for `echo`.
     echo: str = ""
+    # The whole request, since `request` leaves out the prompt. Only the dump has it parsed.
+    sent: Raw = Raw(b"null")
+
+    def as_sent(self) -> Request:
+        return msgspec.json.decode(self.sent, type=Request | None) or self.request
 
 
 class Piece(Struct, array_like=True):

@@ -32,7 +32,7 @@ class ModelInfo(Struct, frozen=True):
     names: tuple[str, ...]
     max_model_len: int
     dialect: DialectName
-    max_body_bytes: int = LimitSettings().max_body_bytes
+    limits: LimitSettings = LimitSettings()
 
 
 class Tokenized(Struct, frozen=True):

@@ -2,7 +2,9 @@
 
 import hashlib
 
+import msgspec
 import torch
+from msgspec.structs import replace
 from transformers import PreTrainedModel
 
 from weir_decoder.engine.engine import Engine, step_tokens
@@ -12,10 +14,11 @@ from weir_decoder.grammar.compiler import Grammars
 from weir_decoder.model.loading import context_length, load_model
 from weir_decoder.model.runner import BLOCK_SIZE, Runner
 from weir_decoder.prompt.builder import Prompter
+from weir_decoder.prompt.length import too_long
 from weir_decoder.rules.turn import Turn
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Opening
-from weir_protocol.limits import check_request
+from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
 from weir_protocol.settings import Settings
 from weir_protocol.settings.engine import EngineSettings
@@ -38,42 +41,33 @@ class Decoder:
         eos = self._defaults.get("eos_token_id", [])
         self._prompter = Prompter(settings, runner.vocab_size, [eos] if isinstance(eos, int) else eos)
         self.vocabulary = self._prompter.vocabulary
-        self._grammars = Grammars(self.vocabulary, settings.rules)
+        self._grammars = Grammars(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
             names or (settings.engine.model,),
             self._context,
             self._prompter.dialect,
-            settings.limits.max_body_bytes,
+            settings.limits,
         )
 
     def tokenize(self, request: Request) -> Tokenized:
         check_request(request, self._settings.limits)
-        prompt = self._prompter.build(request)
+        # Agents ask how far over they are, but each token takes hundreds of bytes to count.
+        prompt = self._prompter.build(request, max(self._context, self._settings.limits.max_json_values))
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(self, request: Request, stream: str) -> tuple[Opening, list[Sequence]]:
-        settings, options = self._settings, request.options
+        settings, brief = self._settings, _without_prompt(request)
+        options = brief.options
         self._check(request)
-        prompt = self._prompter.build(request)
+        prompt = self._prompter.build(request, self._context)
+        self._check_prompt(request, prompt.ids)
         room = self._context - len(prompt.ids)
-        param = "prompt" if request.raw else "messages"
-        # A tokenizer may know more tokens than its model. On a card, one such id ends every request.
-        if (highest := max(prompt.ids)) >= self.vocabulary.size:
-            name = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
-            raise WeirError(f"{name} is a token of the tokenizer that the model does not have", param)
-        if room < (options.max_tokens != 0):
-            raise WeirError(
-                f"the prompt has {len(prompt.ids)} tokens, leaving no room in a context of {self._context}",
-                param,
-                "context_length_exceeded",
-            )
         sampling = Sampling.of(options, self._defaults)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         sequences = []
-        for choice in range(options.n):
-            grammar = self._grammars.build(options, prompt.framing)
+        for choice, grammar in enumerate(self._grammars.build_each(options, prompt.framing, options.n)):
             sequences.append(
                 Sequence(
                     prompt.ids,
@@ -88,7 +82,8 @@ class Decoder:
                 )
             )
         echo = prompt.text if options.echo else ""
-        return Opening(request, prompt.framing, settings.stages, len(prompt.ids), echo), sequences
+        sent = msgspec.Raw(msgspec.json.encode(request))
+        return Opening(brief, prompt.framing, settings.stages, len(prompt.ids), echo, sent), sequences
 
     def _check(self, request: Request) -> None:
         check_request(request, self._settings.limits)
@@ -97,6 +92,29 @@ class Decoder:
             raise WeirError("is refused unless the server runs with --allow-replay", "replay")
         if (highest := max(options.logit_bias, default=0)) >= size:
             raise WeirError(f"{highest} is not among the model's {size} tokens", "logit_bias")
+        if options.replay:
+            length = options.n * len(options.replay.text)
+            check_count(
+                "replay.text", length, "characters over all choices", self._settings.limits, "max_json_values"
+            )
+
+    def _check_prompt(self, request: Request, ids: list[int]) -> None:
+        options, field = request.options, "prompt" if request.raw else "messages"
+        # A tokenizer may know more tokens than its model. On a card, one such id ends every request.
+        if (highest := max(ids)) >= self.vocabulary.size:
+            name = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
+            raise WeirError(f"{name} is a token of the tokenizer that the model does not have", field)
+        if self._context - len(ids) < (options.max_tokens != 0):
+            raise too_long(str(len(ids)), self._context, field)
+        if options.n > 1 and (options.echo or options.prompt_logprobs is not None):
+            repeated = options.n * len(ids) * (1 + (options.prompt_logprobs or 0))
+            check_count("n", repeated, "prompt tokens to repeat", self._settings.limits, "max_json_values")
+
+
+def _without_prompt(request: Request) -> Request:
+    """What both steps keep of a request while it waits and runs."""
+    options = replace(request.options, chat_template_kwargs={})
+    return replace(request, messages=None if request.raw else [], text=None, token_ids=None, options=options)
 
 
 def _asked_context(model: PreTrainedModel, settings: EngineSettings) -> int:

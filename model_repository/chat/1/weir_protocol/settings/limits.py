@@ -9,12 +9,17 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[
         int, Meta(ge=1, le=1 << 30, description="An HTTP body, or all of a Triton request's inputs.")
     ] = 8 << 20
+    max_json_values: Annotated[
+        int, Meta(ge=1000, description="JSON values in a request; a key, list or object counts 4 more.")
+    ] = 1_000_000
     max_messages: Annotated[int, Meta(ge=1, description="Messages in a conversation.")] = 10_000
     max_choices: Annotated[int, Meta(ge=1, le=128, description="The highest `n`.")] = 128
+    max_prompts: Annotated[int, Meta(ge=1, description="Prompts in a completions request, times `n`.")] = 1024
     max_stop_strings: Annotated[int, Meta(ge=0, description="Entries in `stop`, or in `stop_token_ids`.")] = (
         256
     )
     max_stop_length: Annotated[int, Meta(ge=1, description="Characters in a stop string.")] = 4096
+    max_logit_bias: Annotated[int, Meta(ge=0, description="Tokens in `logit_bias`.")] = 1024
     max_tools: Annotated[int, Meta(ge=0, description="Tools in a request.")] = 1024
     max_schema_bytes: Annotated[
         int, Meta(ge=1, description="One schema of a tool or of an answer, as compact JSON.")
@@ -22,6 +27,9 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_schema_depth: Annotated[
         int, Meta(ge=1, le=120, description="Levels of JSON in a schema; a nested object takes two.")
     ] = 100
+    max_compile_s: Annotated[
+        float, Meta(ge=0.01, le=600, description="CPU seconds for a trial compile of a request's schemas.")
+    ] = 0.8
     max_queue: Annotated[int, Meta(ge=1, description="Sequences that may wait for room to run.")] = 1024
     request_timeout_s: Annotated[
         float, Meta(gt=0, description="Seconds from a request's arrival to its end, its wait included.")

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from weir_decoder.vocabulary import Vocabulary
+# A trial's process imports this file, and must not wait for transformers.
+if TYPE_CHECKING:
+    from weir_decoder.vocabulary import Vocabulary
 
 # llguidance never matches a token that starts with this byte, which is no part of UTF-8.
 _NEVER = b"\xff"
@@ -31,13 +33,17 @@ class _Table:
         return list(data)
 
 
+def byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Table([])), slices=[])
+
+
 class Alphabet:
     FIRST = 256
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: "Vocabulary") -> None:
         self.size = vocabulary.size
         self.tokens = LLTokenizer(TokenizerWrapper(_Table(vocabulary.texts)))
-        self.bytes_only = LLTokenizer(TokenizerWrapper(_Table([])), slices=[])
+        self.bytes_only = byte_tokenizer()
         self._by_first_byte: dict[int, list[tuple[int, bytes]]] = {}
         for token, text in enumerate(vocabulary.texts):
             if text:

@@ -1,17 +1,19 @@
 """From a request's options to a grammar, with a cache of compiled ones."""
 
-import re
+import time
 from functools import lru_cache
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher
 
 from weir_decoder.grammar.alphabet import Alphabet
+from weir_decoder.grammar.checks import check_tools, matcher_for
 from weir_decoder.grammar.closing import Closer, shortest_form
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.grammar.matcher import Compiled, Matcher
-from weir_decoder.grammar.schemas import Schema, branches, reference_depth, rewritten, tidied, types_of
+from weir_decoder.grammar.schemas import Schema, reference_depth, rewritten, tidied
 from weir_decoder.grammar.syntax import OBJECT, Callee, Demand, Held, grammar_text
+from weir_decoder.grammar.trial import Trials
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.dialects import DIALECTS
 from weir_protocol.errors import WeirError
@@ -21,27 +23,32 @@ from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
 _MOST_SAMPLES = 64
+# Of CPU. Samples only help to close an answer that was cut off.
+_SAMPLING_SECONDS = 1.0
 # llguidance follows references by recursion, and somewhere past 1,000 levels its stack ends the process.
 _DEEPEST = 1000
 _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
-# llguidance points into the grammar's text, which the client never saw.
-_POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
 
 
 class Grammars:
-    """Safe to share between threads. llguidance compiles without the GIL."""
+    """Safe to share between threads. llguidance compiles without the GIL, here for `seconds` at most."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: RuleSettings) -> None:
+    def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
+        self._trials = Trials(seconds, settings.json_whitespace) if seconds else None
         self._eos = vocabulary.eos
         self._settings = settings
         self._alphabet = Alphabet(vocabulary)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def build(self, options: Options, framing: Framing | None) -> Grammar | None:
+        return self.build_each(options, framing, 1)[0]
+
+    def build_each(self, options: Options, framing: Framing | None, count: int) -> list[Grammar | None]:
+        """One for each of a request's choices."""
         try:
             demand = _demand(options, framing)
             if not demand.answer and not demand.callees:
-                return None
+                return [None] * count
             if options.continue_final_message and framing and not demand.lazy:
                 raise WeirError("cannot go with response_format or a required call", "continue_final_message")
             compiled = self._compiled(msgspec.json.encode(demand))
@@ -50,38 +57,24 @@ class Grammars:
             raise WeirError(
                 "a schema is nested too deeply, or is only a reference to itself", field
             ) from None
-        return Matcher(
-            compiled, self._alphabet, self._alphabet.mask_of([*self._eos, *options.stop_token_ids])
-        )
+        stops = self._alphabet.mask_of([*self._eos, *options.stop_token_ids])
+        return [Matcher(compiled, self._alphabet, stops) for _ in range(count)]
 
     def _compile(self, key: bytes) -> Compiled:
         demand = msgspec.json.decode(key, type=Demand)
-        alphabet = self._alphabet
-        # One by one first, so that an error names its schema.
-        for callee in demand.callees:
-            if callee.parameters:
-                self._matcher(Demand(callee.parameters), alphabet.bytes_only, callee.parameters.field)
-                _check_is_object(callee.parameters)
-        field = demand.answer.field if demand.answer else "tools"
+        alphabet, whitespace = self._alphabet, self._settings.json_whitespace
+        if self._trials and (demand.answer or any(callee.parameters for callee in demand.callees)):
+            self._trials.check(key, demand.field)
+        check_tools(demand, alphabet.bytes_only, whitespace)
         tags = DIALECTS[demand.dialect].tags
         return Compiled(
-            over_bytes=self._matcher(demand, alphabet.bytes_only, field),
-            over_tokens=self._matcher(demand, alphabet.tokens, field),
+            over_bytes=matcher_for(demand, alphabet.bytes_only, whitespace),
+            over_tokens=matcher_for(demand, alphabet.tokens, whitespace),
             lazy=demand.lazy,
-            field=field,
+            field=demand.field,
             closer=self._closer(demand.answer) if demand.answer else None,
             value_close=tags.value_close.encode() if tags else b"",
         )
-
-    def _matcher(self, demand: Demand, tokenizer: LLTokenizer, field: str) -> LLMatcher:
-        text = grammar_text(demand, self._settings.json_whitespace)
-        matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        # Some limits are met only in the first mask.
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            why = " ".join(_POSITION.sub("", matcher.get_error()).split())
-            raise WeirError(f"the schema cannot be compiled: {why[:500]}", field)
-        return matcher
 
     def _closer(self, answer: Held) -> Closer:
         patterns: dict[str, None] = {}
@@ -94,7 +87,10 @@ class Grammars:
         rewritten(answer.schema, collect)
         plain = Closer(self._alphabet.writable, self._settings.closing_bytes)
         samples = []
+        deadline = time.thread_time() + _SAMPLING_SECONDS
         for pattern in list(patterns)[:_MOST_SAMPLES]:
+            if time.thread_time() > deadline:
+                break
             text = grammar_text(Demand(Held({"type": "string", "pattern": pattern}, answer.field)), 0)
             if sample := plain.close(LLMatcher(self._alphabet.bytes_only, text, log_level=0), b""):
                 samples.append(sample[1:])
@@ -141,12 +137,3 @@ def _held(schema: Schema, field: str) -> Held:
     if reference_depth(schema) > _DEEPEST:
         raise WeirError("the schema refers to too many definitions; about 200 is the most", field)
     return Held(tidied(schema), field)
-
-
-def _check_is_object(parameters: Held) -> None:
-    try:
-        shapes = branches(parameters.schema, parameters.schema)
-    except WeirError as error:
-        raise WeirError(error.message, parameters.field) from None
-    if not any(types_of(branch) == ["object"] for branch in shapes):
-        raise WeirError("must describe an object", parameters.field)

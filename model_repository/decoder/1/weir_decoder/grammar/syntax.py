@@ -37,6 +37,11 @@ class Demand(Struct, frozen=True):
     many_calls: bool = False
     lazy: bool = False
 
+    @property
+    def field(self) -> str:
+        """The request's field to blame."""
+        return self.answer.field if self.answer else "tools"
+
 
 def grammar_text(demand: Demand, whitespace: int) -> str:
     lark = Lark(whitespace)

@@ -1,6 +1,6 @@
 """Builds a request's prompt."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from weir_decoder.prompt.calls import describe_tools
 from weir_decoder.prompt.controls import Controls, control_tokens, new_seal
+from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.template import Template, read_template
@@ -25,6 +26,8 @@ from weir_protocol.settings import Settings
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 # These follow a tool, and the end of a message to continue, through the template.
 _TOOL_TRACER, _END_TRACER = new_seal(), new_seal()
+# Each seal adds 31 characters, so a prompt with more than this is measured before it is sealed.
+_MANY_SEALS = 20_000
 
 
 class Prompt(NamedTuple):
@@ -38,6 +41,7 @@ class Prompter:
 
     def __init__(self, settings: Settings, size: int, eos: Iterable[int]) -> None:
         tokenizer = _load_tokenizer(settings.engine.model)
+        self._most_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
         self._template = template = _load_template(tokenizer, settings)
         self.dialect: DialectName = settings.server.dialect or "hermes"
@@ -51,17 +55,21 @@ class Prompter:
         self.vocabulary = Vocabulary(tokenizer, size, [*eos, *(tokens[text] for text in edges)])
         self._controls = Controls(self.vocabulary, tokens)
 
-    def build(self, request: Request) -> Prompt:
+    def build(self, request: Request, context: int | None = None) -> Prompt:
+        """With a `context`, a prompt that is far longer is refused before it is tokenized."""
         if request.messages is not None:
             try:
-                return self._chat(request.messages, request.options)
+                return self._chat(request.messages, request.options, context)
             except RecursionError:
                 raise WeirError(
                     "a tool, call or template variable is nested too deeply", "messages"
                 ) from None
         if request.token_ids:
+            if context is not None and len(request.token_ids) > context:
+                raise too_long(str(len(request.token_ids)), context, "prompt")
             return self._from_ids(request.token_ids)
         if request.text:
+            check_length(request.text, self.vocabulary.tokenizer, context, "prompt")
             backend = self.vocabulary.tokenizer.backend_tokenizer
             if ids := backend.encode_batch_fast([request.text])[0].ids:
                 return Prompt(ids, request.text, None)
@@ -73,21 +81,19 @@ class Prompter:
             raise WeirError(f"token id {outside[0]} is outside the vocabulary (0 to {size - 1})", "prompt")
         return Prompt(list(ids), b"".join(map(self.vocabulary.spelling, ids)).decode(errors="replace"), None)
 
-    def _chat(self, sent: list[Any], options: Options) -> Prompt:
+    def _chat(self, sent: list[Any], options: Options, context: int | None) -> Prompt:
         if isinstance(template := self._template, str):
             advice = "send a raw prompt, or start the server with --chat-template"
             raise WeirError(f"{template}; {advice}", "messages")
-        messages = read_messages(sent)
+        messages = read_messages(sent, self._most_values)
         wanted = _thinking_wanted(options)
         prefill = None
         if options.continue_final_message:
             if messages[-1].role != "assistant" or messages[-1].calls:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
-        try:
-            sealed = self._render(template, messages, options, _variables(options, wanted, template.reserved))
-        except WeirError as error:
-            raise WeirError(self._controls.unseal(error.message), error.param) from None
+        variables = _variables(options, wanted, template.reserved)
+        sealed = self._sealed_text(template, messages, options, variables, context)
         marker = _last_think_marker(self._controls.unseal(sealed), prefill or "")
         if marker == THINK_OPEN and wanted is False and not prefill:
             # Some templates open thinking whatever they are told.
@@ -95,36 +101,65 @@ class Prompter:
         framing = self._framing(options, wanted is not False, marker)
         return Prompt(self._controls.encode(sealed), self._controls.unseal(sealed), framing)
 
-    def _render(
-        self, template: Template, messages: list[Message], options: Options, variables: dict[str, Any]
+    def _sealed_text(
+        self,
+        template: Template,
+        messages: list[Message],
+        options: Options,
+        variables: dict[str, Any],
+        context: int | None,
     ) -> str:
+        """Only rendered text is measured, since a template may drop much, such as old reasoning."""
+        controls, tokenizer = self._controls, self.vocabulary.tokenizer
+        seals = controls.count_seals(
+            msgspec.json.encode([messages, options.callable_tools, variables]).decode()
+        )
+        if seals > _MANY_SEALS:
+            check_length(
+                self._render(template, messages, options, variables, None), tokenizer, context, "messages"
+            )
+        if seals > self._most_values:
+            why = f"over {self._most_values:,} characters could start a control token (max_json_values)"
+            raise WeirError(why, "messages", "too_large")
+        try:
+            sealed = self._render(template, messages, options, variables, controls)
+        except WeirError as error:
+            raise WeirError(controls.unseal(error.message), error.param) from None
+        if seals <= _MANY_SEALS:
+            check_length(controls.unseal(sealed), tokenizer, context, "messages")
+        return sealed
+
+    def _render(
+        self,
+        template: Template,
+        messages: list[Message],
+        options: Options,
+        variables: dict[str, Any],
+        controls: Controls | None,
+    ) -> str:
+        """Sealed by `controls`, if any."""
+        seal: Callable[[Any], Any] = controls.seal if controls else lambda value: value
         tools = msgspec.to_builtins(options.callable_tools)
         continuing = options.continue_final_message
 
         def render(given: list[dict[str, Any]], instructions: str) -> str:
             repaired = repair(messages, template.traits, template.dialect, instructions)
-            sealed = [self._sealed(message) for message in repaired]
+            sealed = [_sealed(message, controls) if controls else message for message in repaired]
             if continuing:
                 sealed[-1] = replace(sealed[-1], content=sealed[-1].content + _END_TRACER)
-            text = template.render(sealed, given, self._controls.seal(variables), open_turn=not continuing)
+            text = template.render(sealed, given, seal(variables), open_turn=not continuing)
             if continuing and _END_TRACER not in text:
                 raise WeirError("the chat template drops the last message", "continue_final_message")
             return text.partition(_END_TRACER)[0]
 
         if tools and template.traits.tools:
             # A template may trip over an odd schema, or leave the tools out for some system messages.
-            traced = self._controls.seal(tools)
+            traced = seal(msgspec.to_builtins(options.callable_tools))
             traced[-1]["function"]["name"] += _TOOL_TRACER
             with suppress(WeirError):
                 if _TOOL_TRACER in (text := render(traced, "")):
                     return text.replace(_TOOL_TRACER, "")
         return render([], describe_tools(tools, template.dialect) if tools else "")
-
-    def _sealed(self, message: Message) -> Message:
-        sealed = msgspec.convert(self._controls.seal(msgspec.to_builtins(message)), Message)
-        if message.role == "system":
-            return replace(sealed, content=self._controls.seal_switches(sealed.content))
-        return sealed
 
     def _framing(self, options: Options, wanted: bool, marker: str | None) -> Framing:
         dialect = self.dialect
@@ -141,6 +176,13 @@ class Prompter:
             steering=self._steering,
             json_answer=options.response_format is not None and options.response_format.type != "text",
         )
+
+
+def _sealed(message: Message, controls: Controls) -> Message:
+    sealed = msgspec.convert(controls.seal(msgspec.to_builtins(message)), Message)
+    if message.role == "system":
+        return replace(sealed, content=controls.seal_switches(sealed.content))
+    return sealed
 
 
 def _load_tokenizer(name: str) -> Any:

@@ -6,9 +6,12 @@ template then joins or deletes, an unbroken control token in its output is its o
 
 import re
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 from weir_decoder.vocabulary import MARKERS, Vocabulary, any_of, is_markup
+
+_STRETCH = 64 << 10
 
 
 def new_seal() -> str:
@@ -33,18 +36,34 @@ class Controls:
         self._tokens = re.compile(f"({any_of(tokens)})")
         self._seal = new_seal()
         # A letter is too common to seal by itself. Markers stay whole, since templates look for them.
-        starts = any_of({text if text[0].isalnum() else text[0] for text in tokens})
-        self._starts = re.compile(f"(?={starts})(?!{any_of(MARKERS)}).", re.DOTALL)
+        self._openings = {text if text[0].isalnum() else text[0] for text in tokens}
+        self._starts = re.compile(f"(?={any_of(self._openings)})(?!{any_of(MARKERS)}).", re.DOTALL)
+        self._look_ahead = max(map(len, self._openings | MARKERS))
+
+    def count_seals(self, text: str) -> int:
+        """How many seals this text would get, at most."""
+        return sum(map(text.count, self._openings)) + text.count("/think")
 
     def seal(self, value: Any) -> Any:
         """A copy of this JSON value with every string sealed."""
         if isinstance(value, str):
-            return self._starts.sub(rf"\g<0>{self._seal}", value)
+            return "".join(self._sealed_parts(value)) if self.count_seals(value) else value
         if isinstance(value, dict):
             return {self.seal(key): self.seal(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.seal(item) for item in value]
         return value
+
+    def _sealed_parts(self, text: str) -> Iterator[str]:
+        """A stretch at a time, since the pattern reads slowly and holds the GIL."""
+        done = 0
+        for start in range(0, len(text), _STRETCH):
+            end = start + _STRETCH
+            for match in self._starts.finditer(text, start, end + self._look_ahead):
+                if match.start() < end:
+                    yield text[done : match.end()] + self._seal
+                    done = match.end()
+        yield text[done:]
 
     def seal_switches(self, system: str) -> str:
         """SmolLM3's template would delete its switch `/think` even from `</think>` and `docs/thinking.md`."""
@@ -62,7 +81,8 @@ class Controls:
         encoding = tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0]
         unknown = tokenizer.unk_token_id
         ids: list[int] = []
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        for at, token in enumerate(encoding.ids):
+            start, end = encoding.token_to_chars(at) if token in self._spellings else (0, 0)
             typed = token in self._spellings and 1 not in genuine[start:end]
             if typed and (token != unknown or self._spellings[token] in text[start:end]):
                 ids += self._vocabulary.encode_plain(text[start:end])

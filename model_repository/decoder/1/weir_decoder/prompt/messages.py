@@ -59,10 +59,22 @@ class _Sent(Struct):
     audio: Any = None
 
 
-def read_messages(sent: list[Any]) -> list[Message]:
+def read_messages(sent: list[Any], most_values: int) -> list[Message]:
     if not sent:
         raise WeirError("must hold at least one message", "messages")
-    return [_message(one, f"messages[{at}]") for at, one in enumerate(checked(sent, list[_Sent], "messages"))]
+    typed = checked(sent, list[_Sent], "messages")
+    # Arguments are JSON inside a string, so their values have not been counted yet.
+    arguments = "".join(
+        text for one in typed for call in _calls(one) if isinstance(text := call.function.arguments, str)
+    )
+    if sum(map(arguments.count, ",[{")) > most_values:
+        message = f"the calls' arguments are over the limit of {most_values:,} JSON values (max_json_values)"
+        raise WeirError(message, "messages", "too_large")
+    return [_message(one, f"messages[{at}]") for at, one in enumerate(typed)]
+
+
+def _calls(sent: _Sent) -> list[_SentCall]:
+    return [*(sent.tool_calls or ()), *([_SentCall(sent.function_call)] if sent.function_call else ())]
 
 
 def _message(sent: _Sent, field: str) -> Message:
@@ -70,7 +82,7 @@ def _message(sent: _Sent, field: str) -> Message:
         raise WeirError(f"must be one of {', '.join(_ROLES)}", f"{field}.role")
     if sent.audio is not None:
         raise WeirError("audio is not supported; Weir serves text only", f"{field}.audio")
-    calls = [*(sent.tool_calls or ()), *([_SentCall(sent.function_call)] if sent.function_call else ())]
+    calls = _calls(sent)
     if calls and sent.role != "assistant":
         raise WeirError("only the assistant's messages hold calls", f"{field}.tool_calls")
     parts = [sent.content] if isinstance(sent.content, str) else sent.content or []

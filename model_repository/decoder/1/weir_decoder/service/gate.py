@@ -19,14 +19,17 @@ class Gate:
         self._bytes = 0
 
     def enter(self, size: int, waiting: int, free_seats: int) -> None:
-        most = self._limits.max_queue
         with self._lock:
-            if waiting + max(self._requests - free_seats, 0) >= most:
-                raise WeirError(f"the queue is full, at {most:,} (max_queue); try again", code="overloaded")
+            self.check(waiting + max(self._requests - free_seats, 0))
             if self._bytes + size > _MOST_BODIES * self._limits.max_body_bytes:
                 raise WeirError("too many large requests are waiting; try again", code="overloaded")
             self._requests += 1
             self._bytes += size
+
+    def check(self, waiting: int) -> None:
+        """Also for a request that has entered, since those before it may have had many choices each."""
+        if waiting >= (most := self._limits.max_queue):
+            raise WeirError(f"the queue is full, at {most:,} (max_queue); try again", code="overloaded")
 
     def leave(self, size: int) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """A Triton request's tensors and parameters, read as a `Request`."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from numpy.typing import NDArray
 
-from weir_protocol.errors import WeirError, checked, parse_json
+from weir_protocol.errors import WeirError, checked
+from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
+from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.tensors import LOGGED_BY_CALLER
 
 _PROMPTS = ("text_input", "messages", "input_ids")
@@ -26,6 +29,10 @@ _STRUCTURED = (
 )
 # Triton's vLLM backend acts on these, so to ignore one would answer another question.
 _REFUSED = ("guided_decoding", "image", "lora_name", "structured_outputs", "use_beam_search")
+# More would only lengthen the log's lines.
+_LONGEST_ID = 256
+# The keys that ask for a schema to be compiled, in JSON or in a string of it.
+_COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true)')
 
 
 class Call(NamedTuple):
@@ -45,6 +52,12 @@ class Call(NamedTuple):
         return sum(sizes) + len(self.parameters) + len(self.request_id)
 
     @property
+    def heavy(self) -> bool:
+        """Whether it may take a second to prepare. A guess, which only picks the workers."""
+        options = self.inputs.get("sampling_parameters", ())
+        return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), *options]))
+
+    @property
     def query(self) -> bytes | None:
         return bytes(self.inputs["query"][0]) if "query" in self.inputs else None
 
@@ -53,35 +66,36 @@ class Call(NamedTuple):
         return f'"{LOGGED_BY_CALLER}":true' in self.parameters
 
 
-def read_request(call: Call) -> Request:
+def read_request(call: Call, limits: LimitSettings) -> Request:
     prompts = [name for name in _PROMPTS if name in call.inputs]
     if len(prompts) != 1:
         given = " and ".join(prompts) or "none"
         raise WeirError(f"give exactly one of text_input, messages and input_ids, not {given}", "messages")
-    fields = _fields(call)
+    most = limits.max_json_values
+    fields = _fields(call, most)
     return Request(
-        messages=_json(call, "messages", list) if "messages" in prompts else None,
+        messages=_json(call.inputs["messages"][0], "messages", list, most) if "messages" in prompts else None,
         text=_text(call.inputs["text_input"][0]) if "text_input" in prompts else None,
-        token_ids=call.inputs["input_ids"].tolist() if "input_ids" in prompts else None,
+        token_ids=_ids(call.inputs["input_ids"], most) if "input_ids" in prompts else None,
         options=read_options(_vllm_options(fields, raw="messages" not in prompts) | fields),
         stream=_flag(fields, "stream"),
-        request_id=call.request_id,
+        request_id=call.request_id[:_LONGEST_ID],
     )
 
 
-def _fields(call: Call) -> dict[str, Any]:
+def _fields(call: Call, most: int) -> dict[str, Any]:
     """Request parameters, then `sampling_parameters`, then the boolean tensors; the later wins."""
-    fields: dict[str, Any] = checked(parse_json(call.parameters, "parameters"), dict, "parameters")
+    fields: dict[str, Any] = _json(call.parameters.encode(), "parameters", dict, most)
     # One stop string may well start with a bracket, so only a whole JSON list of strings counts as several.
     if isinstance(stop := fields.get("stop"), str):
         with suppress(msgspec.DecodeError):
             fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
     if "sampling_parameters" in call.inputs:
-        fields |= _json(call, "sampling_parameters", dict)
+        fields |= _json(call.inputs["sampling_parameters"][0], "sampling_parameters", dict, most)
     fields |= {name: bool(values[0]) for name, values in call.inputs.items() if values.dtype == bool}
     for name in _STRUCTURED:
         if isinstance(value := fields.get(name), str) and value.lstrip().startswith(("{", "[")):
-            fields[name] = parse_json(value, name)
+            fields[name] = read_json(value.encode(), name, most)
     for name in _REFUSED:
         if fields.get(name):
             raise WeirError("is not supported", name)
@@ -104,8 +118,14 @@ def _flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     return checked(fields.get(name, default), bool, name)
 
 
-def _json(call: Call, name: str, kind: type[Any]) -> Any:
-    return checked(parse_json(call.inputs[name][0], name), kind, name)
+def _json(text: bytes, name: str, kind: type[Any], most: int) -> Any:
+    return checked(read_json(text, name, most), kind, name)
+
+
+def _ids(ids: NDArray[Any], most: int) -> list[int]:
+    if len(ids) > most:
+        raise WeirError(f"is over the limit of {most:,} values (max_json_values)", "input_ids", "too_large")
+    return list(ids.tolist())
 
 
 def _text(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """Ends the turn at the first stop string in the content, reading each character once."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import lru_cache
 
 from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Context, Cut, Stage
@@ -8,28 +9,46 @@ from weir_protocol.markup.spans import Kind
 
 
 class _Node:
-    """A state of an Aho-Corasick automaton: the text ends with `stop[:depth]`."""
+    """A state of an Aho-Corasick automaton: the text ends with `stop[:depth]`.
 
-    __slots__ = ("children", "depth", "fallback", "match", "stop")
+    A state is made when the text first reaches it, since long stop strings have a million between them.
+    """
 
-    def __init__(self, stop: str, depth: int) -> None:
-        self.stop = stop
+    __slots__ = ("ahead", "children", "depth", "fallback", "match", "stop")
+
+    def __init__(self, stops: Sequence[str], depth: int, fallback: "_Node | None") -> None:
+        self.stop = stops[0] if stops else ""
         self.depth = depth
-        self.children: dict[str, _Node] = {}
-        self.fallback = self
+        self.fallback: _Node = fallback or self
         # The longest stop string that ends here.
-        self.match = ""
+        self.match: str = fallback.match if fallback else ""
+        # The stop strings that go on from here, by their next character.
+        self.ahead: dict[str, list[str]] = {}
+        self.children: dict[str, _Node] = {}
+        for stop in stops:
+            if len(stop) == depth:
+                self.match = stop
+            else:
+                self.ahead.setdefault(stop[depth], []).append(stop)
 
     def step(self, char: str) -> "_Node":
-        node = self
-        while node.depth and char not in node.children:
+        node, parents = self, []
+        while char not in node.children:
+            if char in node.ahead:
+                parents.append(node)
+            if not node.depth:
+                break
             node = node.fallback
-        return node.children.get(char, node)
+        node = node.children.get(char, node)
+        # Each new state falls back on the next shorter one.
+        for parent in reversed(parents):
+            node = parent.children[char] = _Node(parent.ahead[char], parent.depth + 1, node)
+        return node
 
     def unfinished(self) -> "_Node":
         """The longest end of the text that more could make a stop string."""
         node = self
-        while node.depth and not node.children:
+        while node.depth and not node.ahead:
             node = node.fallback
         return node
 
@@ -37,20 +56,7 @@ class _Node:
 # A request's choices share one.
 @lru_cache(maxsize=1)
 def _automaton(stops: tuple[str, ...]) -> _Node:
-    root = _Node("", 0)
-    for stop in stops:
-        node = root
-        for char in stop:
-            node = node.children.setdefault(char, _Node(stop, node.depth + 1))
-        node.match = stop
-    queue = deque([root])
-    while queue:
-        node = queue.popleft()
-        for char, child in node.children.items():
-            child.fallback = node.fallback.step(char) if node.depth else root
-            child.match = child.match or child.fallback.match
-            queue.append(child)
-    return root
+    return _Node(stops, 0, None)
 
 
 class StopStrings(Stage):
@@ -59,7 +65,7 @@ class StopStrings(Stage):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._root = self._node = _automaton(context.options.stop)
-        self._starts = frozenset(self._root.children)
+        self._starts = frozenset(self._root.ahead)
         # The held text, as the lengths of its runs of code and of prose.
         self._runs: deque[tuple[int, bool]] = deque()
         # The earliest match so far, with its start in the held text.

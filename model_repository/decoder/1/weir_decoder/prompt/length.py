@@ -1,0 +1,29 @@
+"""Refuses a prompt that is far too long, without the seconds that tokenizing all of it would take."""
+
+from typing import Any
+
+from weir_protocol.errors import WeirError
+
+# In characters. A text of a few slices is quick enough whole, and then its refusal has the exact count.
+_SLICE = 32 << 10
+_WHOLE = 4 * _SLICE
+# Tokens that a cut may add, by splitting a word or a special token. Far more than it ever does.
+_CUT_COST = 64
+
+
+def too_long(tokens: str, context: int, field: str) -> WeirError:
+    message = f"the prompt has {tokens} tokens, leaving no room in a context of {context}"
+    return WeirError(message, field, "context_length_exceeded")
+
+
+def check_length(text: str, tokenizer: Any, context: int | None, field: str) -> None:
+    """Raises only for a text that cannot fit. One that passes may still be a little too long."""
+    if context is None or len(text) <= max(_WHOLE, context // 4):
+        return
+    least = 0
+    for start in range(0, len(text), _SLICE):
+        part = text[start : start + _SLICE]
+        least += len(tokenizer.backend_tokenizer.encode_batch_fast([part], add_special_tokens=False)[0])
+        least -= _CUT_COST
+        if least > context:
+            raise too_long(f"more than {least}", context, field)
