@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install serve test test-gpu test-large lint load bench bench-features bench-hybrid bench-rules bench-gpu
+.PHONY: install serve test test-deploy test-gpu test-large lint fuzz load soak bench bench-features bench-hybrid bench-rules bench-gpu
 
 install: $(INSTALLED)
 
@@ -24,6 +24,10 @@ serve: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+# Needs haproxy and prometheus.
+test-deploy: install
+	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
@@ -34,15 +38,24 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy -p weir -p weir_protocol -p weir_decoder -p weir_postprocess -p bench -p loadtest
+	$(BIN)/mypy -p weir -p weir_protocol -p weir_decoder -p weir_postprocess -p bench -p fuzz -p loadtest
 	@# The two adapters have the same module name, so each is checked alone.
 	$(BIN)/mypy model_repository/decoder/1/model.py
 	$(BIN)/mypy model_repository/postprocess/1/model.py
+
+# atheris has wheels for few platforms, so nothing else installs it.
+fuzz: install
+	$(PIP) atheris==3.0.0
+	$(BIN)/python -m fuzz $(ARGS)
 
 # Needs a running `make serve`.
 load: install
 	$(BIN)/locust -f loadtest/locustfile.py --headless --only-summary \
 		--users 8 --spawn-rate 8 --run-time 30s --stop-timeout 60 $(ARGS)
+
+# Starts its own server. ARGS="--count 3000" is a shorter one.
+soak: install
+	$(BIN)/python -m loadtest.soak $(ARGS)
 
 bench: install
 	$(BIN)/python -m bench.speed $(ARGS)

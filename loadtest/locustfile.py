@@ -7,7 +7,7 @@ import itertools
 import time
 import uuid
 from argparse import ArgumentParser
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, ClassVar
 
 import msgspec
@@ -16,6 +16,7 @@ from grpc.experimental.gevent import init_gevent
 from locust import User, events, task
 
 from weir import Client, WeirError
+from weir_protocol.errors import Code
 
 init_gevent()
 
@@ -92,15 +93,25 @@ class SseUser(StreamingUser):
     def token_counts(self, messages: list[dict[str, str]], options: dict[str, Any]) -> Iterator[int]:
         url = f"{self.host}/v1/chat/completions"
         body: dict[str, Any] = options | {"messages": messages, "stream": True}
-        with self._session.post(url, json=body, stream=True, timeout=_SILENCE_SECONDS) as response:
-            if not response.ok:
-                raise WeirError(f"HTTP {response.status_code}: {response.text}")
-            for line in response.iter_lines():
-                if line.startswith(b"data: {"):
-                    chunk = msgspec.json.decode(line.removeprefix(b"data: "))
-                    if "error" in chunk:
-                        raise WeirError(chunk["error"]["message"])
-                    yield sum(len(choice.get("token_ids", ())) for choice in chunk["choices"])
+        for chunk in post(self._session, url, body):
+            yield sum(len(choice.get("token_ids", ())) for choice in chunk["choices"])
+
+
+def post(session: requests.Session, url: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    """A stream's events, or a blocking reply as the only one. Closing the generator disconnects."""
+    with session.post(url, json=body, stream=True, timeout=_SILENCE_SECONDS) as response:
+        if not response.ok:
+            code: Code = "invalid_request" if response.status_code == 400 else "server_error"
+            raise WeirError(f"HTTP {response.status_code}: {response.text}", code=code)
+        if not body["stream"]:
+            yield response.json()
+            return
+        for line in response.iter_lines():
+            if line.startswith(b"data: {"):
+                event = msgspec.json.decode(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise WeirError(event["error"]["message"], code="server_error")
+                yield event
 
 
 def _fresh_prompt(words: int) -> list[dict[str, str]]:

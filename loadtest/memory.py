@@ -1,0 +1,42 @@
+"""The memory of a server's processes, and how much it grew."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+
+def sample(pid: int) -> dict[str, int]:
+    """Bytes by process. Pages of files are left out: the kernel takes and drops them as it likes."""
+    launcher = psutil.Process(pid)
+    found = {"launcher": _own(launcher)}
+    for child in launcher.children():
+        if "shim" in child.cmdline():
+            found["shim"] = _own(child)
+        elif models := child.children():
+            found["Triton"] = _own(child)
+            found |= {_model_name(model): _own(model) for model in models}
+            # There are as many as schemas have been compiled at once.
+            trials = [trial for model in models for trial in model.children()]
+            found["largest schema trial"] = max(map(_own, trials), default=0)
+            shared = [Path(each.path) for each in child.memory_maps() if each.path.startswith("/dev/shm/")]
+            found["/dev/shm"] = sum(file.stat().st_blocks * 512 for file in shared)
+    return found
+
+
+def growth(sizes: Sequence[int]) -> float:
+    """Over evenly spaced samples, from the medians of the first and last fifth, which ignore a spike."""
+    fifth = max(len(sizes) // 5, 1)
+    rise = statistics.median(sizes[-fifth:]) - statistics.median(sizes[:fifth])
+    # The middles of those two are closer together than the ends.
+    return rise * (len(sizes) - 1) / max(len(sizes) - fifth, 1)
+
+
+def _own(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def _model_name(process: psutil.Process) -> str:
+    return next(Path(word).parents[1].name for word in process.cmdline() if word.endswith("model.py"))

@@ -1,0 +1,104 @@
+import random
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from loadtest import cases
+from loadtest.cases import Cases, WrongReply
+from loadtest.report import LEFTOVERS, PARTS, Result, Run, misses
+from weir import CallDelta, Delta
+
+IDLE = dict.fromkeys(LEFTOVERS, 0)
+
+
+def python(module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+
+
+def good_run(count, leaking=None):
+    """Its memory wavers by half a megabyte."""
+    chance = random.Random(0)
+    memory = [
+        {part: 10**8 + chance.randrange(500_000) + 1000 * number * (part == leaking) for part in PARTS}
+        for number in range(count // 2, count, count // 100)
+    ]
+    return Run([Result(number, "sampled", "chat", "right") for number in range(count)], memory, 1)
+
+
+def test_a_short_soak_passes_with_a_fifth_abandoned():
+    finished = python("loadtest.soak", "--count", 150)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    [total] = [line for line in finished.stdout.splitlines() if line.startswith("all ")]
+    right, early, midway, wrong, hung = map(int, total.split()[1:])
+    assert (right, early + midway, wrong, hung) == (120, 30, 0, 0)
+    assert early
+    assert midway
+
+
+def test_a_shim_that_never_answers_is_reported_as_hung(server):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        finished = python("loadtest.swarm", url, server.grpc, server.process.pid, 10, "--patience", 1)
+    run = msgspec.json.decode(finished.stdout, type=Run)
+    awaited = [each for each in run.results if each.api != "gRPC" and each.kind != "abandoned"]
+    assert {each.outcome for each in awaited} == {"hung"}
+    assert any("was hung" in miss for miss in misses(run, 10, IDLE))
+
+
+def answer(kind, number):
+    """What a right server would reply to a case."""
+    fitting = f'{{"id": {number}, "word": "mill", "size": 1, "label": ""}}'
+    options = kind(random.Random(1), number).options
+    text = options.get("replay", {}).get("text")
+    match kind:
+        case cases.json_answer:
+            return Delta(content=fitting, finish_reason="stop")
+        case cases.forced_call:
+            return Delta(
+                calls=[CallDelta(index=0, name="note", arguments=fitting)], finish_reason="tool_calls"
+            )
+        case cases.stop_string:
+            stop = options["stop"][-1]
+            return Delta(content=text.partition(stop)[0], finish_reason="stop", stop_reason=stop)
+
+
+@pytest.mark.parametrize("kind", [cases.json_answer, cases.forced_call, cases.stop_string])
+def test_a_reply_is_wrong_if_it_is_anothers_unfinished_or_missing(kind):
+    case = kind(random.Random(1), 7)
+    case.check([answer(kind, 7)])
+    for choices in ([answer(kind, 8)], [msgspec.structs.replace(answer(kind, 7), finish_reason=None)], []):
+        with pytest.raises(WrongReply):
+            case.check(choices)
+
+
+def test_a_sampled_reply_is_wrong_if_it_differs_from_the_answer_alone():
+    case = Cases([[Delta(content="mill", finish_reason="length")]]).sampled(random.Random(0), 0)
+    with pytest.raises(WrongReply, match="'mile' instead of 'mill'"):
+        case.check([Delta(content="mile", finish_reason="length")])
+
+
+def test_a_bad_request_that_is_answered_is_wrong():
+    with pytest.raises(WrongReply, match="refusal"):
+        cases.refused(random.Random(0), 0).check([])
+
+
+def test_a_wrong_reply_a_lost_one_and_a_held_block_each_fail_the_soak():
+    run = good_run(100)
+    run.results[3] = Result(3, "sampled", "chat", "wrong", "cut")
+    assert list(misses(run, 101, IDLE | {"weir_kv_blocks_used": 2})) == [
+        "100 of 101 requests ended",
+        "request 3 (sampled, chat) was wrong: cut",
+        "weir_kv_blocks_used is 2",
+    ]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_leak_of_a_kilobyte_a_request_fails_the_soak_and_noise_does_not(part):
+    assert list(misses(good_run(10_000), 10_000, IDLE)) == []
+    [miss] = misses(good_run(10_000, leaking=part), 10_000, IDLE)
+    assert miss.startswith(f"the memory of {part} grew")
