@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import httpx
 
+WEIR = Path(sys.executable).with_name("weir")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For the tiny model, which a second thread would only slow down.
 SMALL = ("--set", "threads=1", "--set", "kv_cache_gb=0.25")
@@ -28,6 +30,7 @@ class Server:
     metrics: str
     log_file: Path
     model: str = ""
+    key: str = "none"
 
     @property
     def log(self):
@@ -43,7 +46,8 @@ class Server:
     def wait_until_ready(self):
         wait_for(lambda: "Weir is ready" in self.log or self.process.poll() is not None, seconds=400)
         assert self.process.poll() is None, self.log
-        self.model = httpx.get(f"{self.url}/v1/models", timeout=30).json()["data"][0]["id"]
+        models = httpx.get(f"{self.url}/v1/models", headers={"x-api-key": self.key}, timeout=30)
+        self.model = models.json()["data"][0]["id"]
 
 
 def _get(url):
@@ -67,11 +71,11 @@ def free_ports(count):
 
 
 @contextmanager
-def launch(*flags, environment=None, cwd=None):
+def launch(*flags, environment=None, cwd=None, program=(WEIR,)):
     """`weir serve`, run outside the checkout. It may not be ready yet."""
     port, http, grpc, metrics = free_ports(4)
     ports = f"--port {port} --http-port {http} --grpc-port {grpc} --metrics-port {metrics}".split()
-    command = [Path(sys.executable).with_name("weir"), "serve", *ports, *map(str, flags)]
+    command = [*program, "serve", *ports, *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (log_file := Path(folder, "log")).open("w") as log:
         process = subprocess.Popen(
             command, cwd=cwd or folder, env=os.environ | (environment or {}), stdout=log, stderr=log
@@ -86,7 +90,9 @@ def launch(*flags, environment=None, cwd=None):
                 log_file=log_file,
             )
         finally:
+            # The second signal ends the drain.
             process.terminate()
+            process.send_signal(signal.SIGINT)
             process.wait(60)
 
 

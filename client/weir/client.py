@@ -1,8 +1,9 @@
 """The blocking and the asyncio client, which differ only in how they wait."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
-from typing import Self
+from typing import Any, Self
 
 import grpc
 import msgspec
@@ -11,6 +12,7 @@ from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 from weir import wire
 from weir.wire import AnyOptions, Generation, Message, Prompt
 from weir_protocol.deltas import Delta
+from weir_protocol.errors import WeirError
 from weir_protocol.request import ModelInfo, Tokenized
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
@@ -46,8 +48,10 @@ class Client:
 
     def ready(self) -> bool:
         try:
+            for probe in wire.probes():
+                _answer(list(self._responses(probe, _READY_SECONDS)))
             return bool(self._stub.ModelReady(wire.READY, timeout=_READY_SECONDS).ready)
-        except grpc.RpcError:
+        except (WeirError, grpc.RpcError):
             return False
 
     def close(self) -> None:
@@ -68,9 +72,9 @@ class Client:
     def _ask(self, request: Message) -> bytes:
         return _answer(list(self._responses(request)))
 
-    def _responses(self, request: Message) -> Generator[Message, None, None]:
+    def _responses(self, request: Message, timeout: float | None = None) -> Generator[Message, None, None]:
         # A call of its own for each request, since Triton cancels by the call.
-        call = self._stub.ModelStreamInfer(iter([request]))
+        call = self._stub.ModelStreamInfer(iter([request]), timeout=timeout)
         try:
             yield from call
         except grpc.RpcError as error:
@@ -86,6 +90,8 @@ class AsyncClient:
         self._address = address
         self._channel = grpc.aio.insecure_channel(address, wire.CHANNEL_OPTIONS)
         self._stub = GRPCInferenceServiceStub(self._channel)
+        # The calls under way, and the error with which this client ended one.
+        self._calls: dict[Any, WeirError | None] = {}
 
     def stream(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
@@ -109,11 +115,15 @@ class AsyncClient:
 
     async def ready(self) -> bool:
         try:
-            return bool((await self._stub.ModelReady(wire.READY, timeout=_READY_SECONDS)).ready)
-        except grpc.RpcError:
+            async with asyncio.timeout(_READY_SECONDS):
+                for probe in wire.probes():
+                    await self._ask(probe)
+                return bool((await self._stub.ModelReady(wire.READY)).ready)
+        except (WeirError, grpc.RpcError, TimeoutError):
             return False
 
     async def close(self) -> None:
+        self._fail_calls(WeirError("the client was closed", code="unavailable"))
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -134,12 +144,25 @@ class AsyncClient:
 
     async def _responses(self, request: Message) -> AsyncGenerator[Message, None]:
         call = self._stub.ModelStreamInfer(iter([request]))
+        self._calls[call] = None
         try:
             async for response in call:
                 yield response
         except grpc.RpcError as error:
             raise wire.failure(error, self._address) from None
+        except asyncio.CancelledError:
+            # gRPC reports a cancelled call as if the task had been cancelled.
+            task = asyncio.current_task()
+            if (reason := self._calls[call]) and task and not task.cancelling():
+                raise WeirError(reason.message, code=reason.code) from None
+            raise
         finally:
+            del self._calls[call]
+            call.cancel()
+
+    def _fail_calls(self, error: WeirError) -> None:
+        for call in self._calls:
+            self._calls[call] = error
             call.cancel()
 
 

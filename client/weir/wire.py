@@ -1,5 +1,6 @@
 """Triton's gRPC messages, written and read directly: tritonclient's wrappers cost more than the rest."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from tritonclient.grpc import service_pb2
 
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.frames import Frame
 from weir_protocol.options import Count, Options, read_options
 from weir_protocol.tensors import DELTA_ONLY
 
@@ -26,10 +28,20 @@ CHANNEL_OPTIONS = (
     # gRPC's own backoff grows to two minutes, which is how late a loaded model would be noticed.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Triton punishes pings that come sooner. The timeout also drops a connection whose data goes unanswered.
+    ("grpc.keepalive_time_ms", 360_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
 )
+
+# What Triton itself says while it starts or stops, or when a model's process is gone.
+_NOT_SERVING = re.compile("Server is stopping|Server not ready|unknown model|[Ss]tub process")
 
 _LENGTH_BYTES = 4
 _decode_deltas = msgspec.json.Decoder(list[Delta]).decode
+
+
+class NotServing(WeirError):
+    """Triton answers, but none of its streams will go on."""
 
 
 class Generation:
@@ -66,10 +78,20 @@ def query(question: str, prompt: Prompt | None = None, options: AnyOptions = Non
     return request
 
 
+def probes() -> list[Message]:
+    """A request for each model's process, since Triton calls a model ready whatever became of that."""
+    frame = _request("postprocess", "delta", "")
+    _add_text(frame, "frame", msgspec.json.encode(Frame("", 0, failed=True)))
+    return [query("info"), frame]
+
+
 def payload_of(response: Message) -> bytes | None:
     """The one string that was asked for, if this response has it."""
     if response.error_message:
-        raise WeirError.read(response.error_message)
+        error = WeirError.read(response.error_message)
+        if error.code == "server_error" and _NOT_SERVING.search(error.message):
+            raise NotServing(f"Triton is not serving: {error.message}", code="unavailable")
+        raise error
     outputs = response.infer_response.raw_output_contents
     return outputs[0][_LENGTH_BYTES:] if outputs else None
 

@@ -1,25 +1,26 @@
 import json
 import socket
 import threading
+from http.client import HTTPResponse
 
 import anthropic
 import httpx
 import openai
 import pytest
-import uvicorn
 
 from tests.client.relay import Relay
 from tests.client.samples import ENDLESS, HELLO, assert_cancelled
 from tests.servers import free_ports, wait_for
-from weir.shim import exchange
+from weir.shim import exchange, triton
 from weir.shim.app import create_app
+from weir.shim.server import Server
 
 
 @pytest.fixture(scope="module")
 def relayed(server):
     """A shim in this process, whose way to Triton is closed until a test opens it."""
     [port] = free_ports(1)
-    shim = uvicorn.Server(uvicorn.Config(create_app(f"127.0.0.1:{port}"), log_config=None))
+    shim = Server(create_app(f"127.0.0.1:{port}"), "127.0.0.1", 0, drain_seconds=0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # So that a client that stops reading is felt after kilobytes, not megabytes.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
@@ -80,6 +81,16 @@ def test_losing_triton_in_the_middle_of_a_stream_raises_in_the_sdk(connected, ap
         list(stream)
 
 
+def test_a_triton_that_falls_silent_fails_its_streams(connected, monkeypatch):
+    url, relay = connected
+    monkeypatch.setattr(triton, "SILENCE_SECONDS", 0.2)
+    oai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    stream = oai.completions.create(model="tiny", prompt="Hello", stream=True, extra_body=ENDLESS)
+    relay.flowing.clear()
+    with pytest.raises(openai.APIError, match=r"is not serving: no answer for 0\.2 s"):
+        list(stream)
+
+
 @pytest.mark.parametrize(("route", "ping"), [("chat/completions", ": ping"), ("messages", "event: ping")])
 def test_a_silent_stream_is_kept_alive(connected, http, monkeypatch, route, ping):
     url, relay = connected
@@ -101,12 +112,15 @@ def test_a_client_that_leaves_cancels_its_request(server, stream):
     assert "Traceback" not in server.log
 
 
-def test_a_client_that_stops_reading_loses_its_stream(connected, server, monkeypatch, caplog):
+def test_a_client_that_stops_reading_loses_its_stream_and_is_told_so(connected, server, monkeypatch):
     monkeypatch.setattr(exchange, "WRITE_SECONDS", 0.2)
     monkeypatch.setattr(exchange, "PING_SECONDS", 0.05)
-    caplog.set_level("INFO", "weir.shim")
     before = server.metric("weir_decoded_tokens_total")
     body = {"messages": HELLO, "stream": True, "logprobs": True, "top_logprobs": 20, **ENDLESS}
-    with send_and_never_read(connected[0], body):
-        wait_for(lambda: "the client stopped reading" in caplog.text)
+    with send_and_never_read(connected[0], body) as connection:
+        wait_for(lambda: server.metric("weir_decoded_tokens_total") > before)
         assert_cancelled(server, before)
+        response = HTTPResponse(connection)
+        response.begin()
+        last = response.read().rpartition(b"data: ")[2]
+    assert json.loads(last)["error"]["message"] == "the client stopped reading for 0.2 s"

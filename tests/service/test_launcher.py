@@ -8,42 +8,16 @@ import signal
 import socket
 import sys
 import sysconfig
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 from typer.testing import CliRunner
 
-from tests.servers import SMALL, launch, start_server, wait_for
+from tests.faults.rig import Footprint
+from tests.servers import free_ports, launch
 from weir.cli import app
-
-
-class Footprint:
-    """A server's processes and shared-memory files, once both models' processes have started."""
-
-    def __init__(self, server):
-        launcher = psutil.Process(server.process.pid)
-        wait_for(lambda: len(launcher.children(recursive=True)) >= 4, seconds=60)
-        self.processes = launcher.children(recursive=True)
-        (triton,) = [process for process in launcher.children() if process.name() == "tritonserver"]
-        self.models = triton.children()
-        self.prefix = re.search(r"prefix-name=(\S+)", " ".join(triton.cmdline()))[1]
-        assert self.files
-
-    @property
-    def files(self):
-        return list(Path("/dev/shm").glob(f"{self.prefix}*"))
-
-    def wait_until_gone(self):
-        wait_for(lambda: not any(map(running, self.processes)) and not self.files, seconds=120)
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+from weir.launcher.addresses import Addresses
 
 
 def test_the_printed_request_works_and_tritons_noise_stays_hidden(server):
@@ -65,33 +39,22 @@ def test_every_port_is_on_loopback(server):
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
 
 
-def test_sigterm_ends_everything_in_the_middle_of_a_stream(tiny_model):
-    with start_server("--model", tiny_model, *SMALL) as server:
-        footprint = Footprint(server)
-        body = {"model": server.model, "prompt": "Hi", "ignore_eos": True, "max_tokens": 8000, "stream": True}
-        with httpx.stream("POST", f"{server.url}/v1/completions", json={**body, "n": 16}, timeout=60):
-            server.process.terminate()
-            assert server.process.wait(30) == 0
-        footprint.wait_until_gone()
+@pytest.mark.parametrize(
+    ("keyed", "named", "chosen"),
+    [(False, "", "127.0.0.2"), (True, "", "127.0.0.1"), (True, "127.0.0.3", "127.0.0.3")],
+)
+def test_tritons_ports_follow_the_host_unless_there_is_a_key(keyed, named, chosen):
+    assert Addresses("127.0.0.2", *free_ports(4), named).checked(keyed).triton_host == chosen
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_a_launcher_that_is_ended_while_it_loads(tiny_model, number):
     with launch("--model", tiny_model) as server:
-        footprint = Footprint(server)
+        footprint = Footprint(server.process)
         server.process.send_signal(number)
         server.process.wait(30)
         footprint.wait_until_gone()
         assert "Traceback" not in server.log
-
-
-def test_the_launcher_fails_when_a_models_process_dies(tiny_model):
-    with start_server("--model", tiny_model, *SMALL) as server:
-        footprint = Footprint(server)
-        footprint.models[0].kill()
-        assert server.process.wait(30) == 1
-        assert "died, so the server has stopped" in server.log
-        footprint.wait_until_gone()
 
 
 def test_a_model_that_cannot_be_served_is_refused_in_plain_words(tmp_path):

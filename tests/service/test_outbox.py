@@ -45,7 +45,7 @@ class Bench:
         settings = ServerSettings(
             frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200, frame_ceiling=800
         )
-        self.outbox = Outbox(Settings(settings), lambda _: None, lambda: None, lambda: self.now)
+        self.outbox = Outbox(Settings(settings), lambda: None, lambda: None, lambda: self.now)
 
     def open(self, name="a", choices=1, acknowledged=False):
         client = Client(choices)

@@ -21,7 +21,10 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def serve(
     model: Annotated[str | None, typer.Option(help="A hub name or a folder; SmolLM3-3B if unset.")] = None,
-    host: Annotated[str, typer.Option(help="The address of all four ports.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    triton_host: Annotated[
+        str, typer.Option(help="That of Triton's HTTP and gRPC; --host if unset, or loopback with a key.")
+    ] = "",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The OpenAI and Anthropic APIs.")] = 9000,
     http_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's HTTP.")] = 8000,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's gRPC.")] = 8001,
@@ -54,7 +57,7 @@ def serve(
     }
     try:
         settings = _assigned(assignments or []) | {k: str(v) for k, v in flags.items() if v is not None}
-        _run(Addresses(host, port, http_port, grpc_port, metrics_port), settings)
+        _run(Addresses(host, port, http_port, grpc_port, metrics_port, triton_host), settings)
     except WeirError as error:
         typer.echo(f"weir serve: {error}", err=True)
         raise typer.Exit(1) from None
@@ -69,17 +72,23 @@ def _assigned(assignments: list[str]) -> dict[str, str]:
 
 def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     # Triton would find these faults too, but only after torch has loaded.
-    model = read_settings({**from_environment(os.environ), **settings}).engine.model
+    read = read_settings({**from_environment(os.environ), **settings})
     find_wheel()
     # This needs the `server` extra, which `find_wheel` has just seen.
     from weir.launcher.server import running
 
     for number in _SIGNALS:
         signal.signal(number, _stop)
-    typer.echo(f"Loading {model} (a first start downloads it and compiles kernels)...", err=True)
+    typer.echo(f"Loading {read.engine.model} (a first start downloads it and compiles kernels)...", err=True)
     with running(addresses, settings) as server:
-        typer.echo(f"Weir is ready. Try: {_example(addresses, server.model)}")
-        server.watch()
+        signals: list[int] = []
+        for number in _SIGNALS:
+            signal.signal(number, lambda number, _: signals.append(number))
+        typer.echo(f"Weir is ready. Try: {_example(addresses, server.model, bool(read.server.keys))}")
+        server.watch(until=lambda: bool(signals))
+        seconds = read.server.drain_s
+        typer.echo(f"Stopping. Streams get {seconds:g} s to finish; a second signal ends them now.", err=True)
+        server.drain(seconds, hurry=lambda: len(signals) > 1)
 
 
 def _stop(*_: object) -> NoReturn:
@@ -89,7 +98,8 @@ def _stop(*_: object) -> NoReturn:
     raise SystemExit(0)
 
 
-def _example(addresses: Addresses, model: str) -> str:
-    url = f"http://{addresses.reachable_host}:{addresses.port}/v1/chat/completions"
+def _example(addresses: Addresses, model: str, keyed: bool) -> str:
+    url = f"http://{addresses.shim}/v1/chat/completions"
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}], "stream": True}
-    return shlex.join(["curl", "-N", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    command = ["curl", "-N", url, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    return shlex.join([*command, "-H", "Authorization: Bearer YOUR_KEY"] if keyed else command)

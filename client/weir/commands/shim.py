@@ -4,17 +4,12 @@ import os
 from typing import Annotated
 
 import typer
-import uvicorn
 
 from weir.client import DEFAULT_ADDRESS
 from weir.commands.terminal import ApiKey, Triton, complain, key_setting
 from weir_protocol.errors import WeirError
 from weir_protocol.logs import start_logging
 from weir_protocol.settings import from_environment, read_settings
-
-# Longer than a balancer keeps an idle connection, so that it never reuses one that we have closed.
-_KEEP_ALIVE_SECONDS = 75
-_DRAIN_SECONDS = 2
 
 
 def shim(
@@ -26,6 +21,7 @@ def shim(
     """Serve the OpenAI and Anthropic APIs in front of a running Triton."""
     # FastAPI is slow to import, and no other command needs it.
     from weir.shim.app import create_app
+    from weir.shim.server import Server
 
     try:
         settings = read_settings(from_environment(os.environ) | key_setting(api_key)).server
@@ -33,12 +29,4 @@ def shim(
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
     start_logging()
-    uvicorn.run(
-        create_app(triton, settings.keys),
-        host=host,
-        port=port,
-        log_level="warning",
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
-    )
+    Server(create_app(triton, settings.keys), host, port, settings.drain_s).run()

@@ -2,10 +2,12 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from weir_protocol.errors import WeirError
+
+_LOOPBACK = "127.0.0.1"
 
 
 class Addresses(NamedTuple):
@@ -14,25 +16,54 @@ class Addresses(NamedTuple):
     http_port: int
     grpc_port: int
     metrics_port: int
+    # Of Triton's HTTP and gRPC ports. `checked` chooses one if there is none.
+    triton_host: str = ""
 
     @property
-    def reachable_host(self) -> str:
-        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
+    def shim(self) -> str:
+        return _reachable(self.host, self.port)
 
-    def checked(self) -> "Addresses":
-        """With the host as a number, once all four ports are known to be free."""
-        try:
-            host = socket.gethostbyname(self.host)
-        except (OSError, UnicodeError):
-            raise WeirError(f"{self.host!r} is not an IPv4 address or a name for one", "--host") from None
+    @property
+    def http(self) -> str:
+        return _reachable(self.triton_host, self.http_port)
+
+    @property
+    def grpc(self) -> str:
+        return _reachable(self.triton_host, self.grpc_port)
+
+    @property
+    def metrics(self) -> str:
+        return _reachable(self.host, self.metrics_port)
+
+    def checked(self, keyed: bool) -> "Addresses":
+        """With the hosts as numbers, once all four ports are known to be free."""
+        host = _number(self.host, "--host")
+        # Triton asks for no key, so its ports would be a way round the shim's.
+        triton = _number(self.triton_host or (_LOOPBACK if keyed else host), "--triton-host")
+        ports = {
+            "--port": (host, self.port),
+            "--http-port": (triton, self.http_port),
+            "--grpc-port": (triton, self.grpc_port),
+            "--metrics-port": (host, self.metrics_port),
+        }
         # Each stays bound until all are tried, which also catches one port given twice.
         with ExitStack() as bound:
-            for field in self._fields[1:]:
-                port = getattr(self, field)
+            for flag, address in ports.items():
                 try:
-                    bound.enter_context(socket.create_server((host, port)))
+                    bound.enter_context(socket.create_server(address))
                 except OSError as error:
                     reason = os.strerror(error.errno or 0).lower()
-                    flag = "--" + field.replace("_", "-")
-                    raise WeirError(f"cannot listen on {host}:{port}: {reason}", flag) from None
-        return self._replace(host=host)
+                    raise WeirError(f"cannot listen on {address[0]}:{address[1]}: {reason}", flag) from None
+        return self._replace(host=host, triton_host=triton)
+
+
+def _number(host: str, flag: str) -> str:
+    # An empty name, as from an unset variable, would mean every interface.
+    with suppress(OSError, UnicodeError):
+        if host:
+            return socket.gethostbyname(host)
+    raise WeirError(f"{host!r} is not an IPv4 address or a name for one", flag)
+
+
+def _reachable(host: str, port: int) -> str:
+    return f"{_LOOPBACK if host == '0.0.0.0' else host}:{port}"

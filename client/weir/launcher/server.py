@@ -1,6 +1,5 @@
-"""One server: Triton and the shim, from their start to their end."""
+"""One server: Triton and the shim, from their start until they answer."""
 
-import http.client
 import json
 import os
 import secrets
@@ -8,47 +7,31 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import Popen
-
-import psutil
 
 from weir.launcher.addresses import Addresses
 from weir.launcher.children import Children
 from weir.launcher.log import TritonLog
+from weir.launcher.supervisor import POLL, Supervisor, get
 from weir.launcher.wheel import find_wheel
 from weir_protocol.errors import WeirError
-from weir_protocol.settings import PREFIX
+from weir_protocol.settings import PREFIX, from_environment, read_settings
 
 REPOSITORY = Path(__file__).parents[1] / "model_repository"
-_POLL = 0.25
-
-
-class Server:
-    """A server that answers. `model` is the name that it answers to."""
-
-    def __init__(self, model: str, processes: Mapping[str, psutil.Process]) -> None:
-        self.model = model
-        self._processes = processes
-
-    def watch(self) -> None:
-        """Returns only by raising, when one of its processes has died."""
-        while True:
-            for name, process in self._processes.items():
-                if not _alive(process):
-                    raise WeirError(f"{name} died, so the server has stopped")
-            time.sleep(2 * _POLL)
 
 
 @contextmanager
 def running(
     addresses: Addresses, settings: Mapping[str, str], repository: Path = REPOSITORY
-) -> Iterator[Server]:
+) -> Iterator[Supervisor]:
     """Start a server and wait until it answers. On leaving, nothing of it is left."""
     wheel = find_wheel()
-    addresses = addresses.checked()
     environment = _environment(settings)
+    keys = read_settings(from_environment(environment)).server.keys
+    keyless = {name: value for name, value in environment.items() if name != f"{PREFIX}API_KEY"}
+    addresses = addresses.checked(keyed=bool(keys))
     memory = f"weir_{secrets.token_hex(6)}_"
     ready = False
     with tempfile.TemporaryDirectory(prefix="weir-") as backends:
@@ -57,14 +40,14 @@ def running(
         try:
             wheel.link_backend(Path(backends))
             command = [str(wheel.binary), *_triton_flags(addresses, repository, backends, memory)]
-            triton = children.start(command, wheel.environment(environment), capture=True)
+            triton = children.start(command, wheel.environment(keyless), capture=True)
             shim = children.start(_shim_command(addresses), environment)
             assert triton.stdout
             log = TritonLog(triton.stdout)
-            model = _wait_until_ready(addresses, triton, shim, log)
+            model = _wait_until_ready(addresses, keys, triton, shim, log)
             ready = log.passing = True
             try:
-                yield Server(model, _processes(triton.pid, shim.pid))
+                yield Supervisor(model, addresses, triton, shim)
             finally:
                 log.passing = False
         finally:
@@ -91,7 +74,9 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory:
         f"--model-repository={repository.absolute()}",
         f"--backend-directory={backends}",
         f"--backend-config=python,shm-region-prefix-name={memory}",
-        *(f"--{service}-address={addresses.host}" for service in ("http", "grpc", "metrics")),
+        f"--http-address={addresses.triton_host}",
+        f"--grpc-address={addresses.triton_host}",
+        f"--metrics-address={addresses.host}",
         f"--http-port={addresses.http_port}",
         f"--grpc-port={addresses.grpc_port}",
         f"--metrics-port={addresses.metrics_port}",
@@ -108,49 +93,26 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory:
 
 
 def _shim_command(addresses: Addresses) -> list[str]:
-    triton = f"{addresses.reachable_host}:{addresses.grpc_port}"
-    flags = ["--triton", triton, "--host", addresses.host, "--port", str(addresses.port)]
+    flags = ["--triton", addresses.grpc, "--host", addresses.host, "--port", str(addresses.port)]
     return [sys.executable, "-m", "weir", "shim", *flags]
 
 
-def _wait_until_ready(addresses: Addresses, triton: Popen[str], shim: Popen[str], log: TritonLog) -> str:
+def _wait_until_ready(
+    addresses: Addresses, keys: list[str], triton: Popen[str], shim: Popen[str], log: TritonLog
+) -> str:
     """Returns the model's name, once the shim has reached Triton."""
-    host = addresses.reachable_host
+    headers = {"x-api-key": key for key in keys}
     while True:
         # Triton opens its ports only when it has tried to load every model.
-        status, _ = _get(host, addresses.http_port, "/v2/models/chat/ready")
+        status, _ = get(addresses.http, "/v2/models/chat/ready")
         if log.failure or status not in (None, 200) or triton.poll() is not None:
             raise WeirError(log.cause())
         if shim.poll() is not None:
             raise WeirError(f"the shim did not start (exit status {shim.returncode})")
         if status:
-            status, models = _get(host, addresses.port, "/v1/models")
+            status, models = get(addresses.shim, "/v1/models", headers)
             if status == 200:
                 return str(json.loads(models)["data"][0]["id"])
-            if status == 500:
+            if status not in (None, 503):
                 raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
-        time.sleep(_POLL)
-
-
-def _get(host: str, port: int, path: str) -> tuple[int | None, bytes]:
-    try:
-        with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
-            connection.request("GET", path)
-            response = connection.getresponse()
-            return response.status, response.read()
-    except (OSError, http.client.HTTPException):
-        return None, b""
-
-
-def _processes(triton: int, shim: int) -> dict[str, psutil.Process]:
-    """Triton outlives a model's process, and its requests would then hang, so those are watched too."""
-    server = psutil.Process(triton)
-    models = {f"a model's process ({child.pid})": child for child in server.children()}
-    return {"Triton": server, "the shim": psutil.Process(shim), **models}
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+        time.sleep(POLL)

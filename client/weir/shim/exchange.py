@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from weir.client import AsyncClient
-from weir.shim.api import Api, Call, Job, Json, Reply, encode, renamed
+from weir.shim.api import Api, Call, Job, Json, Reply, encode, renamed, translated
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
@@ -21,13 +21,15 @@ T = TypeVar("T")
 PING_SECONDS = 5
 # Triton cannot see a client that has stopped reading, so the shim gives up on it.
 WRITE_SECONDS = 30
+# If it reads again within this much more, it is told why its stream has ended.
+_FAREWELL_SECONDS = 60
 
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
 async def generate(client: AsyncClient, api: Api, call: Call, request: Request) -> Response:
     stream = checked(call.body.get("stream", False), bool, "stream")
-    job = api.translate(call)
+    job = await translated(api, call)
     deltas = _deltas(client, job, call)
     if not stream:
         return json_response(await _while_connected(request.receive, _whole(job.reply, deltas)))
@@ -87,6 +89,7 @@ class Events(StreamingResponse):
         self, api: Api, call: Call, reply: Reply, usage: Usage, deltas: AsyncGenerator[Delta, None]
     ) -> None:
         self._ping = api.ping
+        self._reply = reply
         self._deltas = deltas
         # What ended the stream after its status line had gone out.
         self.error: WeirError | None = None
@@ -99,16 +102,20 @@ class Events(StreamingResponse):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        last = b""
         try:
             async with asyncio.TaskGroup() as tasks:
                 pinging = tasks.create_task(self._keep_alive(send))
                 async for chunk in self._chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 pinging.cancel()
-            async with asyncio.timeout(WRITE_SECONDS):
-                await send({"type": "http.response.body"})
         except* TimeoutError:
-            self.error = WeirError("the client stopped reading")
+            await self._deltas.aclose()
+            self.error = WeirError(f"the client stopped reading for {WRITE_SECONDS} s", code="timeout")
+            last = self._reply.fail(self.error)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await send({"type": "http.response.body", "body": last})
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

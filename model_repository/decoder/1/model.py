@@ -9,6 +9,7 @@ from weir_decoder.service.inputs import Call
 from weir_decoder.service.metrics import BUCKETS, METRICS, Meter, Metric
 from weir_decoder.service.service import Service
 from weir_protocol.errors import WeirError
+from weir_protocol.lifecycle import END_STREAMS, REFUSE_REQUESTS, Sentry, on_signals
 from weir_protocol.logs import start_logging
 from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TritonResponder
@@ -26,6 +27,8 @@ class TritonPythonModel:
             self._service = Service(lambda: Decoder(settings), settings, Meter(self._update))
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
+        on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
+        self._sentry = Sentry(settings.server.kill_stuck_triton)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -35,6 +38,7 @@ class TritonPythonModel:
             self._service.submit(call, TritonResponder(pb, request))
 
     def finalize(self) -> None:
+        self._sentry.dismiss()
         self._service.close()
         # Triton wants metrics deleted before their families.
         self._metrics.clear()

@@ -8,6 +8,7 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, Service
 from weir_protocol.errors import WeirError
+from weir_protocol.lifecycle import Sentry
 from weir_protocol.logs import start_logging
 from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TritonResponder, strings
@@ -17,8 +18,8 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
         try:
-            path = model_settings(arguments).server.dump
-            dump = Dump(path) if path else None
+            settings = model_settings(arguments).server
+            dump = Dump(settings.dump) if settings.dump else None
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         self._family = pb.MetricFamily(
@@ -29,8 +30,9 @@ class TritonPythonModel:
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
         self._open = self._open_family.Metric(labels={})
-        self._channel = BackChannel(_call_decoder)
+        self._channel = BackChannel(self._tell_decoder)
         self._service = Service(self._channel, lambda guard: self._guards[guard].increment(1), dump)
+        self._sentry = Sentry(settings.kill_stuck_triton)
 
     def execute(self, requests: list[Any]) -> None:
         before = self._service.open_replies
@@ -41,10 +43,20 @@ class TritonPythonModel:
             self._open.set(self._service.open_replies)
 
     def finalize(self) -> None:
+        self._sentry.dismiss()
         self._channel.close()
         # Triton wants metrics deleted before their family.
         self._guards.clear()
         del self._open
+
+    def _tell_decoder(self, control: bytes) -> None:
+        try:
+            _call_decoder(control)
+        except pb.TritonModelException as error:
+            # After SIGTERM, Triton drops each frame and tells no client.
+            if "Server is stopping" in str(error) and self._service.open_replies:
+                self._sentry.alarm()
+            raise
 
 
 def _call_decoder(control: bytes) -> None:

@@ -21,6 +21,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     drain_s: Annotated[
         float, Meta(ge=0, le=86400, description="Seconds that running streams get to finish after SIGTERM.")
     ] = 25.0
+    kill_stuck_triton: Annotated[
+        bool, Meta(description="End a Triton whose streams can only hang; turn it off on a shared one.")
+    ] = True
     frame_budget: Annotated[
         int, Meta(ge=1, description="Frames a second that all streams share, between the two gaps below.")
     ] = 100

@@ -12,6 +12,7 @@ from weir_protocol.settings import Settings, from_environment, read_settings
 
 _BACKENDS_OWN = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 _SHIMS_OWN = ("api_key", "drain_s")
+_EITHERS = ("kill_stuck_triton",)
 _PATHS = ("model", "chat_template", "dump")
 _PARAMETER = re.compile(r"""\bparameters\b.*?\bkey\s*:\s*["'](.*?)["']""", re.DOTALL)
 
@@ -45,7 +46,7 @@ def _check_home(model: str, names: list[str]) -> None:
         if name in _SHIMS_OWN:
             raise WeirError(f"has no effect in {model}/config.pbtxt; give it to the shim", name)
         home = "postprocess" if name == "dump" else "decoder"
-        if home != model:
+        if home != model and (model == "chat" or name not in _EITHERS):
             raise WeirError(f"has no effect in {model}/config.pbtxt; move it to {home}/config.pbtxt", name)
 
 

@@ -58,6 +58,7 @@ class Meter:
     """`update` sets a gauge, adds to a counter or observes. It is slow, so only `push` calls it."""
 
     def __init__(self, update: Callable[[Metric, str, float], None]) -> None:
+        self.open_requests: set[object] = set()
         self._update = update
         self._pushed: dict[tuple[str, str], int] = {}
         self._noted: deque[tuple[Metric, str, float]] = deque()
@@ -66,9 +67,9 @@ class Meter:
         """For any thread."""
         self._noted.append((metric, label, amount))
 
-    def push(self, stats: object, open_streams: int) -> None:
+    def push(self, stats: object) -> None:
         try:
-            self._push_level(OPEN_STREAMS, "", open_streams)
+            self._push_level(OPEN_STREAMS, "", len(self.open_requests))
             for field, metric in _ENGINE.items():
                 value = getattr(stats, field)
                 for label, level in value.items() if isinstance(value, Mapping) else [("", value)]:

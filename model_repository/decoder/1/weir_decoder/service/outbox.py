@@ -55,7 +55,7 @@ class Outbox:
     def __init__(
         self,
         settings: Settings,
-        report: Callable[[int], None],
+        report: Callable[[], None],
         wake: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -118,14 +118,12 @@ class Outbox:
                         stream.pause(False)
                         self._wake()
 
-    def fail_all(self, error: WeirError) -> int:
-        """End every stream that still runs, and say how many did."""
+    def fail_all(self, error: WeirError) -> None:
         with self._lock:
-            running = [stream for stream in self._streams.values() if not stream.ended]
-            for stream in running:
-                stream.fail(error)
-                self._schedule(stream, self._clock())
-        return len(running)
+            for stream in self._streams.values():
+                if not stream.ended:
+                    stream.fail(error)
+                    self._schedule(stream, self._clock())
 
     def tick_now(self) -> None:
         with self._lock:
@@ -204,7 +202,7 @@ class Outbox:
                 return
             # A client that has its answer finds it counted.
             stream.record.end(stream.error)
-            self._report(len(self._streams))
+            self._report()
             if stream.error:
                 if stream.acknowledged:
                     responder.send(frame_tensors(frame))
@@ -234,4 +232,4 @@ class Outbox:
                     stream.pause(True)
                 elif now - stream.sent_at >= heartbeat:
                     self._schedule(stream, now)
-        self._report(len(self._streams))
+        self._report()

@@ -25,6 +25,7 @@ class Record:
         self._last_token: float | None = None
         self._tokens = 0
         self._causes: list[str] = []
+        meter.open_requests.add(self)
 
     def follow(self, sequences: "list[Sequence]") -> None:
         self._sequences = sequences
@@ -47,6 +48,7 @@ class Record:
         """A refusal's message may quote the request, so the log has only its code."""
         whole = len(self._causes) == len(self._sequences)
         outcome = error.code if error else "finished" if whole else "halted"
+        self._meter.open_requests.discard(self)
         self._meter.note(REQUESTS, 1, outcome)
         if self._quiet:
             return

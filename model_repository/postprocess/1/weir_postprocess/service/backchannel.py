@@ -12,6 +12,8 @@ log = logging.getLogger("weir")
 
 # Seconds between acknowledgements, and between attempts after a failure.
 INTERVAL = 0.25
+# After this much silence an empty message goes, since only a call shows that Triton is stopping.
+_QUIET = 1.0
 
 
 class BackChannel:
@@ -50,7 +52,7 @@ class BackChannel:
     def _run(self) -> None:
         working = False
         while True:
-            self._pending.wait()
+            self._pending.wait(_QUIET)
             self._urgent.wait(INTERVAL)
             with self._lock:
                 if self._closed:

@@ -28,7 +28,7 @@ class Dump:
         ending = pieces[-1].ending if pieces else None
         record = Record(
             version=1,
-            request=opening.request,
+            request=opening.as_sent(),
             framing=opening.framing,
             index=index,
             output=output,

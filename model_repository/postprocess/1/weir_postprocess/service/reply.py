@@ -1,5 +1,8 @@
 """One request's choices, from its frames to the deltas that are ready to go out."""
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from weir_postprocess.choice import Choice
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.outputs import PlainTensors, delta_tensor
@@ -10,7 +13,8 @@ from weir_protocol.tensors import Tensors
 
 class Reply:
     def __init__(self, opening: Opening, delta_only: bool, dump: Dump | None) -> None:
-        self.opening = opening
+        # Only the dump needs the prompt, which may be megabytes.
+        self.opening = opening = opening if dump else replace(opening, sent=Raw(b"null"))
         self.next_number = 0
         self._dump = dump
         self._render = delta_tensor if delta_only else PlainTensors(opening).render

@@ -23,6 +23,8 @@ GUARDS: tuple[str, ...] = get_args(Guard)
 # Seconds of silence after which a stream is forgotten. A live one has a frame each second.
 FORGET = 120.0
 
+# Tokens and their bytes in a frame. Only a made-up one has more, and it would hold up every stream.
+_MOST_IN_A_FRAME = 2 << 20
 _FRAMES = msgspec.json.Decoder(Frame)
 
 
@@ -83,6 +85,8 @@ class Service:
         return reply.responses(frame, self._feed(reply, frame))
 
     def _feed(self, reply: Reply, frame: Frame) -> list[Delta]:
+        if sum(len(piece.texts) + sum(map(len, piece.texts)) for piece in frame.pieces) > _MOST_IN_A_FRAME:
+            raise WeirError("has more tokens than the decoder ever sends at once", "frame", "too_large")
         deltas: list[Delta] = []
         for piece in frame.pieces:
             fresh = reply.feed(piece)

@@ -1,0 +1,61 @@
+"""Faults that a request or a file sets off. They are planted in each model's process before its adapter."""
+
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+
+# Tokens that the model writes only under a `logit_bias`.
+BREAKS_FORWARD, MAKES_NAN = 3, 4
+# Text of an output, and of a call in it.
+BREAKS_RULE, BREAKS_PARSER = "rulefault", "~"
+# A request of this id has a second left of its hour.
+LATE = "late"
+SLOW_STEP = 0.04
+
+
+def decoder(switches):
+    from weir_decoder.model.cpu.matrix import Matrix
+    from weir_decoder.model.cpu.runner import CpuRunner
+    from weir_decoder.rules.endings import Budget
+    from weir_decoder.service.record import Record
+
+    forward, rows, see, start = CpuRunner.forward, Matrix.rows, Budget.see, Record.__init__
+
+    def faulty_forward(self, batch):
+        if Path(switches, "slow").exists():
+            time.sleep(SLOW_STEP)
+        logits = forward(self, batch)
+        if BREAKS_FORWARD in batch.tokens or Path(switches, "broken").exists():
+            raise RuntimeError("planted in the forward pass")
+        return logits
+
+    def faulty_rows(self, tokens):
+        # In the embedding, so that the NaN gets into the cache as well as the logits.
+        return np.where((np.asarray(tokens) == MAKES_NAN)[:, None], math.nan, rows(self, tokens))
+
+    def faulty_see(self):
+        if self.output.text.endswith(BREAKS_RULE.encode()):
+            raise RuntimeError("planted in a rule")
+        return see(self)
+
+    def late_start(self, call, meter):
+        start(self, call, meter)
+        self.arrived -= 3599 * (call.request_id == LATE)
+
+    CpuRunner.forward, Matrix.rows = faulty_forward, faulty_rows
+    Budget.see, Record.__init__ = faulty_see, late_start
+
+
+def postprocess(switches):
+    from weir_postprocess.calls.json_call import JsonCall
+
+    read = JsonCall.read
+
+    def faulty_read(self, kind, text, code):
+        if BREAKS_PARSER in text:
+            raise RuntimeError("planted in a parser")
+        read(self, kind, text, code)
+
+    JsonCall.read = faulty_read

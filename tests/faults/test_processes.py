@@ -1,0 +1,106 @@
+"""A process dies or freezes with streams under way."""
+
+import os
+import secrets
+import subprocess
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests.faults.clients import (
+    ENDLESS,
+    STEADY,
+    anthropic_stream,
+    assert_fails,
+    begun,
+    health,
+    openai_stream,
+    openai_whole,
+    triton_grpc,
+    triton_http,
+)
+from tests.faults.rig import SETTINGS, Footprint, lone_shim, planted_repository, planted_server, switched_on
+from tests.servers import free_ports, wait_for
+from weir.launcher.wheel import find_wheel
+
+GONE = "not serving|UNAVAILABLE"
+
+
+def under_way(server):
+    return [begun(client(server, ENDLESS)) for client in (openai_stream, anthropic_stream, triton_grpc)]
+
+
+def test_a_dead_decoder_fails_the_streams_and_then_weir_serve(tiny_model):
+    with planted_server(tiny_model) as server, switched_on(server, "slow"):
+        footprint = Footprint(server.process)
+        replies, curl = under_way(server), begun(triton_http(server, ENDLESS))
+        footprint.models["decoder"].kill()
+        for reply in replies:
+            assert_fails(reply, GONE)
+        with pytest.raises(httpx.TransportError):
+            list(curl)
+        assert server.process.wait(60) == 1
+        assert "the process of decoder died, so the server has stopped" in server.log
+        footprint.wait_until_gone()
+
+
+def test_nothing_outlives_a_launcher_that_is_killed_under_load(tiny_model):
+    with planted_server(tiny_model) as server, switched_on(server, "slow"):
+        footprint = Footprint(server.process)
+        replies = under_way(server)
+        server.process.kill()
+        for reply in replies:
+            assert_fails(reply, GONE)
+        footprint.wait_until_gone()
+
+
+def test_health_is_503_while_a_models_process_is_frozen(planted):
+    stub = Footprint(planted.process).models["postprocess"]
+    stub.suspend()
+    try:
+        assert health(planted) == 503
+    finally:
+        stub.resume()
+    wait_for(lambda: health(planted) == 200)
+
+
+def test_a_lone_shim_outlives_its_tritons(tiny_model, tmp_path):
+    """Plain `tritonserver`, as in a container, with no launcher to watch it."""
+    wheel = find_wheel()
+    wheel.link_backend(tmp_path)
+    http, grpc = free_ports(2)
+    (tmp_path / "slow").touch()
+    command = [
+        wheel.binary,
+        f"--model-repository={planted_repository(tmp_path)}",
+        f"--backend-directory={tmp_path}",
+        f"--backend-config=python,shm-region-prefix-name=weir_{secrets.token_hex(6)}_",
+        *("--http-address=127.0.0.1", f"--http-port={http}"),
+        *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
+        *("--metrics-address=127.0.0.1", f"--metrics-port={free_ports(1)[0]}"),
+        *("--disable-auto-complete-config", "--log-info=false"),
+    ]
+    environment = wheel.environment(os.environ | SETTINGS | {"WEIR_MODEL": str(tiny_model)})
+
+    @contextmanager
+    def doomed_triton(shim):
+        with subprocess.Popen(command, env=environment) as triton:
+            try:
+                wait_for(lambda: health(shim) == 200, seconds=300, every=0.5)
+                footprint, replies = Footprint(triton), under_way(shim)
+                yield footprint
+                for reply in replies:
+                    assert_fails(reply, GONE)
+                triton.wait(20)
+            finally:
+                triton.kill()
+        footprint.wait_until_gone()
+        assert health(shim) == 503
+        assert_fails(openai_whole(shim, STEADY), "503.*not serving")
+
+    with lone_shim(f"127.0.0.1:{grpc}", tmp_path) as shim:
+        with doomed_triton(shim) as first:
+            first.models["postprocess"].kill()
+        with doomed_triton(shim) as second:
+            second.triton.terminate()
