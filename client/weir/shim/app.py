@@ -27,11 +27,12 @@ from weir.shim.api import (
     status_of,
     translated,
 )
-from weir.shim.body import read_body, receive_body
+from weir.shim.body import read_body
 from weir.shim.exchange import Events, generate, json_response
 from weir.shim.keys import check_key
 from weir.shim.models import Models
 from weir.shim.triton import Triton
+from weir.shim.upload import Held, Upload
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 
@@ -53,7 +54,7 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
         async with Triton(triton) as client:
-            yield {"client": client, "models": Models(client), "keys": keys}
+            yield {"client": client, "models": Models(client), "keys": keys, "held": Held()}
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     routes: list[tuple[str, str, Handler, Api]] = [
@@ -85,16 +86,18 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.monotonic()
         request.state.id, request.state.names, request.state.endings = uuid.uuid4().hex, {}, []
+        request.state.upload = upload = Upload(request, request.state.held)
         outcome = "failed"
         try:
             response, error = await self._respond(request)
             # OpenAI's SDK reads the first and Anthropic's the second.
             response.headers["x-request-id"] = response.headers["request-id"] = request.state.id
-            await response(scope, receive, send)
+            await (upload.refuse(response, send) if error else response(scope, receive, send))
             outcome = _outcome(response, error)
         except ClientDisconnect:
             outcome = "abandoned"
         finally:
+            upload.release()
             # Probes ask these all day.
             if self.method != "GET":
                 seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.endings)
@@ -141,7 +144,7 @@ def _totals(endings: list[Delta]) -> str:
 
 async def _read_call(request: Request) -> Call:
     limits = await request.state.models.limits()
-    text = await receive_body(request, limits.max_body_bytes)
+    text = await request.state.upload.read(limits.max_body_bytes)
     body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
     model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
     return Call(body, model, request.state.id, request.state.names, request.state.endings, len(text), limits)

@@ -1,34 +1,14 @@
 """A request's bytes as a JSON object, or an error that names the field at fault."""
 
-import asyncio
 import codecs
 import json
 
-from fastapi import Request
-
 from weir.shim.api import Json, without_nulls
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.limits import check_size, deeper_than, read_json
+from weir_protocol.limits import deeper_than, read_json
 
 # Far beyond any real schema, and far below where Python's stack ends in a later step.
 _DEEPEST = 128
-READ_SECONDS = 60
-
-
-async def receive_body(request: Request, most: int) -> bytes:
-    """A body past the limit is refused before the rest of it is read."""
-    if request.headers.get("content-encoding", "identity").lower() not in ("", "identity"):
-        raise WeirError("is not supported: send the body uncompressed", "Content-Encoding")
-    check_size(int(request.headers.get("content-length", 0)), most)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(READ_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                check_size(len(body), most)
-    except TimeoutError:
-        raise WeirError(f"did not arrive within {READ_SECONDS} s", "body") from None
-    return bytes(body)
 
 
 def read_body(text: bytes, most_values: int) -> Json:

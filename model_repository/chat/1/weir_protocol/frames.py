@@ -1,9 +1,9 @@
 """What passes between the two steps: frames forward, halts and acknowledgements back."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from weir_protocol.deltas import Logprob
 from weir_protocol.dialects import DialectName
@@ -78,7 +78,8 @@ class Piece(Struct, array_like=True):
 class Frame(Struct, array_like=True):
     """Frames count from 0, which has the opening. One with no pieces is a heartbeat."""
 
-    stream: str
+    # Bounded, since a made-up one comes back in a halt.
+    stream: Annotated[str, Meta(max_length=64)]
     number: int
     pieces: list[Piece] = []
     opening: Opening | None = None

@@ -1,0 +1,77 @@
+"""Takes in a request's body, within the limits on its size, its time and the memory of all of them."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
+
+from weir_protocol.errors import WeirError
+from weir_protocol.limits import SMALL_BYTES, check_size
+
+_READ_SECONDS = 60
+# The large bodies of all open requests may add up to this many of the largest.
+_MOST_BODIES = 64
+
+
+@dataclass
+class Held:
+    """The bytes of large bodies that the shim holds."""
+
+    size: int = 0
+
+
+class Upload:
+    """One request's body. `release` it when the request ends."""
+
+    def __init__(self, request: Request, held: Held) -> None:
+        self._headers = request.headers
+        self._closing = (
+            "close" in self._headers.get("connection", "").lower() or request.scope["http_version"] == "1.0"
+        )
+        self._chunks = request.stream()
+        self._held = held
+        self._counted = 0
+
+    async def read(self, most: int) -> bytes:
+        """A body past the limit is refused before the rest of it is read."""
+        if self._headers.get("content-encoding", "").lower() not in ("", "identity"):
+            raise WeirError("is not supported: send the body uncompressed", "Content-Encoding")
+        check_size(int(self._headers.get("content-length", 0)), most)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                async for chunk in self._chunks:
+                    body += chunk
+                    check_size(len(body), most)
+                    self._count(len(body), most)
+        except TimeoutError:
+            raise WeirError(f"did not arrive within {_READ_SECONDS} s", "body") from None
+        return bytes(body)
+
+    async def refuse(self, response: Response, send: Send) -> None:
+        """To close a connection on a client that is still sending would reset it before it reads why."""
+        self.release()
+        await send(
+            {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
+        )
+        await send({"type": "http.response.body", "body": response.body, "more_body": self._closing})
+        if self._closing:
+            with suppress(TimeoutError, ClientDisconnect):
+                async with asyncio.timeout(_READ_SECONDS):
+                    async for _ in self._chunks:
+                        pass
+            await send({"type": "http.response.body"})
+
+    def release(self) -> None:
+        self._held.size -= self._counted
+        self._counted = 0
+
+    def _count(self, size: int, most: int) -> None:
+        if size > SMALL_BYTES:
+            self._held.size += size - self._counted
+            self._counted = size
+            if self._held.size > _MOST_BODIES * most:
+                raise WeirError("too many large requests are open; try again", code="overloaded")

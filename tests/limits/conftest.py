@@ -1,0 +1,31 @@
+import httpx
+import pytest
+
+from tests.limits.asking import KEYS, LIMITS
+from tests.servers import SMALL, launch, wait_for
+
+
+@pytest.fixture(scope="package")
+def strict(tiny_model):
+    """A server with keys and low limits, which runs two sequences at a time."""
+    flags = [flag for name, value in LIMITS.items() for flag in ("--set", f"{name}={value}")]
+    flags += [flag for key in KEYS for flag in ("--api-key", key)]
+    with launch(
+        "--model", tiny_model, "--allow-replay", "--served-model-name", "tiny", *flags, *SMALL
+    ) as server:
+        wait_for(lambda: "Weir is ready" in server.log or server.process.poll() is not None, seconds=400)
+        assert server.process.poll() is None, server.log
+        yield server
+
+
+@pytest.fixture(scope="package")
+def keyed(strict):
+    with httpx.Client(base_url=strict.url, headers={"x-api-key": KEYS[0]}, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def http(server):
+    """To the server with the default limits."""
+    with httpx.Client(base_url=server.url, timeout=120) as client:
+        yield client

@@ -1,0 +1,177 @@
+"""One client learns nothing of another and cannot touch its stream, and the log learns nothing of either."""
+
+import json
+import uuid
+from contextlib import suppress
+
+import msgspec
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.limits.asking import (
+    CHAT,
+    KEYS,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    answering,
+    body,
+    said,
+    tools,
+    triton_refusal,
+)
+from tests.servers import wait_for
+from tests.service.calls import calling, infer
+from weir_protocol.frames import Frame, Framing, Opening, Piece
+from weir_protocol.request import Request
+from weir_protocol.settings.stages import StageSettings
+
+CANARY = "zqcanary"
+
+
+def new_text():
+    return f"{uuid.uuid4()} " + "The river rose all night. " * 20
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_prefix_is_cached_only_for_the_same_salt(http, route):
+    text = new_text()
+
+    def cached(salt):
+        usage = http.post(route, json=body(route, text, cache_salt=salt)).json()["usage"]
+        details = usage.get("input_tokens_details" if route == RESPONSES else "prompt_tokens_details")
+        return usage["cache_read_input_tokens"] if route == MESSAGES else details["cached_tokens"]
+
+    assert [cached(f"{route} a"), cached(f"{route} b")] == [0, 0]
+    # With no salt, only the template's own start can have been seen.
+    assert cached(None) < 50 < 100 < cached(f"{route} a")
+
+
+def test_a_salt_works_as_a_triton_parameter(server):
+    text = new_text()
+    replies = [
+        infer(server, text_input=text, parameters={"max_tokens": 1, "cache_salt": salt}) for salt in "aba"
+    ]
+    assert [json.loads(reply[0]["usage"][0])["cached_tokens"] > 0 for reply in replies] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def frame(stream, number=0, pieces=(), **fields):
+    opening = Opening(Request(messages=[], stream=True), Framing(), StageSettings(), 1)
+    return msgspec.json.encode(Frame(stream, number, list(pieces), None if number else opening, **fields))
+
+
+def made_up_calls(name):
+    """What a client that knows another's request id could try on the two inner models."""
+    halts = [
+        [[[name, None], [name, 0], [name, -7], ["", None]], {name: 10**30}],
+        [[["a"]]],
+        {},
+        "[" * 9999,
+        b"\xff",
+    ]
+    frames = [
+        frame(name, failed=True),
+        frame(name, 3, [Piece(0, [1], [b"x"])]),
+        frame("x" * 9_000_000, 3),
+        frame(
+            "odd", 0, [Piece(-1, [], [b"\xff"]), Piece(10**30, [], []), Piece(0, [1, 2], [b"<tool_call>"])]
+        ),
+        frame("odd", 1, failed=True),
+        frame("huge", 0, [Piece(0, [1], [b"<" * 3_000_000])]),
+        frame("many").replace(b'"stream":true', b'"options":{"n":1000000000}'),
+        b"[]",
+        b"",
+    ]
+    return [
+        *(("decoder", {"control": halt}) for halt in halts),
+        ("decoder", {"query": name}),
+        ("decoder", {"query": "tokenize"}),
+        *(("postprocess", {"frame": each}) for each in frames),
+    ]
+
+
+def test_a_stream_is_unchanged_by_others_with_its_id_and_by_made_up_inner_calls(server):
+    options = {"temperature": 0, "ignore_eos": True, "max_tokens": 3000, "replay": {"text": "river " * 4000}}
+    asked = {"text_input": "Hi", "stream": True, "request_id": "same", "sampling_parameters": options}
+    with calling(server, **asked) as victim:
+        replies = iter(victim)
+        text = next(replies)["text_output"][0]
+        with calling(server, **asked | {"sampling_parameters": {"ignore_eos": True}}) as twin:
+            next(iter(twin))
+        for model, inputs in made_up_calls("same"):
+            with suppress(InferenceServerException):
+                assert "river" not in str(infer(server, model, request_id="same", **inputs))
+        rest = list(replies)
+    assert text + "".join(reply["text_output"][0] for reply in rest) == " ".join(["river"] * 3000)
+    assert rest[-1]["finish_reason"] == ["length"]
+    # A halt still gets through.
+    before = server.metric("weir_decoded_tokens_total")
+    infer(server, text_input="Hi", sampling_parameters={"replay": {"text": "a b " * 4000}, "stop": "b"})
+    wait_for(lambda: server.metric("weir_running_sequences") == 0)
+    assert server.metric("weir_decoded_tokens_total") - before < 7000
+    assert (
+        triton_refusal(server, "postprocess", frame=frame("big", 0, [Piece(0, [], [b"x" * 3_000_000])])).code
+        == "too_large"
+    )
+
+
+def test_each_stream_has_a_long_name_of_its_own(server):
+    calls = [
+        infer(server, "decoder", text_input="Hi", request_id="same", parameters={"max_tokens": 1})
+        for _ in "ab"
+    ]
+    first, second = (json.loads(call[0]["frame"][0])[0] for call in calls)
+    assert len(first) == 32
+    assert sum(a == b for a, b in zip(first, second, strict=True)) < 16
+
+
+def test_the_log_quotes_no_request_however_it_ends(strict, keyed):
+    faults = [
+        {},
+        {"model": CANARY},
+        {"temperature": CANARY},
+        {"stop": CANARY * 9, "stop_sequences": [CANARY * 9]},
+        {"messages": [{"role": CANARY}], "input": [{"type": CANARY}], "prompt": [CANARY, {}]},
+        {"messages": said([{"type": CANARY}])},
+        {"tool_choice": {"type": "function", "function": {"name": CANARY}}},
+        {"chat_template_kwargs": {"enable_thinking": CANARY}},
+        {"tools": tools(CHAT, [{"$ref": f"#/{CANARY}"}], strict=True)},
+        {"replay": {"text": f"{CANARY} goes round and round again.\n" * 100}, "max_tokens": 900},
+        {"replay": {"text": f'<tool_call>{{"name": "{CANARY}", {CANARY}'}, "max_tokens": 90},
+        {"user": CANARY * 20_000},
+        answering({"type": "string", "pattern": f"({CANARY}"}),
+        answering({"type": CANARY}),
+        answering({CANARY: 1, "not": {}}),
+    ]
+    statuses = set()
+    for route in ROUTES:
+        for fields in faults:
+            statuses.add(
+                keyed.post(f"{route}?q={CANARY}", json=body(route, CANARY, stream=True) | fields).status_code
+            )
+        keyed.post(route, json=body(route, f"{CANARY} " * 5000))
+        keyed.post(route, content=f'{{"{CANARY}": NaN, {CANARY}')
+        keyed.post(route, json=body(route, CANARY), headers={"x-api-key": CANARY})
+        with keyed.stream(
+            "POST", route, json=body(route, CANARY, stream=True, ignore_eos=True, max_tokens=999)
+        ):
+            pass
+    assert statuses >= {200, 400, 404, 413}
+    inner = [
+        ("chat", {"messages": said(CANARY), "sampling_parameters": {"max_tokens": 1} | each})
+        for each in faults
+    ]
+    inner += [("chat", {name: CANARY}) for name in ("messages", "sampling_parameters")]
+    inner += [("chat", {"text_input": CANARY.encode() + b"\xff"}), *made_up_calls(CANARY)]
+    for model, inputs in inner:
+        with suppress(InferenceServerException):
+            infer(strict, model, **inputs)
+    for text in (f'{{"messages": {CANARY}', json.dumps({"messages": [CANARY], "stream": CANARY})):
+        assert keyed.post(f"{strict.http}/v2/models/chat/generate", content=text).is_error
+    keyed.post(CHAT, json=body(CHAT), headers={"x-request-id": "the-last"})
+    wait_for(lambda: "'the-last'" in strict.log)
+    assert [line for line in strict.log.splitlines() if CANARY in line or KEYS[0] in line] == []
