@@ -10,4 +10,4 @@ RUN pip install --no-cache-dir "/tmp/weir[engine]" "numpy<2" \
 ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/kernels
 
 EXPOSE 8000 8001 8002 9000
-CMD ["tritonserver", "--model-repository=/models", "--disable-auto-complete-config"]
+CMD ["tritonserver", "--model-repository=/models", "--disable-auto-complete-config", "--exit-timeout-secs=3"]

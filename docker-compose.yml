@@ -5,7 +5,9 @@ services:
   triton:
     build: .
     image: triton-weir
-    command: [tritonserver, --model-repository=/models, --disable-auto-complete-config]
+    command: [tritonserver, --model-repository=/models, --disable-auto-complete-config, --exit-timeout-secs=3]
+    # Weir ends a Triton that is stuck, which it could not do to process 1.
+    init: true
     environment:
       # Any setting can be added here as WEIR_<NAME>. An empty one keeps its default.
       WEIR_MODEL: ${WEIR_MODEL:-}
@@ -41,6 +43,11 @@ services:
     # The triton service builds it.
     pull_policy: never
     command: [weir, shim, --triton, "triton:8001", --host, 0.0.0.0, --port, "9000"]
+    environment:
+      # With commas between several. If it is empty, the shim asks for no key.
+      WEIR_API_KEY: ${WEIR_API_KEY:-}
+    # Compose stops the shim before Triton, and the shim gives its streams 25 s (WEIR_DRAIN_S).
+    stop_grace_period: 35s
     ports:
       - 127.0.0.1:9000:9000
     depends_on:
@@ -49,8 +56,40 @@ services:
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9000/health')"]
       interval: 10s
-      timeout: 5s
+      timeout: 10s
+    restart: unless-stopped
+
+  # docker compose --profile monitoring up; the dashboard is at http://127.0.0.1:3000.
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:9090:9090
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      # Anyone who reaches the port may look, and nobody may log in with the default password.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_BASIC_ENABLED: "false"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/weir.json
+    ports:
+      - 127.0.0.1:3000:3000
+    volumes:
+      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/weir.yml:ro
+      - ./deploy/grafana/provider.yml:/etc/grafana/provisioning/dashboards/weir.yml:ro
+      - ./deploy/grafana/weir.json:/etc/grafana/dashboards/weir.json:ro
+    depends_on: [prometheus]
     restart: unless-stopped
 
 volumes:
   cache:
+  metrics:

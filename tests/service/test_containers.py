@@ -14,6 +14,7 @@ import yaml
 from tests.servers import free_ports, wait_for
 from weir.launcher.server import REPOSITORY
 from weir.launcher.wheel import find_wheel
+from weir_protocol.settings.server import ServerSettings
 
 ROOT = Path(__file__).parents[2]
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
@@ -21,6 +22,16 @@ SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 
 def test_ports_are_published_on_loopback_only():
     assert {port.split(":")[0] for service in SERVICES.values() for port in service["ports"]} == {"127.0.0.1"}
+
+
+def test_every_mounted_file_exists():
+    mounts = [mount.split(":") for service in SERVICES.values() for mount in service.get("volumes", [])]
+    assert {(ROOT / source).is_file() for source, *_ in mounts if source.startswith(".")} == {True}
+
+
+def test_the_shim_gets_time_to_drain_before_triton_is_stopped():
+    assert "triton" in SERVICES["shim"]["depends_on"]
+    assert int(SERVICES["shim"]["stop_grace_period"].removesuffix("s")) > ServerSettings().drain_s + 5
 
 
 def test_the_image_runs_the_same_command_as_the_compose_file():
@@ -56,14 +67,19 @@ def test_the_commands_serve_a_request_and_the_health_checks_tell_the_truth(tiny_
         *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
         *("--metrics-address=127.0.0.1", f"--metrics-port={free_ports(1)[0]}"),
     ]
-    unset = {name: "" for name in SERVICES["triton"]["environment"] if name.startswith("WEIR_")}
-    environment = wheel.environment(os.environ | unset | {"WEIR_MODEL": str(tiny_model)})
+    shell = {"WEIR_MODEL": str(tiny_model), "WEIR_API_KEY": "a-key"}
     assert not healthy("triton")
     assert not healthy("shim")
     with ExitStack() as stack:
-        for command in (triton, local(SERVICES["shim"]["command"])):
+        for name, command in {"triton": triton, "shim": local(SERVICES["shim"]["command"])}.items():
+            passed = {
+                key: shell.get(key, "") for key in SERVICES[name]["environment"] if key.startswith("WEIR_")
+            }
+            environment = wheel.environment(os.environ | passed)
             stack.callback(stack.enter_context(subprocess.Popen(command, env=environment)).terminate)
         wait_for(lambda: healthy("triton") and healthy("shim"), seconds=300, every=1)
         body = {"model": str(tiny_model), "prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
-        reply = httpx.post(f"http://127.0.0.1:{port}/v1/completions", json=body, timeout=60).json()
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        assert httpx.post(url, json=body, timeout=60).status_code == 401
+        reply = httpx.post(url, json=body, headers={"x-api-key": "a-key"}, timeout=60).json()
         assert reply["usage"]["completion_tokens"] == 3
