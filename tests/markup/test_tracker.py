@@ -1,10 +1,5 @@
-from itertools import groupby
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.postprocess.outputs import cut, cuts, dialects, outputs
 from tests.postprocess.replies import written
 from weir_protocol.dialects import DIALECTS
 from weir_protocol.frames import Framing
@@ -16,11 +11,6 @@ def after(text, dialect="hermes", **framing):
     tracker = Tracker(Framing(dialect, **framing))
     spans = [span for byte in text.encode() for span in tracker.feed(bytes([byte]))]
     return tracker, [span.kind for span in spans]
-
-
-def merged(spans):
-    runs = groupby(spans, lambda span: (span.kind, span.code))
-    return [(key, b"".join(span.data for span in run)) for key, run in runs]
 
 
 @pytest.mark.parametrize(
@@ -79,20 +69,3 @@ def test_every_dialect_marks_its_block_and_its_call(dialect):
 @pytest.mark.parametrize(("dialect", "thinking"), [("glm47", False), ("hermes", True)])
 def test_a_call_closes_thinking_only_where_the_dialect_says_so(dialect, thinking):
     assert after("<think>a<tool_call>", dialect)[0].thinking is thinking
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.data(), dialects, st.booleans(), st.booleans(), st.booleans(), cuts)
-def test_any_cutting_gives_the_same_spans_even_after_a_rollback(data, dialect, thinks, steering, json, sizes):
-    output, detour = data.draw(outputs(dialect)), data.draw(outputs(dialect))
-    framing = Framing(dialect, True, thinks, steering, json)
-    whole, tracker, spans = Tracker(framing), Tracker(framing), []
-    for part in cut(output, sizes):
-        state = tracker.save()
-        tracker.feed(detour)
-        tracker.restore(state)
-        spans += tracker.feed(part)
-    spans += tracker.flush()
-    assert merged(spans) == merged(whole.feed(output) + whole.flush())
-    assert b"".join(span.data for span in spans) == output
-    assert all(output.startswith(span.data, span.start) for span in spans)

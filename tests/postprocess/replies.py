@@ -1,7 +1,9 @@
-"""Runs a model's output through a choice, and writes calls as each model family does."""
+"""Runs a model's output through a choice."""
 
 import json
 
+from fuzz.running import summary
+from fuzz.writing import written as written
 from weir_postprocess.choice import Choice
 from weir_protocol.deltas import join
 from weir_protocol.frames import Ending, Framing, Opening, Piece
@@ -48,11 +50,6 @@ def _visible(delta):
     return delta.reasoning + delta.content + "".join((c.name or "") + c.arguments for c in delta.calls)
 
 
-def summary(delta):
-    calls = [(call.index, call.name, call.arguments) for call in delta.calls]
-    return delta.reasoning, delta.content, calls, delta.finish_reason, delta.stop_reason, delta.guard
-
-
 def reply(text, *args, **kwargs):
     """The joined reply, which must be the same for the text as one token and byte by byte."""
     data = text.encode() if isinstance(text, str) else text
@@ -64,35 +61,3 @@ def reply(text, *args, **kwargs):
 
 def calls(delta):
     return [(call.name, json.loads(call.arguments)) for call in delta.calls]
-
-
-def _raw(value):
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def written(dialect, name="note", arguments=None):
-    """One call in a block of its own."""
-    items = (arguments or {}).items()
-    if dialect == "hermes":
-        return f"<tool_call>\n{_raw({'name': name, 'arguments': dict(items)})}\n</tool_call>"
-    if dialect == "qwen3_xml":
-        body = "".join(f"<parameter={key}>\n{_raw(value)}\n</parameter>\n" for key, value in items)
-        return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
-    if dialect == "glm47":
-        body = "".join(f"<arg_key>{key}</arg_key><arg_value>{_framed(v)}</arg_value>" for key, v in items)
-        return f"<tool_call>{name}{body}</tool_call>"
-    if dialect == "minimax":
-        body = "".join(f'<parameter name="{key}">{_framed(value)}</parameter>\n' for key, value in items)
-        return f'<minimax:tool_call>\n<invoke name="{name}">\n{body}</invoke>\n</minimax:tool_call>'
-    body = "".join(
-        f'<｜DSML｜parameter name="{key}" string="{json.dumps(isinstance(value, str))}">'
-        f"{_framed(value)}</｜DSML｜parameter>\n"
-        for key, value in items
-    )
-    invoke = f'<｜DSML｜invoke name="{name}">\n{body}</｜DSML｜invoke>'
-    return f"<｜DSML｜tool_calls>\n{invoke}\n</｜DSML｜tool_calls>"
-
-
-def _framed(value):
-    text = _raw(value)
-    return f"\n{text}\n" if text.startswith("\n") else text

@@ -52,8 +52,37 @@ def test_a_forgotten_closer_does_not_swallow_the_next_call(dialect):
     )
 
 
-def test_a_forgotten_closer_does_not_swallow_the_text_after():
-    assert reply('<tool_call>{"name": "note"}\nDone.', tools=TOOLS).content == "Done."
+@every_dialect
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+def test_a_forgotten_closer_does_not_swallow_the_text_after(dialect, gap):
+    call = written(dialect, arguments={"n": 1}).removesuffix(DIALECTS[dialect].blocks[0][1])
+    got = reply(f"{call}{gap}Done.", dialect, tools=TOOLS)
+    assert (calls(got), got.content, got.finish_reason) == (ONE, "Done.", "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("between", "arguments", "finish"),
+    [
+        (",\n", {"n": 1, "text": "a"}, "tool_calls"),
+        ("</arg_value>", {"n": 1, "text": "a"}, "tool_calls"),
+        (" and ", {"n": 1}, "length"),
+    ],
+)
+def test_a_call_that_prose_splits_in_two_is_not_run_with_half_its_arguments(between, arguments, finish):
+    output = written("glm47", arguments={"n": 1, "text": "a"}).replace("><arg_key>", f">{between}<arg_key>")
+    got = reply(output, "glm47", tools=TOOLS)
+    assert (calls(got), got.finish_reason) == ([("note", arguments)], finish)
+    assert reply(output, "glm47").finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"n": 1,}', "{n: 1}", '{"n": [1}]', '{"n": NaN}', '{"text": "\\q"}', "[1]", "7", '"word"']
+)
+def test_a_call_whose_arguments_are_no_json_object_does_not_end_as_one_to_run(arguments):
+    broken = f'<tool_call>{{"name": "note", "arguments": {arguments}}}</tool_call>'
+    for output in (broken, broken + written("hermes")):
+        got = reply(output, tools=TOOLS)
+        assert (got.calls[0].arguments, got.finish_reason) == (arguments.strip('"'), "length")
 
 
 @every_dialect

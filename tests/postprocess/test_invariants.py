@@ -1,52 +1,15 @@
 import json
 
-import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.postprocess.outputs import cut, cuts, dialects, outputs
-from tests.postprocess.replies import TOOLS, calls, choice, piece, shown, stream, summary, tool, written
-from weir_protocol.deltas import Delta, join
+from fuzz.cases import cut
+from tests.postprocess.outputs import cuts, dialects
+from tests.postprocess.replies import TOOLS, calls, shown, stream, tool, written
+from weir_protocol.deltas import join
 from weir_protocol.dialects import DIALECTS
-from weir_protocol.frames import Ending
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
-
-requests = st.fixed_dictionaries(
-    {
-        "thinks": st.booleans(),
-        "tools": st.sampled_from([TOOLS, TOOLS, []]),
-        "stop": st.sampled_from([[], [], ["END", "\n\n"], ["word.", "d<"]]),
-        "continue_final_message": st.sampled_from([False, False, True]),
-        "framing": st.sampled_from([{}, {}, {"steering": False}, {"thinking": False}, {"json_answer": True}]),
-        "settings": st.sampled_from([{}, {"think_leak_openers": 0}, {"drop_role_lines": True}]),
-    }
-)
-ends = st.sampled_from(["eos", "max_tokens"])
-
-
-@seeded
-@given(st.data(), dialects, requests, ends, cuts)
-def test_any_cutting_of_the_bytes_gives_the_same_reply(data, dialect, request, end, sizes):
-    output = data.draw(outputs(dialect))
-    request["settings"] = request["settings"] | {"suppress_streak": 10**6}
-    deltas = stream(cut(output, sizes), dialect, end=end, **request)
-    assert summary(join(deltas)) == summary(join(stream([output], dialect, end=end, **request)))
-    assert Delta() not in deltas
-    assert [delta.finish_reason is not None for delta in deltas] == [False] * (len(deltas) - 1) + [True]
-
-
-@seeded
-@given(st.data(), dialects, requests, ends, cuts)
-def test_any_framing_of_the_tokens_gives_the_same_ids_and_usage(data, dialect, request, end, sizes):
-    output = data.draw(outputs(dialect))
-    tokens = cut(output, sizes)
-    request |= {"return_token_ids": True, "settings": {"suppress_streak": 5}}
-    single = join(stream(tokens, dialect, end=end, **request))
-    whole = join(choice(dialect, **request).feed(piece(tokens, ending=Ending(end, len(output)))))
-    assert (summary(single), single.usage) == (summary(whole), whole.usage)
-    assert single.token_ids == whole.token_ids == list(range(whole.usage.completion_tokens))
-
 
 _AWKWARD = [
     "\n",
@@ -88,14 +51,6 @@ def test_calls_written_from_any_arguments_come_back_equal(dialect, all_arguments
 
 _ORDINARY = ["<result>", "List<T>", "<thinking>", "<tool", "`", "```", "\n", " ", "user", "a tool", '"', "\\"]
 ordinary = st.lists(st.text(max_size=5) | st.sampled_from(_ORDINARY), max_size=15).map("".join)
-
-
-@seeded
-@given(dialects, ordinary, ends, cuts)
-def test_text_without_markers_comes_back_unchanged_in_whole_characters(dialect, text, end, sizes):
-    deltas = stream(cut(text.encode(), sizes), dialect, tools=TOOLS, end=end)
-    assert msgspec.json.decode(msgspec.json.encode(deltas), type=list[Delta]) == deltas
-    assert join(deltas).content == text
 
 
 @seeded

@@ -38,6 +38,8 @@ class Reply(Stage):
             self.calls_started += 1
         elif kind is Kind.CALL_END:
             self.calls_whole += 1
+        elif kind is Kind.KEY_START:
+            self.calls_whole -= 1
 
     def close(self, natural: bool) -> None:
         """Nothing is held here."""

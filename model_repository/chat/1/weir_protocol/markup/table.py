@@ -146,9 +146,12 @@ def _tagged_call(dialect: Dialect, tags: Tags) -> Table:
     key = {key_open: Move(Kind.KEY_START, "key")}
     if not name_open:
         name_ends = dict.fromkeys([key_open, dialect.blocks[0][1]], Move(None, "call", (Kind.NAME_END,)))
+        doubled = {tags.value_close: Move(Kind.FILLER, "call")}
+        # The body has no closer of its own, so prose after a value ends it.
+        prose = (_SPACE + ",", Move(None, "answer", (Kind.CALL_END, Kind.BLOCK_CLOSE)))
         return {
             "block": _in_call(Kind.NAME, broken | name_ends),
-            "call": _in_call(Kind.FILLER, whole | key),
+            "call": Mode(Kind.FILLER, whole | key | doubled, in_call=True, only=prose),
             "key": _in_call(Kind.KEY, broken | {tags.key_close: Move(Kind.FILLER, "after key")}),
             "after key": _in_call(Kind.FILLER, broken | {tags.value_open: Move(Kind.VALUE_START, "value")}),
             "value": value,

@@ -34,6 +34,10 @@ class Call:
         """Whether the body is whole although the tracker has not seen it end."""
         return False
 
+    def can_be_run(self) -> bool:
+        """Whether the arguments of a call that has ended are a JSON object."""
+        return True
+
     def take(self) -> str:
         """The JSON of the arguments that has not been taken yet."""
         fragment = "".join(self._json)

@@ -16,6 +16,7 @@ class JsonCall(Call):
         self._key: object = ""
         self._streaming = False
         self._has_arguments = False
+        self._taken: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         if kind is Kind.VALUE:
@@ -30,6 +31,13 @@ class JsonCall(Call):
             self._end_value(self._joined())
         elif kind is Kind.CALL_END and not self._has_arguments:
             self._json.append("{}")
+
+    def take(self) -> str:
+        self._taken.append(super().take())
+        return self._taken[-1]
+
+    def can_be_run(self) -> bool:
+        return isinstance(parsed("".join(self._taken + self._json)), dict)
 
     def _joined(self) -> str:
         text = "".join(self._parts)

@@ -7,7 +7,7 @@ from weir_postprocess.stage import CONTENT, Context, Stage
 from weir_protocol.markup.spans import Kind
 
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
-_CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.FILLER})
+_CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
 # Ordinary XML that shares its closer with a dialect's tag. The tracker hands such a start over whole.
 _ELEMENT = re.compile(r"<(function|parameter|invoke)[ >]")
 

@@ -1,6 +1,7 @@
 """Turns a block's parts into calls.
 
 After this stage a call is CALL_START with its name, VALUEs with its JSON, and CALL_END if it is whole.
+A KEY_START after that says that it was not whole after all.
 """
 
 from weir_postprocess.calls.call import Call
@@ -22,17 +23,18 @@ class ToolCalls(Stage):
         self._call: Call | None = None
         self._announced = False
         self._count = 0
+        # The last call ended at prose and not at a closer, so more of its arguments may follow.
+        self._ended_by_prose = False
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if not self._in_block:
-            if kind is Kind.BLOCK_OPEN:
-                self._in_block, self._unnamed = True, [text]
-            else:
-                self.next.push(kind, text, code)
+            self._outside(kind, text, code)
             return
         if self._unnamed:
             self._unnamed.append(text)
         if kind is Kind.BLOCK_CLOSE:
+            no_closer = bool(self._tags and not self._tags.call_close and not text)
+            self._ended_by_prose = no_closer and not self._unnamed
             self._end_block()
         elif kind is Kind.CALL_START:
             self._call = TaggedCall(self._tags, self._schemas) if self._tags else JsonCall()
@@ -50,6 +52,15 @@ class ToolCalls(Stage):
             self.next.push(Kind.BLOCK_OPEN, "")
         self.next.close(natural)
 
+    def _outside(self, kind: Kind, text: str, code: bool) -> None:
+        if kind is Kind.BLOCK_OPEN:
+            self._in_block, self._unnamed = True, [text]
+            return
+        if kind is Kind.ORPHAN and self._ended_by_prose:
+            self._ended_by_prose = False
+            self.next.push(Kind.KEY_START, "")
+        self.next.push(kind, text, code)
+
     def _read(self, call: Call, kind: Kind, text: str, code: bool = False) -> None:
         call.read(kind, text, code)
         if not call.name:
@@ -61,7 +72,8 @@ class ToolCalls(Stage):
         self.next.push(Kind.VALUE if fragment else Kind.FILLER, fragment)
         if kind is Kind.CALL_END:
             self._call = None
-            self.next.push(Kind.CALL_END, "")
+            if call.can_be_run():
+                self.next.push(Kind.CALL_END, "")
 
     def _announce(self, name: str) -> None:
         # Only now is the opener known to be a marker.

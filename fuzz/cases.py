@@ -1,0 +1,106 @@
+"""Reads any bytes as a case: a request, a model's output, and how that is cut and ends."""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import cycle
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from fuzz.writing import fragments
+from weir_protocol.dialects import DIALECTS
+from weir_protocol.frames import Cause, Framing
+from weir_protocol.options import Function, Options, Tool
+from weir_protocol.settings.stages import StageSettings
+
+T = TypeVar("T")
+
+_HEADER_SIZE = 20
+# A byte from here up stands for one of the dialect's fragments, so one mutation writes a whole marker.
+_FIRST_FRAGMENT = 0x80
+
+_CAUSES: list[Cause] = ["eos", "eos", "eos", "complete", "max_tokens", "halted", "content_loop"]
+_STOPS = [(), (), (), ("END", "\n\n"), ("word.", "d<", "or"), ("é", "``", "aab", "a"), ("er\n", " ")]
+_SCHEMAS: list[Any] = [
+    *({"type": name} for name in ("string", "integer", "number", "boolean", "array", "dict")),
+    {},
+    True,
+    {"type": ["string", "null", "boolean"]},
+    {"type": "string", "nullable": True},
+    {"anyOf": [{"const": "a"}, {"items": {}}, {"enum": [1, 2.5]}]},
+    {"$ref": "#/properties/n"},
+    {"$ref": "#/properties/text/anyOf/1"},
+    {"type": [{}], "oneOf": 3, "$ref": 4},
+]
+_SETTINGS = [
+    StageSettings(),
+    StageSettings(think_leak_openers=0),
+    StageSettings(think_leak_openers=0, drop_role_lines=True),
+    StageSettings(think_leak_openers=3, clean_reasoning=False, drop_echoed_header=False),
+    StageSettings(tool_call_cap=2, suppress_streak=5, line_loop_count=2, drop_role_lines=True),
+]
+
+
+class Case(Struct, frozen=True):
+    output: bytes
+    # The lengths of its tokens, over and over.
+    sizes: Sequence[int] = (1,)
+    framing: Framing = Framing()
+    options: Options = Options()
+    settings: StageSettings = StageSettings()
+    cause: Cause = "eos"
+    # How many of the last bytes lie past the ending's offset.
+    surplus: int = 0
+
+    @property
+    def tokens(self) -> list[bytes]:
+        return cut(self.output, self.sizes)
+
+
+def cut(data: bytes, sizes: Sequence[int]) -> list[bytes]:
+    parts, start = [], 0
+    for size in cycle(sizes):
+        if start >= len(data):
+            break
+        parts.append(data[start : start + size])
+        start += size
+    return parts
+
+
+def read_case(data: bytes) -> Case:
+    """The first bytes each make one choice, and the rest are the output."""
+    header = iter(data[:_HEADER_SIZE])
+
+    def pick(choices: Sequence[T]) -> T:
+        return choices[next(header, 0) % len(choices)]
+
+    def rarely() -> bool:
+        return pick([False, False, False, True])
+
+    framing = Framing(pick(list(DIALECTS)), not rarely(), rarely(), not rarely(), rarely())
+    properties = {"text": pick(_SCHEMAS), "n": pick(_SCHEMAS)}
+    schema = pick([{"properties": properties}] * 3 + [{"additionalProperties": properties["n"]}, None])
+    note = Tool(function=Function("note", parameters=schema))
+    options = Options(
+        tools=() if rarely() else (note,),
+        tool_choice="none" if pick(range(8)) == 7 else "auto",
+        stop=pick(_STOPS),
+        include_stop_str_in_output=rarely(),
+        continue_final_message=rarely(),
+        return_token_ids=True,
+    )
+    words = fragments(framing.dialect)
+    output = b"".join(
+        bytes([byte]) if byte < _FIRST_FRAGMENT else words[(byte - _FIRST_FRAGMENT) % len(words)]
+        for byte in data[_HEADER_SIZE:]
+    )
+    sizes = [pick(range(1, 9)), pick(range(1, 25))]
+    return Case(output, sizes, framing, options, pick(_SETTINGS), pick(_CAUSES), pick([0] * 9 + [1, 4, 13]))
+
+
+def seeds(count: int) -> Iterator[bytes]:
+    """The same inputs every time: a byte to choose the check, a header, and a few fragments."""
+    chance = random.Random(0)
+    for _ in range(count):
+        body = chance.choices(range(_FIRST_FRAGMENT, 256), k=chance.randint(1, 14))
+        yield chance.randbytes(1 + _HEADER_SIZE) + bytes(body)

@@ -1,0 +1,171 @@
+"""What docs/stages.md promises of any output. Each check takes a case, and raises if it is broken."""
+
+import json
+import re
+import sys
+from codecs import utf_8_decode
+from itertools import accumulate, groupby
+
+import msgspec
+from msgspec.structs import replace
+
+from fuzz.cases import Case, read_case
+from fuzz.running import at_once, streamed, summary
+from fuzz.writing import markers, written
+from weir_protocol.deltas import Delta, join
+from weir_protocol.dialects import DIALECTS, THINK_CLOSE, THINK_OPEN
+from weir_protocol.frames import Framing
+from weir_protocol.markup.spans import Span
+from weir_protocol.markup.tracker import Tracker
+from weir_protocol.options import Function, Options, Tool
+from weir_protocol.settings.stages import StageSettings
+
+
+def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
+    whole, tracker = Tracker(case.framing), Tracker(case.framing)
+    spans: list[Span] = []
+    for number, token in enumerate(case.tokens):
+        if number % 4 == 1:
+            state = tracker.save()
+            tracker.feed(case.output[number : number + 24])
+            tracker.restore(state)
+        spans += tracker.feed(token)
+        assert len(tracker.pending) < max(len(marker.encode()) for marker in markers(case.framing.dialect))
+    spans += tracker.flush()
+    assert _merged(spans) == _merged(whole.feed(case.output) + whole.flush())
+    assert _place(tracker) == _place(whole)
+    assert b"".join(span.data for span in spans) == case.output
+    assert [span.start for span in spans] == [0, *accumulate(len(span.data) for span in spans)][:-1]
+
+
+def any_tokens_of_the_same_bytes_give_the_same_reply(case: Case) -> None:
+    # This limit is counted in tokens.
+    case = replace(case, settings=replace(case.settings, suppress_streak=sys.maxsize))
+    reply = _reply(case)
+    assert summary(reply) == summary(join(at_once(case, [case.output])))
+    _assert_no_markup(case, reply)
+
+
+def any_pieces_of_the_same_tokens_give_the_same_ids_and_usage(case: Case) -> None:
+    single, whole = _reply(case), join(at_once(case, case.tokens))
+    assert (summary(single), single.usage) == (summary(whole), whole.usage)
+    assert whole.usage
+    assert whole.usage.reasoning_tokens <= whole.usage.completion_tokens
+    assert single.token_ids == whole.token_ids == list(range(whole.usage.completion_tokens))
+
+
+def plain_text_arrives_unchanged_up_to_its_first_stop_string(case: Case) -> None:
+    output = _without_markers(case)
+    text = utf_8_decode(output, "replace", False)[0]
+    found = min(((text.find(stop), stop) for stop in case.options.stop if stop in text), default=None)
+    if found:
+        text = text[: found[0] + len(found[1]) * case.options.include_stop_str_in_output]
+    reply = _reply(_as_answer(case, output, case.options))
+    assert (reply.content, reply.stop_reason) == (text, found and found[1])
+    assert (reply.reasoning, reply.calls) == ("", [])
+
+
+def a_fence_makes_everything_text(case: Case) -> None:
+    text = f"{'~' * (case.output.count(b'~') + 3)}\n{case.output.decode(errors='replace')}"
+    reply = _reply(_as_answer(case, text.encode(), replace(case.options, stop=())))
+    assert (reply.content, reply.reasoning, reply.calls) == (text, "", [])
+
+
+def any_string_survives_a_call_and_so_does_the_prose_after_it(case: Case) -> None:
+    dialect = DIALECTS[case.framing.dialect]
+    text = case.output.decode(errors="replace")
+    arguments = {"text": text.replace(dialect.tags.value_close, "?") if dialect.tags else text}
+    call = written(dialect.name, arguments=arguments)
+    if len(text) % 2:
+        call = call.removesuffix(dialect.blocks[0][1])
+    prose = "Done" + _without_markers(case).decode(errors="replace")
+    note = Tool(function=Function("note", parameters={"properties": {"text": {"type": "string"}}}))
+    turn = _as_answer(case, f"{call}\n{prose}".encode(), Options(tools=(note,)))
+    reply = _reply(replace(turn, cause="eos"))
+    assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [("note", arguments)]
+    assert (reply.content, reply.finish_reason) == (prose, "tool_calls")
+
+
+_CHECKS = (
+    spans_hold_each_byte_once_however_cut_or_rolled_back,
+    # This one reaches the most code.
+    *[any_tokens_of_the_same_bytes_give_the_same_reply] * 4,
+    any_pieces_of_the_same_tokens_give_the_same_ids_and_usage,
+    plain_text_arrives_unchanged_up_to_its_first_stop_string,
+    a_fence_makes_everything_text,
+    any_string_survives_a_call_and_so_does_the_prose_after_it,
+)
+
+
+def check(data: bytes) -> None:
+    """One check an input, which its first byte chooses: short runs let the fuzzer learn sooner."""
+    case = read_case(data[1:])
+    try:
+        _CHECKS[sum(data[:1]) % len(_CHECKS)](case)
+    except Exception as error:
+        error.add_note(repr(case))
+        raise
+
+
+def _reply(case: Case) -> Delta:
+    """The stream, joined, once it is seen to be well formed."""
+    deltas = streamed(case)
+    assert msgspec.json.decode(msgspec.json.encode(deltas), type=list[Delta]) == deltas
+    assert Delta() not in deltas
+    assert [bool(delta.finish_reason) for delta in deltas] == [False] * (len(deltas) - 1) + [True]
+    reply = join(deltas)
+    _assert_calls_can_be_run(case, reply)
+    assert reply.stop_reason is None or reply.stop_reason in case.options.stop
+    assert reply.finish_reason != "stop" or (not reply.guard and not reply.calls)
+    assert reply.finish_reason != "stop" or reply.stop_reason or case.cause in ("eos", "complete")
+    assert case.framing.thinking or not reply.reasoning
+    return reply
+
+
+def _assert_calls_can_be_run(case: Case, reply: Delta) -> None:
+    calls = reply.calls
+    assert len(calls) <= (case.settings.tool_call_cap if case.options.callable_tools else 0)
+    assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
+    assert all(call.id and call.name for call in calls)
+    if reply.finish_reason == "tool_calls":
+        assert calls
+        assert all(isinstance(json.loads(call.arguments, parse_constant=_refuse), dict) for call in calls)
+
+
+def _refuse(constant: str) -> None:
+    raise AssertionError(f"{constant} is not JSON")
+
+
+def _assert_no_markup(case: Case, reply: Delta) -> None:
+    """No marker shows before the first place where one may be text."""
+    if b"<" in _without_markers(case, leaving=b""):
+        return  # What is hidden between a loose `<` and the rest of a marker would join the two.
+    dialect, framing = DIALECTS[case.framing.dialect], case.framing
+    # Code, a JSON answer's string, or a block that yields no name.
+    starts = ["`", "~~~", *(opener for opener, _ in dialect.blocks), *'"' * framing.json_answer]
+    answer = re.split("|".join(map(re.escape, starts)), reply.content)[0]
+    reasoning = re.split("`|~~~", reply.reasoning)[0]
+    for marker in markers(dialect.name):
+        assert marker not in reasoning
+        assert marker not in answer or (marker in (THINK_OPEN, THINK_CLOSE) and not framing.steering)
+
+
+def _without_markers(case: Case, leaving: bytes = b"<_>") -> bytes:
+    pattern = "|".join(map(re.escape, markers(case.framing.dialect)))
+    return re.sub(pattern.encode(), leaving, case.output)
+
+
+def _as_answer(case: Case, output: bytes, options: Options) -> Case:
+    """`output` as the answer, with the stages off that are meant to change prose."""
+    framing = Framing(case.framing.dialect, steering=case.framing.steering)
+    settings = StageSettings(drop_echoed_header=b"assistant" not in output)
+    return Case(output, case.sizes, framing, replace(options, guards=False), settings, case.cause)
+
+
+def _merged(spans: list[Span]) -> list[tuple[object, bytes]]:
+    runs = groupby(spans, lambda span: (span.kind, span.code))
+    return [(key, b"".join(span.data for span in run)) for key, run in runs]
+
+
+def _place(tracker: Tracker) -> tuple[bool, ...]:
+    return tracker.thinking, tracker.in_block, tracker.in_call, tracker.in_code, tracker.in_fence

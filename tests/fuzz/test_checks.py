@@ -1,0 +1,52 @@
+"""The fuzzer's checks on its seeds, without atheris."""
+
+import pytest
+
+from fuzz.cases import seeds
+from fuzz.invariants import check
+from weir_postprocess.calls.json_call import JsonCall
+from weir_postprocess.stages.decode import Decode
+from weir_postprocess.stages.sanitize import Sanitize
+from weir_postprocess.stages.stop_strings import StopStrings
+from weir_protocol.markup.modes import Mode
+from weir_protocol.markup.tracker import Tracker
+
+
+def check_seeds():
+    for seed in seeds(3000):
+        check(seed)
+
+
+def test_no_generated_output_breaks_an_invariant():
+    check_seeds()
+
+
+def _never_waits(mode, data, start, find=Mode.find):
+    at, marker = find(mode, data, start)
+    return (at, marker) if marker else (len(data), b"")
+
+
+def _decodes_each_token_alone(decode, kind, data, code):
+    decode._next.push(kind, data.decode(errors="replace"), code)
+
+
+def _shows_markup(stage, kind, text, code=False):
+    if text:
+        stage.next.push(kind.CONTENT, text, code)
+
+
+BUGS = {
+    "a split marker is missed": (Mode, "find", _never_waits),
+    "a rollback does nothing": (Tracker, "restore", lambda tracker, state: None),
+    "a split character is broken": (Decode, "push", _decodes_each_token_alone),
+    "held text is lost at the end": (StopStrings, "close", lambda stage, natural: stage.next.close(natural)),
+    "markup is shown": (Sanitize, "push", _shows_markup),
+    "invalid arguments pass": (JsonCall, "can_be_run", lambda call: True),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(bug, monkeypatch):
+    monkeypatch.setattr(*BUGS[bug])
+    with pytest.raises((AssertionError, ValueError)):
+        check_seeds()
