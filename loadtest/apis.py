@@ -44,7 +44,7 @@ def _read_choices(event: Json) -> Iterator[Delta]:
 
 
 def _responses_body(case: Case) -> Json:
-    body = case.options | {"input": case.messages}
+    body: Json = case.options | {"input": case.messages}
     body["max_output_tokens"] = body.pop("max_tokens", None)
     body["tools"] = [{"type": "function", **tool["function"]} for tool in body.get("tools", ())]
     if wanted := body.pop("response_format", None):

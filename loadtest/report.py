@@ -20,8 +20,8 @@ LEFTOVERS = (
 PARTS = ("launcher", "Triton", "decoder", "largest schema trial", "postprocess", "shim", "/dev/shm")
 # Half of what a leak of 1 KB a request adds to the second half of 10,000.
 FLAT_BYTES = 2_500_000
-# A shorter run is still warming up in its second half.
-FLAT_FROM = 3000
+# In a shorter run, caches and the allocator may still be filling.
+FLAT_FROM = 10_000
 
 
 class Result(Struct):

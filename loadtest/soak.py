@@ -20,8 +20,8 @@ from bench.features import save_costless_model
 from loadtest.report import LEFTOVERS, Run, misses, table
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The cache is about 150 blocks: the first requests fill it, and sequences are preempted.
-_SETTINGS = {"allow_replay": "true", "threads": 1, "kv_cache_gb": 0.0003, "json_whitespace": 4}
+# The cache is about 200 blocks: the first requests fill it, and sequences are preempted.
+_SETTINGS = {"allow_replay": "true", "threads": 1, "kv_cache_gb": 0.0004, "json_whitespace": 4}
 _SETTLE_SECONDS = 10
 _MISSES_SHOWN = 20
 

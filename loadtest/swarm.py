@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterable
 from contextlib import closing
 
-import gevent
+import gevent  # type: ignore[import-untyped]
 import msgspec
 from locust import User, task
 from locust.env import Environment
