@@ -9,6 +9,7 @@ from weir_decoder.model.cpu.attention import NO_SINK, Heads, Rows, cache_shapes,
 from weir_decoder.model.cpu.calls import attention
 from weir_decoder.model.cpu.modules import pack
 from weir_decoder.model.cpu.native import aligned
+from weir_decoder.model.cpu.scans import own_scans
 from weir_decoder.model.cpu.team import new_board
 from weir_decoder.model.recurrent import States, is_recurrent
 from weir_decoder.model.runner import Batch
@@ -47,5 +48,7 @@ class StockModel:
             return torch.from_numpy(out).view(len(q), heads, size)
 
         tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))
-        past = self.states.past if self.states else None
-        return stock_logits(self._model, tokens, positions, wanted, attend, past)
+        if self.states is None:
+            return stock_logits(self._model, tokens, positions, wanted, attend)
+        with own_scans(self._model):
+            return stock_logits(self._model, tokens, positions, wanted, attend, self.states.past)
