@@ -4,10 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-Count = Annotated[int, Meta(ge=0)]
-Positive = Annotated[int, Meta(ge=1)]
+from weir_protocol.options import Count, Positive, Share
+
 Copies = Annotated[int, Meta(ge=2)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class RuleSettings(Struct, frozen=True, kw_only=True):
