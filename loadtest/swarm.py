@@ -29,6 +29,10 @@ _MEMORY_SAMPLES = 50
 _MOST_SEEDED = 200
 
 
+class Hung(Exception):
+    """Not a TimeoutError, which requests would turn into an error of its own."""
+
+
 class Caller:
     """One client's connections."""
 
@@ -44,11 +48,11 @@ class Caller:
 
     def outcome(self, case: Case) -> tuple[Outcome, str]:
         try:
-            with gevent.Timeout(self._patience, TimeoutError), closing(self._deltas(case)) as deltas:
+            with gevent.Timeout(self._patience, Hung), closing(self._deltas(case)) as deltas:
                 if case.seconds or case.chunks:
                     return _abandon(case, deltas), ""
                 case.check(_choices(deltas))
-        except TimeoutError:
+        except Hung:
             return "hung", f"no end after {self._patience} s"
         except WeirError as error:
             if not (case.refused and error.code == "invalid_request" and case.refused in str(error)):

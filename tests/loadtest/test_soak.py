@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from loadtest import cases
 from loadtest.cases import Cases, WrongReply
@@ -70,8 +71,10 @@ def answer(kind, number):
 @pytest.mark.parametrize("kind", [cases.json_answer, cases.forced_call, cases.stop_string])
 def test_a_reply_is_wrong_if_it_is_anothers_unfinished_or_missing(kind):
     case = kind(random.Random(1), 7)
-    case.check([answer(kind, 7)])
-    for choices in ([answer(kind, 8)], [msgspec.structs.replace(answer(kind, 7), finish_reason=None)], []):
+    right = [replace(answer(kind, 7), index=index) for index in range(len(case.checks))]
+    case.check(right)
+    anothers, unfinished = answer(kind, 8), replace(right[0], finish_reason=None)
+    for choices in ([anothers, *right[1:]], [unfinished, *right[1:]], right[1:]):
         with pytest.raises(WrongReply):
             case.check(choices)
 
