@@ -23,16 +23,17 @@ def program(name):
     return path
 
 
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def listening(command, port, environment=None):
-    def is_open():
-        assert process.poll() is None, f"{command[0]} did not start"
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
     with subprocess.Popen(command, env=os.environ | (environment or {})) as process:
         try:
-            wait_for(is_open, seconds=120, every=0.05)
+            wait_for(lambda: is_open(port) or process.poll() is not None, seconds=120, every=0.05)
+            assert process.poll() is None, f"{command[0]} did not start"
             yield f"http://127.0.0.1:{port}"
         finally:
             process.terminate()

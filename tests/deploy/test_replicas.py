@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from tests.deploy.programs import DEPLOY, start_balancer, start_dns
+from tests.deploy.programs import DEPLOY, is_open, start_balancer, start_dns
 from tests.servers import SMALL, free_ports, launch, wait_for
 
 pytestmark = pytest.mark.deploy
@@ -24,9 +24,11 @@ BOTH = {"replica1", "replica2"}
 
 
 @pytest.fixture(scope="module")
-def replicas(tiny_model):
+def replicas(tiny_model, tmp_path_factory):
     flags = ("--model", tiny_model, "--served-model-name", "tiny", *SMALL)
-    with launch(*flags) as first, launch(*flags) as second:
+    # The one that is killed cannot remove its folder.
+    environment = {"TMPDIR": str(tmp_path_factory.mktemp("replica"))}
+    with launch(*flags, environment=environment) as first, launch(*flags) as second:
         first.wait_until_ready()
         second.wait_until_ready()
         yield {"replica1": first, "replica2": second}
@@ -209,29 +211,32 @@ def read(stream):
         return error
 
 
+def kill(replica):
+    """As if its machine were gone: all its processes are frozen first, so none sees another die."""
+    launcher = psutil.Process(replica.process.pid)
+    processes = [launcher, *launcher.children(recursive=True)]
+    mapped = {file.path for process in processes for file in process.memory_maps()}
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    for path in filter(lambda path: path.startswith("/dev/shm/weir_"), mapped):
+        Path(path).unlink(missing_ok=True)
+    wait_for(lambda: not is_open(httpx.URL(replica.url).port), seconds=60)
+
+
 # Last, since it leaves one replica dead.
 def test_a_killed_replica_fails_only_its_own_streams(gpt, replicas):
     homes = {number: chat(gpt, None, [task(number)])[0] for number in range(8)}
     assert set(homes.values()) == BOTH
-    launcher = psutil.Process(replicas["replica1"].process.pid)
-    processes = [launcher, *launcher.children(recursive=True)]
-    memory = {
-        file.path for process in processes for file in process.memory_maps() if "/dev/shm/weir_" in file.path
-    }
 
     with ThreadPoolExecutor(8) as pool:
-        streams = list(pool.map(lambda number: open_stream(gpt, task(number), 1000), homes))
+        streams = list(pool.map(lambda number: open_stream(gpt, task(number), 2500), homes))
         assert [home_of(stream) for stream in streams] == list(homes.values())
         endings = pool.map(read, streams)
-        # Frozen first, so that none of them sees another die: the whole machine is gone.
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.send_signal(number)
-        for path in memory:
-            Path(path).unlink(missing_ok=True)
+        kill(replicas["replica1"])
         assert replicas["replica2"].metric("weir_running_sequences") > 0
-        # At once, so before a health check has noticed.
+        # At once, so before two health checks have failed.
         assert {chat(gpt, None, [task(number)])[0] for number in homes} == {"replica2"}
 
         for home, ending in zip(homes.values(), endings, strict=True):
