@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from anthropic.types import ModelInfo as AnthropicModel
 from openai.types import Model
@@ -71,7 +73,7 @@ def test_each_request_logs_one_line_without_its_text(server, http, name, fields,
     http.post("/v1/chat/completions", json=body, headers={"X-Request-Id": f"logged-{name}"})
     wait_for(lambda: f"logged-{name}" in server.log)
     [line] = [line for line in server.log.splitlines() if f"logged-{name}" in line]
-    assert f"'/v1/chat/completions': {outcome} in " in line
+    assert re.search(rf"'/v1/chat/completions': {outcome}( \(length\), .* 1 out,)? in ", line)
     assert "a secret" not in server.log
 
 

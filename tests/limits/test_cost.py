@@ -79,15 +79,16 @@ def test_the_most_and_longest_stop_strings_still_match(http):
 
 def test_schemas_that_would_compile_for_minutes_are_refused_while_others_are_served(server, http):
     patterns = {"patternProperties": {f"^a{at}_": {} for at in range(4000)}}
-    slow = [answering(fields(7000, f"f{at}_")) for at in range(4)]
+    slow = [answering(fields(7000, f"f{at}_")) for at in range(8)]
     slow += [answering(patterns), {"tools": tools(CHAT, [doubling(60)], strict=True)}]
     with ThreadPoolExecutor(len(slow)) as pool:
         pending = [pool.submit(http.post, CHAT, json=body(CHAT) | each) for each in slow]
         wait_for(lambda: any(future.done() for future in pending), seconds=120)
         assert http.post(CHAT, json=body(CHAT)).status_code == 200
-        assert not all(future.done() for future in pending)
+        # Had it waited its turn for one of four workers, three at most would be left.
+        assert sum(not future.done() for future in pending) > 3
     messages = [refusal(future.result(), 400) for future in pending]
-    assert [message.split(".")[0].split(":")[0] for message in messages] == ["response_format"] * 5 + [
+    assert [message.split(".")[0].split(":")[0] for message in messages] == ["response_format"] * 9 + [
         "tools"
     ]
     assert all("max_compile_s" in message for message in messages)

@@ -34,8 +34,8 @@ class Call(NamedTuple):
     # Each choice's last delta, for the log.
     endings: list[Delta]
     # The body's, in bytes.
-    size: int
-    limits: LimitSettings
+    size: int = 0
+    limits: LimitSettings = LimitSettings()
 
 
 class Reply(Protocol):

@@ -36,7 +36,7 @@ def _count_values(text: bytes) -> int:
     """By the punctuation outside strings."""
     data = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     outside = data[~np.logical_xor.accumulate(data == ord('"'))].tobytes()
-    return outside.count(b",") + _NESTING_COST * sum(map(outside.count, b":[{"))
+    return int(outside.count(b",") + _NESTING_COST * sum(map(outside.count, b":[{")))
 
 
 def check_request(request: Request, limits: LimitSettings) -> None:

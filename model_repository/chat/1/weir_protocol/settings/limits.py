@@ -28,7 +28,7 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=1, le=120, description="Levels of JSON in a schema; a nested object takes two.")
     ] = 100
     max_compile_s: Annotated[
-        float, Meta(ge=0.01, le=600, description="CPU seconds for a trial compile of a request's schemas.")
+        float, Meta(ge=0.01, le=600, description="CPU seconds to compile schemas, apart and then as one.")
     ] = 0.8
     max_queue: Annotated[int, Meta(ge=1, description="Sequences that may wait for room to run.")] = 1024
     request_timeout_s: Annotated[

@@ -31,7 +31,7 @@ _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
 
 
 class Grammars:
-    """Safe to share between threads. llguidance compiles without the GIL, here for `seconds` at most."""
+    """Safe to share between threads. With `seconds`, a schema is refused if its trial takes longer."""
 
     def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
         self._trials = Trials(seconds, settings.json_whitespace) if seconds else None

@@ -62,12 +62,12 @@ def _serve(seconds: float, whitespace: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     tokenizer = byte_tokenizer()
     for line in sys.stdin.buffer:
-        # It counts CPU time, so a busy machine refuses no more schemas than an idle one.
-        signal.setitimer(signal.ITIMER_PROF, seconds)
         with suppress(WeirError, RecursionError):
             demand = msgspec.json.decode(line, type=Demand)
-            check_tools(demand, tokenizer, whitespace)
-            matcher_for(demand, tokenizer, whitespace)
+            for step in (check_tools, matcher_for):
+                # It counts CPU time, so a busy machine refuses no more schemas than an idle one.
+                signal.setitimer(signal.ITIMER_PROF, seconds)
+                step(demand, tokenizer, whitespace)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(_DONE)
         sys.stdout.buffer.flush()
