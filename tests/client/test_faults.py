@@ -85,7 +85,7 @@ def test_a_triton_that_falls_silent_fails_its_streams(connected, monkeypatch):
     url, relay = connected
     monkeypatch.setattr(triton, "SILENCE_SECONDS", 0.2)
     oai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-    stream = oai.completions.create(model="tiny", prompt="Hello", stream=True, extra_body=ENDLESS)
+    stream = oai.chat.completions.create(model="tiny", messages=HELLO, stream=True, extra_body=ENDLESS)
     relay.flowing.clear()
     with pytest.raises(openai.APIError, match=r"is not serving: no answer for 0\.2 s"):
         list(stream)

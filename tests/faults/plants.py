@@ -50,12 +50,18 @@ def decoder(switches):
 
 def postprocess(switches):
     from weir_postprocess.calls.json_call import JsonCall
+    from weir_postprocess.service.service import Service
 
-    read = JsonCall.read
+    read, take = JsonCall.read, Service.take
 
     def faulty_read(self, kind, text, code):
         if BREAKS_PARSER in text:
             raise RuntimeError("planted in a parser")
         read(self, kind, text, code)
 
-    JsonCall.read = faulty_read
+    def stuck_take(self, *arguments):
+        while Path(switches, "stuck").exists():
+            time.sleep(SLOW_STEP)
+        take(self, *arguments)
+
+    JsonCall.read, Service.take = faulty_read, stuck_take

@@ -1,4 +1,4 @@
-"""A process dies or freezes with streams under way."""
+"""A process dies or sticks with streams under way."""
 
 import os
 import secrets
@@ -51,17 +51,13 @@ def test_nothing_outlives_a_launcher_that_is_killed_under_load(tiny_model):
         replies = under_way(server)
         server.process.kill()
         for reply in replies:
-            assert_fails(reply, GONE)
+            assert_fails(reply, f"{GONE}|the server is stopping")
         footprint.wait_until_gone()
 
 
-def test_health_is_503_while_a_models_process_is_frozen(planted):
-    stub = Footprint(planted.process).models["postprocess"]
-    stub.suspend()
-    try:
+def test_health_is_503_while_postprocess_is_stuck(planted):
+    with switched_on(planted, "stuck"):
         assert health(planted) == 503
-    finally:
-        stub.resume()
     wait_for(lambda: health(planted) == 200)
 
 

@@ -7,6 +7,7 @@ import pytest
 from tests.servers import wait_for
 from tests.service.test_outbox import Client
 from weir_decoder.decoder import Decoder
+from weir_decoder.service import health
 from weir_decoder.service.inputs import Call
 from weir_decoder.service.metrics import Meter
 from weir_decoder.service.service import Service
@@ -23,10 +24,10 @@ def decoder(tiny_model):
 def ask(decoder):
     service = Service(lambda: decoder, read_settings({}), Meter(lambda *_: None))
 
-    def submit(text=b"Hi", wait=True):
+    def submit(text=b"Hi", wait=True, name="text_input"):
         client = Client(0)
         parameters = '{"max_tokens": 3, "ignore_eos": true}'
-        service.submit(Call({"text_input": strings(text)}, parameters, "", frozenset({"answer"})), client)
+        service.submit(Call({name: strings(text)}, parameters, "", frozenset({"answer"})), client)
         wait_for(lambda: client.ends or not wait, seconds=120)
         return client
 
@@ -48,6 +49,17 @@ def test_an_engine_error_fails_the_request_and_the_next_one_is_served(ask, decod
 def test_an_engine_that_stays_broken_fails_every_request(ask, decoder, monkeypatch):
     monkeypatch.setattr(decoder.engine, "step", broken)
     assert [ask().ends for _ in range(3)] == [["the engine failed: RuntimeError: broken"]] * 3
+
+
+def test_an_engine_that_is_stuck_in_a_step_is_not_healthy(ask, decoder, monkeypatch):
+    step, go_on = decoder.engine.step, threading.Event()
+    monkeypatch.setattr(health, "STUCK", 0.1)
+    monkeypatch.setattr(decoder.engine, "step", lambda: go_on.wait(60) and step())
+    monkeypatch.setattr(Client, "send", lambda *_: None)
+    stuck = ask(wait=False)
+    wait_for(lambda: ask(b"info", name="query").ends == ["the engine has been in one step for 0.1 s"])
+    go_on.set()
+    wait_for(lambda: stuck.ends and ask(b"info", name="query").ends == ["finished"])
 
 
 def test_an_error_in_preparing_is_an_error_response(ask, decoder, monkeypatch):

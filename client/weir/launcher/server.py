@@ -101,7 +101,7 @@ def _wait_until_ready(
     addresses: Addresses, keys: list[str], triton: Popen[str], shim: Popen[str], log: TritonLog
 ) -> str:
     """Returns the model's name, once the shim has reached Triton."""
-    headers = {"x-api-key": key for key in keys}
+    headers = {"x-api-key": keys[0]} if keys else {}
     while True:
         # Triton opens its ports only when it has tried to load every model.
         status, _ = get(addresses.http, "/v2/models/chat/ready")

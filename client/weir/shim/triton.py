@@ -36,7 +36,7 @@ class Triton(AsyncClient):
             if isinstance(error, NotServing):
                 self._fail_calls(error)
 
-    def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:  # type: ignore[override]
+    def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
         # The shim writes each request's line of the log, so the decoder writes none.
         generation.request.parameters[LOGGED_BY_CALLER].bool_param = True
         return super()._generate(generation)

@@ -1,5 +1,6 @@
 """Triton's entry to postprocess. It only translates; the work is in `weir_postprocess.service`."""
 
+import re
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -12,6 +13,8 @@ from weir_protocol.lifecycle import Sentry
 from weir_protocol.logs import start_logging
 from weir_protocol.settings.triton import model_settings, readable
 from weir_protocol.tensors import TritonResponder, strings
+
+_STOPPING = re.compile("Server not ready|Server is stopping")
 
 
 class TritonPythonModel:
@@ -54,7 +57,7 @@ class TritonPythonModel:
             _call_decoder(control)
         except pb.TritonModelException as error:
             # After SIGTERM, Triton drops each frame and tells no client.
-            if "Server is stopping" in str(error) and self._service.open_replies:
+            if _STOPPING.search(str(error)) and self._service.open_replies:
                 self._sentry.alarm()
             raise
 

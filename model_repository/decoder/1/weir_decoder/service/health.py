@@ -1,6 +1,7 @@
 """Tells a fault of one request from a fault of the engine, such as a card that has failed."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from weir_protocol.errors import WeirError
@@ -8,12 +9,16 @@ from weir_protocol.frames import Piece
 
 # The stream of the service's own request for one token. No client's has this name.
 PROBE = "probe"
+# Seconds. A step is sized to take one at most, though a first one on a card may compile a kernel.
+STUCK = 120.0
 
 
 class Health:
     """After a sequence fails, `send_probe` puts a plain one to the engine. If that fails too, all would."""
 
     def __init__(self, send_probe: Callable[[], None]) -> None:
+        # When the step under way began.
+        self.stepping_since: float | None = None
         self._send_probe = send_probe
         self._probing = threading.Lock()
         self._fault: WeirError | None = None
@@ -28,6 +33,8 @@ class Health:
 
     def check(self) -> None:
         """Raises while the engine is broken, and tries it again, since no balancer will."""
+        if (since := self.stepping_since) and time.monotonic() - since > STUCK:
+            raise WeirError(f"the engine has been in one step for {STUCK:g} s", code="unavailable")
         if fault := self._fault:
             self._probe()
             raise WeirError(fault.message, code="unavailable")

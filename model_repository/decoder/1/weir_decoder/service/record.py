@@ -47,7 +47,7 @@ class Record:
     def end(self, error: WeirError | None) -> None:
         """A refusal's message may quote the request, so the log has only its code."""
         whole = len(self._causes) == len(self._sequences)
-        outcome = error.code if error else "finished" if whole else "halted"
+        outcome: str = error.code if error else "finished" if whole else "halted"
         self._meter.open_requests.discard(self)
         self._meter.note(REQUESTS, 1, outcome)
         if self._quiet:

@@ -217,7 +217,11 @@ class Service:
         return True
 
     def _step(self) -> None:
-        results = self._decoder.engine.step()
+        self._health.stepping_since = time.monotonic()
+        try:
+            results = self._decoder.engine.step()
+        finally:
+            self._health.stepping_since = None
         self._note_stats()
         self._outbox.give_way()
         self._outbox.put([(sequence.stream, result) for sequence, result in results])

@@ -12,8 +12,8 @@ log = logging.getLogger("weir")
 
 # Seconds between acknowledgements, and between attempts after a failure.
 INTERVAL = 0.25
-# After this much silence an empty message goes, since only a call shows that Triton is stopping.
-_QUIET = 1.0
+# Only a call shows that Triton is stopping, so this many empty ones follow the last frame, a second apart.
+_ECHOES = 5
 
 
 class BackChannel:
@@ -50,9 +50,9 @@ class BackChannel:
         self._thread.join()
 
     def _run(self) -> None:
-        working = False
+        working, echoes = False, 0
         while True:
-            self._pending.wait(_QUIET)
+            self._pending.wait(1 if echoes > 0 else None)
             self._urgent.wait(INTERVAL)
             with self._lock:
                 if self._closed:
@@ -60,6 +60,7 @@ class BackChannel:
                 control, self._control = self._control, Control()
                 self._urgent.clear()
                 self._pending.clear()
+            echoes = _ECHOES if control.seen else echoes - 1
             try:
                 self._call(msgspec.json.encode(control))
                 working = True
