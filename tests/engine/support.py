@@ -96,12 +96,12 @@ class Rig:
             chosen = logits.gather(1, torch.tensor(sequence.turn.tokens)[:, None])[:, 0]
             assert (logits.max(-1).values - chosen).max() < 1e-3
 
-    def assert_logprobs(self, sequence, pieces):
+    def assert_logprobs(self, sequence, pieces, within=2e-3):
         sent = [entry for piece in pieces for entry in piece.logprobs]
         expected = self.logits(sequence)[sequence.prompt_length - 1 :].log_softmax(-1)
         own = expected[range(len(sent)), [entry.id for entry in sent]].tolist()
         assert sent
-        assert [entry.logprob for entry in sent] == pytest.approx(own, abs=2e-3)
+        assert [entry.logprob for entry in sent] == pytest.approx(own, abs=within)
 
 
 def break_after(rig, monkeypatch, token):

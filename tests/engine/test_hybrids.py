@@ -113,6 +113,14 @@ def test_a_loop_whose_snapshots_went_to_other_streams_is_cut_and_not_rolled_back
     assert (looping.turn.rolled_back, looping.turn.ending.cause) == ([], "content_loop")
 
 
+def test_a_loop_is_rolled_back_alike_after_a_preemption(qwen):
+    alone, looping = sequence(prompt(21), **LOOP), sequence(prompt(21), **LOOP)
+    run(qwen.engine(), [alone])
+    run(qwen.engine(blocks=9), [sequence(prompt(60, 1), max_tokens=80), looping])
+    assert looping.preempted
+    assert looping.turn.tokens == alone.turn.tokens
+
+
 def test_a_turn_that_drops_the_prompts_last_tokens_resumes_from_near_its_end(qwen):
     engine = qwen.engine()
     run(engine, [sequence(prompt(98), max_tokens=3)])
@@ -207,3 +215,10 @@ def test_states_and_keys_together_stay_within_the_budget(kind):
 def test_a_budget_without_room_for_states_is_refused_by_name():
     with pytest.raises(WeirError, match=r"kv_cache_gb: .* no room for 3 recurrent states"):
         CpuRunner(tiny("mamba2", **HYBRIDS["mamba2"])[0], EngineSettings(kv_cache_gb=1e-5), CONTEXT)
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_int8_stays_close_to_the_exact_model(kind):
+    rig = Rig(*tiny(kind, **HYBRIDS[kind], initializer_range=0.1), quantize="int8", kv_cache_gb=0.05)
+    asked = sequence(prompt(50), logprobs=0)
+    rig.assert_logprobs(asked, run(rig.engine(), [asked])[asked], within=0.15)

@@ -68,7 +68,8 @@ class Sequence:
     def take(self, token: int, probability: float, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the tokens from before still stand."""
         self.draws += 1
-        self.turn.floor = self.pages.floor + 1 - self.prompt_length
+        # A preemption takes its snapshots but must not change its answer, so it may compute them again.
+        self.turn.floor = 0 if self.preempted else self.pages.floor + 1 - self.prompt_length
         standing = self.turn.take(token, probability)
         added = self.turn.tokens[standing:]
         if self.tally:

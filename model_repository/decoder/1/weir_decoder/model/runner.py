@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 BLOCK_SIZE = 16
 # The slot of the recurrent state before any token. Nothing writes to it.
 BLANK_STATE = 0
+# Narrower layers are routers and gates: they weigh nothing, and int8 would change their choices.
+FEWEST_INT8_OUTPUTS = 32
 Ints = NDArray[np.int32]
 
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from weir_decoder.model.cpu.calls import linear
 from weir_decoder.model.cpu.matrix import Matrix, format_of, padded
 from weir_decoder.model.cpu.native import Words
+from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 
 
 class PackedLinear(nn.Module):
@@ -79,7 +80,7 @@ def pack(model: nn.Module, quantize: bool, board: Words) -> None:
     matrices: dict[int, Matrix] = {}
 
     def matrix_of(weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight, bias, format_of(weight.dtype, quantize))
+        return Matrix(weight, bias, format_of(weight.dtype, quantize and len(weight) >= FEWEST_INT8_OUTPUTS))
 
     places = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
     for parent, name, child in places:

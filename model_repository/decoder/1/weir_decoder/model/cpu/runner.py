@@ -42,11 +42,12 @@ class CpuRunner:
         )
         self.vocab_size = self._model.vocab_size
         block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
-        budget = _budget(settings, block_bytes, context)
-        if states := self._model.states:
+        states, a_context = self._model.states, -(-context // BLOCK_SIZE)
+        budget = _budget(settings, a_context * block_bytes / (1 - settings.state_share if states else 1))
+        if states:
             budget = states.take_share(budget, settings, alone=not block_bytes)
         self.num_states = states.slots if states else 0
-        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * -(-context // BLOCK_SIZE))
+        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * a_context)
         self._model.allocate(self.num_blocks)
         self._warm_up()
 
@@ -71,11 +72,8 @@ class CpuRunner:
             raise WeirError(f"it does not run on packed weights: {error!r}", "model") from error
 
 
-def _budget(settings: EngineSettings, block_bytes: int, context: int) -> float:
-    a_context = -(-context // BLOCK_SIZE)
-    usual = min(
-        max(_USUAL_CACHE, a_context * block_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
-    )
+def _budget(settings: EngineSettings, for_a_context: float) -> float:
+    usual = min(max(_USUAL_CACHE, for_a_context), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
     if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
         raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
     return settings.kv_cache_gb * _GIB or usual

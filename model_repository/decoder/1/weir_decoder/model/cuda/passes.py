@@ -17,14 +17,12 @@ from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_a
 from weir_decoder.model.cuda.steps import Step
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
 from weir_decoder.model.recurrent import States, is_recurrent
+from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 from weir_decoder.model.stock import stock_logits
 
 # Each layer's keys and values, (slots, kv_heads, dim).
 Cache = list[tuple[Tensor, Tensor]]
 Linear = Callable[[Tensor], Tensor]
-
-# Narrower layers are routers and gates: they weigh nothing, and rounding would change their choices.
-_FEWEST_INT8_OUTPUTS = 32
 
 
 class Pass(Protocol):
@@ -71,7 +69,7 @@ def _quantize(model: PreTrainedModel, card: Card) -> None:
         # Subclasses compute something else, and a tied output layer would be held twice.
         if type(module) in (nn.Linear, Conv1D) and module.weight is not embedding:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            if len(weight) >= _FEWEST_INT8_OUTPUTS:
+            if len(weight) >= FEWEST_INT8_OUTPUTS:
                 bias = None if module.bias is None else _placed(module.bias, card)
                 model.set_submodule(name, Int8Linear(weight.to(card.device), bias))
 
