@@ -1,4 +1,4 @@
-"""The examples and tables of docs/triton.md."""
+"""The examples of docs/triton.md, and the tables of tensors and metrics."""
 
 import re
 import shlex
@@ -9,7 +9,8 @@ import httpx
 from weir_decoder.service.metrics import METRICS
 from weir_protocol.tensors import CHAT_INPUTS, CHAT_OUTPUTS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "triton.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "triton.md").read_text()
 
 
 def example(language):
@@ -29,4 +30,5 @@ def test_the_tritonclient_example_prints_text(server, capsys):
 
 def test_every_tensor_and_metric_is_listed():
     names = [*CHAT_INPUTS, *CHAT_OUTPUTS, *(metric.name for metric in METRICS)]
-    assert [name for name in names if f"`{name}`" not in PAGE and f"`{name}{{" not in PAGE] == []
+    listed = re.findall(r"`(\w+)[`{]", PAGE + (DOCS / "operations.md").read_text())
+    assert [name for name in names if name not in listed] == []
