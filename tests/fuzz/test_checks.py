@@ -13,7 +13,7 @@ from weir_protocol.markup.tracker import Tracker
 
 
 def check_seeds():
-    for seed in seeds(3000):
+    for seed in seeds(5000):
         check(seed)
 
 
