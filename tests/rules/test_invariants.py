@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.postprocess.replies import TOOLS, calls, summary, written
@@ -112,8 +112,10 @@ def test_calls_come_back_with_their_arguments(words, dialect, texts):
 def test_after_a_rollback_a_turn_goes_on_like_a_fresh_one_on_the_kept_tokens(words, before, loop, after):
     options = {"tools": TOOLS, "framing": THINKING, "max_tokens": 700}
     rolled = Play(words, settings={"max_rollbacks": 1}, **options).write("Hm.</think>" + "".join(before))
-    while not rolled.turn.rolled_back:
+    while not rolled.turn.rolled_back and not rolled.turn.ending:
         rolled.write(loop)
+    # In an open fence, the budget may run out before the repeats count as a loop.
+    assume(rolled.turn.rolled_back)
     fresh = Play(words, settings={"max_rollbacks": 0}, **options)
     for token in rolled.turn.tokens:
         fresh.take(token)
