@@ -52,8 +52,12 @@ SHAPES: dict[str, dict[str, Any]] = {
 @contextmanager
 def saved(shape: str) -> Iterator[str]:
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
-    common = {"tie_word_embeddings": True, "max_position_embeddings": 8192, "pad_token_id": None}
-    config = AutoConfig.for_model(**(SHAPES[shape] | common), eos_token_id=tokenizer.eos_token_id)
+    common: dict[str, Any] = {
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 8192,
+        "pad_token_id": None,
+    }
+    config = AutoConfig.for_model(**SHAPES[shape], **common, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Ids that the tokenizer lacks have no text, so a client could not time them. They still cost their rows.

@@ -106,7 +106,7 @@ def test_a_python_without_its_shared_library_is_explained(monkeypatch, tmp_path)
 
 def test_a_missing_extra_is_explained(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert 'pip install "triton-weir[server]"' in refusal()
+    assert 'pip install ".[server]"' in refusal()
 
 
 def test_a_platform_without_the_wheel_is_explained(monkeypatch):

@@ -40,6 +40,8 @@ class TritonWheel(NamedTuple):
         path = [Path(sys.executable).parent, base.get("PATH")]
         libraries = [_libpython().parent, self.root.parents[1] / "nvidia_pytriton.libs"]
         return {
+            # With an arena for each thread, freed grammars stay with threads that do not need them.
+            "MALLOC_ARENA_MAX": "2",
             **base,
             "PATH": os.pathsep.join(str(part) for part in path if part),
             "LD_LIBRARY_PATH": os.pathsep.join(
@@ -54,7 +56,7 @@ def find_wheel() -> TritonWheel:
         raise WeirError(f"Triton has no wheel for {platform.system()}. Use Linux, {_ELSEWHERE}.")
     spec = importlib.util.find_spec("pytriton")
     if not (spec and spec.origin and importlib.util.find_spec("transformers")):
-        raise WeirError('the server is not installed. Run: pip install "triton-weir[server]"')
+        raise WeirError('the server is not installed. In Weir\'s checkout, run: pip install ".[server]"')
     wheel = TritonWheel(Path(spec.origin).parent / "tritonserver")
     if not wheel.stub.exists():
         raise WeirError(f"Triton's wheel does not support Python {_PYTHON}. Use 3.11 to 3.13, {_ELSEWHERE}.")

@@ -58,6 +58,11 @@ class Call(NamedTuple):
         return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), *options]))
 
     @property
+    def label(self) -> str:
+        """Its id, as the log and the dump have it."""
+        return self.request_id[:_LONGEST_ID]
+
+    @property
     def query(self) -> bytes | None:
         return bytes(self.inputs["query"][0]) if "query" in self.inputs else None
 
@@ -79,7 +84,7 @@ def read_request(call: Call, limits: LimitSettings) -> Request:
         token_ids=_ids(call.inputs["input_ids"], most) if "input_ids" in prompts else None,
         options=read_options(_vllm_options(fields, raw="messages" not in prompts) | fields),
         stream=_flag(fields, "stream"),
-        request_id=call.request_id[:_LONGEST_ID],
+        request_id=call.label,
     )
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger("weir.decoder")
 class Record:
     def __init__(self, call: Call, meter: Meter) -> None:
         self.arrived = time.monotonic()
-        self._id = call.request_id[:256]
+        self._id = call.label
         self._quiet = call.logged_by_caller
         self._meter = meter
         self._sequences: list[Sequence] = []

@@ -140,7 +140,7 @@ class Service:
             self._refuse(responder, record, error)
         # A panic in a Rust library is no `Exception`, and it too must not leave a client waiting.
         except BaseException as error:
-            log.exception("request %r could not be prepared", call.request_id)
+            log.exception("request %r could not be prepared", call.label)
             message = f"the request could not be prepared: {describe(error)}"
             self._refuse(responder, record, WeirError(message, code="server_error"))
         else:
