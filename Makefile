@@ -21,12 +21,13 @@ $(INSTALLED): pyproject.toml constraints.txt
 serve: install
 	exec $(BIN)/weir serve --model '$(MODEL)' $(ARGS)
 
+# Two at a time, since many tests only wait for a server. Threads that spin would starve the other.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Needs haproxy and prometheus.
 test-deploy: install
-	$(BIN)/pytest -m deploy tests/deploy $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m deploy tests/deploy $(ARGS)
 
 test-gpu: install
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)

@@ -7,15 +7,35 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 # Seconds that the children get to end by themselves.
 _GRACE = 6.0
+# Reads the children's groups. An empty line dismisses it; without one, the launcher has been killed.
+# The signal that the children then get does not reach a model's process that is still loading.
+_UNDERTAKER = f"""
+groups=
+while read -r group; do [ "$group" ] || exit; groups="$groups -$group"; done
+sleep {_GRACE:g}
+kill -s KILL -- $groups
+rm -rf -- "$0" /dev/shm/"$1"*
+"""
 
 
 class Children:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    """They work in `folder`, and the names of their shared memory start with `memory`."""
+
+    def __init__(self, folder: str, memory: str) -> None:
+        self._folder, self._memory = folder, memory
+        self._undertaker = subprocess.Popen(
+            ["/bin/sh", "-c", _UNDERTAKER, folder, memory],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
         self._processes: list[subprocess.Popen[str]] = []
 
     def start(
@@ -35,6 +55,8 @@ class Children:
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
         )
         self._processes.append(process)
+        assert self._undertaker.stdin
+        self._undertaker.stdin.write(b"%d\n" % process.pid)
         return process
 
     def stop(self, patiently: bool) -> None:
@@ -47,3 +69,6 @@ class Children:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        for file in Path("/dev/shm").glob(f"{self._memory}*"):
+            file.unlink(missing_ok=True)
+        self._undertaker.communicate(b"\n")

@@ -36,7 +36,7 @@ def running(
     ready = False
     with tempfile.TemporaryDirectory(prefix="weir-") as backends:
         # Triton's Python imports from its working folder first, so that must not be the user's.
-        children = Children(backends)
+        children = Children(backends, memory)
         try:
             wheel.link_backend(Path(backends))
             command = [str(wheel.binary), *_triton_flags(addresses, repository, backends, memory)]
@@ -53,8 +53,6 @@ def running(
         finally:
             # Triton ignores a signal until its models have loaded.
             children.stop(patiently=ready)
-            for file in Path("/dev/shm").glob(f"{memory}*"):
-                file.unlink(missing_ok=True)
 
 
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
