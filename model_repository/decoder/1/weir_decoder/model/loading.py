@@ -1,5 +1,6 @@
 """Load a model from transformers, or say why it cannot be served."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,8 @@ def plug_in(model: PreTrainedModel) -> PreTrainedModel:
         raise _refusal(name, reason)
     model.eval().requires_grad_(False)
     model.set_attn_implementation(IMPLEMENTATION)
+    # The probes run a hybrid's slow reference code, and its warning would be about them alone.
+    logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     _freeze_rotary(model)
     text = model.config.get_text_config(decoder=True)
     # Gemma 4 lets the tokens of an image look ahead. Its mask says so even when there is only text.
