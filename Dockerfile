@@ -8,7 +8,7 @@ RUN pip install --no-cache-dir "/tmp/weir[engine]" "numpy<2" \
 
 # Weights and compiled kernels go here, so one volume keeps them all.
 ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/kernels
-# With an arena for each thread, the decoder's memory creeps up.
+# With an arena for each thread, the decoder holds more freed memory.
 ENV MALLOC_ARENA_MAX=2
 
 EXPOSE 8000 8001 8002 9000
