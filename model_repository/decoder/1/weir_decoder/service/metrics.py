@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from weir_protocol.errors import Code
+from weir_protocol.frames import Guard
 
 log = logging.getLogger("weir")
 
@@ -37,9 +38,7 @@ _ENGINE = {
     "preemptions": Metric("weir_preemptions_total", "COUNTER", "Sequences put back for lack of blocks"),
     "drafted_tokens": Metric("weir_drafted_tokens_total", "COUNTER", "Speculative tokens tried"),
     "accepted_tokens": Metric("weir_accepted_tokens_total", "COUNTER", "Speculative tokens kept"),
-    "rollbacks": Metric(
-        "weir_rollbacks_total", "COUNTER", "Loops rolled back", "guard", ("content_loop", "fuzzy_repetition")
-    ),
+    "rollbacks": Metric("weir_rollbacks_total", "COUNTER", "Loops rolled back", "guard", get_args(Guard)),
 }
 OPEN_STREAMS = Metric("weir_open_streams", "GAUGE", "Requests that the decoder has taken and not ended")
 REQUESTS = Metric(
