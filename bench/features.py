@@ -3,7 +3,6 @@
 import colorsys
 import functools
 import inspect
-import itertools
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +19,7 @@ from bench.local import BareEngine
 from bench.pairs import interleave, ratio, spread
 from bench.servers import Endpoint
 from bench.workload import Prompts, Round
-from weir_protocol.frames import Piece
+from weir_offline.pipeline import generate
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 
@@ -137,11 +136,9 @@ def quality(model: str, pairs: int) -> None:
     for _ in range(pairs):
         ids = decoder.tokenize(Request(messages=prompts.fresh(512))).tokens
         options = Options(max_tokens=0, prompt_logprobs=1)
-        decoder.engine.add(decoder.prepare(Request(token_ids=ids, options=options), "")[1])
-        [(_, piece)] = next(filter(None, (decoder.engine.step() for _ in itertools.count())))
-        assert isinstance(piece, Piece), piece
+        [choice] = generate(decoder, [Request(token_ids=ids, options=options)])
         expected = reference(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
-        for entry, theirs in zip((piece.prompt_logprobs or [])[1:], expected, strict=True):
+        for entry, theirs in zip(choice.reply.prompt_logprobs[1:], expected, strict=True):
             agreed.append(entry.top[0].id == theirs.argmax().item())
             gains.append(theirs[entry.id].item() - entry.logprob)
     change = np.expm1(statistics.mean(gains))

@@ -19,11 +19,12 @@ from transformers import (
 )
 
 from weir_decoder.engine.engine import Engine, step_tokens
-from weir_decoder.engine.params import Sampling
 from weir_decoder.engine.sequence import Sequence
+from weir_decoder.generation import Generation
 from weir_decoder.model.loading import plug_in
 from weir_decoder.model.runner import Runner
 from weir_decoder.rules.turn import Turn
+from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
@@ -83,7 +84,7 @@ def with_weir(engine: Engine, vocabulary: Vocabulary, prompts: Prompts, tokens: 
     # Random weights repeat themselves, and the guards would end the turn.
     options = Options(max_tokens=tokens, ignore_eos=True)
     turn = partial(Turn, options, None, vocabulary, RuleSettings(), tokens, None)
-    engine.add([Sequence(prompt, Sampling(), turn(), vocabulary) for prompt in prompts])
+    engine.add([Sequence(Generation(prompt, SamplingParams(), turn(), vocabulary)) for prompt in prompts])
     before = engine.stats().decoded_tokens
     while engine.busy:
         for _, event in engine.step():

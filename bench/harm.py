@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from bench.playback import TOKENIZERS, Playback, load_vocabulary
+from bench.workload import TOKENIZERS
 from weir_decoder.vocabulary import Vocabulary
+from weir_offline.playback import Playback, load_vocabulary
 from weir_protocol.deltas import join
-from weir_protocol.frames import Framing
+from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 
 TOKENS, LEAST_TOKENS = 1000, 800
@@ -80,11 +81,11 @@ def documents(vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
 def play(text: str, vocabulary: Vocabulary) -> tuple[str | None, int, int]:
     """What harm the text came to, how many tokens it has, and how many of them came late."""
     tokens = vocabulary.encode(text)
-    playback = Playback(vocabulary, tokens, Options(), Framing())
+    playback = Playback(vocabulary, Options(), ParserConfig())
     deltas = []
     shown = late = 0
     ends = list(itertools.accumulate(len(vocabulary.texts[token]) for token in tokens))
-    for step, news in enumerate(playback.steps()):
+    for step, news in enumerate(playback.steps([*tokens, vocabulary.main_eos])):
         deltas += news
         shown += sum(len(delta.content.encode()) for delta in news)
         # Counted at the client, so that what postprocess holds back counts too.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.workload import Messages, Round, Stream
+from bench.workload import Messages, Round, StreamTiming
 from weir_decoder.decoder import Decoder
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
@@ -23,17 +23,17 @@ class BareEngine:
         self.decoder = Decoder(read_settings({"model": model, **settings}))
 
     def __call__(self, conversations: list[Messages], tokens: int) -> Round:
-        options, engine = Options(max_tokens=tokens, min_tokens=tokens, temperature=0), self.decoder.engine
+        options, backend = Options(max_tokens=tokens, min_tokens=tokens, temperature=0), self.decoder.backend
         started = time.perf_counter()
-        streams = {uuid.uuid4().hex: Stream() for _ in conversations}
+        streams = {uuid.uuid4().hex: StreamTiming() for _ in conversations}
         for name, messages in zip(streams, conversations, strict=True):
-            engine.add(self.decoder.prepare(Request(messages=messages, options=options), name)[1])
-        while engine.busy:
-            for sequence, piece in engine.step():
-                if isinstance(piece, WeirError):
-                    raise piece
-                streams[sequence.stream].tokens += len(piece.ids)
-                streams[sequence.stream].chunks.append(time.perf_counter() - started)
+            backend.add(self.decoder.prepare(Request(messages=messages, options=options), name)[1])
+        while backend.has_work():
+            for choice, chunk in backend.step():
+                if isinstance(chunk, WeirError):
+                    raise chunk
+                streams[choice.stream].tokens += len(chunk.ids)
+                streams[choice.stream].chunks.append(time.perf_counter() - started)
         return Round(time.perf_counter() - started, list(streams.values()))
 
 
@@ -53,7 +53,9 @@ class Generate:
             **inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, streamer=clock
         )
         # The first call hands over the prompt.
-        return Round(clock.times[-1], [Stream(clock.times[1:], len(clock.times) - 1) for _ in conversations])
+        return Round(
+            clock.times[-1], [StreamTiming(clock.times[1:], len(clock.times) - 1) for _ in conversations]
+        )
 
 
 class _Clock:

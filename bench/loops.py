@@ -12,8 +12,7 @@ from pathlib import Path
 import msgspec
 
 from weir_decoder.decoder import Decoder
-from weir_postprocess.choice import Choice
-from weir_protocol.errors import WeirError
+from weir_offline.pipeline import Pipeline
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
@@ -86,26 +85,20 @@ def generate(decoder: Decoder, prompts: list[str], guards: bool) -> list[Run]:
     """Greedy replies through the engine and postprocess, whose own guards halt the decoder."""
     # A loop that starts late still gets its WITHIN tokens before the limit ends it.
     options = Options(max_tokens=MAX_TOKENS + WITHIN * guards, temperature=0, guards=guards)
-    live = {}
+    pipeline, live = Pipeline(decoder.backend), []
     for number, prompt in enumerate(prompts):
         request = Request(messages=[{"role": "user", "content": prompt}], options=options)
-        opening, (sequence,) = decoder.prepare(request, str(number))
-        live[sequence] = Choice(opening, 0), Run(sequence.turn.tokens)
-    decoder.engine.add(list(live))
-    while decoder.engine.busy:
-        for sequence, piece in decoder.engine.step():
-            if isinstance(piece, WeirError):
-                raise piece
-            choice, run = live[sequence]
-            for delta in choice.feed(piece):
-                if delta.finish_reason:
-                    sequence.halted = True
-                    run.ending = delta.guard or delta.finish_reason
-        for sequence, (_, run) in live.items():
-            run.decoded, run.rollbacks = sequence.draws, len(sequence.turn.rolled_back)
+        [choice] = pipeline.add(*decoder.prepare(request, str(number)))
+        live.append((choice, Run(choice.generation.turn.tokens)))
+    while decoder.backend.has_work():
+        pipeline.step()
+        for choice, run in live:
+            if choice.processor.finished:
+                run.ending = choice.deltas[-1].guard or choice.deltas[-1].finish_reason or ""
+            run.decoded, run.rollbacks = choice.generation.draws, len(choice.generation.turn.rolled_back)
             if run.first_action is None and (run.rollbacks or run.ending not in ("", "stop", "length")):
                 run.first_action = run.decoded
-    return [run for _, run in live.values()]
+    return [run for _, run in live]
 
 
 def load(model: str) -> Decoder:

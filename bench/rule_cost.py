@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pydoc_data.topics import topics
 
 from bench.pairs import row
-from bench.playback import TOKENIZERS, Playback, load_vocabulary
+from bench.workload import TOKENIZERS
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Framing
+from weir_offline.playback import Playback, load_vocabulary
+from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, Options, Tool
 
 MOST_MICROSECONDS = 30
@@ -21,25 +22,25 @@ OPTIONS = Options(
 )
 
 
-def outputs(vocabulary: Vocabulary) -> Iterator[tuple[str, list[int], Framing]]:
+def outputs(vocabulary: Vocabulary) -> Iterator[tuple[str, list[int], ParserConfig]]:
     """Python's language reference as an answer, as reasoning and as one argument."""
     # Its topics quote one another, which the guards would rightly take for a loop.
     paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
     text = "\n\n".join(paragraphs)
     tokens = vocabulary.encode(text)
     for length in (2_000, 20_000):
-        yield f"answer of {length:,} tokens", tokens[:length], Framing()
-    yield "reasoning of 20,000 tokens", tokens[:20_000], Framing(starts_in_thinking=True)
+        yield f"answer of {length:,} tokens", tokens[:length], ParserConfig()
+    yield "reasoning of 20,000 tokens", tokens[:20_000], ParserConfig(starts_in_thinking=True)
     value = "".join(itertools.islice(itertools.cycle(text), 2**20))
     call = json.dumps({"name": "save", "arguments": {"text": value}}, ensure_ascii=False)
-    yield "JSON argument of 1 MB", vocabulary.encode(f"<tool_call>{call}</tool_call>"), Framing()
+    yield "JSON argument of 1 MB", vocabulary.encode(f"<tool_call>{call}</tool_call>"), ParserConfig()
     tags = f"<tool_call><function=save><parameter=text>{value}</parameter></function></tool_call>"
-    yield "XML argument of 1 MB", vocabulary.encode(tags), Framing("qwen3_xml")
+    yield "XML argument of 1 MB", vocabulary.encode(tags), ParserConfig("qwen3_xml")
 
 
-def microseconds(playback: Playback) -> list[float]:
+def microseconds(playback: Playback, tokens: list[int]) -> list[float]:
     marks = [time.perf_counter()]
-    marks += (time.perf_counter() for _ in playback.steps())
+    marks += (time.perf_counter() for _ in playback.steps(tokens))
     return [1e6 * (after - before) for before, after in itertools.pairwise(marks)]
 
 
@@ -48,9 +49,9 @@ def main() -> int:
     vocabulary = load_vocabulary(TOKENIZERS[1])
     cases = list(outputs(vocabulary))
     medians: dict[str, list[tuple[float, float]]] = {name: [] for name, _, _ in cases}
-    for name, tokens, framing in cases * ROUNDS:
-        playback = Playback(vocabulary, tokens, OPTIONS, framing)
-        costs = microseconds(playback)
+    for name, tokens, parser_config in cases * ROUNDS:
+        playback = Playback(vocabulary, OPTIONS, parser_config)
+        costs = microseconds(playback, tokens)
         if playback.turn.tokens[: len(tokens)] != tokens:
             sys.exit(f"{name} was cut after {len(costs)} tokens, so it cannot be timed")
         medians[name].append((statistics.median(costs), statistics.median(costs[-1000:])))

@@ -8,9 +8,8 @@ from typing import Any
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 
 from weir_decoder.decoder import Decoder
-from weir_postprocess.choice import Choice
-from weir_protocol.deltas import Delta, join
-from weir_protocol.errors import WeirError
+from weir_offline import pipeline
+from weir_protocol.deltas import Delta
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import from_environment, read_settings
@@ -95,19 +94,7 @@ def request(question: str, seed: int, **options: object) -> Request:
 
 
 def generate(decoder: Decoder, requests: list[Request]) -> list[Delta]:
-    """The replies, through the engine and postprocess."""
-    choices, deltas = {}, dict[object, list[Delta]]()
-    for number, one in enumerate(requests):
-        opening, (sequence,) = decoder.prepare(one, str(number))
-        choices[sequence], deltas[sequence] = Choice(opening, 0), []
-    decoder.engine.add(list(choices))
-    while decoder.engine.busy:
-        for sequence, piece in decoder.engine.step():
-            if isinstance(piece, WeirError):
-                raise piece
-            deltas[sequence] += choices[sequence].feed(piece)
-            sequence.halted = choices[sequence].finished
-    return [join(parts) for parts in deltas.values()]
+    return [choice.reply for choice in pipeline.generate(decoder, requests)]
 
 
 def fits(text: str, schema: Schema) -> bool:

@@ -16,7 +16,7 @@ import httpx
 import msgspec
 import psutil
 
-from bench.workload import Messages, Round, Stream
+from bench.workload import Messages, Round, StreamTiming
 
 # A peer without `min_tokens` has this instead. Weir does not get it, since it turns the guards off.
 PEER_FIELDS = {"ignore_eos": True}
@@ -48,8 +48,8 @@ class Endpoint:
 
     async def _stream(
         self, session: aiohttp.ClientSession, body: dict[str, object], started: float
-    ) -> Stream:
-        stream = Stream()
+    ) -> StreamTiming:
+        stream = StreamTiming()
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with session.post(f"{self.url}/v1/chat/completions", json=body) as response:
             if not response.ok:

@@ -10,9 +10,11 @@ from transformers import AutoTokenizer
 
 Messages = list[dict[str, str]]
 
+TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B")
+
 
 @dataclass
-class Stream:
+class StreamTiming:
     """One answer. Times are seconds from the round's start."""
 
     chunks: list[float] = field(default_factory=list)
@@ -23,7 +25,7 @@ class Stream:
 @dataclass
 class Round:
     seconds: float
-    streams: list[Stream]
+    streams: list[StreamTiming]
 
     @property
     def rate(self) -> float:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from fuzz.writing import fragments
-from weir_protocol.dialects import DIALECTS
-from weir_protocol.frames import Cause, Framing
+from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.options import Function, Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
@@ -45,7 +45,7 @@ class Case(Struct, frozen=True):
     output: bytes
     # The lengths of its tokens, over and over.
     sizes: Sequence[int] = (1,)
-    framing: Framing = Framing()
+    parser_config: ParserConfig = ParserConfig()
     options: Options = Options()
     settings: StageSettings = StageSettings()
     cause: Cause = "eos"
@@ -77,7 +77,7 @@ def read_case(data: bytes) -> Case:
     def rarely() -> bool:
         return pick([False, False, False, True])
 
-    framing = Framing(pick(list(DIALECTS)), not rarely(), rarely(), not rarely(), rarely())
+    parser_config = ParserConfig(pick(list(DIALECTS)), not rarely(), rarely(), not rarely(), rarely())
     properties = {"text": pick(_SCHEMAS), "n": pick(_SCHEMAS)}
     schema = pick([{"properties": properties}] * 3 + [{"additionalProperties": properties["n"]}, None])
     note = Tool(function=Function("note", parameters=schema))
@@ -89,13 +89,15 @@ def read_case(data: bytes) -> Case:
         continue_final_message=rarely(),
         return_token_ids=True,
     )
-    words = fragments(framing.dialect)
+    words = fragments(parser_config.dialect)
     output = b"".join(
         bytes([byte]) if byte < _FIRST_FRAGMENT else words[(byte - _FIRST_FRAGMENT) % len(words)]
         for byte in data[_HEADER_SIZE:]
     )
     sizes = [pick(range(1, 9)), pick(range(1, 25))]
-    return Case(output, sizes, framing, options, pick(_SETTINGS), pick(_CAUSES), pick([0] * 9 + [1, 4, 13]))
+    return Case(
+        output, sizes, parser_config, options, pick(_SETTINGS), pick(_CAUSES), pick([0] * 9 + [1, 4, 13])
+    )
 
 
 def seeds(count: int) -> Iterator[bytes]:

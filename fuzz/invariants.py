@@ -13,16 +13,16 @@ from fuzz.cases import Case, read_case
 from fuzz.running import at_once, streamed, summary
 from fuzz.writing import markers, written
 from weir_protocol.deltas import Delta, join
-from weir_protocol.dialects import DIALECTS, THINK_CLOSE, THINK_OPEN
-from weir_protocol.frames import Framing
-from weir_protocol.markup.spans import Span
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.formats.spans import Span
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
 
 def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
-    whole, tracker = Tracker(case.framing), Tracker(case.framing)
+    whole, tracker = Tracker(case.parser_config), Tracker(case.parser_config)
     spans: list[Span] = []
     for number, token in enumerate(case.tokens):
         if number % 4 == 1:
@@ -30,7 +30,9 @@ def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
             tracker.feed(case.output[number : number + 24])
             tracker.restore(state)
         spans += tracker.feed(token)
-        assert len(tracker.pending) < max(len(marker.encode()) for marker in markers(case.framing.dialect))
+        assert len(tracker.pending) < max(
+            len(marker.encode()) for marker in markers(case.parser_config.dialect)
+        )
     spans += tracker.flush()
     assert _merged(spans) == _merged(whole.feed(case.output) + whole.flush())
     assert _place(tracker) == _place(whole)
@@ -72,7 +74,7 @@ def a_fence_makes_everything_text(case: Case) -> None:
 
 
 def any_string_survives_a_call_and_so_does_the_prose_after_it(case: Case) -> None:
-    dialect = DIALECTS[case.framing.dialect]
+    dialect = case.parser_config.syntax
     text = case.output.decode(errors="replace")
     arguments = {"text": text.replace(dialect.tags.value_close, "?") if dialect.tags else text}
     call = written(dialect.name, arguments=arguments)
@@ -118,7 +120,7 @@ def _reply(case: Case) -> Delta:
     assert reply.stop_reason is None or reply.stop_reason in case.options.stop
     assert reply.finish_reason != "stop" or (not reply.guard and not reply.calls)
     assert reply.finish_reason != "stop" or reply.stop_reason or case.cause in ("eos", "complete")
-    assert case.framing.thinking or not reply.reasoning
+    assert case.parser_config.thinking or not reply.reasoning
     return reply
 
 
@@ -140,26 +142,26 @@ def _assert_no_markup(case: Case, reply: Delta) -> None:
     """No marker shows before the first place where one may be text."""
     if b"<" in _without_markers(case, leaving=b""):
         return  # What is hidden between a loose `<` and the rest of a marker would join the two.
-    dialect, framing = DIALECTS[case.framing.dialect], case.framing
+    dialect, parser_config = case.parser_config.syntax, case.parser_config
     # Code, a JSON answer's string, or a block that yields no name.
-    starts = ["`", "~~~", *(opener for opener, _ in dialect.blocks), *'"' * framing.json_answer]
+    starts = ["`", "~~~", *(opener for opener, _ in dialect.blocks), *'"' * parser_config.json_answer]
     answer = re.split("|".join(map(re.escape, starts)), reply.content)[0]
     reasoning = re.split("`|~~~", reply.reasoning)[0]
     for marker in markers(dialect.name):
         assert marker not in reasoning
-        assert marker not in answer or (marker in (THINK_OPEN, THINK_CLOSE) and not framing.steering)
+        assert marker not in answer or (marker in (THINK_OPEN, THINK_CLOSE) and not parser_config.steering)
 
 
 def _without_markers(case: Case, leaving: bytes = b"<_>") -> bytes:
-    pattern = "|".join(map(re.escape, markers(case.framing.dialect)))
+    pattern = "|".join(map(re.escape, markers(case.parser_config.dialect)))
     return re.sub(pattern.encode(), leaving, case.output)
 
 
 def _as_answer(case: Case, output: bytes, options: Options) -> Case:
     """`output` as the answer, with the stages off that are meant to change prose."""
-    framing = Framing(case.framing.dialect, steering=case.framing.steering)
+    parser_config = ParserConfig(case.parser_config.dialect, steering=case.parser_config.steering)
     settings = StageSettings(drop_echoed_header=b"assistant" not in output)
-    return Case(output, case.sizes, framing, replace(options, guards=False), settings, case.cause)
+    return Case(output, case.sizes, parser_config, replace(options, guards=False), settings, case.cause)
 
 
 def _merged(spans: list[Span]) -> list[tuple[object, bytes]]:

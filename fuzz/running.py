@@ -3,27 +3,17 @@
 from collections.abc import Sequence
 
 from fuzz.cases import Case
-from weir_postprocess.choice import Choice
+from weir_offline.stages import chunk_per_token, header_for, one_chunk, postprocess
 from weir_protocol.deltas import Delta
-from weir_protocol.frames import Ending, Opening, Piece
-from weir_protocol.request import Request
+from weir_protocol.frames import Ending, StreamHeader
 
 
 def streamed(case: Case) -> list[Delta]:
-    """Each token in a piece of its own, but for those that the ending cuts, which come with it."""
-    tokens = case.tokens
-    choice, ending = _start(case)
-    deltas: list[Delta] = []
-    sent = size = 0
-    while sent < len(tokens) and (size := size + len(tokens[sent])) <= ending.offset:
-        deltas += choice.feed(Piece(0, [sent], [tokens[sent]]))
-        sent += 1
-    return deltas + choice.feed(Piece(0, list(range(sent, len(tokens))), tokens[sent:], ending=ending))
+    return postprocess(_header(case), chunk_per_token(case.tokens, _ending(case)))
 
 
 def at_once(case: Case, tokens: Sequence[bytes]) -> list[Delta]:
-    choice, ending = _start(case)
-    return choice.feed(Piece(0, list(range(len(tokens))), list(tokens), ending=ending))
+    return postprocess(_header(case), one_chunk(tokens, _ending(case)))
 
 
 def summary(reply: Delta) -> tuple[object, ...]:
@@ -32,6 +22,9 @@ def summary(reply: Delta) -> tuple[object, ...]:
     return reply.reasoning, reply.content, calls, reply.finish_reason, reply.stop_reason, reply.guard
 
 
-def _start(case: Case) -> tuple[Choice, Ending]:
-    opening = Opening(Request(options=case.options), case.framing, case.settings, prompt_tokens=1)
-    return Choice(opening, 0), Ending(case.cause, max(len(case.output) - case.surplus, 0))
+def _header(case: Case) -> StreamHeader:
+    return header_for(case.options, case.parser_config, case.settings)
+
+
+def _ending(case: Case) -> Ending:
+    return Ending(case.cause, max(len(case.output) - case.surplus, 0))

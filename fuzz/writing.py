@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from weir_protocol import dialects
-from weir_protocol.dialects import DIALECTS, DialectName
+from weir_protocol.formats import dialects
+from weir_protocol.formats.dialects import DIALECTS, DialectName
 
 _WORDS = [
     *["<", "</", ">", "`", "```", "\n```\n", "~~~", "\n", "\n\n", " ", "  ", "\r\n", "\u00a0", "é", "𠮷"],

@@ -10,7 +10,7 @@ import msgspec
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from weir import wire
-from weir.wire import AnyOptions, Generation, Message, Prompt
+from weir.wire import AnyOptions, EnsembleRequest, Message, Prompt
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 from weir_protocol.request import ModelInfo, Tokenized
@@ -31,12 +31,12 @@ class Client:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> Generator[Delta, None, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(Generation(prompt, options, stream=True, request_id=request_id))
+        return self._generate(EnsembleRequest(prompt, options, stream=True, request_id=request_id))
 
     def complete(self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = "") -> list[Delta]:
         """The whole reply: one delta a choice, in order."""
         return _choices(
-            list(self._generate(Generation(prompt, options, stream=False, request_id=request_id)))
+            list(self._generate(EnsembleRequest(prompt, options, stream=False, request_id=request_id)))
         )
 
     def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
@@ -63,7 +63,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, generation: Generation) -> Generator[Delta, None, None]:
+    def _generate(self, generation: EnsembleRequest) -> Generator[Delta, None, None]:
         with closing(self._responses(generation.request)) as responses:
             for response in responses:
                 yield from generation.read(response)
@@ -97,13 +97,13 @@ class AsyncClient:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> AsyncGenerator[Delta, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(Generation(prompt, options, stream=True, request_id=request_id))
+        return self._generate(EnsembleRequest(prompt, options, stream=True, request_id=request_id))
 
     async def complete(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> list[Delta]:
         """The whole reply: one delta a choice, in order."""
-        generation = Generation(prompt, options, stream=False, request_id=request_id)
+        generation = EnsembleRequest(prompt, options, stream=False, request_id=request_id)
         return _choices([delta async for delta in self._generate(generation)])
 
     async def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
@@ -132,7 +132,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+    async def _generate(self, generation: EnsembleRequest) -> AsyncGenerator[Delta, None]:
         async with aclosing(self._responses(generation.request)) as responses:
             async for response in responses:
                 for delta in generation.read(response):

@@ -44,7 +44,7 @@ class NotServing(WeirError):
     """Triton answers, but none of its streams will go on."""
 
 
-class Generation:
+class EnsembleRequest:
     """One request to the ensemble, and the reader of its responses."""
 
     def __init__(self, prompt: Prompt, options: AnyOptions, *, stream: bool, request_id: str) -> None:

@@ -18,10 +18,10 @@ SLOW_STEP = 0.04
 def decoder(switches):
     from weir_decoder.model.cpu.matrix import Matrix
     from weir_decoder.model.cpu.runner import CpuRunner
-    from weir_decoder.rules.endings import Budget
-    from weir_decoder.service.record import Record
+    from weir_decoder.rules.endings import MaxTokens
+    from weir_decoder.service.request_stats import RequestStats
 
-    forward, rows, see, start = CpuRunner.forward, Matrix.rows, Budget.see, Record.__init__
+    forward, rows, see, start = CpuRunner.forward, Matrix.rows, MaxTokens.see, RequestStats.__init__
 
     def faulty_forward(self, batch):
         if Path(switches, "slow").exists():
@@ -40,19 +40,19 @@ def decoder(switches):
             raise RuntimeError("planted in a rule")
         return see(self)
 
-    def late_start(self, call, meter):
-        start(self, call, meter)
-        self.arrived -= 3599 * (call.request_id == LATE)
+    def late_start(self, request, metrics):
+        start(self, request, metrics)
+        self.arrived -= 3599 * (request.request_id == LATE)
 
     CpuRunner.forward, Matrix.rows = faulty_forward, faulty_rows
-    Budget.see, Record.__init__ = faulty_see, late_start
+    MaxTokens.see, RequestStats.__init__ = faulty_see, late_start
 
 
 def postprocess(switches):
-    from weir_postprocess.calls.json_call import JsonCall
-    from weir_postprocess.service.service import Service
+    from weir_postprocess.calls.json_call import JsonCallParser
+    from weir_postprocess.service.service import PostprocessService
 
-    read, take = JsonCall.read, Service.take
+    read, take = JsonCallParser.read, PostprocessService.take
 
     def faulty_read(self, kind, text, code):
         if BREAKS_PARSER in text:
@@ -64,4 +64,4 @@ def postprocess(switches):
             time.sleep(SLOW_STEP)
         take(self, *arguments)
 
-    JsonCall.read, Service.take = faulty_read, stuck_take
+    JsonCallParser.read, PostprocessService.take = faulty_read, stuck_take

@@ -28,7 +28,9 @@ SETTINGS = {"WEIR_THREADS": "1", "WEIR_KV_CACHE_GB": "0.002", "WEIR_ALLOW_REPLAY
 
 
 def planted_repository(folder):
-    repository = shutil.copytree(REPOSITORY, Path(folder, "repository"))
+    repository = shutil.copytree(
+        REPOSITORY, Path(folder, "repository"), ignore=shutil.ignore_patterns("weir_*")
+    )
     for name in ("decoder", "postprocess"):
         adapter = repository / name / "1" / "model.py"
         shutil.copy(plants.__file__, adapter.with_name("plants.py"))

@@ -25,7 +25,7 @@ from tests.faults.clients import (
 from tests.faults.rig import assert_idle, switched_on
 from tests.servers import wait_for
 from weir import WeirError
-from weir.wire import Generation
+from weir.wire import EnsembleRequest
 
 
 def replay(text):
@@ -97,7 +97,7 @@ def over_http(server, options):
 
 
 def over_grpc(channel, options):
-    request = Generation("Hi", options, stream=True, request_id="").request
+    request = EnsembleRequest("Hi", options, stream=True, request_id="").request
     return GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
 
 
@@ -125,7 +125,7 @@ def test_clients_that_stop_reading_hold_up_nobody_and_lose_nothing(planted):
             call = over_grpc(stack.enter_context(grpc.insecure_channel(planted.grpc, narrow)), options)
             shim, _ = map(stack.enter_context, over_http(planted, options))
             wait_for(lambda: planted.metric("weir_running_sequences") == 6)
-        reader = Generation("Hi", options, stream=True, request_id="")
+        reader = EnsembleRequest("Hi", options, stream=True, request_id="")
         assert sum(len(delta.logprobs) for response in call for delta in reader.read(response)) == 500
         assert any(line.startswith(b"data: [DONE]") for line in shim.makefile("rb"))
     assert_idle(planted)

@@ -4,12 +4,12 @@ import pytest
 
 from fuzz.cases import seeds
 from fuzz.invariants import check
-from weir_postprocess.calls.json_call import JsonCall
+from weir_postprocess.calls.json_call import JsonCallParser
 from weir_postprocess.stages.decode import Decode
 from weir_postprocess.stages.sanitize import Sanitize
 from weir_postprocess.stages.stop_strings import StopStrings
-from weir_protocol.markup.modes import Mode
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.modes import Mode
+from weir_protocol.formats.tracker import Tracker
 
 
 def check_seeds():
@@ -41,7 +41,7 @@ BUGS = {
     "a split character is broken": (Decode, "push", _decodes_each_token_alone),
     "held text is lost at the end": (StopStrings, "close", lambda stage, natural: stage.next.close(natural)),
     "markup is shown": (Sanitize, "push", _shows_markup),
-    "invalid arguments pass": (JsonCall, "can_be_run", lambda call: True),
+    "invalid arguments pass": (JsonCallParser, "can_be_run", lambda call: True),
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.service.calls import infer
+from tests.ensemble.calls import infer
 from weir import WeirError
 
 KEYS = ("sk-first-5b1e", "sk-second-90cd")

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.decoder.prompt.models import chat, small_prompter
 from tests.limits.asking import said
-from tests.prompt.models import chat, small_prompter
 from weir import WeirError
 from weir_decoder.model.loading import load_model
-from weir_decoder.prompt.builder import Prompter
+from weir_decoder.prompt.builder import PromptBuilder
 from weir_protocol.settings import read_settings
 
 
@@ -48,7 +48,7 @@ def test_a_tokenizers_own_code_does_not_run(checkpoint):
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
     amend(checkpoint / "tokenizer_config.json", **own, trust_remote_code=True)
     with suppress(WeirError):
-        Prompter(read_settings({"model": str(checkpoint)}), 49152, [])
+        PromptBuilder(read_settings({"model": str(checkpoint)}), 49152, [])
     assert not (checkpoint / "ran").exists()
 
 

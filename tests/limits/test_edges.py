@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.ensemble.calls import calling, infer
 from tests.limits.asking import (
     CHAT,
     COMPLETIONS,
@@ -27,7 +28,6 @@ from tests.limits.asking import (
     triton_refusal,
 )
 from tests.servers import wait_for
-from tests.service.calls import calling, infer
 
 
 def of_bytes(size):

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from tests.ensemble.calls import calling, infer
 from tests.limits.asking import (
     CHAT,
     KEYS,
@@ -21,8 +22,7 @@ from tests.limits.asking import (
     triton_refusal,
 )
 from tests.servers import wait_for
-from tests.service.calls import calling, infer
-from weir_protocol.frames import Frame, Framing, Opening, Piece
+from weir_protocol.frames import Frame, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
 
@@ -59,9 +59,9 @@ def test_a_salt_works_as_a_triton_parameter(server):
     ]
 
 
-def frame(stream, number=0, pieces=(), **fields):
-    opening = Opening(Request(messages=[], stream=True), Framing(), StageSettings(), 1)
-    return msgspec.json.encode(Frame(stream, number, list(pieces), None if number else opening, **fields))
+def frame(stream, number=0, chunks=(), **fields):
+    header = StreamHeader(Request(messages=[], stream=True), ParserConfig(), StageSettings(), 1)
+    return msgspec.json.encode(Frame(stream, number, list(chunks), None if number else header, **fields))
 
 
 def made_up_calls(name):
@@ -75,13 +75,19 @@ def made_up_calls(name):
     ]
     frames = [
         frame(name, failed=True),
-        frame(name, 3, [Piece(0, [1], [b"x"])]),
+        frame(name, 3, [TokenChunk(0, [1], [b"x"])]),
         frame("x" * 9_000_000, 3),
         frame(
-            "odd", 0, [Piece(-1, [], [b"\xff"]), Piece(10**30, [], []), Piece(0, [1, 2], [b"<tool_call>"])]
+            "odd",
+            0,
+            [
+                TokenChunk(-1, [], [b"\xff"]),
+                TokenChunk(10**30, [], []),
+                TokenChunk(0, [1, 2], [b"<tool_call>"]),
+            ],
         ),
         frame("odd", 1, failed=True),
-        frame("huge", 0, [Piece(0, [1], [b"<" * 3_000_000])]),
+        frame("huge", 0, [TokenChunk(0, [1], [b"<" * 3_000_000])]),
         frame("many").replace(b'"stream":true', b'"options":{"n":1000000000}'),
         b"[]",
         b"",
@@ -114,7 +120,9 @@ def test_a_stream_is_unchanged_by_others_with_its_id_and_by_made_up_inner_calls(
     wait_for(lambda: server.metric("weir_running_sequences") == 0)
     assert server.metric("weir_decoded_tokens_total") - before < 7000
     assert (
-        triton_refusal(server, "postprocess", frame=frame("big", 0, [Piece(0, [], [b"x" * 3_000_000])])).code
+        triton_refusal(
+            server, "postprocess", frame=frame("big", 0, [TokenChunk(0, [], [b"x" * 3_000_000])])
+        ).code
         == "too_large"
     )
 

@@ -4,9 +4,9 @@ import json
 
 from fuzz.running import summary
 from fuzz.writing import written as written
-from weir_postprocess.choice import Choice
+from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
-from weir_protocol.frames import Ending, Framing, Opening, Piece
+from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
@@ -20,30 +20,34 @@ def tool(name="note", **properties):
 TOOLS = [tool(text={"type": "string"}, n={"type": "integer"})]
 
 
-def choice(dialect="hermes", *, thinks=False, raw=False, framing=None, settings=None, echo="", **options):
-    framing = None if raw else Framing(dialect, starts_in_thinking=thinks, **(framing or {}))
+def choice(
+    dialect="hermes", *, thinks=False, raw=False, parser_config=None, settings=None, echo="", **options
+):
+    parser_config = None if raw else ParserConfig(dialect, starts_in_thinking=thinks, **(parser_config or {}))
     request = Request(options=read_options(options))
-    return Choice(Opening(request, framing, StageSettings(**(settings or {})), 5, echo), 0)
+    return ChoiceProcessor(
+        StreamHeader(request, parser_config, StageSettings(**(settings or {})), 5, echo), 0
+    )
 
 
-def piece(tokens, first=0, ending=None):
+def chunk(tokens, first=0, ending=None):
     texts = [token.encode() if isinstance(token, str) else token for token in tokens]
-    return Piece(0, list(range(first, first + len(texts))), texts, ending=ending)
+    return TokenChunk(0, list(range(first, first + len(texts))), texts, ending=ending)
 
 
 def stream(tokens, *args, end="eos", offset=None, **kwargs):
     """The deltas for these tokens, each in a piece of its own."""
     reader = choice(*args, **kwargs)
-    size = sum(map(len, piece(tokens).texts))
-    pieces = [piece([token], at) for at, token in enumerate(tokens)]
-    pieces.append(piece([], ending=Ending(end, size if offset is None else offset)))
-    return [delta for one in pieces for delta in reader.feed(one)]
+    size = sum(map(len, chunk(tokens).texts))
+    chunks = [chunk([token], at) for at, token in enumerate(tokens)]
+    chunks.append(chunk([], ending=Ending(end, size if offset is None else offset)))
+    return [delta for one in chunks for delta in reader.feed(one)]
 
 
 def shown(tokens, *args, **kwargs):
     """What has gone out after each token, while the turn goes on."""
     reader = choice(*args, **kwargs)
-    return ["".join(map(_visible, reader.feed(piece([token])))) for token in tokens]
+    return ["".join(map(_visible, reader.feed(chunk([token])))) for token in tokens]
 
 
 def _visible(delta):

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.postprocess.replies import TOOLS, choice, piece, reply, shown, stream, written
+from tests.postprocess.replies import TOOLS, choice, chunk, reply, shown, stream, written
 from weir_protocol.deltas import Logprob, Usage, join
-from weir_protocol.frames import Ending, Piece
+from weir_protocol.frames import Ending, TokenChunk
 
 CALL = written("hermes")
 
@@ -39,26 +39,26 @@ def test_the_finish_reason_is_the_first_that_fits(output, end, reason, guard):
 
 def test_nothing_past_the_endings_offset_is_shown():
     reader = choice()
-    deltas = reader.feed(piece(["Up.<tool_", "res"]))
-    deltas += reader.feed(piece(["ponse>down"], ending=Ending("tool_response", 3)))
+    deltas = reader.feed(chunk(["Up.<tool_", "res"]))
+    deltas += reader.feed(chunk(["ponse>down"], ending=Ending("tool_response", 3)))
     assert join(deltas).content == "Up."
-    assert join(choice(raw=True).feed(piece(["ab", "cd"], ending=Ending("complete", 3)))).content == "abc"
+    assert join(choice(raw=True).feed(chunk(["ab", "cd"], ending=Ending("complete", 3)))).content == "abc"
 
 
 def test_the_first_cut_fixes_ids_logprobs_and_usage():
     reader = choice(stop=["\n"], return_token_ids=True)
-    tokens = piece(["<think>", "Hm", "</think>", "Yes", "\n", "late"], ending=Ending("content_loop", 99))
+    tokens = chunk(["<think>", "Hm", "</think>", "Yes", "\n", "late"], ending=Ending("content_loop", 99))
     tokens.logprobs = [Logprob(number, b"", -1.0) for number in tokens.ids]
     tokens.cached_tokens = 2
     got = join(reader.feed(tokens))
     assert got.token_ids == [entry.id for entry in got.logprobs] == [0, 1, 2, 3, 4]
     assert (got.usage, got.guard) == (Usage(5, 5, 3, 2), None)
     assert reader.finished
-    assert reader.feed(piece(["later"])) == []
+    assert reader.feed(chunk(["later"])) == []
 
 
 def test_hidden_reasoning_and_the_eos_are_counted():
-    deltas = stream(["<think>", "Hm", "</think>", "Yes", b""], framing={"thinking": False})
+    deltas = stream(["<think>", "Hm", "</think>", "Yes", b""], parser_config={"thinking": False})
     assert deltas[-1].usage == Usage(5, 5, 3)
 
 
@@ -69,7 +69,7 @@ def test_ids_ride_on_the_next_visible_delta():
 
 
 def test_deltas_keep_the_order_of_the_output():
-    deltas = choice(tools=TOOLS).feed(piece([f"One{CALL}Two<think>Hm"]))
+    deltas = choice(tools=TOOLS).feed(chunk([f"One{CALL}Two<think>Hm"]))
     seen = [(delta.reasoning, delta.content, len(delta.calls)) for delta in deltas]
     assert seen == [("", "One", 1), ("", "Two", 0), ("Hm", "", 0)]
 
@@ -85,5 +85,7 @@ def test_the_echo_comes_first_and_matches_no_stop_string():
 
 def test_a_prompt_can_be_scored_without_a_token():
     scores = [Logprob(1, b"a", None), Logprob(2, b"b", -1.0)]
-    (delta,) = choice(raw=True).feed(Piece(0, [], [], ending=Ending("max_tokens", 0), prompt_logprobs=scores))
+    (delta,) = choice(raw=True).feed(
+        TokenChunk(0, [], [], ending=Ending("max_tokens", 0), prompt_logprobs=scores)
+    )
     assert (delta.prompt_logprobs, delta.finish_reason, delta.usage) == (scores, "length", Usage(5))

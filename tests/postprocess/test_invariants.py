@@ -7,7 +7,7 @@ from fuzz.cases import cut
 from tests.postprocess.outputs import cuts, dialects
 from tests.postprocess.replies import TOOLS, calls, shown, stream, tool, written
 from weir_protocol.deltas import join
-from weir_protocol.dialects import DIALECTS
+from weir_protocol.formats.dialects import DIALECTS
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 

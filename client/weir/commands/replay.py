@@ -7,7 +7,7 @@ import typer
 
 from weir.client import DEFAULT_ADDRESS, Client
 from weir.commands.terminal import Triton, complain, plain, show
-from weir_protocol.dump import Record, read_records
+from weir_protocol.dump import DumpRecord, read_records
 from weir_protocol.errors import WeirError
 
 
@@ -27,7 +27,7 @@ def replay(
     raise typer.Exit(0 if all(replayed) else 1)
 
 
-def _replay(client: Client, number: int, record: Record) -> bool:
+def _replay(client: Client, number: int, record: DumpRecord) -> bool:
     request = record.replay_request()
     typer.secho(plain(f"Record {number} {request.request_id}".strip()), bold=True)
     prompt = request.messages or request.token_ids or request.text or ""

@@ -12,8 +12,8 @@ import typer
 from weir.commands.terminal import ApiKey, key_setting
 from weir.launcher.addresses import Addresses
 from weir.launcher.wheel import find_wheel
-from weir_protocol.dialects import DIALECTS
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.settings import from_environment, read_settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -8,8 +8,8 @@ import typer
 from weir.client import DEFAULT_ADDRESS
 from weir.commands.terminal import ApiKey, Triton, complain, key_setting
 from weir_protocol.errors import WeirError
-from weir_protocol.logs import start_logging
 from weir_protocol.settings import from_environment, read_settings
+from weir_runtime.logs import start_logging
 
 
 def shim(

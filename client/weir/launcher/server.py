@@ -19,7 +19,11 @@ from weir.launcher.wheel import find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import PREFIX, from_environment, read_settings
 
-REPOSITORY = Path(__file__).parents[1] / "model_repository"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the configs and adapters inside the package. An editable install uses the checkout's.
+REPOSITORY = _PACKAGE / "model_repository"
+if not (REPOSITORY / "chat" / "config.pbtxt").exists():
+    REPOSITORY = _PACKAGE.parents[1] / "model_repository"
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import psutil
 
 from weir.launcher.addresses import Addresses
 from weir_protocol.errors import WeirError
-from weir_protocol.lifecycle import END_STREAMS, REFUSE_REQUESTS
+from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
 
 POLL = 0.1
 # Seconds for the errors that end the last streams to reach their clients.

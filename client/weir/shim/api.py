@@ -23,7 +23,7 @@ encode = msgspec.json.Encoder().encode
 _READER = ThreadPoolExecutor(1, "weir-read")
 
 
-class Call(NamedTuple):
+class ApiRequest(NamedTuple):
     """An HTTP request for a model that is served. Its body's null fields are gone."""
 
     body: Json
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     limits: LimitSettings = LimitSettings()
 
 
-class Reply(Protocol):
+class ResponseEncoder(Protocol):
     """One reply's wire format: server-sent events, or the same deltas as a whole."""
 
     def start(self, usage: Usage) -> bytes: ...
@@ -51,11 +51,11 @@ class Reply(Protocol):
 class Job(NamedTuple):
     prompts: list[Prompt]
     options: Options
-    reply: Reply
+    reply: ResponseEncoder
 
 
 class Api(NamedTuple):
-    translate: Callable[[Call], Job]
+    translate: Callable[[ApiRequest], Job]
     error_body: Callable[[WeirError], Json]
     ping: bytes = b": ping\n\n"
 
@@ -86,7 +86,7 @@ async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_READER.submit(work)) if size > SMALL_BYTES else work()
 
 
-async def translated(api: Api, call: Call) -> Job:
+async def translated(api: Api, call: ApiRequest) -> Job:
     def translate() -> Job:
         job = api.translate(call)
         # The decoder would refuse it too, but only after its turn for a worker.

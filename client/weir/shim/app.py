@@ -18,7 +18,7 @@ from starlette.types import Receive, Scope, Send
 from weir.shim import chat, completions, messages, responses
 from weir.shim.api import (
     Api,
-    Call,
+    ApiRequest,
     Json,
     NotFound,
     WrongMethod,
@@ -32,7 +32,7 @@ from weir.shim.exchange import Events, generate, json_response
 from weir.shim.keys import check_key
 from weir.shim.models import Models
 from weir.shim.triton import Triton
-from weir.shim.upload import Held, Upload
+from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 
@@ -54,7 +54,7 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
         async with Triton(triton) as client:
-            yield {"client": client, "models": Models(client), "keys": keys, "held": Held()}
+            yield {"client": client, "models": Models(client), "keys": keys, "held": BufferedBytes()}
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     routes: list[tuple[str, str, Handler, Api]] = [
@@ -142,12 +142,14 @@ def _totals(endings: list[Delta]) -> str:
     return f" ({reasons}), {first.prompt_tokens} tokens in ({first.cached_tokens} cached), {written} out,"
 
 
-async def _read_call(request: Request) -> Call:
+async def _read_call(request: Request) -> ApiRequest:
     limits = await request.state.models.limits()
     text = await request.state.upload.read(limits.max_body_bytes)
     body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
     model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
-    return Call(body, model, request.state.id, request.state.names, request.state.endings, len(text), limits)
+    return ApiRequest(
+        body, model, request.state.id, request.state.names, request.state.endings, len(text), limits
+    )
 
 
 async def _generate(request: Request, api: Api) -> Response:

@@ -30,7 +30,7 @@ class Block:
         return "".join(self.parts)
 
 
-class BlocksReply(ABC):
+class BlocksEncoder(ABC):
     """Cuts deltas into blocks. An API says how a block opens, grows and closes."""
 
     def __init__(self, options: Options) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from weir.shim import openai
-from weir.shim.api import Api, Call, Job, Json, objects, refuse, required
+from weir.shim.api import Api, ApiRequest, Job, Json, objects, refuse, required
 from weir_protocol.deltas import CallDelta, Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options, Tool, read_options
@@ -26,7 +26,7 @@ class AllowedTools(Struct):
     tools: list[Tool]
 
 
-def translate(call: Call) -> Job:
+def translate(call: ApiRequest) -> Job:
     body = call.body
     refuse(body, _REFUSED)
     if set(checked(body.get("modalities", []), list[str], "modalities")) - {"text"}:
@@ -35,10 +35,10 @@ def translate(call: Call) -> Job:
     if "max_completion_tokens" in body:
         call.names["max_tokens"] = "max_completion_tokens"
     options = read_options(body | _tools(call) | {"echo": None, "prompt_logprobs": None})
-    return Job([messages], options, ChatReply(call, options))
+    return Job([messages], options, ChatEncoder(call, options))
 
 
-def _tools(call: Call) -> Json:
+def _tools(call: ApiRequest) -> Json:
     """The tools. A `tool_choice` that lists the allowed ones leaves just those."""
     tools = checked(objects(call.body.get("tools", []), "tools"), list[Tool], "tools")
     choice = call.body.get("tool_choice")
@@ -51,12 +51,12 @@ def _tools(call: Call) -> Json:
     return {"tool_choice": allowed.mode, "tools": [tools[number] for number in kept]}
 
 
-class ChatReply(openai.ChoicesReply):
+class ChatEncoder(openai.ChoicesEncoder):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: ApiRequest, options: Options) -> None:
         super().__init__(call, options)
         self._started = 0
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from weir.shim import openai
-from weir.shim.api import Api, Call, Job, Json, encode, refuse, required
+from weir.shim.api import Api, ApiRequest, Job, Json, encode, refuse, required
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Logprob
 from weir_protocol.errors import WeirError, checked
@@ -17,7 +17,7 @@ from weir_protocol.settings.limits import LimitSettings
 _REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.VLLM_REFUSED}
 
 
-def translate(call: Call) -> Job:
+def translate(call: ApiRequest) -> Job:
     refuse(call.body, _REFUSED)
     call.names.update(text_input="prompt", input_ids="prompt")
     prompts = _prompts(required(call.body, "prompt"), call.limits)
@@ -32,7 +32,7 @@ def translate(call: Call) -> Job:
     options = asked
     if asked.echo and asked.prompt_logprobs is None:
         options = replace(asked, prompt_logprobs=asked.logprobs)
-    return Job(prompts, options, CompletionReply(call, asked))
+    return Job(prompts, options, CompletionEncoder(call, asked))
 
 
 def _prompts(value: object, limits: LimitSettings) -> list[Prompt]:
@@ -62,11 +62,11 @@ class Offsets:
         return start
 
 
-class CompletionReply(openai.ChoicesReply):
+class CompletionEncoder(openai.ChoicesEncoder):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: ApiRequest, options: Options) -> None:
         super().__init__(call, options)
         self._offsets: defaultdict[int, Offsets] = defaultdict(Offsets)
 

@@ -12,7 +12,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from weir.client import AsyncClient
-from weir.shim.api import Api, Call, Job, Json, Reply, encode, renamed, translated
+from weir.shim.api import Api, ApiRequest, Job, Json, ResponseEncoder, encode, renamed, translated
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
@@ -27,7 +27,7 @@ _FAREWELL_SECONDS = 60
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
-async def generate(client: AsyncClient, api: Api, call: Call, request: Request) -> Response:
+async def generate(client: AsyncClient, api: Api, call: ApiRequest, request: Request) -> Response:
     stream = checked(call.body.get("stream", False), bool, "stream")
     job = await translated(api, call)
     deltas = _deltas(client, job, call)
@@ -43,7 +43,7 @@ def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: AsyncClient, job: Job, call: Call) -> AsyncGenerator[Delta, None]:
+async def _deltas(client: AsyncClient, job: Job, call: ApiRequest) -> AsyncGenerator[Delta, None]:
     """An announcement once every prompt is accepted, then each prompt's deltas. All run at once."""
     options = replace(job.options, announce=True)
     async with AsyncExitStack() as stack:
@@ -61,7 +61,7 @@ async def _deltas(client: AsyncClient, job: Job, call: Call) -> AsyncGenerator[D
                 yield delta
 
 
-async def _whole(reply: Reply, deltas: AsyncGenerator[Delta, None]) -> Json:
+async def _whole(reply: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> Json:
     await anext(deltas)
     return reply.whole([delta async for delta in deltas])
 
@@ -86,7 +86,12 @@ class Events(StreamingResponse):
     """A streamed reply. However it ends, its request to Triton ends with it."""
 
     def __init__(
-        self, api: Api, call: Call, reply: Reply, usage: Usage, deltas: AsyncGenerator[Delta, None]
+        self,
+        api: Api,
+        call: ApiRequest,
+        reply: ResponseEncoder,
+        usage: Usage,
+        deltas: AsyncGenerator[Delta, None],
     ) -> None:
         self._ping = api.ping
         self._reply = reply
@@ -124,7 +129,9 @@ class Events(StreamingResponse):
             async with asyncio.timeout(WRITE_SECONDS):
                 await send({"type": "http.response.body", "body": self._ping, "more_body": True})
 
-    async def _events(self, call: Call, reply: Reply, usage: Usage) -> AsyncGenerator[bytes, None]:
+    async def _events(
+        self, call: ApiRequest, reply: ResponseEncoder, usage: Usage
+    ) -> AsyncGenerator[bytes, None]:
         if opening := reply.start(usage):
             yield opening
         try:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from weir.shim.api import Call, Json, NotFound, data, status_of
+from weir.shim.api import ApiRequest, Json, NotFound, data, status_of
 from weir_protocol.deltas import Delta, Logprob, Usage, join
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options
@@ -63,14 +63,14 @@ def ending(delta: Delta) -> Json:
     return {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason, "guard": delta.guard}
 
 
-class ChoicesReply(ABC):
+class ChoicesEncoder(ABC):
     """A reply of chat or completions, which differ only in how they write a choice."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: Call, options: Options) -> None:
+    def __init__(self, call: ApiRequest, options: Options) -> None:
         self.options = options
         wanted = checked(call.body.get("stream_options", {}), StreamOptions, "stream_options")
         self._include_usage = wanted.include_usage

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from weir.client import AsyncClient
-from weir.wire import Generation, NotServing
+from weir.wire import EnsembleRequest, NotServing
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import LOGGED_BY_CALLER
@@ -36,7 +36,7 @@ class Triton(AsyncClient):
             if isinstance(error, NotServing):
                 self._fail_calls(error)
 
-    def _generate(self, generation: Generation) -> AsyncGenerator[Delta, None]:
+    def _generate(self, generation: EnsembleRequest) -> AsyncGenerator[Delta, None]:
         # The shim writes each request's line of the log, so the decoder writes none.
         generation.request.parameters[LOGGED_BY_CALLER].bool_param = True
         return super()._generate(generation)

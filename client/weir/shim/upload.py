@@ -17,7 +17,7 @@ _MOST_BODIES = 64
 
 
 @dataclass
-class Held:
+class BufferedBytes:
     """The bytes of large bodies that the shim holds."""
 
     size: int = 0
@@ -26,7 +26,7 @@ class Held:
 class Upload:
     """One request's body. `release` it when the request ends."""
 
-    def __init__(self, request: Request, held: Held) -> None:
+    def __init__(self, request: Request, held: BufferedBytes) -> None:
         self._headers = request.headers
         self._closing = (
             "close" in self._headers.get("connection", "").lower() or request.scope["http_version"] == "1.0"

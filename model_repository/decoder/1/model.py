@@ -5,14 +5,14 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from weir_decoder.decoder import Decoder
-from weir_decoder.service.inputs import Call
-from weir_decoder.service.metrics import BUCKETS, METRICS, Meter, Metric
-from weir_decoder.service.service import Service
+from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReporter
+from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
-from weir_protocol.lifecycle import END_STREAMS, REFUSE_REQUESTS, Sentry, on_signals
-from weir_protocol.logs import start_logging
-from weir_protocol.settings.triton import model_settings, readable
-from weir_protocol.tensors import TritonResponder
+from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
+from weir_runtime.logs import start_logging
+from weir_runtime.parameters import model_settings, readable
+from weir_runtime.responder import TritonResponder
 
 
 class TritonPythonModel:
@@ -24,21 +24,21 @@ class TritonPythonModel:
             self._register(metric)
         try:
             settings = model_settings(arguments)
-            self._service = Service(lambda: Decoder(settings), settings, Meter(self._update))
+            self._service = DecoderService(lambda: Decoder(settings), settings, MetricsReporter(self._update))
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
-        self._sentry = Sentry(settings.server.kill_stuck_triton)
+        self._watchdog = Watchdog(settings.server.kill_stuck_triton)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             inputs = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
             outputs = frozenset(request.requested_output_names())
-            call = Call(inputs, request.parameters(), request.request_id(), outputs)
-            self._service.submit(call, TritonResponder(pb, request))
+            triton_request = TritonRequest(inputs, request.parameters(), request.request_id(), outputs)
+            self._service.submit(triton_request, TritonResponder(pb, request))
 
     def finalize(self) -> None:
-        self._sentry.dismiss()
+        self._watchdog.dismiss()
         self._service.close()
         # Triton wants metrics deleted before their families.
         self._metrics.clear()

@@ -7,12 +7,13 @@ import triton_python_backend_utils as pb
 
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
-from weir_postprocess.service.service import GUARDS, Service
+from weir_postprocess.service.service import GUARDS, PostprocessService
 from weir_protocol.errors import WeirError
-from weir_protocol.lifecycle import Sentry
-from weir_protocol.logs import start_logging
-from weir_protocol.settings.triton import model_settings, readable
-from weir_protocol.tensors import TritonResponder, strings
+from weir_protocol.tensors import strings
+from weir_runtime.lifecycle import Watchdog
+from weir_runtime.logs import start_logging
+from weir_runtime.parameters import model_settings, readable
+from weir_runtime.responder import TritonResponder
 
 _STOPPING = re.compile("Server not ready|Server is stopping")
 
@@ -34,8 +35,10 @@ class TritonPythonModel:
         )
         self._open = self._open_family.Metric(labels={})
         self._channel = BackChannel(self._tell_decoder)
-        self._service = Service(self._channel, lambda guard: self._guards[guard].increment(1), dump)
-        self._sentry = Sentry(settings.kill_stuck_triton)
+        self._service = PostprocessService(
+            self._channel, lambda guard: self._guards[guard].increment(1), dump
+        )
+        self._watchdog = Watchdog(settings.kill_stuck_triton)
 
     def execute(self, requests: list[Any]) -> None:
         before = self._service.open_replies
@@ -46,7 +49,7 @@ class TritonPythonModel:
             self._open.set(self._service.open_replies)
 
     def finalize(self) -> None:
-        self._sentry.dismiss()
+        self._watchdog.dismiss()
         self._channel.close()
         # Triton wants metrics deleted before their family.
         self._guards.clear()
@@ -58,7 +61,7 @@ class TritonPythonModel:
         except pb.TritonModelException as error:
             # After SIGTERM, Triton drops each frame and tells no client.
             if _STOPPING.search(str(error)) and self._service.open_replies:
-                self._sentry.alarm()
+                self._watchdog.alarm()
             raise
 
 

@@ -1,14 +1,14 @@
 """OpenAI's /v1/responses, without stored state."""
 
-from weir.shim.api import Api, Call, Job
+from weir.shim.api import Api, ApiRequest, Job
 from weir.shim.openai import error_body
-from weir.shim.responses.reply import ResponseReply
+from weir.shim.responses.encoder import ResponsesEncoder
 from weir.shim.responses.request import read_request
 
 
-def translate(call: Call) -> Job:
+def translate(call: ApiRequest) -> Job:
     messages, options, toolbox = read_request(call.body, call.names, call.limits)
-    return Job([messages], options, ResponseReply(call, options, toolbox))
+    return Job([messages], options, ResponsesEncoder(call, options, toolbox))
 
 
 API = Api(translate, error_body)

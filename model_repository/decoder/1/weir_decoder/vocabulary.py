@@ -9,14 +9,14 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import Metaspace
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from weir_protocol.dialects import (
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.dialects import (
     DIALECTS,
     THINK_CLOSE,
     THINK_OPEN,
     TOOL_RESPONSE_CLOSE,
     TOOL_RESPONSE_OPEN,
 )
-from weir_protocol.errors import WeirError
 
 MARKERS = frozenset(
     {THINK_OPEN, THINK_CLOSE, TOOL_RESPONSE_OPEN, TOOL_RESPONSE_CLOSE}

@@ -3,30 +3,32 @@
 import sys
 from typing import get_args
 
-from weir_postprocess.reply import Reply
-from weir_postprocess.stage import CONTENT, Context, Cut
+from weir_postprocess.delta_builder import DeltaBuilder
+from weir_postprocess.stage import CONTENT, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
 from weir_protocol.deltas import Delta, FinishReason, Logprob, Usage
-from weir_protocol.frames import Cause, Framing, Guard, Opening, Piece
-from weir_protocol.markup.spans import Span
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.spans import Span
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.frames import Cause, Guard, ParserConfig, StreamHeader, TokenChunk
 
 _NATURAL = ("eos", "complete")
 _GUARDS = frozenset(get_args(Guard))
 
 
-class Choice:
+class ChoiceProcessor:
     """Tokens are read one at a time, so the first cut fixes the reply however they were framed."""
 
-    def __init__(self, opening: Opening, index: int) -> None:
+    def __init__(self, header: StreamHeader, index: int) -> None:
         self.finished = False
-        self._opening = opening
+        self._header = header
         self._index = index
-        self._context = Context(opening.request.options, opening.framing or Framing(), opening.settings)
-        self._tracker = Tracker(opening.framing) if opening.framing else None
-        self._reply = Reply(self._context, index)
-        self._stages = chain(CHAT if opening.framing else RAW, self._context, self._reply)
+        self._context = StageContext(
+            header.request.options, header.parser_config or ParserConfig(), header.settings
+        )
+        self._tracker = Tracker(header.parser_config) if header.parser_config else None
+        self._builder = DeltaBuilder(self._context, index)
+        self._stages = chain(CHAT if header.parser_config else RAW, self._context, self._builder)
         self._decode = Decode(self._stages)
         self._raw_bytes = 0
         self._reasoning_tokens = 0
@@ -34,30 +36,30 @@ class Choice:
         # These wait for a delta that shows something.
         self._ids: list[int] = []
         self._logprobs: list[Logprob] = []
-        if opening.echo:
-            self._reply.push(CONTENT, opening.echo)
+        if header.echo:
+            self._builder.push(CONTENT, header.echo)
 
-    def feed(self, piece: Piece) -> list[Delta]:
+    def feed(self, chunk: TokenChunk) -> list[Delta]:
         """The deltas that this piece completes. A choice's last has its finish reason and usage."""
         if self.finished:
             return []
         before = self._context.tokens
-        self._cached_tokens += piece.cached_tokens
-        cause, stop = self._read(piece)
+        self._cached_tokens += chunk.cached_tokens
+        cause, stop = self._read(chunk)
         self.finished = bool(cause or stop)
         kept = self._context.tokens - before
         if self._context.options.return_token_ids:
-            self._ids += piece.ids[:kept]
-        if piece.logprobs:
-            self._logprobs += piece.logprobs[:kept]
+            self._ids += chunk.ids[:kept]
+        if chunk.logprobs:
+            self._logprobs += chunk.logprobs[:kept]
 
-        deltas = self._reply.take()
+        deltas = self._builder.take()
         if not deltas:
-            if not self.finished and not piece.prompt_logprobs:
+            if not self.finished and not chunk.prompt_logprobs:
                 return deltas
             deltas.append(Delta(index=self._index))
-        if piece.prompt_logprobs:
-            deltas[0].prompt_logprobs = piece.prompt_logprobs
+        if chunk.prompt_logprobs:
+            deltas[0].prompt_logprobs = chunk.prompt_logprobs
         last = deltas[-1]
         if self._ids or self._logprobs:
             last.token_ids, last.logprobs, self._ids, self._logprobs = self._ids, self._logprobs, [], []
@@ -65,12 +67,12 @@ class Choice:
             self._finish(last, cause, stop)
         return deltas
 
-    def _read(self, piece: Piece) -> tuple[Cause | None, str | None]:
+    def _read(self, chunk: TokenChunk) -> tuple[Cause | None, str | None]:
         """Runs the stages, and returns what ended the turn, if anything: a cause or a stop string."""
-        ending = piece.ending
+        ending = chunk.ending
         limit = ending.offset if ending else sys.maxsize
         try:
-            for data in piece.texts:
+            for data in chunk.texts:
                 self._context.tokens += 1
                 self._send(self._split(data), limit)
             if not ending:
@@ -78,7 +80,7 @@ class Choice:
             if self._tracker:
                 self._send(self._tracker.flush(), limit)
             self._stages.close(ending.cause in _NATURAL)
-        except Cut as cut:
+        except StopGeneration as cut:
             return cut.guard, cut.stop
         return ending.cause, None
 
@@ -106,13 +108,13 @@ class Choice:
         last.stop_reason = stop
         last.guard = cause if cause in _GUARDS else None
         last.usage = Usage(
-            self._opening.prompt_tokens, self._context.tokens, self._reasoning_tokens, self._cached_tokens
+            self._header.prompt_tokens, self._context.tokens, self._reasoning_tokens, self._cached_tokens
         )
 
     def _finish_reason(self, cause: Cause | None) -> FinishReason:
-        reply = self._reply
-        if reply.calls_whole < reply.calls_started or cause in ("max_tokens", "context", "halted"):
+        builder = self._builder
+        if builder.calls_whole < builder.calls_started or cause in ("max_tokens", "context", "halted"):
             return "length"
-        if reply.calls_whole:
+        if builder.calls_whole:
             return "tool_calls"
         return "length" if cause in _GUARDS else "stop"

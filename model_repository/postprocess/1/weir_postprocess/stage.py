@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Final
 
-from weir_protocol.frames import Framing, Guard
-from weir_protocol.markup.spans import Kind
+from weir_protocol.formats.spans import Kind
+from weir_protocol.frames import Guard, ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.settings.stages import StageSettings
 
@@ -16,17 +16,17 @@ PHASE_MARKERS = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, K
 
 
 @dataclass(slots=True)
-class Context:
+class StageContext:
     """What a stage may know of its choice."""
 
     options: Options
-    framing: Framing
+    parser_config: ParserConfig
     settings: StageSettings
     # The choice's tokens so far, with the one being read.
     tokens: int = 0
 
 
-class Cut(Exception):
+class StopGeneration(Exception):
     """A stage ended the turn, by a guard or at a stop string."""
 
     def __init__(self, guard: Guard | None = None, stop: str | None = None) -> None:
@@ -39,7 +39,7 @@ class Stage:
 
     next: "Stage"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         self.context = context
 
     def wanted(self) -> bool:
@@ -53,7 +53,7 @@ class Stage:
         """No more comes. The end is `natural` if the model chose it, and was not cut off."""
         self.next.close(natural)
 
-    def cut(self, guard: Guard | None = None, stop: str | None = None) -> Cut:
+    def cut(self, guard: Guard | None = None, stop: str | None = None) -> StopGeneration:
         """What later stages hold came before this cut, so it goes out first."""
         self.next.close(natural=False)
-        return Cut(guard, stop)
+        return StopGeneration(guard, stop)

@@ -6,36 +6,36 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from weir_decoder.engine.scheduler import Chunk
+from weir_decoder.engine.scheduler import Segment
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.engine.transfer import upload
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 
 
 def flatten(
-    chunks: list[Chunk], states: Ints | None, ahead: Mapping[Sequence, int], sampled: torch.Tensor | None
+    segments: list[Segment], states: Ints | None, ahead: Mapping[Sequence, int], sampled: torch.Tensor | None
 ) -> Batch:
     """`ahead` says where in `sampled` a sequence's last token is, if the host has not seen it."""
     tokens, positions, slots, starts, lengths, wanted, tables = (array("i") for _ in range(7))
     carried_rows, carried_from = [], []
-    width = max(len(chunk.sequence.pages.blocks) for chunk in chunks)
+    width = max(len(segment.sequence.block_table.blocks) for segment in segments)
     padding = array("i", [0]) * width
-    for chunk in chunks:
-        sequence, length = chunk.sequence, chunk.end + len(chunk.draft)
-        blocks = sequence.pages.blocks
+    for segment in segments:
+        sequence, length = segment.sequence, segment.end + len(segment.draft)
+        blocks = sequence.block_table.blocks
         starts.append(len(tokens))
         lengths.append(length)
-        for place in range(chunk.start, length):
-            if place + 1 in chunk.predicted:
+        for place in range(segment.start, length):
+            if place + 1 in segment.predicted:
                 wanted.append(len(slots))
             positions.append(place)
             slots.append(blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE)
-        tokens += sequence.tokens[chunk.start : chunk.end]
-        if chunk.end > len(sequence.tokens):
+        tokens += sequence.tokens[segment.start : segment.end]
+        if segment.end > len(sequence.tokens):
             carried_rows.append(len(tokens))
             carried_from.append(ahead[sequence])
             tokens.append(0)
-        tokens.fromlist(chunk.draft)
+        tokens.fromlist(segment.draft)
         tables += blocks
         tables += padding[len(blocks) :]
     starts.append(len(tokens))

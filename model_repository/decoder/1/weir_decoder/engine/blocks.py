@@ -11,7 +11,7 @@ from weir_decoder.model.runner import BLOCK_SIZE, Ints
 
 
 @dataclass(slots=True, eq=False)
-class Pages:
+class BlockTable:
     """One sequence's share of the cache."""
 
     # Only sequences with the same salt reuse one another's blocks.
@@ -50,71 +50,71 @@ class PagedCache:
     def states_used(self) -> int:
         return 0
 
-    def extend(self, pages: Pages, length: int, spare: int = 0) -> bool:
+    def extend(self, block_table: BlockTable, length: int, spare: int = 0) -> bool:
         """Make room for `length` tokens, if that leaves `spare` blocks."""
-        needed = -(-length // BLOCK_SIZE) - len(pages.blocks)
+        needed = -(-length // BLOCK_SIZE) - len(block_table.blocks)
         if needed <= 0:
             return True
         if needed + spare > self.available:
             return False
         for _ in range(needed):
-            pages.blocks.append(self._take())
+            block_table.blocks.append(self._take())
         return True
 
-    def truncate(self, pages: Pages, length: int) -> None:
+    def truncate(self, block_table: BlockTable, length: int) -> None:
         """Keep at most `length` tokens: fewer where that would cut into a block that others may read."""
-        if length < len(pages.digests) * BLOCK_SIZE:
+        if length < len(block_table.digests) * BLOCK_SIZE:
             whole = length // BLOCK_SIZE
             # The tail goes first, so that a prefix outlives what follows it.
-            for block in reversed(pages.blocks[whole:]):
+            for block in reversed(block_table.blocks[whole:]):
                 self._release(block)
-            del pages.blocks[whole:], pages.digests[whole:]
+            del block_table.blocks[whole:], block_table.digests[whole:]
             length = whole * BLOCK_SIZE
-        pages.length = min(pages.length, length)
+        block_table.length = min(block_table.length, length)
 
-    def free(self, pages: Pages) -> None:
-        while pages.blocks:
-            self._release(pages.blocks.pop())
-        pages.digests.clear()
-        pages.length = 0
+    def free(self, block_table: BlockTable) -> None:
+        while block_table.blocks:
+            self._release(block_table.blocks.pop())
+        block_table.digests.clear()
+        block_table.length = 0
 
-    def fork(self, pages: Pages, tokens: "array[int]") -> None:
+    def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
         """Go on from the longest cached prefix. The last token is left to compute, for its logits."""
-        for digest in digests(pages, tokens, len(tokens) - 1):
+        for digest in digests(block_table, tokens, len(tokens) - 1):
             if (block := self._block_of.get(digest)) is None:
                 return
-            self._share(pages, block, digest)
-            pages.length = max(pages.length, len(pages.digests) * BLOCK_SIZE)
+            self._share(block_table, block, digest)
+            block_table.length = max(block_table.length, len(block_table.digests) * BLOCK_SIZE)
 
-    def offer(self, pages: Pages, tokens: "array[int]") -> None:
+    def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
         """Let others reuse the blocks that have filled."""
-        if pages.length < (len(pages.digests) + 1) * BLOCK_SIZE:
+        if block_table.length < (len(block_table.digests) + 1) * BLOCK_SIZE:
             return
-        for digest in digests(pages, tokens, min(pages.length, len(tokens))):
-            block = self._block_of.setdefault(digest, pages.blocks[len(pages.digests)])
+        for digest in digests(block_table, tokens, min(block_table.length, len(tokens))):
+            block = self._block_of.setdefault(digest, block_table.blocks[len(block_table.digests)])
             self._digest_of[block] = digest
-            self._share(pages, block, digest)
+            self._share(block_table, block, digest)
 
-    def reach(self, pages: Pages, tokens: "array[int]") -> int:
+    def reach(self, block_table: BlockTable, tokens: "array[int]") -> int:
         """How far the sequence's next chunk of prefill may go."""
         return len(tokens)
 
-    def advance(self, stepping: Iterable[Pages]) -> Ints | None:
+    def advance(self, stepping: Iterable[BlockTable]) -> Ints | None:
         """For a step over these sequences, the slots of recurrent state that each reads and writes."""
         return None
 
-    def keep(self, pages: Pages, lengths: list[int]) -> None:
+    def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
         """Be ready to truncate to these lengths, ascending, and to no others."""
 
-    def _share(self, pages: Pages, block: int, digest: bytes) -> None:
+    def _share(self, block_table: BlockTable, block: int, digest: bytes) -> None:
         """Make `block` the sequence's next full one, in place of any that it had there."""
         self._holders[block] += 1
         self._idle.pop(block, None)
-        place = slice(len(pages.digests), len(pages.digests) + 1)
-        for own in pages.blocks[place]:
+        place = slice(len(block_table.digests), len(block_table.digests) + 1)
+        for own in block_table.blocks[place]:
             self._release(own)
-        pages.blocks[place] = array("i", [block])
-        pages.digests.append(digest)
+        block_table.blocks[place] = array("i", [block])
+        block_table.digests.append(digest)
 
     def _take(self) -> int:
         if self._empty:
@@ -138,9 +138,9 @@ class PagedCache:
             self._empty.append(block)
 
 
-def digests(pages: Pages, tokens: "array[int]", length: int) -> Iterator[bytes]:
+def digests(block_table: BlockTable, tokens: "array[int]", length: int) -> Iterator[bytes]:
     """The names of the full blocks within `length` that follow those named already."""
-    digest = pages.digests[-1] if pages.digests else pages.salt
-    for end in range((len(pages.digests) + 1) * BLOCK_SIZE, length + 1, BLOCK_SIZE):
+    digest = block_table.digests[-1] if block_table.digests else block_table.salt
+    for end in range((len(block_table.digests) + 1) * BLOCK_SIZE, length + 1, BLOCK_SIZE):
         digest = hashlib.blake2b(digest + tokens[end - BLOCK_SIZE : end].tobytes(), digest_size=16).digest()
         yield digest

@@ -9,7 +9,7 @@ from weir_decoder.engine.transfer import upload
 from weir_decoder.rules.mask import Mask
 
 
-class Row(Struct, frozen=True, gc=False):
+class LogitsRow(Struct, frozen=True, gc=False):
     """What one row of logits predicts."""
 
     sequence: Sequence
@@ -20,7 +20,7 @@ class Row(Struct, frozen=True, gc=False):
     top: int | None
 
 
-def adjust(logits: torch.Tensor, rows: list[Row]) -> None:
+def adjust(logits: torch.Tensor, rows: list[LogitsRow]) -> None:
     """Change `logits` in place. A forced row is left alone, since nothing is drawn from it."""
     free = [(index, row) for index, row in enumerate(rows) if row.mask.forced is None]
     _penalize(logits, free)
@@ -28,12 +28,12 @@ def adjust(logits: torch.Tensor, rows: list[Row]) -> None:
     _constrain(logits, [(index, row.mask.allowed) for index, row in free if row.mask.allowed is not None])
 
 
-def _penalize(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
+def _penalize(logits: torch.Tensor, rows: list[tuple[int, LogitsRow]]) -> None:
     """Repetition counts the prompt too, as in transformers; the other two only the output, as at OpenAI."""
     places, factors, amounts = [], [], []
     for index, row in rows:
-        if tally := row.sequence.tally:
-            (seen, counts), sampling = tally.after(row.after), row.sequence.sampling
+        if token_counts := row.sequence.token_counts:
+            (seen, counts), sampling = token_counts.after(row.after), row.sequence.sampling
             places.append(index * logits.shape[1] + seen)
             factors.append(np.full(len(seen), sampling.repetition_penalty))
             amounts.append(counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty)
@@ -45,7 +45,7 @@ def _penalize(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
     logits.view(-1).index_copy_(0, at, torch.where(values > 0, values / factor, values * factor) - amount)
 
 
-def _bias(logits: torch.Tensor, rows: list[tuple[int, Row]]) -> None:
+def _bias(logits: torch.Tensor, rows: list[tuple[int, LogitsRow]]) -> None:
     """A ban is a bias of minus infinity."""
     places: list[int] = []
     amounts: list[float] = []

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from weir_decoder.engine.logits import Row, adjust
-from weir_decoder.engine.params import uniforms
-from weir_decoder.engine.sequence import Score
+from weir_decoder.engine.logits import LogitsRow, adjust
 from weir_decoder.engine.transfer import Download, upload
+from weir_decoder.generation import Score
+from weir_decoder.sampling_params import uniforms
 
 # On a CPU, sorting a vocabulary takes as long as a small model's step, and this many mostly hold the nucleus.
 _FIRST_CANDIDATES = 128
@@ -22,10 +22,10 @@ class Sample(Struct, frozen=True, gc=False):
     valid: bool
 
 
-class Samples:
+class SampledBatch:
     """A token for each row, on its way to the host."""
 
-    def __init__(self, logits: torch.Tensor, rows: list[Row], keep: bool = False) -> None:
+    def __init__(self, logits: torch.Tensor, rows: list[LogitsRow], keep: bool = False) -> None:
         """With `keep`, the caller's logits stay as they are."""
         self._rows = rows
         self._scored = [index for index, row in enumerate(rows) if row.top is not None]
@@ -50,7 +50,7 @@ class Samples:
         return list(map(Sample, tokens, scores, map(math.isfinite, peaks)))
 
 
-def _choose(logits: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+def _choose(logits: torch.Tensor, rows: list[LogitsRow]) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's token, and its highest logit."""
     device = logits.device
     # numpy's argmax is vectorized; torch's on a CPU is not.
@@ -66,11 +66,11 @@ def _choose(logits: torch.Tensor, rows: list[Row]) -> tuple[torch.Tensor, torch.
     return tokens, peaks
 
 
-def _draw(logits: torch.Tensor, rows: list[Row]) -> torch.Tensor:
+def _draw(logits: torch.Tensor, rows: list[LogitsRow]) -> torch.Tensor:
     """Invert each row's distribution at the row's own random number. A row's highest logit is 0."""
     samplings = [row.sequence.sampling for row in rows]
     numbers = uniforms(
-        [row.sequence.key for row in rows], [row.sequence.draws + len(row.after) for row in rows]
+        [row.sequence.key for row in rows], [row.sequence.generation.draws + len(row.after) for row in rows]
     )
     table = [each.temperature for each in samplings], [each.min_p for each in samplings], numbers.tolist()
     temperature, min_p, uniform = upload(table, np.float32, logits.device)[..., None]

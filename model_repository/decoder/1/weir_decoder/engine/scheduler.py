@@ -13,7 +13,7 @@ from weir_decoder.engine.sequence import Sequence
 _SCORED_ROWS = 256
 
 
-class Chunk(Struct, frozen=True, gc=False):
+class Segment(Struct, frozen=True, gc=False):
     """A sequence's rows in one step: its tokens from `start` to `end`, then a draft."""
 
     sequence: Sequence
@@ -38,10 +38,10 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self.cache.free(sequence.pages)
+        self.cache.free(sequence.block_table)
         self._refused = None
 
-    def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Chunk]:
+    def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Segment]:
         """A row for every stream that decodes, and prompt rows up to a budget.
 
         `busy_budget` applies while streams decode. Those `ahead` have one more token than the host knows.
@@ -50,28 +50,30 @@ class Scheduler:
         self._admit(ahead)
         return decodes + self._prefills(busy_budget if decodes else idle_budget, decodes)
 
-    def _decodes(self, ahead: Container[Sequence]) -> list[Chunk]:
-        chunks = []
+    def _decodes(self, ahead: Container[Sequence]) -> list[Segment]:
+        segments = []
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
             # A prompt that is only echoed may fill the context, and no token follows it.
-            end = len(sequence.tokens) + (sequence in ahead and not sequence.prompt_only)
-            pages, draft = sequence.pages, sequence.draft
-            if sequence.paused or sequence.unscored:
+            end = len(sequence.tokens) + (sequence in ahead and not sequence.generation.prompt_only)
+            block_table, draft = sequence.block_table, sequence.draft
+            if sequence.paused or sequence.generation.unscored:
                 continue
-            if not self.cache.extend(pages, end + len(draft)):
+            if not self.cache.extend(block_table, end + len(draft)):
                 draft = []
                 if not self._make_room(sequence, end):
                     continue
-            if pages.length == end - 1:
-                chunks.append(Chunk(sequence, end - 1, end, draft, True, range(end, end + len(draft) + 1)))
-        return chunks
+            if block_table.length == end - 1:
+                segments.append(
+                    Segment(sequence, end - 1, end, draft, True, range(end, end + len(draft) + 1))
+                )
+        return segments
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt the newest sequences until this one fits, or has been preempted itself."""
-        while not self.cache.extend(sequence.pages, length):
+        while not self.cache.extend(sequence.block_table, length):
             newest = self.running.pop()
-            self.cache.free(newest.pages)
+            self.cache.free(newest.block_table)
             self.waiting.appendleft(newest)
             newest.preempted = True
             self.preemptions += 1
@@ -83,11 +85,15 @@ class Scheduler:
         if not self.waiting:
             return
         # A request's other choices wait for the first one's prompt, and then fork from it.
-        prefilling = {s.stream for s in self.running if s.pages.length < s.prompt_length - 1}
+        prefilling = {s.generation.stream for s in self.running if s.block_table.length < s.prompt_length - 1}
         for sequence in list(self.waiting):
             if len(self.running) >= self.max_sequences:
                 return
-            if sequence.paused or sequence in ahead or (sequence.choice and sequence.stream in prefilling):
+            if (
+                sequence.paused
+                or sequence in ahead
+                or (sequence.generation.choice and sequence.generation.stream in prefilling)
+            ):
                 continue
             # To try again would hash its whole prompt in every step.
             room = self.cache.available - len(self.running)
@@ -95,26 +101,24 @@ class Scheduler:
                 return
             self._fork(sequence)
             # A spare block each, or the next few tokens would preempt it again.
-            if not self.cache.extend(sequence.pages, len(sequence.tokens), spare=len(self.running)):
-                self.cache.free(sequence.pages)
+            if not self.cache.extend(sequence.block_table, len(sequence.tokens), spare=len(self.running)):
+                self.cache.free(sequence.block_table)
                 self._refused = sequence, room
                 return
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.admitted_at = min(sequence.admitted_at, time.monotonic())
-            if sequence.pages.length < sequence.prompt_length - 1:
-                prefilling.add(sequence.stream)
+            sequence.generation.started_at = min(sequence.generation.started_at, time.monotonic())
+            if sequence.block_table.length < sequence.prompt_length - 1:
+                prefilling.add(sequence.generation.stream)
 
-    def _prefills(self, budget: int, decodes: list[Chunk]) -> list[Chunk]:
+    def _prefills(self, budget: int, decodes: list[Segment]) -> list[Segment]:
         if len(decodes) == len(self.running):
             return []
-        planned = {chunk.sequence for chunk in decodes}
+        planned = {segment.sequence for segment in decodes}
         pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
-        # One that another thread has resumed since `_decodes` may lack its blocks.
-        pending = [s for s in pending if self.cache.extend(s.pages, len(s.tokens))]
         if not pending:
             return []
-        if any(sequence.unscored for sequence in pending):
+        if any(sequence.generation.unscored for sequence in pending):
             budget = min(budget, _SCORED_ROWS)
         # The oldest has half the budget, so it cannot starve; the rest lets short prompts pass long ones.
         shares = [(pending[0], budget // 2), *((s, budget) for s in sorted(pending, key=_left))]
@@ -123,31 +127,35 @@ class Scheduler:
             if not budget:
                 break
             self._fork(sequence)
-            ahead = self.cache.reach(sequence.pages, sequence.tokens) - sequence.pages.length
+            ahead = self.cache.reach(sequence.block_table, sequence.tokens) - sequence.block_table.length
             if more := min(share, budget, ahead - rows.get(sequence, 0)):
                 rows[sequence] = rows.get(sequence, 0) + more
                 budget -= more
         return [_prefill(sequence, count) for sequence, count in rows.items()]
 
     def _fork(self, sequence: Sequence) -> None:
-        if sequence.unscored:
+        if sequence.generation.unscored:
             return
-        before = sequence.pages.length
-        self.cache.fork(sequence.pages, sequence.tokens)
+        before = sequence.block_table.length
+        self.cache.fork(sequence.block_table, sequence.tokens)
         # After a preemption or a rollback, what it finds is its own work.
-        if not (sequence.draws or sequence.preempted):
+        if not (sequence.generation.draws or sequence.preempted):
             # Counted afresh at each try to admit it.
-            sequence.cached_tokens = (
-                (sequence.cached_tokens if before else 0) + sequence.pages.length - before
+            sequence.generation.cached_tokens = (
+                (sequence.generation.cached_tokens if before else 0) + sequence.block_table.length - before
             )
 
 
 def _left(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.pages.length
+    return len(sequence.tokens) - sequence.block_table.length
 
 
-def _prefill(sequence: Sequence, rows: int) -> Chunk:
-    start, unscored, final = sequence.pages.length, sequence.unscored, rows == _left(sequence)
+def _prefill(sequence: Sequence, rows: int) -> Segment:
+    start, unscored, final = (
+        sequence.block_table.length,
+        sequence.generation.unscored,
+        rows == _left(sequence),
+    )
     end = start + rows
     first = max(unscored.start, start + 1) if unscored else end
-    return Chunk(sequence, start, end, [], final, range(first, end + 1 if final or unscored else 0))
+    return Segment(sequence, start, end, [], final, range(first, end + 1 if final or unscored else 0))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weir_decoder.engine.blocks import PagedCache, Pages, digests
+from weir_decoder.engine.blocks import BlockTable, PagedCache, digests
 from weir_decoder.engine.checkpoints import Checkpoint, Checkpoints
 from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Ints
 
@@ -30,7 +30,7 @@ class _Snapshot(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Held:
+class _SequenceSlots:
     """One sequence's share of the states."""
 
     # The state after all of its cached tokens.
@@ -55,89 +55,91 @@ class HybridCache(PagedCache):
         self.most_sequences = self.states_total // 2
         self._slot_holders = [0] * slots
         self._free_slots = [slot for slot in reversed(range(slots)) if slot != BLANK_STATE]
-        self._held: defaultdict[Pages, _Held] = defaultdict(_Held)
+        self._slots: defaultdict[BlockTable, _SequenceSlots] = defaultdict(_SequenceSlots)
         self._checkpoints = Checkpoints()
 
     @property
     def states_used(self) -> int:
-        slots = {held.slot for held in self._held.values()}
-        slots.update(snapshot.slot for held in self._held.values() for snapshot in held.snapshots)
+        slots = {owned.slot for owned in self._slots.values()}
+        slots.update(snapshot.slot for owned in self._slots.values() for snapshot in owned.snapshots)
         return len(slots - {BLANK_STATE})
 
-    def truncate(self, pages: Pages, length: int) -> None:
+    def truncate(self, block_table: BlockTable, length: int) -> None:
         """Go back to the last snapshot within `length`, or else to the start, from where it can fork."""
-        if length >= pages.length:
+        if length >= block_table.length:
             return
-        held = self._held[pages]
-        while held.snapshots and held.snapshots[-1].length > length:
-            self._let_go(held.snapshots.pop().slot)
-        back = held.snapshots[-1] if held.snapshots else _Snapshot(0, BLANK_STATE)
-        super().truncate(pages, back.length)
-        self._move(held, back.slot)
-        while held.checkpoint and held.checkpoint.length > back.length:
-            held.checkpoint = held.checkpoint.parent
+        owned = self._slots[block_table]
+        while owned.snapshots and owned.snapshots[-1].length > length:
+            self._let_go(owned.snapshots.pop().slot)
+        back = owned.snapshots[-1] if owned.snapshots else _Snapshot(0, BLANK_STATE)
+        super().truncate(block_table, back.length)
+        self._move(owned, back.slot)
+        while owned.checkpoint and owned.checkpoint.length > back.length:
+            owned.checkpoint = owned.checkpoint.parent
 
-    def fork(self, pages: Pages, tokens: "array[int]") -> None:
+    def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
         """Keys and values are of use only as far as a checkpoint goes with them."""
-        held = self._held[pages]
+        owned = self._slots[block_table]
         # Blocks past a snapshot must stay its own, to be written again.
-        if held.snapshots:
+        if owned.snapshots:
             return
-        found = list(takewhile(self._block_of.__contains__, digests(pages, tokens, len(tokens) - 1)))
-        held.branch = (len(pages.digests) + len(found)) * BLOCK_SIZE
+        found = list(takewhile(self._block_of.__contains__, digests(block_table, tokens, len(tokens) - 1)))
+        owned.branch = (len(block_table.digests) + len(found)) * BLOCK_SIZE
         while found and found[-1] not in self._checkpoints:
             found.pop()
         if not found:
             return
         checkpoint = self._checkpoints.use(found[-1])
-        if checkpoint.length > pages.length:
+        if checkpoint.length > block_table.length:
             for digest in found:
-                self._share(pages, self._block_of[digest], digest)
-            pages.length, held.checkpoint = checkpoint.length, checkpoint
-            self._move(held, checkpoint.slot)
+                self._share(block_table, self._block_of[digest], digest)
+            block_table.length, owned.checkpoint = checkpoint.length, checkpoint
+            self._move(owned, checkpoint.slot)
 
-    def free(self, pages: Pages) -> None:
-        super().free(pages)
-        if held := self._held.pop(pages, None):
-            for slot in (held.slot, *(snapshot.slot for snapshot in held.snapshots)):
+    def free(self, block_table: BlockTable) -> None:
+        super().free(block_table)
+        if owned := self._slots.pop(block_table, None):
+            for slot in (owned.slot, *(snapshot.slot for snapshot in owned.snapshots)):
                 self._let_go(slot)
 
-    def offer(self, pages: Pages, tokens: "array[int]") -> None:
-        held, length = self._held[pages], pages.length
-        super().offer(pages, tokens[: held.snapshots[0].length] if held.snapshots else tokens)
-        if not length or length % (BLOCK_SIZE if length == held.stop else _STRIDE):
+    def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
+        owned, length = self._slots[block_table], block_table.length
+        super().offer(block_table, tokens[: owned.snapshots[0].length] if owned.snapshots else tokens)
+        if not length or length % (BLOCK_SIZE if length == owned.stop else _STRIDE):
             return
-        *_, digest = *pages.digests[-1:], *digests(pages, tokens, length)
+        *_, digest = *block_table.digests[-1:], *digests(block_table, tokens, length)
         if digest not in self._checkpoints:
-            self._checkpoints.add(digest, Checkpoint(length, self._hold(held.slot), held.checkpoint))
-        held.checkpoint = self._checkpoints.use(digest)
+            self._checkpoints.add(digest, Checkpoint(length, self._hold(owned.slot), owned.checkpoint))
+        owned.checkpoint = self._checkpoints.use(digest)
 
-    def reach(self, pages: Pages, tokens: "array[int]") -> int:
-        held = self._held[pages]
+    def reach(self, block_table: BlockTable, tokens: "array[int]") -> int:
+        owned = self._slots[block_table]
         end = (len(tokens) - _LOOSE_END) // BLOCK_SIZE * BLOCK_SIZE
-        least = max(pages.length + 1, (held.checkpoint.length if held.checkpoint else 0) + _WORTH_A_PASS)
-        held.stop = min((stop for stop in (held.branch, end) if stop >= least), default=len(tokens))
-        return held.stop
+        least = max(
+            block_table.length + 1, (owned.checkpoint.length if owned.checkpoint else 0) + _WORTH_A_PASS
+        )
+        owned.stop = min((stop for stop in (owned.branch, end) if stop >= least), default=len(tokens))
+        return owned.stop
 
-    def advance(self, stepping: Iterable[Pages]) -> Ints:
+    def advance(self, stepping: Iterable[BlockTable]) -> Ints:
         moves = []
-        for pages in stepping:
-            held = self._held[pages]
-            source = held.slot
+        for block_table in stepping:
+            owned = self._slots[block_table]
+            source = owned.slot
             while self._shared(source) and not self._free_slots:
                 self._give_up_one()
             if self._shared(source):
-                self._move(held, self._free_slots.pop())
-            moves.append((source, held.slot))
-        for pages, held in self._held.items():
-            pages.floor = held.snapshots[0].length if held.snapshots else sys.maxsize
+                self._move(owned, self._free_slots.pop())
+            moves.append((source, owned.slot))
+        for block_table, owned in self._slots.items():
+            block_table.floor = owned.snapshots[0].length if owned.snapshots else sys.maxsize
         return np.array(moves, np.int32)
 
-    def keep(self, pages: Pages, lengths: list[int]) -> None:
-        held = self._held[pages]
-        ring = held.snapshots
-        if lengths[-1:] == [pages.length] and not (ring and ring[-1].length == pages.length):
-            ring.append(_Snapshot(pages.length, self._hold(held.slot)))
+    def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
+        owned = self._slots[block_table]
+        ring = owned.snapshots
+        if lengths[-1:] == [block_table.length] and not (ring and ring[-1].length == block_table.length):
+            ring.append(_Snapshot(block_table.length, self._hold(owned.slot)))
         while ring and (not lengths or (len(ring) > 1 and ring[1].length <= lengths[0])):
             self._let_go(ring.pop(0).slot)
         # The oldest stays: a rollback most often goes there, and any later place can be computed from it.
@@ -157,10 +159,10 @@ class HybridCache(PagedCache):
         if self._checkpoints:
             self._let_go(self._checkpoints.evict().slot)
         else:
-            self._let_go(max((held.snapshots for held in self._held.values()), key=len).pop().slot)
+            self._let_go(max((owned.snapshots for owned in self._slots.values()), key=len).pop().slot)
 
-    def _move(self, held: _Held, slot: int) -> None:
-        left, held.slot = held.slot, self._hold(slot)
+    def _move(self, owned: _SequenceSlots, slot: int) -> None:
+        left, owned.slot = owned.slot, self._hold(slot)
         self._let_go(left)
 
     def _hold(self, slot: int) -> int:

@@ -5,33 +5,33 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from weir_decoder.grammar.schemas import branches, types_of
-from weir_decoder.grammar.syntax import Demand, Held, grammar_text
+from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
 from weir_protocol.errors import WeirError
 
 # llguidance points into the grammar's text, which the client never saw.
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
 
 
-def matcher_for(demand: Demand, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
-    text = grammar_text(demand, whitespace)
+def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
+    text = grammar_text(spec, whitespace)
     matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
     # Some limits are met only in the first mask.
     matcher.compute_bitmask()
     if matcher.is_error():
         why = " ".join(_POSITION.sub("", matcher.get_error()).split())
-        raise WeirError(f"the schema cannot be compiled: {why[:500]}", demand.field)
+        raise WeirError(f"the schema cannot be compiled: {why[:500]}", spec.field)
     return matcher
 
 
-def check_tools(demand: Demand, tokenizer: LLTokenizer, whitespace: int) -> None:
+def check_tools(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> None:
     """One by one, so that an error names its schema."""
-    for callee in demand.callees:
-        if callee.parameters:
-            matcher_for(Demand(callee.parameters), tokenizer, whitespace)
-            _check_is_object(callee.parameters)
+    for tool in spec.tools:
+        if tool.parameters:
+            matcher_for(GrammarSpec(tool.parameters), tokenizer, whitespace)
+            _check_is_object(tool.parameters)
 
 
-def _check_is_object(parameters: Held) -> None:
+def _check_is_object(parameters: SourcedSchema) -> None:
     try:
         shapes = branches(parameters.schema, parameters.schema)
     except WeirError as error:

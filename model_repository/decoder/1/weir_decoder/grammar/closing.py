@@ -62,7 +62,7 @@ def shortest_form(pattern: str) -> str:
     return f"^(?:{_REPEAT.sub(least, pattern).removeprefix('^').removesuffix('$')})$"
 
 
-class Closer:
+class JsonCloser:
     """`samples` are strings that fit the schema's patterns, each with its closing quote only."""
 
     def __init__(self, writable: int, limit: int, samples: Sequence[bytes] = ()) -> None:

@@ -8,16 +8,16 @@ from llguidance import LLMatcher
 
 from weir_decoder.grammar.alphabet import Alphabet
 from weir_decoder.grammar.checks import check_tools, matcher_for
-from weir_decoder.grammar.closing import Closer, shortest_form
+from weir_decoder.grammar.closing import JsonCloser, shortest_form
 from weir_decoder.grammar.interface import Grammar
-from weir_decoder.grammar.matcher import Compiled, Matcher
+from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
 from weir_decoder.grammar.schemas import Schema, reference_depth, rewritten, tidied
-from weir_decoder.grammar.syntax import OBJECT, Callee, Demand, Held, grammar_text
-from weir_decoder.grammar.trial import Trials
+from weir_decoder.grammar.syntax import OBJECT, GrammarSpec, SourcedSchema, ToolSpec, grammar_text
+from weir_decoder.grammar.trial import TrialCompiler
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.dialects import DIALECTS
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Framing
+from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, NamedTool, Options
 from weir_protocol.settings.rules import RuleSettings
 
@@ -30,28 +30,27 @@ _DEEPEST = 1000
 _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
 
 
-class Grammars:
+class GrammarCompiler:
     """Safe to share between threads. With `seconds`, a schema is refused if its trial takes longer."""
 
     def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
-        self._trials = Trials(seconds, settings.json_whitespace) if seconds else None
+        self._trials = TrialCompiler(seconds, settings.json_whitespace) if seconds else None
         self._eos = vocabulary.eos
         self._settings = settings
         self._alphabet = Alphabet(vocabulary)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def build(self, options: Options, framing: Framing | None) -> Grammar | None:
-        return self.build_each(options, framing, 1)[0]
-
-    def build_each(self, options: Options, framing: Framing | None, count: int) -> list[Grammar | None]:
+    def build_each(
+        self, options: Options, parser_config: ParserConfig | None, count: int
+    ) -> list[Grammar | None]:
         """One for each of a request's choices."""
         try:
-            demand = _demand(options, framing)
-            if not demand.answer and not demand.callees:
+            spec = _grammar_spec(options, parser_config)
+            if not spec.answer and not spec.tools:
                 return [None] * count
-            if options.continue_final_message and framing and not demand.lazy:
+            if options.continue_final_message and parser_config and not spec.lazy:
                 raise WeirError("cannot go with response_format or a required call", "continue_final_message")
-            compiled = self._compiled(msgspec.json.encode(demand))
+            compiled = self._compiled(msgspec.json.encode(spec))
         except RecursionError:
             field = "response_format" if _answer(options) else "tools"
             raise WeirError(
@@ -60,23 +59,23 @@ class Grammars:
         stops = self._alphabet.mask_of([*self._eos, *options.stop_token_ids])
         return [Matcher(compiled, self._alphabet, stops) for _ in range(count)]
 
-    def _compile(self, key: bytes) -> Compiled:
-        demand = msgspec.json.decode(key, type=Demand)
+    def _compile(self, key: bytes) -> CompiledGrammar:
+        spec = msgspec.json.decode(key, type=GrammarSpec)
         alphabet, whitespace = self._alphabet, self._settings.json_whitespace
-        if self._trials and (demand.answer or any(callee.parameters for callee in demand.callees)):
-            self._trials.check(key, demand.field)
-        check_tools(demand, alphabet.bytes_only, whitespace)
-        tags = DIALECTS[demand.dialect].tags
-        return Compiled(
-            over_bytes=matcher_for(demand, alphabet.bytes_only, whitespace),
-            over_tokens=matcher_for(demand, alphabet.tokens, whitespace),
-            lazy=demand.lazy,
-            field=demand.field,
-            closer=self._closer(demand.answer) if demand.answer else None,
+        if self._trials and (spec.answer or any(tool.parameters for tool in spec.tools)):
+            self._trials.check(key, spec.field)
+        check_tools(spec, alphabet.bytes_only, whitespace)
+        tags = DIALECTS[spec.dialect].tags
+        return CompiledGrammar(
+            over_bytes=matcher_for(spec, alphabet.bytes_only, whitespace),
+            over_tokens=matcher_for(spec, alphabet.tokens, whitespace),
+            lazy=spec.lazy,
+            field=spec.field,
+            closer=self._closer(spec.answer) if spec.answer else None,
             value_close=tags.value_close.encode() if tags else b"",
         )
 
-    def _closer(self, answer: Held) -> Closer:
+    def _closer(self, answer: SourcedSchema) -> JsonCloser:
         patterns: dict[str, None] = {}
 
         def collect(part: Schema) -> Schema:
@@ -85,55 +84,57 @@ class Grammars:
             return part
 
         rewritten(answer.schema, collect)
-        plain = Closer(self._alphabet.writable, self._settings.closing_bytes)
+        plain = JsonCloser(self._alphabet.writable, self._settings.closing_bytes)
         samples = []
         deadline = time.thread_time() + _SAMPLING_SECONDS
         for pattern in list(patterns)[:_MOST_SAMPLES]:
             if time.thread_time() > deadline:
                 break
-            text = grammar_text(Demand(Held({"type": "string", "pattern": pattern}, answer.field)), 0)
+            text = grammar_text(
+                GrammarSpec(SourcedSchema({"type": "string", "pattern": pattern}, answer.field)), 0
+            )
             if sample := plain.close(LLMatcher(self._alphabet.bytes_only, text, log_level=0), b""):
                 samples.append(sample[1:])
-        return Closer(self._alphabet.writable, self._settings.closing_bytes, samples)
+        return JsonCloser(self._alphabet.writable, self._settings.closing_bytes, samples)
 
 
-def _demand(options: Options, framing: Framing | None) -> Demand:
+def _grammar_spec(options: Options, parser_config: ParserConfig | None) -> GrammarSpec:
     answer = _answer(options)
-    answer = answer and _held(answer.schema, answer.field)
-    if framing is None or not options.callable_tools:
-        return Demand(answer)
+    answer = answer and _sourced(answer.schema, answer.field)
+    if parser_config is None or not options.callable_tools:
+        return GrammarSpec(answer)
     named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
-    return Demand(
+    return GrammarSpec(
         answer=None if options.call_required else answer,
-        callees=tuple(
-            _callee(tool.function, f"tools[{at}].function.parameters")
+        tools=tuple(
+            _tool_spec(tool.function, f"tools[{at}].function.parameters")
             for at, tool in enumerate(options.tools)
             if named in (None, tool.function.name)
         ),
-        dialect=framing.dialect,
+        dialect=parser_config.dialect,
         many_calls=options.parallel_tool_calls and named is None,
         lazy=not options.call_required and answer is None,
     )
 
 
-def _answer(options: Options) -> Held | None:
+def _answer(options: Options) -> SourcedSchema | None:
     wanted = options.response_format
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
-        return Held(wanted.json_schema.schema, "response_format.json_schema.schema")
-    return Held(OBJECT, "response_format")
+        return SourcedSchema(wanted.json_schema.schema, "response_format.json_schema.schema")
+    return SourcedSchema(OBJECT, "response_format")
 
 
-def _callee(function: Function, field: str) -> Callee:
+def _tool_spec(function: Function, field: str) -> ToolSpec:
     if not function.strict:
-        return Callee(function.name, None)
+        return ToolSpec(function.name, None)
     schema = function.parameters or _NO_ARGUMENTS
     # llguidance cannot intersect a recursive reference with a type.
-    return Callee(function.name, _held(schema if "$ref" in schema else OBJECT | schema, field))
+    return ToolSpec(function.name, _sourced(schema if "$ref" in schema else OBJECT | schema, field))
 
 
-def _held(schema: Schema, field: str) -> Held:
+def _sourced(schema: Schema, field: str) -> SourcedSchema:
     if reference_depth(schema) > _DEEPEST:
         raise WeirError("the schema refers to too many definitions; about 200 is the most", field)
-    return Held(tidied(schema), field)
+    return SourcedSchema(tidied(schema), field)

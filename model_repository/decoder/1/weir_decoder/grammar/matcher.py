@@ -8,14 +8,14 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from weir_decoder.grammar.alphabet import Alphabet
-from weir_decoder.grammar.closing import Closer, next_bytes
+from weir_decoder.grammar.closing import JsonCloser, next_bytes
 from weir_protocol.errors import WeirError
 
 _MOST_FORCED = 64
 
 
 @dataclass(frozen=True)
-class Compiled:
+class CompiledGrammar:
     """A grammar at its start, twice: masks over bytes take microseconds, so searches use `over_bytes`."""
 
     over_tokens: LLMatcher
@@ -24,7 +24,7 @@ class Compiled:
     # The request's field to blame if the grammar fails while it runs.
     field: str
     # None unless the answer may be JSON.
-    closer: Closer | None
+    closer: JsonCloser | None
     value_close: bytes
 
 
@@ -44,7 +44,7 @@ _NOTHING = _Taken(None, b"", 0, b"")
 class Matcher:
     """The `Grammar` that llguidance runs."""
 
-    def __init__(self, compiled: Compiled, alphabet: Alphabet, stops: NDArray[np.int32]) -> None:
+    def __init__(self, compiled: CompiledGrammar, alphabet: Alphabet, stops: NDArray[np.int32]) -> None:
         self.lazy = compiled.lazy
         self._compiled = compiled
         self._alphabet = alphabet

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any, cast
 from urllib.parse import unquote
 
-from weir_decoder.grammar.formats import FORMATS
+from weir_decoder.grammar.string_formats import FORMATS
 from weir_protocol.errors import WeirError
 
 Schema = dict[str, Any]

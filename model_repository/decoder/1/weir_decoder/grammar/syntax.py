@@ -8,31 +8,31 @@ from msgspec import Struct
 from weir_decoder.grammar.lark import ANY, Lark, either, literal
 from weir_decoder.grammar.schemas import Schema
 from weir_decoder.grammar.tagged import TaggedArguments
-from weir_protocol.dialects import DIALECTS, DialectName, Tags
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.dialects import DIALECTS, DialectName, Tags
 
 OBJECT: Schema = {"type": "object"}
 _TAGGABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
 
 
-class Held(Struct, frozen=True):
+class SourcedSchema(Struct, frozen=True):
     """A schema, and the request's field that it came from."""
 
     schema: Schema
     field: str
 
 
-class Callee(Struct, frozen=True):
+class ToolSpec(Struct, frozen=True):
     name: str
     # None unless the tool is strict.
-    parameters: Held | None
+    parameters: SourcedSchema | None
 
 
-class Demand(Struct, frozen=True):
+class GrammarSpec(Struct, frozen=True):
     """Calls, a JSON answer, or either. If lazy, it is only the inside of a block of calls."""
 
-    answer: Held | None = None
-    callees: tuple[Callee, ...] = ()
+    answer: SourcedSchema | None = None
+    tools: tuple[ToolSpec, ...] = ()
     dialect: DialectName = "hermes"
     many_calls: bool = False
     lazy: bool = False
@@ -43,18 +43,18 @@ class Demand(Struct, frozen=True):
         return self.answer.field if self.answer else "tools"
 
 
-def grammar_text(demand: Demand, whitespace: int) -> str:
+def grammar_text(spec: GrammarSpec, whitespace: int) -> str:
     lark = Lark(whitespace)
-    options = [lark.spaced(lark.json(demand.answer.schema))] if demand.answer else []
-    if demand.callees:
-        options.append(_calls(demand, lark))
+    options = [lark.spaced(lark.json(spec.answer.schema))] if spec.answer else []
+    if spec.tools:
+        options.append(_calls(spec, lark))
     return lark.text(either(options))
 
 
-def _calls(demand: Demand, lark: Lark) -> str:
-    dialect = DIALECTS[demand.dialect]
-    inside = _tagged_block(demand, lark, dialect.tags) if dialect.tags else _json_block(demand, lark)
-    if demand.lazy:
+def _calls(spec: GrammarSpec, lark: Lark) -> str:
+    dialect = DIALECTS[spec.dialect]
+    inside = _tagged_block(spec, lark, dialect.tags) if dialect.tags else _json_block(spec, lark)
+    if spec.lazy:
         # The token that ends the closer may run on into free text.
         closer = either([literal(closer) for _, closer in dialect.blocks])
         return f"{inside} {lark.spaced(closer)} {ANY}"
@@ -62,14 +62,14 @@ def _calls(demand: Demand, lark: Lark) -> str:
         f"{literal(opener)} {inside} {lark.spaced(literal(closer))}" for opener, closer in dialect.blocks
     ]
     block = lark.rule(lark.spaced(either(blocks)))
-    return f"{block}+ {lark.gap}" if demand.many_calls else block
+    return f"{block}+ {lark.gap}" if spec.many_calls else block
 
 
-def _json_block(demand: Demand, lark: Lark) -> str:
+def _json_block(spec: GrammarSpec, lark: Lark) -> str:
     names: dict[str, list[str]] = {}
-    for callee in demand.callees:
-        arguments = lark.json(callee.parameters.schema if callee.parameters else OBJECT)
-        names.setdefault(arguments, []).append(literal(json.dumps(callee.name, ensure_ascii=False)))
+    for tool in spec.tools:
+        arguments = lark.json(tool.parameters.schema if tool.parameters else OBJECT)
+        names.setdefault(arguments, []).append(literal(json.dumps(tool.name, ensure_ascii=False)))
     bodies = []
     for arguments, sharing in names.items():
         name_member = lark.spaced(literal('"name"'), '":"', either(sharing))
@@ -77,24 +77,24 @@ def _json_block(demand: Demand, lark: Lark) -> str:
         bodies.append(f'{name_member} {lark.gap} "," {arguments_member}')
         bodies.append(f'{arguments_member} {lark.gap} "," {name_member}')
     call = lark.rule(f'{lark.gap} "{{" {either(bodies)} {lark.gap} "}}"')
-    more = f'({lark.gap} "," {call})*' if demand.many_calls else ""
+    more = f'({lark.gap} "," {call})*' if spec.many_calls else ""
     return lark.rule(f'{call} | {lark.gap} "[" {call} {more} {lark.gap} "]"')
 
 
-def _tagged_block(demand: Demand, lark: Lark, tags: Tags) -> str:
+def _tagged_block(spec: GrammarSpec, lark: Lark, tags: Tags) -> str:
     arguments = TaggedArguments(lark, tags)
     bodies = []
-    for callee in demand.callees:
-        if not _TAGGABLE_NAME.fullmatch(callee.name):
-            raise WeirError(f"this model's dialect cannot write the name {callee.name!r}", "tools")
-        head = literal(f"{tags.name_open}{callee.name}{tags.name_close}")
-        bodies.append(f"{head} {_arguments(arguments, callee.parameters)}")
+    for tool in spec.tools:
+        if not _TAGGABLE_NAME.fullmatch(tool.name):
+            raise WeirError(f"this model's dialect cannot write the name {tool.name!r}", "tools")
+        head = literal(f"{tags.name_open}{tool.name}{tags.name_close}")
+        bodies.append(f"{head} {_arguments(arguments, tool.parameters)}")
     end = lark.spaced(literal(tags.call_close)) if tags.call_close else ""
     call = lark.rule(f"{lark.gap} {either(bodies)} {end}")
-    return f"{call}+" if demand.many_calls and DIALECTS[demand.dialect].many_calls_a_block else call
+    return f"{call}+" if spec.many_calls and DIALECTS[spec.dialect].many_calls_a_block else call
 
 
-def _arguments(arguments: TaggedArguments, parameters: Held | None) -> str:
+def _arguments(arguments: TaggedArguments, parameters: SourcedSchema | None) -> str:
     if parameters is None:
         return arguments.loose()
     try:

@@ -3,11 +3,11 @@
 import json
 import re
 
-from weir_decoder.grammar.formats import FORMATS
 from weir_decoder.grammar.lark import ANY, Lark, either, literal, regex
 from weir_decoder.grammar.schemas import Branch, Schema, branches, listed, standalone, types_of
-from weir_protocol.dialects import Tags
+from weir_decoder.grammar.string_formats import FORMATS
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.dialects import Tags
 
 _ANY_KEY = r'/[^<>"\r\n]+/'
 _NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]])*\]")

@@ -13,13 +13,13 @@ import msgspec
 
 from weir_decoder.grammar.alphabet import byte_tokenizer
 from weir_decoder.grammar.checks import check_tools, matcher_for
-from weir_decoder.grammar.syntax import Demand
+from weir_decoder.grammar.syntax import GrammarSpec
 from weir_protocol.errors import WeirError
 
 _DONE = b"done\n"
 
 
-class Trials:
+class TrialCompiler:
     """Safe to share between threads. A child is kept for the next trial, and ends when its input closes."""
 
     def __init__(self, seconds: float, whitespace: int) -> None:
@@ -27,13 +27,13 @@ class Trials:
         self._command = [sys.executable, "-P", "-m", __name__, str(seconds), str(whitespace)]
         self._idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 
-    def check(self, demand: bytes, field: str) -> None:
-        """`demand` is JSON. A schema that fails in time passes, for the real compile to say why."""
+    def check(self, spec: bytes, field: str) -> None:
+        """`spec` is JSON. A schema that fails in time passes, for the real compile to say why."""
         child = self._child()
         assert child.stdin
         assert child.stdout
         with suppress(BrokenPipeError):
-            child.stdin.write(demand + b"\n")
+            child.stdin.write(spec + b"\n")
             child.stdin.flush()
         if child.stdout.readline() == _DONE:
             self._idle.put(child)
@@ -63,11 +63,11 @@ def _serve(seconds: float, whitespace: int) -> None:
     tokenizer = byte_tokenizer()
     for line in sys.stdin.buffer:
         with suppress(WeirError, RecursionError):
-            demand = msgspec.json.decode(line, type=Demand)
+            spec = msgspec.json.decode(line, type=GrammarSpec)
             for step in (check_tools, matcher_for):
                 # It counts CPU time, so a busy machine refuses no more schemas than an idle one.
                 signal.setitimer(signal.ITIMER_PROF, seconds)
-                step(demand, tokenizer, whitespace)
+                step(spec, tokenizer, whitespace)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(_DONE)
         sys.stdout.buffer.flush()

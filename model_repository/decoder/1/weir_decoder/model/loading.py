@@ -12,9 +12,9 @@ from transformers import (
     PreTrainedModel,
 )
 
+from weir_decoder.model.flat_pass import IMPLEMENTATION, UnservableError
 from weir_decoder.model.probes import probe_rows, probe_states
 from weir_decoder.model.recurrent import RECURRENT_LAYERS, is_recurrent
-from weir_decoder.model.stock import IMPLEMENTATION, UnservableError
 from weir_protocol.errors import WeirError
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from weir_decoder.model.flat_pass import Past, UnservableError, trace
 from weir_decoder.model.recurrent import STATE_KINDS, StateCache
-from weir_decoder.model.stock import Past, UnservableError, trace
 
 
 def probe_rows(model: PreTrainedModel) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
+from weir_decoder.model.flat_pass import Past, trace
 from weir_decoder.model.runner import BLANK_STATE, Batch
-from weir_decoder.model.stock import Past, trace
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

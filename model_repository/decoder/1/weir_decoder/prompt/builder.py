@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from weir_decoder.prompt.calls import describe_tools
-from weir_decoder.prompt.controls import Controls, control_tokens, new_seal
+from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.template import Template, read_template
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN, DialectName
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.frames import Framing
+from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN, DialectName
+from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings
@@ -25,21 +25,21 @@ from weir_protocol.settings import Settings
 # Qwen, GLM and SmolLM3 read the first; DeepSeek reads the second.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 # These follow a tool, and the end of a message to continue, through the template.
-_TOOL_TRACER, _END_TRACER = new_seal(), new_seal()
+_TOOL_TRACER, _END_TRACER = new_sentinel(), new_sentinel()
 # Each seal adds 31 characters, so a prompt with more than this is measured before it is sealed.
-_MANY_SEALS = 20_000
+_MANY_ESCAPES = 20_000
 
 
 class Prompt(NamedTuple):
     ids: list[int]
     text: str
-    framing: Framing | None
+    parser_config: ParserConfig | None
 
 
-class Prompter:
+class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, settings: Settings, size: int, eos: Iterable[int]) -> None:
+    def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
         tokenizer = _load_tokenizer(settings.engine.model)
         self._most_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
@@ -52,8 +52,10 @@ class Prompter:
         tokens = control_tokens(tokenizer, between_turns + opening)
         # The first ends the assistant's turn, and the second starts another's.
         edges = sorted((text for text in tokens if text in between_turns), key=between_turns.find)[:2]
-        self.vocabulary = Vocabulary(tokenizer, size, [*eos, *(tokens[text] for text in edges)])
-        self._controls = Controls(self.vocabulary, tokens)
+        self.vocabulary = Vocabulary(
+            tokenizer, size or len(tokenizer), [*eos, *(tokens[text] for text in edges)]
+        )
+        self._escaper = ControlEscaper(self.vocabulary, tokens)
 
     def build(self, request: Request, context: int | None = None) -> Prompt:
         """With a `context`, a prompt that is far longer is refused before it is tokenized."""
@@ -93,15 +95,15 @@ class Prompter:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
         variables = _variables(options, wanted, template.reserved)
-        sealed = self._sealed_text(template, messages, options, variables, context)
-        marker = _last_think_marker(self._controls.unseal(sealed), prefill or "")
+        escaped = self._escaped_text(template, messages, options, variables, context)
+        marker = _last_think_marker(self._escaper.unescape(escaped), prefill or "")
         if marker == THINK_OPEN and wanted is False and not prefill:
             # Some templates open thinking whatever they are told.
-            sealed, marker = f"{sealed}\n{THINK_CLOSE}\n\n", THINK_CLOSE
-        framing = self._framing(options, wanted is not False, marker)
-        return Prompt(self._controls.encode(sealed), self._controls.unseal(sealed), framing)
+            escaped, marker = f"{escaped}\n{THINK_CLOSE}\n\n", THINK_CLOSE
+        parser_config = self._parser_config(options, wanted is not False, marker)
+        return Prompt(self._escaper.encode(escaped), self._escaper.unescape(escaped), parser_config)
 
-    def _sealed_text(
+    def _escaped_text(
         self,
         template: Template,
         messages: list[Message],
@@ -110,24 +112,24 @@ class Prompter:
         context: int | None,
     ) -> str:
         """Only rendered text is measured, since a template may drop much, such as old reasoning."""
-        controls, tokenizer = self._controls, self.vocabulary.tokenizer
-        seals = controls.count_seals(
+        escaper, tokenizer = self._escaper, self.vocabulary.tokenizer
+        escapes = escaper.count_escapes(
             msgspec.json.encode([messages, options.callable_tools, variables]).decode()
         )
-        if seals > _MANY_SEALS:
+        if escapes > _MANY_ESCAPES:
             check_length(
                 self._render(template, messages, options, variables, None), tokenizer, context, "messages"
             )
-        if seals > self._most_values:
+        if escapes > self._most_values:
             why = f"over {self._most_values:,} characters could start a control token (max_json_values)"
             raise WeirError(why, "messages", "too_large")
         try:
-            sealed = self._render(template, messages, options, variables, controls)
+            escaped = self._render(template, messages, options, variables, escaper)
         except WeirError as error:
-            raise WeirError(controls.unseal(error.message), error.param) from None
-        if seals <= _MANY_SEALS:
-            check_length(controls.unseal(sealed), tokenizer, context, "messages")
-        return sealed
+            raise WeirError(escaper.unescape(error.message), error.param) from None
+        if escapes <= _MANY_ESCAPES:
+            check_length(escaper.unescape(escaped), tokenizer, context, "messages")
+        return escaped
 
     def _render(
         self,
@@ -135,33 +137,33 @@ class Prompter:
         messages: list[Message],
         options: Options,
         variables: dict[str, Any],
-        controls: Controls | None,
+        escaper: ControlEscaper | None,
     ) -> str:
-        """Sealed by `controls`, if any."""
-        seal: Callable[[Any], Any] = controls.seal if controls else lambda value: value
+        """Sealed by `escaper`, if any."""
+        escape: Callable[[Any], Any] = escaper.escape if escaper else lambda value: value
         tools = msgspec.to_builtins(options.callable_tools)
         continuing = options.continue_final_message
 
         def render(given: list[dict[str, Any]], instructions: str) -> str:
             repaired = repair(messages, template.traits, template.dialect, instructions)
-            sealed = [_sealed(message, controls) if controls else message for message in repaired]
+            escaped = [_escaped(message, escaper) if escaper else message for message in repaired]
             if continuing:
-                sealed[-1] = replace(sealed[-1], content=sealed[-1].content + _END_TRACER)
-            text = template.render(sealed, given, seal(variables), open_turn=not continuing)
+                escaped[-1] = replace(escaped[-1], content=escaped[-1].content + _END_TRACER)
+            text = template.render(escaped, given, escape(variables), open_turn=not continuing)
             if continuing and _END_TRACER not in text:
                 raise WeirError("the chat template drops the last message", "continue_final_message")
             return text.partition(_END_TRACER)[0]
 
         if tools and template.traits.tools:
             # A template may trip over an odd schema, or leave the tools out for some system messages.
-            traced = seal(msgspec.to_builtins(options.callable_tools))
+            traced = escape(msgspec.to_builtins(options.callable_tools))
             traced[-1]["function"]["name"] += _TOOL_TRACER
             with suppress(WeirError):
                 if _TOOL_TRACER in (text := render(traced, "")):
                     return text.replace(_TOOL_TRACER, "")
         return render([], describe_tools(tools, template.dialect) if tools else "")
 
-    def _framing(self, options: Options, wanted: bool, marker: str | None) -> Framing:
+    def _parser_config(self, options: Options, wanted: bool, marker: str | None) -> ParserConfig:
         dialect = self.dialect
         if replay := options.replay:
             dialect = replay.dialect or dialect
@@ -169,7 +171,7 @@ class Prompter:
                 marker = THINK_OPEN
             elif replay.starts_in_thinking is False and marker == THINK_OPEN:
                 marker = None
-        return Framing(
+        return ParserConfig(
             dialect=dialect,
             thinking=wanted and marker != THINK_CLOSE,
             starts_in_thinking=marker == THINK_OPEN,
@@ -178,11 +180,11 @@ class Prompter:
         )
 
 
-def _sealed(message: Message, controls: Controls) -> Message:
-    sealed = msgspec.convert(controls.seal(msgspec.to_builtins(message)), Message)
+def _escaped(message: Message, escaper: ControlEscaper) -> Message:
+    escaped = msgspec.convert(escaper.escape(msgspec.to_builtins(message)), Message)
     if message.role == "system":
-        return replace(sealed, content=controls.seal_switches(sealed.content))
-    return sealed
+        return replace(escaped, content=escaper.escape_switches(escaped.content))
+    return escaped
 
 
 def _load_tokenizer(name: str) -> Any:

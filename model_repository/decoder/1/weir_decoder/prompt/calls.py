@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from weir_decoder.prompt.messages import Call
-from weir_protocol.dialects import TOOL_RESPONSE_CLOSE, TOOL_RESPONSE_OPEN, Dialect, Tags
+from weir_decoder.prompt.messages import ToolCall
+from weir_protocol.formats.dialects import TOOL_RESPONSE_CLOSE, TOOL_RESPONSE_OPEN, Dialect, Tags
 
-_EXAMPLE = Call("", "function_name", {"argument_name": "value"})
+_EXAMPLE = ToolCall("", "function_name", {"argument_name": "value"})
 
 
 def describe_tools(tools: Sequence[dict[str, Any]], dialect: Dialect) -> str:
@@ -19,7 +19,7 @@ def describe_tools(tools: Sequence[dict[str, Any]], dialect: Dialect) -> str:
     )
 
 
-def write_calls(calls: Sequence[Call], dialect: Dialect) -> str:
+def write_calls(calls: Sequence[ToolCall], dialect: Dialect) -> str:
     opener, closer = dialect.blocks[0]
     if dialect.tags is None:
         bodies = [_json({"name": call.name, "arguments": call.arguments}) for call in calls]
@@ -36,7 +36,7 @@ def write_result(content: str) -> str:
     return f"{TOOL_RESPONSE_OPEN}\n{content}\n{TOOL_RESPONSE_CLOSE}"
 
 
-def _tagged(call: Call, tags: Tags) -> str:
+def _tagged(call: ToolCall, tags: Tags) -> str:
     lines = [f"{tags.name_open}{call.name}{tags.name_close}"]
     for key, value in call.arguments.items():
         raw = isinstance(value, str)

@@ -21,7 +21,7 @@ _ROLES: dict[str, Role] = {
 }
 
 
-class Call(Struct, frozen=True):
+class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: dict[str, Any]
@@ -32,7 +32,7 @@ class Message(Struct, frozen=True):
     content: str = ""
     name: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
 
 
@@ -92,7 +92,7 @@ def _message(sent: _Sent, field: str) -> Message:
         content="\n".join(filter(None, [*texts, sent.refusal])),
         name=sent.name or "",
         reasoning=sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else ""),
-        calls=tuple(Call(c.id or "", c.function.name, _arguments(c.function.arguments)) for c in calls),
+        calls=tuple(ToolCall(c.id or "", c.function.name, _arguments(c.function.arguments)) for c in calls),
         call_id=sent.tool_call_id or "",
     )
 

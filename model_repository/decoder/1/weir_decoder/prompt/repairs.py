@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from weir_decoder.prompt.calls import write_calls, write_result
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.template import Traits
-from weir_protocol.dialects import Dialect
+from weir_protocol.formats.dialects import Dialect
 
 
 def repair(messages: list[Message], traits: Traits, dialect: Dialect, instructions: str) -> list[Message]:

@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from weir_decoder.prompt.messages import Call, Message
-from weir_protocol.dialects import DIALECTS, DialectName
+from weir_decoder.prompt.messages import Message, ToolCall
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.dialects import DIALECTS, DialectName
 
 # The first dialect whose signs are all in the template is the model's.
 _SIGNS: dict[DialectName, tuple[str, ...]] = {
@@ -47,7 +47,7 @@ _TOOLS = [
         "function": {"name": "probeTool", "description": "probeUse", "parameters": _PARAMETERS},
     }
 ]
-_CALLS = tuple(Call(f"call0000{n}", "probeTool", {"probeKey": f"probeValue{n}"}) for n in (1, 2))
+_CALLS = tuple(ToolCall(f"call0000{n}", "probeTool", {"probeKey": f"probeValue{n}"}) for n in (1, 2))
 _CALLING = [
     _QUESTION,
     replace(_ANSWER, calls=_CALLS),
@@ -147,7 +147,7 @@ class Template:
         }
         return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
-    def _given(self, call: Call) -> object:
+    def _given(self, call: ToolCall) -> object:
         return json.dumps(call.arguments, ensure_ascii=False) if self._arguments_as_text else call.arguments
 
     def _probe(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> str:

@@ -2,10 +2,10 @@
 
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import Loop, Rule, Setup, Stop
-from weir_protocol.dialects import Dialect
-from weir_protocol.markup.names import has_name
-from weir_protocol.markup.spans import Kind, Span
+from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
+from weir_protocol.formats.dialects import Dialect
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.tool_names import has_name
 
 
 class ToolResponse(Rule):
@@ -18,7 +18,7 @@ class ToolResponse(Rule):
 
 
 class NoCallInThinking(Rule):
-    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
         super().__init__(setup)
         openers = setup.singles(*(opener for opener, _ in dialect.blocks))
         self._no_opener = Mask(banned=openers) if openers else None
@@ -30,23 +30,23 @@ class NoCallInThinking(Rule):
 class RequiredCall(Rule):
     """Stands in for a grammar: starts the call after `</think>`, and holds EOS until one is opened."""
 
-    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
         super().__init__(setup)
         self._opener = tuple(setup.vocabulary.encode(dialect.blocks[0][0]))
         self._tokens_left = self.settings.required_call_tokens
 
-    def holds_eos(self) -> bool:
+    def suppresses_eos(self) -> bool:
         return self._tokens_left > 0 and not self.tracker.thinking
 
     def awake(self) -> bool:
         return self._tokens_left > 0
 
     def see(self) -> None:
-        self.forcing = self.forcing[1:]
+        self.forced_tokens = self.forced_tokens[1:]
         if self.output.marker(Kind.BLOCK_OPEN):
             self._tokens_left = 0
         elif self.output.marker(Kind.THINK_CLOSE):
-            self.forcing = self._opener if self._tokens_left > 0 else ()
+            self.forced_tokens = self._opener if self._tokens_left > 0 else ()
         elif not self.tracker.thinking:
             self._tokens_left -= 1
 
@@ -79,7 +79,7 @@ class RepeatedCalls(Rule):
         self._idle = 0 if self.tracker.in_block else self._idle + 1
         if self._idle > self.settings.repeated_call_wait:
             self._release()
-        self.hold = self._first_withheld()
+        self.withhold_from = self._first_withheld()
         return None
 
     def _meet(self, span: Span) -> Stop | None:
@@ -132,7 +132,7 @@ class LastCall(Rule):
 
     _start = 0
 
-    def __init__(self, setup: Setup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
         super().__init__(setup)
         self._dialect = dialect
         self._declared = frozenset(tool.function.name for tool in setup.options.tools)

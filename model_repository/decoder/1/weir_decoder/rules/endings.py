@@ -3,15 +3,15 @@
 import re
 
 from weir_decoder.rules.grammar import FollowGrammar
-from weir_decoder.rules.rule import Rule, Setup, Stop
+from weir_decoder.rules.rule import Rule, RuleSetup, Stop
 from weir_decoder.vocabulary import any_of
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Cause, Framing
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.options import Replay
 
 
-def stop_tokens(setup: Setup) -> frozenset[int]:
+def stop_tokens(setup: RuleSetup) -> frozenset[int]:
     """The tokens that end a turn. `ignore_eos` leaves only the request's own."""
     options, vocabulary = setup.options, setup.vocabulary
     for token in options.stop_token_ids:
@@ -21,15 +21,15 @@ def stop_tokens(setup: Setup) -> frozenset[int]:
 
 
 class MinTokens(Rule):
-    def holds_eos(self) -> bool:
+    def suppresses_eos(self) -> bool:
         return len(self.output.tokens) < self.setup.options.min_tokens
 
 
-def _first_stop(setup: Setup, framing: Framing | None, text: str) -> int | None:
+def _first_stop(setup: RuleSetup, parser_config: ParserConfig | None, text: str) -> int | None:
     """Where a replay spells out a token such as `<|im_start|>` that ends the turn, unless it is quoted."""
     vocabulary = setup.vocabulary
     spellings = (vocabulary.spelling(token) for token in stop_tokens(setup) & vocabulary.eos)
-    tracker, fed = Tracker(framing or Framing()), 0
+    tracker, fed = Tracker(parser_config or ParserConfig()), 0
     for match in re.finditer(any_of(data.decode(errors="replace") for data in spellings if data), text):
         tracker.feed(text[fed : match.start()].encode())
         fed = match.start()
@@ -38,11 +38,11 @@ def _first_stop(setup: Setup, framing: Framing | None, text: str) -> int | None:
     return None
 
 
-class Script:
+class ReplayTokens:
     """A replay's tokens, which stand in for the sampler's."""
 
-    def __init__(self, setup: Setup, framing: Framing | None, replay: Replay) -> None:
-        stop = _first_stop(setup, framing, replay.text)
+    def __init__(self, setup: RuleSetup, parser_config: ParserConfig | None, replay: Replay) -> None:
+        stop = _first_stop(setup, parser_config, replay.text)
         self._tokens = setup.vocabulary.encode(replay.text[:stop])
         self._eos = setup.vocabulary.main_eos
         self._used = 0
@@ -64,13 +64,13 @@ class Script:
         self._used += 1
 
 
-class Budget(Rule):
+class MaxTokens(Rule):
     """`max_tokens` and the context ceiling. An open JSON answer is closed, so that it fits its schema."""
 
-    def __init__(self, setup: Setup, grammar: FollowGrammar | None, script: Script | None) -> None:
+    def __init__(self, setup: RuleSetup, grammar: FollowGrammar | None, replay: ReplayTokens | None) -> None:
         super().__init__(setup)
         self._grammar = grammar
-        self._script = script
+        self._replay = replay
         self._cause: Cause = "max_tokens" if setup.max_tokens == setup.options.max_tokens else "context"
 
     def awake(self) -> bool:
@@ -79,7 +79,7 @@ class Budget(Rule):
     def see(self) -> Stop | None:
         if len(self.output.tokens) >= self.setup.max_tokens:
             return self.stop(self._cause)
-        if self._script and self._script.cut:
+        if self._replay and self._replay.cut:
             return self.stop("max_tokens")
         return None
 

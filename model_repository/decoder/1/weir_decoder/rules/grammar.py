@@ -7,10 +7,10 @@ import numpy as np
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import Retry, Rule, Setup, Stop
-from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN
-from weir_protocol.frames import Framing
-from weir_protocol.markup.spans import Kind
+from weir_decoder.rules.rule import Retry, Rule, RuleSetup, Stop
+from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.formats.spans import Kind
+from weir_protocol.frames import ParserConfig
 
 _OPENER = THINK_OPEN.encode()
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -19,7 +19,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 class FollowGrammar(Rule):
     """Feeds a lazy grammar the inside of each block, and any other all that is outside thinking."""
 
-    def __init__(self, setup: Setup, framing: Framing | None, grammar: Grammar) -> None:
+    def __init__(self, setup: RuleSetup, parser_config: ParserConfig | None, grammar: Grammar) -> None:
         super().__init__(setup)
         self._grammar = grammar
         self._replay = setup.options.replay is not None
@@ -30,13 +30,13 @@ class FollowGrammar(Rule):
         # Here a mask would push a model that wants prose into calls that it never meant.
         self._between_blocks = False
         # The turn has not begun its answer, and may yet open with `<think>`.
-        self._may_think = bool(framing and self.active and (framing.thinking or self._replay))
+        self._may_think = bool(parser_config and self.active and (parser_config.thinking or self._replay))
         opener, closer = (setup.vocabulary.encode(marker) for marker in (THINK_OPEN, THINK_CLOSE))
         self._think_token = opener[0]
         self._think_before = setup.max_tokens - len(closer) - (1 if len(opener) == 1 else len(_OPENER))
-        self.hold = 0 if self._may_think else None
+        self.withhold_from = 0 if self._may_think else None
 
-    def holds_eos(self) -> bool:
+    def suppresses_eos(self) -> bool:
         if not self.active or (self._whole_call and not self.tracker.in_call):
             return False
         return not self._grammar.can_stop
@@ -67,13 +67,13 @@ class FollowGrammar(Rule):
             if self._between_blocks:
                 return Stop("complete", self.output.offsets[-2], drop=True)
             # No mask saw the part of a token that follows a marker, nor a token on trial.
-            if self.hold is not None and not self._replay:
-                return Retry(self.hold, ban=not was_on_trial)
+            if self.withhold_from is not None and not self._replay:
+                return Retry(self.withhold_from, ban=not was_on_trial)
             self._off, self.active, self._may_think = True, False, False
         self._between_blocks = self._whole_call and self._may_end_after_calls()
         if not self._on_trial():
             entering = not (self.active or self._off) and self.tracker.pending
-            self.hold = len(self.output.tokens) if entering or self._may_think else None
+            self.withhold_from = len(self.output.tokens) if entering or self._may_think else None
         return None
 
     def _may_end_after_calls(self) -> bool:
@@ -104,7 +104,7 @@ class FollowGrammar(Rule):
             return True
         data = bytes(self.output.text[self._fed :])
         if self._may_think and (start := data.lstrip()):
-            if _OPENER.startswith(start) and (self._replay or (self.hold or 0) < self._think_before):
+            if _OPENER.startswith(start) and (self._replay or (self.withhold_from or 0) < self._think_before):
                 return True
             self._may_think = False
         self._fed += len(data)
@@ -152,7 +152,7 @@ class FollowGrammar(Rule):
 
 
 class FinishedGrammar(Rule):
-    def __init__(self, setup: Setup, grammar: FollowGrammar) -> None:
+    def __init__(self, setup: RuleSetup, grammar: FollowGrammar) -> None:
         super().__init__(setup)
         self._grammar = grammar
 

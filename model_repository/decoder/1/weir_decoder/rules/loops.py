@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose, near_copies, without_list_numbers
-from weir_decoder.rules.rule import Loop, Rule, Setup
+from weir_decoder.rules.rule import Loop, Rule, RuleSetup
+from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import Guard
-from weir_protocol.markup.spans import Kind
 
 _FOLD_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 # A bullet, or a name that is quoted or has a digit in it: signs of a list, whose items are meant to be alike.
@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"\d+")
 class _AnswerRule(Rule):
     """Watches each stretch of free text: outside thinking, blocks, markers and grammars."""
 
-    def __init__(self, setup: Setup, grammar: FollowGrammar | None) -> None:
+    def __init__(self, setup: RuleSetup, grammar: FollowGrammar | None) -> None:
         super().__init__(setup)
         self._grammar = grammar
         self.pattern = Pattern(1, self.settings.loop_max_period, self.settings.loop_copies).as_requested(
@@ -40,7 +40,7 @@ class _AnswerRule(Rule):
         # A stray `</think>` changes no phase, and may well be part of a loop.
         marked = markers and any(span.kind is not Kind.STRAY_THINK_CLOSE for span in markers)
         if marked or tracker.thinking or tracker.in_block or (grammar and grammar.active):
-            self.start, self.hold = len(self.output.tokens), None
+            self.start, self.withhold_from = len(self.output.tokens), None
             return True
         return False
 
@@ -56,14 +56,14 @@ class RepeatedSentence(_AnswerRule):
         if not (self._starts or output.boundary or output.markers):
             return
         if self.interrupted() or self.tracker.in_fence:
-            self._starts, self.hold = (), None
+            self._starts, self.withhold_from = (), None
             return
         starts = self._starts
         while starts and not self._repeats(starts[0]):
             starts = starts[1:]
         if output.boundary:
             starts += (len(output.tokens),)
-        self._starts, self.hold = starts, starts[0] if starts else None
+        self._starts, self.withhold_from = starts, starts[0] if starts else None
 
     def _repeats(self, index: int) -> bool:
         output, settings, pattern = self.output, self.settings, self.pattern
@@ -92,17 +92,17 @@ class BlankRun(_AnswerRule):
         output = self.output
         if not output.data.isspace() or self.interrupted():
             if self._tokens:
-                self._bytes, self._tokens, self.hold = 0, 0, None
+                self._bytes, self._tokens, self.withhold_from = 0, 0, None
             return None
         self._bytes += len(output.data)
         self._tokens += 1
         # Two tokens make a blank line and an indent.
         if self._tokens == 2:
-            self.hold = len(output.tokens)
+            self.withhold_from = len(output.tokens)
         if self._bytes < self.settings.loop_blank_bytes:
             return None
         if self._is_padding():
-            self.hold = None
+            self.withhold_from = None
             return None
         return Loop("content_loop")
 
@@ -126,7 +126,7 @@ class _Repeat(NamedTuple):
 class RepeatedText(_AnswerRule):
     """Copies of a period at the tail: exact, renumbered or nearly alike."""
 
-    def __init__(self, setup: Setup, grammar: FollowGrammar | None) -> None:
+    def __init__(self, setup: RuleSetup, grammar: FollowGrammar | None) -> None:
         super().__init__(setup, grammar)
         settings, pattern = self.settings, self.pattern
         # A request's own count moves the other counts with it.
@@ -154,9 +154,9 @@ class RepeatedText(_AnswerRule):
                 return Loop(repeat.guard)
             forming |= repeat.needed - repeat.span <= max(repeat.period, settings.loop_lookahead)
         if not forming:
-            self.hold = None
-        elif self.hold is None:
-            self.hold = now
+            self.withhold_from = None
+        elif self.withhold_from is None:
+            self.withhold_from = now
         return None
 
     def _repeats(self) -> Iterator[_Repeat]:

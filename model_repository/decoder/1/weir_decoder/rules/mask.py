@@ -15,6 +15,13 @@ class Mask:
     # A grammar's bitmask: token t is allowed if bit t % 32 of word t // 32 is set.
     allowed: NDArray[np.int32] | None = None
 
+    def allows(self, token: int) -> bool:
+        if self.forced is not None:
+            return token == self.forced
+        if token in self.banned:
+            return False
+        return self.allowed is None or bool(self.allowed[token // 32] >> token % 32 & 1)
+
 
 FREE = Mask()
 

@@ -8,29 +8,28 @@ from weir_decoder.rules.calls import (
     RequiredCall,
     ToolResponse,
 )
-from weir_decoder.rules.endings import Budget, MinTokens
+from weir_decoder.rules.endings import MaxTokens, MinTokens
 from weir_decoder.rules.grammar import FinishedGrammar, FollowGrammar
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
-from weir_decoder.rules.rule import Rule, Setup
+from weir_decoder.rules.rule import Rule, RuleSetup
 from weir_decoder.rules.thinking import StrayCloses, ThinkBudget, ThinkLoop, ThinkMarkers, UnwantedThinking
-from weir_protocol.dialects import DIALECTS
-from weir_protocol.frames import Framing
+from weir_protocol.frames import ParserConfig
 
 
 def ordered_rules(
-    setup: Setup, framing: Framing | None, grammar: FollowGrammar | None, budget: Budget
+    setup: RuleSetup, parser_config: ParserConfig | None, grammar: FollowGrammar | None, budget: MaxTokens
 ) -> list[Rule]:
     """A halt and an EOS are decided before any of these. The first verdict stands."""
     options = setup.options
     min_tokens = MinTokens(setup) if options.min_tokens else None
     finished = FinishedGrammar(setup, grammar) if grammar else None
-    if framing is None:
+    if parser_config is None:
         return [rule for rule in (min_tokens, grammar, budget, finished) if rule]
 
-    dialect, steering = DIALECTS[framing.dialect], framing.steering
+    dialect, steering = parser_config.syntax, parser_config.steering
     tools, guards = bool(options.callable_tools), options.loop_guards
-    no_thinking = steering and not framing.thinking and setup.settings.think_marker_ends_turn
-    thinking = ThinkBudget(setup, framing)
+    no_thinking = steering and not parser_config.thinking and setup.settings.think_marker_ends_turn
+    thinking = ThinkBudget(setup, parser_config)
     rules = [
         ToolResponse(setup),
         min_tokens,

@@ -4,9 +4,9 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 
-from weir_protocol.frames import Framing
-from weir_protocol.markup.spans import Kind, Span
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.frames import ParserConfig
 
 _MARKERS = {
     Kind.THINK_OPEN,
@@ -28,13 +28,13 @@ _BOUNDARY_LAST_BYTES = frozenset(letter.encode()[-1] for letter in _STOPS + _CLO
 class Output:
     """Tokens, their bytes, and what the tracker makes of them. A raw prompt's has no markup."""
 
-    def __init__(self, framing: Framing | None) -> None:
+    def __init__(self, parser_config: ParserConfig | None) -> None:
         self.tokens: list[int] = []
         self.text = bytearray()
         # Token i is text[offsets[i] : offsets[i + 1]].
         self.offsets = [0]
-        self.tracker = Tracker(framing or Framing())
-        self._raw = framing is None
+        self.tracker = Tracker(parser_config or ParserConfig())
+        self._raw = parser_config is None
         # The rest describe the newest token.
         self.data = b""
         self.probability = 0.0

@@ -12,7 +12,7 @@ from weir_protocol.settings.rules import RuleSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Setup:
+class RuleSetup:
     output: Output
     options: Options
     vocabulary: Vocabulary
@@ -59,11 +59,11 @@ class Rule:
 
     # The index of the first token that it withholds while awake. The turn can return to a place that
     # was named here before its token came.
-    hold: int | None = None
+    withhold_from: int | None = None
     # Tokens that must come next, in a replay too.
-    forcing: tuple[int, ...] = ()
+    forced_tokens: tuple[int, ...] = ()
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RuleSetup) -> None:
         self.setup = setup
         self.output = setup.output
         self.tracker = setup.output.tracker
@@ -73,7 +73,7 @@ class Rule:
         """What it allows the next token to be."""
         return None
 
-    def holds_eos(self) -> bool:
+    def suppresses_eos(self) -> bool:
         return False
 
     def awake(self) -> bool:

@@ -2,16 +2,16 @@
 
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
-from weir_decoder.rules.rule import Rule, Setup, Stop
-from weir_protocol.dialects import THINK_CLOSE, THINK_OPEN
-from weir_protocol.frames import Framing
-from weir_protocol.markup.spans import Kind
+from weir_decoder.rules.rule import Rule, RuleSetup, Stop
+from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.formats.spans import Kind
+from weir_protocol.frames import ParserConfig
 
 
 class ThinkMarkers(Rule):
     """Bans `</think>` inside a word, and both markers from then until a call has been made."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RuleSetup) -> None:
         super().__init__(setup)
         closer, both = setup.singles(THINK_CLOSE), setup.singles(THINK_OPEN, THINK_CLOSE)
         self._no_closer = Mask(banned=closer) if closer else None
@@ -62,9 +62,9 @@ class StrayCloses(Rule):
 class ThinkBudget(Rule):
     """Forces `</think>` once the budget is spent, at a sentence's end if one comes soon."""
 
-    def __init__(self, setup: Setup, framing: Framing) -> None:
+    def __init__(self, setup: RuleSetup, parser_config: ParserConfig) -> None:
         super().__init__(setup)
-        self._framing = framing
+        self._parser_config = parser_config
         self._closer = tuple(setup.vocabulary.encode(THINK_CLOSE))
         # The rest are indexes of tokens. A close that starts later than this leaves no answer.
         self._last_chance = setup.max_tokens - len(self._closer) - 1
@@ -72,8 +72,8 @@ class ThinkBudget(Rule):
         self.deadline: int | None = None
         self.opened_at: int | None = None
         self._loops = 0
-        if framing.starts_in_thinking:
-            self._open(asked_for=framing.thinking)
+        if parser_config.starts_in_thinking:
+            self._open(asked_for=parser_config.thinking)
 
     def awake(self) -> bool:
         return self.tracker.thinking
@@ -82,12 +82,12 @@ class ThinkBudget(Rule):
         output = self.output
         if output.markers:
             if output.marker(Kind.THINK_CLOSE):
-                self.opened_at, self.deadline, self.forcing = None, None, ()
+                self.opened_at, self.deadline, self.forced_tokens = None, None, ()
             if (opener := output.marker(Kind.THINK_OPEN)) and self.tracker.thinking:
-                self._open(asked_for=self._framing.thinking and self._opens_turn(opener.start))
+                self._open(asked_for=self._parser_config.thinking and self._opens_turn(opener.start))
                 return
-        if self.forcing:
-            self.forcing = self.forcing[1:]
+        if self.forced_tokens:
+            self.forced_tokens = self.forced_tokens[1:]
         elif self.opened_at is not None and len(output.tokens) >= self._spent_at:
             self._close_when_due(output.boundary)
 
@@ -100,11 +100,11 @@ class ThinkBudget(Rule):
     def _opens_turn(self, offset: int) -> bool:
         # An echoed header is dropped from the answer, so it does not count as its start.
         before = bytes(self.output.text[:offset]).strip()
-        return not self._framing.starts_in_thinking and before in (b"", b"assistant")
+        return not self._parser_config.starts_in_thinking and before in (b"", b"assistant")
 
     def _open(self, asked_for: bool) -> None:
         now = self.opened_at = len(self.output.tokens)
-        budget = self._requested() if asked_for or not self._framing.steering else self._spontaneous()
+        budget = self._requested() if asked_for or not self._parser_config.steering else self._spontaneous()
         self._spent_at = min(int(self.settings.think_share * self.setup.max_tokens), self._last_chance)
         if budget is not None:
             self._spent_at = min(self._spent_at, now + budget)
@@ -132,19 +132,19 @@ class ThinkBudget(Rule):
         left = self.setup.max_tokens - now
         if self.deadline is None:
             wait = min(settings.close_wait, int(left * settings.close_wait_share))
-            self.deadline = min(now + wait if self._framing.steering else now, self._last_chance)
+            self.deadline = min(now + wait if self._parser_config.steering else now, self._last_chance)
         due = now >= self.deadline or (boundary and not self.tracker.in_fence)
         # A close must not split a character or a marker, if a few more tokens will finish it.
         may_wait = now < min(self.deadline + len(THINK_CLOSE), self._last_chance)
         splits = may_wait and (self.tracker.pending.startswith(b"<") or self.output.in_letter())
         if due and not splits and len(self._closer) <= left:
-            self.forcing = self._closer
+            self.forced_tokens = self._closer
 
 
 class ThinkLoop(Rule):
     """Closes thinking that repeats itself, or that has long stopped considering anything."""
 
-    def __init__(self, setup: Setup, budget: ThinkBudget) -> None:
+    def __init__(self, setup: RuleSetup, budget: ThinkBudget) -> None:
         super().__init__(setup)
         settings = self.settings
         self._budget = budget

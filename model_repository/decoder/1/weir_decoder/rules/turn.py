@@ -3,19 +3,19 @@
 from typing import Any, NamedTuple
 
 from weir_decoder.grammar.interface import Grammar
-from weir_decoder.rules.endings import Budget, Script, stop_tokens
+from weir_decoder.rules.endings import MaxTokens, ReplayTokens, stop_tokens
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.mask import Mask, combine
 from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
-from weir_decoder.rules.rule import Loop, Retry, Rule, Setup, Stop, Verdict
+from weir_decoder.rules.rule import Loop, Retry, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Cause, Ending, Framing, Guard
+from weir_protocol.frames import Cause, Ending, Guard, ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
 
 
-class _Checkpoint(NamedTuple):
+class _RollbackPoint(NamedTuple):
     """The state before the token at `length`, which a rollback may replace."""
 
     length: int
@@ -30,15 +30,15 @@ class Turn:
     def __init__(
         self,
         options: Options,
-        framing: Framing | None,
+        parser_config: ParserConfig | None,
         vocabulary: Vocabulary,
         settings: RuleSettings,
         room: int,
         grammar: Grammar | None,
     ) -> None:
-        self._output = output = Output(framing)
+        self._output = output = Output(parser_config)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
-        setup = Setup(output, options, vocabulary, settings, max_tokens)
+        setup = RuleSetup(output, options, vocabulary, settings, max_tokens)
         # Exactly the model's context after the prompt.
         self.tokens = output.tokens
         # tokens[:released] may be sent. It never falls.
@@ -54,16 +54,18 @@ class Turn:
         self._texts = vocabulary.texts
         self._stops = stop_tokens(setup)
         self._no_stop = Mask(banned=self._stops)
-        self._held_stops = 0
+        self._suppressed_stops = 0
         self._wants_probability = bool(settings.confident_run and options.loop_guards)
-        self._script = Script(setup, framing, options.replay) if options.replay else None
-        self._grammar = FollowGrammar(setup, framing, grammar) if grammar else None
-        self._budget = Budget(setup, self._grammar, self._script)
-        self._rules = rules = ordered_rules(setup, framing, self._grammar, self._budget)
+        self._replay = ReplayTokens(setup, parser_config, options.replay) if options.replay else None
+        self._grammar = FollowGrammar(setup, parser_config, grammar) if grammar else None
+        self._budget = MaxTokens(setup, self._grammar, self._replay)
+        self._rules = rules = ordered_rules(setup, parser_config, self._grammar, self._budget)
         self._maskers = [rule for rule in rules if type(rule).mask is not Rule.mask]
-        self._eos_holders = [rule for rule in rules if type(rule).holds_eos is not Rule.holds_eos]
+        self._eos_suppressors = [
+            rule for rule in rules if type(rule).suppresses_eos is not Rule.suppresses_eos
+        ]
         self._forced: tuple[int, ...] = ()
-        self._checkpoints: list[_Checkpoint] = []
+        self._rollback_points: list[_RollbackPoint] = []
         # By index, the tokens that were taken back there.
         self._taken_back: dict[int, frozenset[int]] = {}
         self._wake()
@@ -77,13 +79,13 @@ class Turn:
         """What the next token may be."""
         if self._forced:
             return Mask(forced=self._forced[0])
-        if self._script:
-            return Mask(forced=self._script.peek())
+        if self._replay:
+            return Mask(forced=self._replay.peek())
         masks = []
         for rule in self._maskers:
             if mask := rule.mask():
                 masks.append(mask)
-        if self._eos_holders and self._holds_eos():
+        if self._eos_suppressors and self._suppresses_eos():
             masks.append(self._no_stop)
         if self._taken_back and (banned := self._taken_back.get(len(self.tokens))):
             masks.append(Mask(banned=banned))
@@ -94,15 +96,15 @@ class Turn:
         before = len(self.tokens)
         if self.ending:
             return before
-        if self._script and not self._forced:
-            if self._script.spent:
-                self._end_replay(token, self._script.cut)
+        if self._replay and not self._forced:
+            if self._replay.spent:
+                self._end_replay(token, self._replay.cut)
                 return before
-            self._script.advance()
+            self._replay.advance()
         if token in self._stops:
             self._take_stop(token)
             return before
-        self._held_stops = 0
+        self._suppressed_stops = 0
         self._output.push(token, self._texts[token], probability)
         marked = self._output.markers
         for rule in self._rules if marked else self._awake:
@@ -120,26 +122,28 @@ class Turn:
 
     def forced_run(self, most: int) -> list[int]:
         """Tokens that are sure or likely to be forced next, as a draft."""
-        if self._script:
+        if self._replay:
             return []
         return list(self._forced or (self._grammar.draft() if self._grammar else ()))[:most]
 
     def rollback_lengths(self) -> list[int]:
         """How many tokens a rollback may leave, ascending."""
-        return [] if self.ending else [point.length for point in self._checkpoints]
+        return [] if self.ending else [point.length for point in self._rollback_points]
 
     def text_of(self, index: int) -> bytes:
         """The bytes that tokens[index] adds to the output."""
         output = self._output
         return bytes(output.text[output.offsets[index] : output.offsets[index + 1]])
 
-    def _holds_eos(self) -> bool:
-        return any(rule.holds_eos() for rule in self._eos_holders)
+    def _suppresses_eos(self) -> bool:
+        return any(rule.suppresses_eos() for rule in self._eos_suppressors)
 
     def _take_stop(self, token: int) -> None:
-        self._held_stops += 1
+        self._suppressed_stops += 1
         # The mask bans a held EOS. If it comes all the same, the sampler may have nothing else to give.
-        if not self._holds_eos() or (self._held_stops >= self._settings.held_eos_limit and not self._script):
+        if not self._suppresses_eos() or (
+            self._suppressed_stops >= self._settings.held_eos_limit and not self._replay
+        ):
             self._output.push(token, b"")
             self._end("eos", len(self.tokens))
 
@@ -160,18 +164,18 @@ class Turn:
         self._forced = ()
         starts_here = False
         for rule in self._awake:
-            if (hold := rule.hold) is not None:
-                first = hold if hold < first else first
-                starts_here |= hold == now
-            if rule.forcing:
-                self._forced = rule.forcing
+            if (withhold_from := rule.withhold_from) is not None:
+                first = withhold_from if withhold_from < first else first
+                starts_here |= withhold_from == now
+            if rule.forced_tokens:
+                self._forced = rule.forced_tokens
         if first > self.released:
             self.released = first
-            if self._checkpoints and self._checkpoints[0].length < first:
-                self._checkpoints = [point for point in self._checkpoints if point.length >= first]
+            if self._rollback_points and self._rollback_points[0].length < first:
+                self._rollback_points = [point for point in self._rollback_points if point.length >= first]
         if starts_here or (output.boundary and first < now and not output.tracker.in_block):
             states = [rule.save() for rule in self._rules]
-            self._checkpoints.append(_Checkpoint(now, output.boundary, output.tracker.save(), states))
+            self._rollback_points.append(_RollbackPoint(now, output.boundary, output.tracker.save(), states))
 
     def _obey(self, verdict: Verdict) -> None:
         match verdict:
@@ -181,26 +185,26 @@ class Turn:
                 kept = self._output.token_at(offset - 1) + 1 if drop and offset else len(self.tokens)
                 self._end(cause, kept, offset)
             case Retry(index, ban):
-                self._rewind(next(point for point in self._checkpoints if point.length == index), ban)
+                self._rewind(next(point for point in self._rollback_points if point.length == index), ban)
             case Loop(guard):
-                points = [point for point in self._checkpoints if point.length >= self.floor]
+                points = [point for point in self._rollback_points if point.length >= self.floor]
                 points = [point for point in points if point.after_boundary] or points
-                if points and not self._script and len(self.rolled_back) < self._settings.max_rollbacks:
+                if points and not self._replay and len(self.rolled_back) < self._settings.max_rollbacks:
                     self.rolled_back.append(guard)
                     self._rewind(points[0], ban=True)
                 else:
                     self._end(guard, self.released)
 
-    def _rewind(self, point: _Checkpoint, ban: bool) -> None:
+    def _rewind(self, point: _RollbackPoint, ban: bool) -> None:
         if ban:
             banned = self._taken_back.get(point.length, frozenset())
             self._taken_back[point.length] = banned | {self.tokens[point.length]}
-        self._checkpoints = [other for other in self._checkpoints if other.length <= point.length]
+        self._rollback_points = [other for other in self._rollback_points if other.length <= point.length]
         self._output.rewind(point.length, point.tracker)
         for rule, state in zip(self._rules, point.rules, strict=True):
             rule.restore(state)
         self._wake()
-        self._forced = next((rule.forcing for rule in self._rules if rule.forcing), ())
+        self._forced = next((rule.forced_tokens for rule in self._rules if rule.forced_tokens), ())
 
     def _end(self, cause: Cause, kept: int, offset: int | None = None) -> None:
         self.released = max(self.released, kept)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Piece
+from weir_protocol.frames import TokenChunk
 
 # The stream of the service's own request for one token. No client's has this name.
 PROBE = "probe"
@@ -23,7 +23,7 @@ class Health:
         self._probing = threading.Lock()
         self._fault: WeirError | None = None
 
-    def see(self, stream: str, result: Piece | WeirError) -> None:
+    def see(self, stream: str, result: TokenChunk | WeirError) -> None:
         if stream != PROBE:
             if isinstance(result, WeirError):
                 self._probe()

@@ -35,7 +35,7 @@ _LONGEST_ID = 256
 _COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true)')
 
 
-class Call(NamedTuple):
+class TritonRequest(NamedTuple):
     """A Triton request, copied so that it outlives `execute`."""
 
     inputs: Mapping[str, NDArray[Any]]
@@ -71,33 +71,35 @@ class Call(NamedTuple):
         return f'"{LOGGED_BY_CALLER}":true' in self.parameters
 
 
-def read_request(call: Call, limits: LimitSettings) -> Request:
-    prompts = [name for name in _PROMPTS if name in call.inputs]
+def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
+    prompts = [name for name in _PROMPTS if name in request.inputs]
     if len(prompts) != 1:
         given = " and ".join(prompts) or "none"
         raise WeirError(f"give exactly one of text_input, messages and input_ids, not {given}", "messages")
     most = limits.max_json_values
-    fields = _fields(call, most)
+    fields = _fields(request, most)
     return Request(
-        messages=_json(call.inputs["messages"][0], "messages", list, most) if "messages" in prompts else None,
-        text=_text(call.inputs["text_input"][0]) if "text_input" in prompts else None,
-        token_ids=_ids(call.inputs["input_ids"], most) if "input_ids" in prompts else None,
+        messages=_json(request.inputs["messages"][0], "messages", list, most)
+        if "messages" in prompts
+        else None,
+        text=_text(request.inputs["text_input"][0]) if "text_input" in prompts else None,
+        token_ids=_ids(request.inputs["input_ids"], most) if "input_ids" in prompts else None,
         options=read_options(_vllm_options(fields, raw="messages" not in prompts) | fields),
         stream=_flag(fields, "stream"),
-        request_id=call.label,
+        request_id=request.label,
     )
 
 
-def _fields(call: Call, most: int) -> dict[str, Any]:
+def _fields(request: TritonRequest, most: int) -> dict[str, Any]:
     """Request parameters, then `sampling_parameters`, then the boolean tensors; the later wins."""
-    fields: dict[str, Any] = _json(call.parameters.encode(), "parameters", dict, most)
+    fields: dict[str, Any] = _json(request.parameters.encode(), "parameters", dict, most)
     # One stop string may well start with a bracket, so only a whole JSON list of strings counts as several.
     if isinstance(stop := fields.get("stop"), str):
         with suppress(msgspec.DecodeError):
             fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
-    if "sampling_parameters" in call.inputs:
-        fields |= _json(call.inputs["sampling_parameters"][0], "sampling_parameters", dict, most)
-    fields |= {name: bool(values[0]) for name, values in call.inputs.items() if values.dtype == bool}
+    if "sampling_parameters" in request.inputs:
+        fields |= _json(request.inputs["sampling_parameters"][0], "sampling_parameters", dict, most)
+    fields |= {name: bool(values[0]) for name, values in request.inputs.items() if values.dtype == bool}
     for name in _STRUCTURED:
         if isinstance(value := fields.get(name), str) and value.lstrip().startswith(("{", "[")):
             fields[name] = read_json(value.encode(), name, most)

@@ -53,7 +53,7 @@ METRICS = (*_ENGINE.values(), OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, B
 _GAPS_A_PUSH = 8
 
 
-class Meter:
+class MetricsReporter:
     """`update` sets a gauge, adds to a counter or observes. It is slow, so only `push` calls it."""
 
     def __init__(self, update: Callable[[Metric, str, float], None]) -> None:

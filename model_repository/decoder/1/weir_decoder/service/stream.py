@@ -1,41 +1,51 @@
-"""One request's pieces between the engine and its next frame."""
+"""One request's chunks between the backend and its next frame."""
 
 import math
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from weir_decoder.service.record import Record
+from weir_decoder.generation import Generation
+from weir_decoder.service.request_stats import RequestStats
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Frame, Piece
-from weir_protocol.tensors import Responder
+from weir_protocol.frames import Frame, TokenChunk
+from weir_runtime.responder import Responder
 
-if TYPE_CHECKING:
-    from weir_decoder.engine.sequence import Sequence
+
+class Commands(Protocol):
+    """How a stream reaches its generations, which belong to the engine loop's thread."""
+
+    def abort(self, choice: Generation) -> None: ...
+
+    def pause(self, choice: Generation, paused: bool) -> None: ...
 
 
 class Stream:
-    """Starts after frame 0, the opening, has gone out."""
+    """The frames after frame 0, which has the header. The sender's lock protects it."""
 
     def __init__(
         self,
         name: str,
-        sequences: "list[Sequence]",
+        choices: list[Generation],
+        commands: Commands,
         responder: Responder,
-        record: Record,
+        stats: RequestStats,
         acknowledged: bool,
         now: float,
     ) -> None:
         self.name = name
         self.responder = responder
-        self.record = record
+        self.stats = stats
         # False for a direct caller, who has no postprocess behind it.
         self.acknowledged = acknowledged
         self.error: WeirError | None = None
         self.sent_at = now
         self.due = math.inf
         self.paused = False
-        self._open = {sequence.choice: sequence for sequence in sequences}
-        self._pieces: dict[int, Piece] = {}
+        # No frame may overtake frame 0.
+        self.header_sent = False
+        self._commands = commands
+        self._open = dict(enumerate(choices))
+        self._chunks: dict[int, TokenChunk] = {}
         self._started = False
         self._number = 0
         # The number and time of each frame that postprocess has yet to see.
@@ -50,34 +60,36 @@ class Stream:
         """The first token and the end wait for nothing."""
         return self.ended or not self._started
 
-    def add(self, piece: Piece) -> None:
-        if piece.choice not in self._open:
+    def add(self, chunk: TokenChunk, started_at: float) -> None:
+        self.stats.started_at = min(self.stats.started_at, started_at)
+        if chunk.choice not in self._open:
             return
-        if piece.ending:
-            del self._open[piece.choice]
-        held = self._pieces.setdefault(piece.choice, piece)
-        if held is not piece:
-            held.ids += piece.ids
-            held.texts += piece.texts
-            held.ending = piece.ending
-            if piece.logprobs:
-                held.logprobs = [*(held.logprobs or ()), *piece.logprobs]
+        if chunk.ending:
+            del self._open[chunk.choice]
+        buffered = self._chunks.setdefault(chunk.choice, chunk)
+        if buffered is not chunk:
+            buffered.ids += chunk.ids
+            buffered.texts += chunk.texts
+            buffered.ending = chunk.ending
+            if chunk.logprobs:
+                buffered.logprobs = [*(buffered.logprobs or ()), *chunk.logprobs]
 
     def halt(self, choice: int | None = None) -> None:
         """Stop one choice, or all. Nobody waits for the rest of their tokens."""
         for index in list(self._open) if choice is None else [choice]:
-            self._pieces.pop(index, None)
-            if sequence := self._open.pop(index, None):
-                sequence.halted, sequence.paused = True, False
+            self._chunks.pop(index, None)
+            if generation := self._open.pop(index, None):
+                self._commands.abort(generation)
 
     def fail(self, error: WeirError) -> None:
         self.error = self.error or error
         self.halt()
 
     def pause(self, paused: bool) -> None:
-        self.paused = paused
-        for sequence in self._open.values():
-            sequence.paused = paused
+        if paused != self.paused:
+            self.paused = paused
+            for generation in self._open.values():
+                self._commands.pause(generation, paused)
 
     def acknowledge(self, number: int) -> None:
         while self._unseen and self._unseen[0][0] <= number:
@@ -89,10 +101,10 @@ class Stream:
 
     def next_frame(self, now: float) -> Frame:
         self._number += 1
-        frame = Frame(self.name, self._number, list(self._pieces.values()), failed=bool(self.error))
-        self.record.see(frame, now)
-        self._started = self._started or any(piece.ids for piece in frame.pieces)
-        self._pieces = {}
+        frame = Frame(self.name, self._number, list(self._chunks.values()), failed=bool(self.error))
+        self.stats.see(frame, now)
+        self._started = self._started or any(chunk.ids for chunk in frame.chunks)
+        self._chunks = {}
         self.sent_at, self.due = now, math.inf
         if self.acknowledged:
             self._unseen.append((self._number, now))

@@ -1,14 +1,14 @@
 """A call written as a JSON object, whose arguments go out as the model wrote them."""
 
-from weir_postprocess.calls.call import Call, parsed, quoted
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.calls.parser import CallParser, parsed, quoted
+from weir_protocol.formats.spans import Kind
 
 _ARGUMENTS = ("arguments", "parameters")
 # Models write real newlines and tabs in strings, which no JSON reader accepts.
 _ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}
 
 
-class JsonCall(Call):
+class JsonCallParser(CallParser):
     def __init__(self) -> None:
         super().__init__()
         # The key or the value under way, unless it is being streamed.

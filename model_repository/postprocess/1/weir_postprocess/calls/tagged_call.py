@@ -3,24 +3,24 @@
 import re
 from collections.abc import Mapping
 
-from weir_postprocess.calls.call import Call, quoted
+from weir_postprocess.calls.parser import CallParser, quoted
 from weir_postprocess.calls.schema import ANY, STRING, Schema, types_of
-from weir_postprocess.calls.value import Value
-from weir_protocol.dialects import Tags
-from weir_protocol.markup.names import tagged_name, unquoted
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.calls.value import ValueParser
+from weir_protocol.formats.dialects import Tags
+from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.tool_names import tagged_name, unquoted
 
 _STRING_ATTRIBUTE = re.compile(r"""\sstring=["']?(true|false)["']?\Z""")
 
 
-class TaggedCall(Call):
+class TaggedCallParser(CallParser):
     def __init__(self, tags: Tags, schemas: Mapping[str, Schema | None]) -> None:
         super().__init__()
         self._tags = tags
         self._schemas = schemas
         # The name or the key under way.
         self._parts: list[str] = []
-        self._value: Value | None = None
+        self._value: ValueParser | None = None
         self._in_argument = False
         self._started = False
 
@@ -54,6 +54,6 @@ class TaggedCall(Call):
             types = STRING if attribute[1] == "true" else ANY - STRING
         else:
             types = types_of(self._schemas.get(self.name), key)
-        self._value = Value(types, self._tags.framed)
+        self._value = ValueParser(types, self._tags.framed)
         self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
         self._started = True

@@ -1,6 +1,6 @@
 """One raw value as JSON. A string streams; a value of another type waits for its end."""
 
-from weir_postprocess.calls.call import INVALID, parsed, quoted
+from weir_postprocess.calls.parser import INVALID, parsed, quoted
 from weir_postprocess.calls.schema import STRING, type_name
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
@@ -9,7 +9,7 @@ _FIRST = {"{": {"object"}, "[": {"array"}} | {char: {"integer", "number"} for ch
 _SPELLINGS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 
-class Value:
+class ValueParser:
     """One framing newline a side is dropped: always if `framed`, else if the value starts with one."""
 
     def __init__(self, types: frozenset[str], framed: bool) -> None:

@@ -6,9 +6,9 @@ import os
 import msgspec
 
 from weir_protocol.deltas import Delta
-from weir_protocol.dump import Record
+from weir_protocol.dump import DumpRecord
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Opening, Piece
+from weir_protocol.frames import StreamHeader, TokenChunk
 
 log = logging.getLogger("weir")
 
@@ -21,19 +21,19 @@ class Dump:
         except OSError as error:
             raise WeirError(f"cannot write {path}: {error.strerror}", "dump") from None
 
-    def write(self, opening: Opening, index: int, pieces: list[Piece], last: Delta | None) -> None:
+    def write(self, header: StreamHeader, index: int, chunks: list[TokenChunk], last: Delta | None) -> None:
         """`last` is the choice's final delta, if it came to one."""
-        data = b"".join(text for piece in pieces for text in piece.texts)
+        data = b"".join(text for chunk in chunks for text in chunk.texts)
         output = data.decode(errors="replace")
-        ending = pieces[-1].ending if pieces else None
-        record = Record(
+        ending = chunks[-1].ending if chunks else None
+        record = DumpRecord(
             version=1,
-            request=opening.as_sent(),
-            framing=opening.framing,
+            request=header.as_sent(),
+            parser_config=header.parser_config,
             index=index,
             output=output,
             output_bytes=None if output.encode() == data else data,
-            token_ids=[token for piece in pieces for token in piece.ids],
+            token_ids=[token for chunk in chunks for token in chunk.ids],
             ending=ending.cause if ending else "halted",
             finish_reason=last.finish_reason if last else None,
             guard=last.guard if last else None,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weir_protocol.deltas import Delta, Logprob, join
-from weir_protocol.frames import Opening
+from weir_protocol.frames import StreamHeader
 from weir_protocol.tensors import Tensors, strings
 
 
@@ -18,9 +18,9 @@ def delta_tensor(deltas: list[Delta]) -> Tensors:
 class PlainTensors:
     """One request's outputs for clients without the SDK. Row i is choice i, as in Triton's vLLM backend."""
 
-    def __init__(self, opening: Opening) -> None:
-        self._options = opening.request.options
-        self._prompt_tokens = opening.prompt_tokens
+    def __init__(self, header: StreamHeader) -> None:
+        self._options = header.request.options
+        self._prompt_tokens = header.prompt_tokens
         self._cumulative = np.zeros(self._options.n)
 
     def render(self, deltas: list[Delta]) -> Tensors:

@@ -10,12 +10,13 @@ import msgspec
 
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
-from weir_postprocess.service.reply import Reply
+from weir_postprocess.service.request_state import RequestState
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame, Guard
-from weir_protocol.logs import describe
-from weir_protocol.tensors import DELTA_ONLY, Responder, Tensors
+from weir_protocol.tensors import DELTA_ONLY, Tensors
+from weir_runtime.logs import describe
+from weir_runtime.responder import Responder
 
 log = logging.getLogger("weir")
 
@@ -28,7 +29,7 @@ _MOST_IN_A_FRAME = 2 << 20
 _FRAMES = msgspec.json.Decoder(Frame)
 
 
-class Service:
+class PostprocessService:
     def __init__(
         self,
         channel: BackChannel,
@@ -40,13 +41,13 @@ class Service:
         self._count_guard = count_guard
         self._dump = dump
         self._clock = clock
-        self._replies: dict[str, Reply] = {}
+        self._states: dict[str, RequestState] = {}
         # When each stream was last heard, oldest first. One without a reply is over, with frames in flight.
         self._heard: OrderedDict[str, float] = OrderedDict()
 
     @property
     def open_replies(self) -> int:
-        return len(self._replies)
+        return len(self._states)
 
     def take(self, data: bytes, parameters: Callable[[], str], responder: Responder) -> None:
         """Answer one frame. `parameters` gives the client's request parameters, as JSON."""
@@ -71,35 +72,35 @@ class Service:
 
     def _answer(self, frame: Frame, parameters: Callable[[], str], responder: Responder) -> list[Tensors]:
         known = self._hear(frame.stream)
-        if frame.opening and not known:
+        if frame.header and not known:
             delta_only = checked(msgspec.json.decode(parameters()).get(DELTA_ONLY, False), bool, DELTA_ONLY)
-            self._replies[frame.stream] = Reply(frame.opening, delta_only, self._dump)
-        reply = self._replies.get(frame.stream)
-        if (known and reply is None) or frame.failed or responder.cancelled():
+            self._states[frame.stream] = RequestState(frame.header, delta_only, self._dump)
+        state = self._states.get(frame.stream)
+        if (known and state is None) or frame.failed or responder.cancelled():
             self._abandon(frame.stream)
             return []
-        if reply is None or frame.number != reply.next_number:
+        if state is None or frame.number != state.next_number:
             raise WeirError(f"a frame before number {frame.number} was lost", code="server_error")
-        reply.next_number += 1
+        state.next_number += 1
         self._channel.acknowledge(frame.stream, frame.number)
-        return reply.responses(frame, self._feed(reply, frame))
+        return state.responses(frame, self._feed(state, frame))
 
-    def _feed(self, reply: Reply, frame: Frame) -> list[Delta]:
-        if sum(len(piece.texts) + sum(map(len, piece.texts)) for piece in frame.pieces) > _MOST_IN_A_FRAME:
+    def _feed(self, state: RequestState, frame: Frame) -> list[Delta]:
+        if sum(len(chunk.texts) + sum(map(len, chunk.texts)) for chunk in frame.chunks) > _MOST_IN_A_FRAME:
             raise WeirError("has more tokens than the decoder ever sends at once", "frame", "too_large")
         deltas: list[Delta] = []
-        for piece in frame.pieces:
-            fresh = reply.feed(piece)
+        for chunk in frame.chunks:
+            fresh = state.feed(chunk)
             deltas += fresh
             if fresh and fresh[-1].finish_reason:
-                if not piece.ending:
-                    self._channel.halt(frame.stream, piece.choice)
+                if not chunk.ending:
+                    self._channel.halt(frame.stream, chunk.choice)
                 if guard := fresh[-1].guard:
                     self._count_guard(guard)
-                    request_id = reply.opening.request.request_id
-                    log.warning("guard %s cut choice %d of request %r", guard, piece.choice, request_id)
-        if reply.finished:
-            del self._replies[frame.stream]
+                    request_id = state.header.request.request_id
+                    log.warning("guard %s cut choice %d of request %r", guard, chunk.choice, request_id)
+        if state.finished:
+            del self._states[frame.stream]
         return deltas
 
     def _hear(self, stream: str) -> bool:
@@ -109,11 +110,11 @@ class Service:
         self._heard[stream] = now
         while now - next(iter(self._heard.values())) > FORGET:
             silent, _ = self._heard.popitem(last=False)
-            if silent in self._replies:
+            if silent in self._states:
                 self._abandon(silent)
         return known
 
     def _abandon(self, stream: str) -> None:
         self._channel.halt(stream)
-        if reply := self._replies.pop(stream, None):
-            reply.abandon()
+        if state := self._states.pop(stream, None):
+            state.abandon()

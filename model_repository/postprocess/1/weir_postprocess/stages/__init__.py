@@ -1,6 +1,6 @@
 """The stages between the tracker's spans and the client, in order."""
 
-from weir_postprocess.stage import Context, Stage
+from weir_postprocess.stage import Stage, StageContext
 from weir_postprocess.stages.clean_reasoning import CleanReasoning, HideReasoning
 from weir_postprocess.stages.leak import LeakInThinking
 from weir_postprocess.stages.role_words import EchoedHeader, RoleLines
@@ -28,7 +28,7 @@ CHAT: tuple[type[Stage], ...] = (
 RAW: tuple[type[Stage], ...] = (StopStrings,)
 
 
-def chain(order: tuple[type[Stage], ...], context: Context, last: Stage) -> Stage:
+def chain(order: tuple[type[Stage], ...], context: StageContext, last: Stage) -> Stage:
     """Links the stages that this choice wants, and returns the first."""
     first = last
     for build in reversed(order):

@@ -2,9 +2,9 @@
 
 import re
 
-from weir_postprocess.stage import REASONING, Context, Stage
+from weir_postprocess.stage import REASONING, Stage, StageContext
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, ROLES, Removal, prefixes
-from weir_protocol.markup.spans import Kind
+from weir_protocol.formats.spans import Kind
 
 _DOUBLED = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{2,16}}' for role in ROLES)})(?=[\WA-Z])"
 _DOUBLED_SO_FAR = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{0,15}}{prefixes(role)}' for role in ROLES)})\Z"
@@ -20,7 +20,7 @@ class HideReasoning(Stage):
     """With thinking off, a model that thinks anyway is not shown."""
 
     def wanted(self) -> bool:
-        return not self.context.framing.thinking
+        return not self.context.parser_config.thinking
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is not REASONING:
@@ -30,10 +30,10 @@ class HideReasoning(Stage):
 class CleanReasoning(Removal):
     channel = REASONING
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self.pattern = _ECHOES if context.settings.clean_reasoning else _NOTHING
-        self._thinking = context.framing.starts_in_thinking
+        self._thinking = context.parser_config.starts_in_thinking
         self._last_sent = " "
         self._gap = False
 

@@ -3,7 +3,7 @@
 from codecs import utf_8_decode
 
 from weir_postprocess.stage import CONTENT, Stage
-from weir_protocol.markup.spans import Kind
+from weir_protocol.formats.spans import Kind
 
 
 class Decode:

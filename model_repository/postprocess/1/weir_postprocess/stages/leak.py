@@ -1,11 +1,10 @@
 """A model that starts a call while it thinks has lost its way."""
 
-from weir_postprocess.stage import CONTENT, REASONING, Context, Stage
+from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
 from weir_postprocess.stages.decode import Decode
-from weir_protocol.dialects import DIALECTS
-from weir_protocol.frames import Framing
-from weir_protocol.markup.spans import Kind, Span
-from weir_protocol.markup.tracker import Tracker
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.frames import ParserConfig
 
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
 # All that may stand around calls, and between their parts.
@@ -13,17 +12,17 @@ _PADDING = {CONTENT: b" \t\r\n", Kind.FILLER: b' \t\r\n[],"', Kind.ORPHAN: b""}
 
 
 class LeakInThinking(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._limit = context.settings.think_leak_openers
         self._openers = 0
         # With no limit, thinking waits from an opener on, while it may be the calls that end the turn.
         self._held: list[tuple[Kind, str, bool]] = []
-        self._as_answer = Tracker(Framing(context.framing.dialect))
+        self._as_answer = Tracker(ParserConfig(context.parser_config.dialect))
         self._spans: list[Span] = []
 
     def wanted(self) -> bool:
-        dialect = DIALECTS[self.context.framing.dialect]
+        dialect = self.context.parser_config.syntax
         return bool(self.context.options.callable_tools) and not dialect.call_closes_thinking
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
@@ -57,6 +56,6 @@ class LeakInThinking(Stage):
 
     def _release(self) -> None:
         held, self._held, self._spans = self._held, [], []
-        self._as_answer = Tracker(Framing(self.context.framing.dialect))
+        self._as_answer = Tracker(ParserConfig(self.context.parser_config.dialect))
         for part in held:
             self.next.push(*part)

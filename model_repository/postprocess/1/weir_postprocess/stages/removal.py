@@ -2,8 +2,8 @@
 
 import re
 
-from weir_postprocess.stage import PHASE_MARKERS, Context, Stage
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.stage import PHASE_MARKERS, Stage, StageContext
+from weir_protocol.formats.spans import Kind
 
 ROLES = ("user", "assistant", "tool")
 
@@ -29,7 +29,7 @@ class Removal(Stage):
     channel: Kind
     pattern: re.Pattern[str]
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._held = ""
         # The character before the held text, for the pattern to look back at.

@@ -2,9 +2,9 @@
 
 import re
 
-from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Context, Stage
+from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Stage, StageContext
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, Removal, prefixes
-from weir_protocol.markup.spans import Kind
+from weir_protocol.formats.spans import Kind
 
 _HEADER = re.compile(r"assistant[ \t\r]{0,8}\n")
 _HEADER_SO_FAR = re.compile(rf"assistant[ \t\r]{{0,8}}|{prefixes('assistant')}")
@@ -13,7 +13,7 @@ _HEADER_SO_FAR = re.compile(rf"assistant[ \t\r]{{0,8}}|{prefixes('assistant')}")
 class EchoedHeader(Stage):
     """Drops `assistant` and its newline from the start of an answer that goes on after them."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._at_start = True
         self._word = ""

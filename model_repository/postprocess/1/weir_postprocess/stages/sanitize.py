@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
-from weir_postprocess.stage import CONTENT, Context, Stage
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.stage import CONTENT, Stage, StageContext
+from weir_protocol.formats.spans import Kind
 
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
 _CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
@@ -13,7 +13,7 @@ _ELEMENT = re.compile(r"<(function|parameter|invoke)[ >]")
 
 
 class Sanitize(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._hidden = _STRAY if context.options.callable_tools else _STRAY | _CALL
         # The number of the token at which the hiding began, or 0.

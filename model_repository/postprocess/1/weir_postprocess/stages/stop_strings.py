@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 
-from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Context, Cut, Stage
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Stage, StageContext, StopGeneration
+from weir_protocol.formats.spans import Kind
 
 
 class _Node:
@@ -62,7 +62,7 @@ def _automaton(stops: tuple[str, ...]) -> _Node:
 class StopStrings(Stage):
     """The match that starts first wins, so a match waits while one that began before it may complete."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._root = self._node = _automaton(context.options.stop)
         self._starts = frozenset(self._root.ahead)
@@ -110,7 +110,7 @@ class StopStrings(Stage):
             raise self._stop(held, "", *self._found)
         self._send(held, "", held.depth)
 
-    def _stop(self, held: _Node, more: str, start: int, stop: str) -> Cut:
+    def _stop(self, held: _Node, more: str, start: int, stop: str) -> StopGeneration:
         self._send(held, more, start + len(stop) * self.context.options.include_stop_str_in_output)
         return self.cut(stop=stop)
 

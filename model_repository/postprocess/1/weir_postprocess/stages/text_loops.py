@@ -4,8 +4,8 @@ import re
 from collections import deque
 from itertools import pairwise
 
-from weir_postprocess.stage import CONTENT, Context, Stage
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.stage import CONTENT, Stage, StageContext
+from weir_protocol.formats.spans import Kind
 from weir_protocol.settings.stages import StageSettings
 
 _SENTENCE_END = re.compile(r"[\n。！？]|[.!?] ")
@@ -69,7 +69,7 @@ class _Sentences:
 
 
 class TextLoops(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._lines = _Lines(context.settings)
         self._sentences = _Sentences(context.settings)
@@ -79,7 +79,7 @@ class TextLoops(Stage):
         self._stop = ""
 
     def wanted(self) -> bool:
-        return self.context.options.loop_guards and not self.context.framing.json_answer
+        return self.context.options.loop_guards and not self.context.parser_config.json_answer
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is CONTENT:

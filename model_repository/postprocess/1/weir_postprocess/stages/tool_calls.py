@@ -4,23 +4,22 @@ After this stage a call is CALL_START with its name, VALUEs with its JSON, and C
 A KEY_START after that says that it was not whole after all.
 """
 
-from weir_postprocess.calls.call import Call
-from weir_postprocess.calls.json_call import JsonCall
-from weir_postprocess.calls.tagged_call import TaggedCall
-from weir_postprocess.stage import CONTENT, Context, Stage
-from weir_protocol.dialects import DIALECTS
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.calls.json_call import JsonCallParser
+from weir_postprocess.calls.parser import CallParser
+from weir_postprocess.calls.tagged_call import TaggedCallParser
+from weir_postprocess.stage import CONTENT, Stage, StageContext
+from weir_protocol.formats.spans import Kind
 
 
 class ToolCalls(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
-        self._tags = DIALECTS[context.framing.dialect].tags
+        self._tags = context.parser_config.syntax.tags
         self._schemas = {tool.function.name: tool.function.parameters for tool in context.options.tools}
         self._in_block = False
         # The block's text, until it yields a name.
         self._unnamed: list[str] = []
-        self._call: Call | None = None
+        self._call: CallParser | None = None
         self._announced = False
         self._count = 0
         # The last call ended at prose and not at a closer, so more of its arguments may follow.
@@ -37,7 +36,7 @@ class ToolCalls(Stage):
             self._ended_by_prose = no_closer and not self._unnamed
             self._end_block()
         elif kind is Kind.CALL_START:
-            self._call = TaggedCall(self._tags, self._schemas) if self._tags else JsonCall()
+            self._call = TaggedCallParser(self._tags, self._schemas) if self._tags else JsonCallParser()
             self._announced = False
         elif self._call:
             self._read(self._call, kind, text, code)
@@ -61,7 +60,7 @@ class ToolCalls(Stage):
             self.next.push(Kind.KEY_START, "")
         self.next.push(kind, text, code)
 
-    def _read(self, call: Call, kind: Kind, text: str, code: bool = False) -> None:
+    def _read(self, call: CallParser, kind: Kind, text: str, code: bool = False) -> None:
         call.read(kind, text, code)
         if not call.name:
             return

@@ -3,18 +3,18 @@
 Where a marker stands between two texts of one channel, one side's white space keeps them apart.
 """
 
-from weir_postprocess.stage import CONTENT, PHASE_MARKERS, REASONING, Context, Stage
-from weir_protocol.markup.spans import Kind
+from weir_postprocess.stage import CONTENT, PHASE_MARKERS, REASONING, Stage, StageContext
+from weir_protocol.formats.spans import Kind
 
 _SPACE = " \t\r\n"
 _HIDDEN = frozenset({Kind.MARKUP, Kind.STRAY_THINK_CLOSE})
 
 
 class SpaceAfterMarker(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         continuing = context.options.continue_final_message
-        opened = context.framing.starts_in_thinking
+        opened = context.parser_config.starts_in_thinking
         # Each channel's last character, or none yet.
         self._last = {REASONING: "", CONTENT: ""}
         self._after_marker = opened and not continuing
@@ -54,7 +54,7 @@ class SpaceAfterMarker(Stage):
 
 
 class SpaceBeforeMarker(Stage):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: StageContext) -> None:
         super().__init__(context)
         self._held: dict[Kind, list[str]] = {REASONING: [], CONTENT: []}
         # The channel of the last text, unless a marker has come since.

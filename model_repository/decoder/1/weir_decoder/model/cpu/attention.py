@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from weir_decoder.model.cpu.native import Floats, Words, address, aligned, exp, kernel, larger
-from weir_decoder.model.cpu.team import claim
 from weir_decoder.model.cpu.tile import ROWS, Format, multiply
+from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
-from weir_decoder.model.stock import LayerShape
 
 _CACHE = int(Format.CACHE)
 # How many queries, over tokens and the heads that share a key, read each block together.
 _QUERIES = 4 * ROWS
 
 
-class Rows(NamedTuple):
+class RowLayout(NamedTuple):
     """Where a step's rows are in the cache."""
 
     positions: Ints
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     tiles: Ints  # (tiles, 3): a sequence, a first row and a number of rows
 
     @classmethod
-    def of(cls, batch: Batch, group: int) -> "Rows":
+    def of(cls, batch: Batch, group: int) -> "RowLayout":
         height, tiles = max(1, _QUERIES // group), array("i")
         for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
             for first in range(start, stop, height):
@@ -92,7 +92,7 @@ NO_SINK = -1e30
 
 @kernel
 def _attend_tile(
-    rows: Rows,
+    rows: RowLayout,
     tile: int,
     head: int,
     how: Heads,
@@ -151,7 +151,7 @@ def _attend_tile(
 def attend(
     board: Words,
     member: int,
-    rows: Rows,
+    rows: RowLayout,
     how: Heads,
     keys: Floats,
     values: Floats,

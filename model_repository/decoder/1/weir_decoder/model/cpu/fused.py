@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from weir_decoder.model.cpu.attention import NO_SINK, Rows, cache_shapes, new_scratch
+from weir_decoder.model.cpu.attention import NO_SINK, RowLayout, cache_shapes, new_scratch
 from weir_decoder.model.cpu.fused_kernel import Buffers, Weights, forward
 from weir_decoder.model.cpu.matrix import Matrix, padded, panels_shape
 from weir_decoder.model.cpu.native import Floats, Octets, aligned
-from weir_decoder.model.cpu.team import new_board
 from weir_decoder.model.cpu.tile import Format
+from weir_decoder.model.cpu.work_queue import new_board
+from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
 from weir_decoder.model.runner import Batch
-from weir_decoder.model.stock import LayerShape
 
 
 class FusedModel:
@@ -48,7 +48,7 @@ class FusedModel:
             self._logits = aligned((wanted, self._logits.shape[1]), np.float32)
         self._buffers.x[:count, : self._weights.hidden] = self._embedding.rows(batch.tokens)
         self._board.fill(0)
-        rows = Rows.of(batch, shape.heads // shape.kv_heads)
+        rows = RowLayout.of(batch, shape.heads // shape.kv_heads)
         forward(
             self._board,
             self._weights,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import prange
 
-from weir_decoder.model.cpu.attention import Heads, Rows, attend, store
+from weir_decoder.model.cpu.attention import Heads, RowLayout, attend, store
 from weir_decoder.model.cpu.matrix import project
 from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry, exp, kernel
-from weir_decoder.model.cpu.team import claim, members
+from weir_decoder.model.cpu.work_queue import claim, members
 from weir_decoder.model.runner import Ints
 
 
@@ -77,7 +77,14 @@ def _rotate(head: Floats, cos: Floats, sin: Floats) -> None:
 
 @kernel
 def _place_rows(
-    board: Words, member: int, w: Weights, layer: int, rows: Rows, qkv: Floats, keys: Floats, values: Floats
+    board: Words,
+    member: int,
+    w: Weights,
+    layer: int,
+    rows: RowLayout,
+    qkv: Floats,
+    keys: Floats,
+    values: Floats,
 ) -> None:
     """Give q and k their norms and positions, and write k and v to the cache."""
     heads, kv_heads, size = len(w.sinks), keys.shape[1], keys.shape[2]
@@ -123,7 +130,7 @@ def _keep_rows(board: Words, member: int, wanted: Ints, b: Buffers) -> None:
 
 @kernel
 def _pass(
-    board: Words, member: int, w: Weights, b: Buffers, rows: Rows, wanted: Ints,
+    board: Words, member: int, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
     keys: Floats, values: Floats, scratch: Floats, logits: Floats,
 ) -> None:  # fmt: skip
     count, size = len(rows.slots), keys.shape[3]
@@ -148,7 +155,7 @@ def _pass(
 def _compiled(sources: int) -> Callable[..., object]:
     @entry
     def forward(
-        board: Words, w: Weights, b: Buffers, rows: Rows, wanted: Ints,
+        board: Words, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
         keys: Floats, values: Floats, scratch: Floats, logits: Floats,
     ) -> int:  # fmt: skip
         for member in prange(members(board)):

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from weir_decoder.model.cpu.native import Floats, Octets, Words, address, aligned, kernel
-from weir_decoder.model.cpu.team import claim
 from weir_decoder.model.cpu.tile import GROUP, PANEL, ROWS, Format, multiply
+from weir_decoder.model.cpu.work_queue import claim
 from weir_decoder.model.runner import Ints
 
 _DTYPES = {Format.BF16: torch.bfloat16, Format.F16: torch.float16, Format.F32: torch.float32}

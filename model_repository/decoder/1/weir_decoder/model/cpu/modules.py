@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from weir_decoder.model.cpu.calls import linear
 from weir_decoder.model.cpu.matrix import Matrix, format_of, padded
 from weir_decoder.model.cpu.native import Words
+from weir_decoder.model.cpu.ops import linear
 from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 
 

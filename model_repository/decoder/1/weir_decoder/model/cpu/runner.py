@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from weir_decoder.model.cpu.attention import cache_shapes
 from weir_decoder.model.cpu.fused import FusedModel
 from weir_decoder.model.cpu.matrix import format_of
-from weir_decoder.model.cpu.stock import StockModel
+from weir_decoder.model.cpu.transformers_model import TransformersModel
 from weir_decoder.model.llama_shape import llama_shape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch
 from weir_protocol.errors import WeirError
@@ -38,7 +38,7 @@ class CpuRunner:
         self._model = (
             FusedModel(shape, format_of(model.dtype, quantize), context, self._threads)
             if shape
-            else StockModel(model, quantize, context, self._threads)
+            else TransformersModel(model, quantize, context, self._threads)
         )
         self.vocab_size = self._model.vocab_size
         block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from weir_decoder.model.cuda.card import Card
+from weir_decoder.model.cuda.device import CudaDevice
 from weir_decoder.model.cuda.kernels.attention import attend
 from weir_decoder.model.cuda.kernels.int8 import Int8Linear
 from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_and_store
-from weir_decoder.model.cuda.steps import Step
+from weir_decoder.model.cuda.step_inputs import StepInputs
+from weir_decoder.model.flat_pass import transformers_logits
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
 from weir_decoder.model.recurrent import States, is_recurrent
 from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
-from weir_decoder.model.stock import stock_logits
 
 # Each layer's keys and values, (slots, kv_heads, dim).
 Cache = list[tuple[Tensor, Tensor]]
@@ -28,28 +28,28 @@ Linear = Callable[[Tensor], Tensor]
 class Pass(Protocol):
     states: States | None
 
-    def __call__(self, step: Step, cache: Cache) -> Tensor:
+    def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
         """The logits of the wanted rows, in any float format."""
         ...
 
 
-class StockPass:
+class TransformersPass:
     """Moves `model` itself to the card."""
 
-    def __init__(self, model: PreTrainedModel, card: Card, int8: bool) -> None:
+    def __init__(self, model: PreTrainedModel, gpu: CudaDevice, int8: bool) -> None:
         stored = model.dtype
         exact = model._keep_in_fp32_modules_strict or ()
         if int8:
-            _quantize(model, card)
+            _quantize(model, gpu)
         # Not `model.to(dtype)`: that would round the rotary frequencies too.
         for name, weight in model.named_parameters():
             rounded = weight.dtype == stored and not any(part in name for part in exact)
-            weight.data = weight.data.to(card.device, card.dtype if rounded else weight.dtype)
+            weight.data = weight.data.to(gpu.device, gpu.dtype if rounded else weight.dtype)
         self._model = model
-        nn.Module.to(model, card.device)
+        nn.Module.to(model, gpu.device)
         self.states = States(model) if is_recurrent(model.config) else None
 
-    def __call__(self, step: Step, cache: Cache) -> Tensor:
+    def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
         slots = step.slots.long()
 
         def paged(layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -60,22 +60,22 @@ class StockPass:
             return attend(q, keys, values, step.positions, step.tables, step.launches, **options)
 
         past = self.states.past if self.states else None
-        return stock_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
+        return transformers_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
 
 
-def _quantize(model: PreTrainedModel, card: Card) -> None:
+def _quantize(model: PreTrainedModel, gpu: CudaDevice) -> None:
     embedding = model.get_input_embeddings().weight
     for name, module in list(model.named_modules()):
         # Subclasses compute something else, and a tied output layer would be held twice.
         if type(module) in (nn.Linear, Conv1D) and module.weight is not embedding:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             if len(weight) >= FEWEST_INT8_OUTPUTS:
-                bias = None if module.bias is None else _placed(module.bias, card)
-                model.set_submodule(name, Int8Linear(weight.to(card.device), bias))
+                bias = None if module.bias is None else _placed(module.bias, gpu)
+                model.set_submodule(name, Int8Linear(weight.to(gpu.device), bias))
 
 
-def _placed(weight: Tensor, card: Card) -> Tensor:
-    return weight.detach().to(card.device, card.dtype)
+def _placed(weight: Tensor, gpu: CudaDevice) -> Tensor:
+    return weight.detach().to(gpu.device, gpu.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,20 +96,20 @@ class FusedPass:
 
     states: States | None = None
 
-    def __init__(self, shape: LlamaShape, card: Card, int8: bool, context: int) -> None:
-        self._card, self._int8 = card, int8
+    def __init__(self, shape: LlamaShape, gpu: CudaDevice, int8: bool, context: int) -> None:
+        self._gpu, self._int8 = gpu, int8
         self._eps, self._scale = shape.eps, shape.scale
         cos, sin = shape.rotary_table(context)
-        self._rotary = cos.to(card.device), sin.to(card.device)
-        self._embedding = _placed(shape.embedding.weight, card)
+        self._rotary = cos.to(gpu.device), sin.to(gpu.device)
+        self._embedding = _placed(shape.embedding.weight, gpu)
         tied = shape.lm_head.weight is shape.embedding.weight
         self._lm_head = (
             partial(nn.functional.linear, weight=self._embedding) if tied else self._merged(shape.lm_head)
         )
-        self._norm = _placed(shape.norm, card)
+        self._norm = _placed(shape.norm, gpu)
         self._layers = [self._layer(layer) for layer in shape.layers]
 
-    def __call__(self, step: Step, cache: Cache) -> Tensor:
+    def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
         eps, positions = self._eps, step.positions
         residual, update = self._embedding.index_select(0, step.tokens), None
         for layer, (keys, values) in zip(self._layers, cache, strict=True):
@@ -125,25 +125,25 @@ class FusedPass:
         return self._lm_head(add_norm(residual, update, self._norm, eps).index_select(0, step.wanted))
 
     def _layer(self, layer: LlamaLayer) -> _Layer:
-        card, head_norms = self._card, None
+        gpu, head_norms = self._gpu, None
         if layer.q_norm is not None and layer.k_norm is not None:
-            head_norms = _placed(layer.q_norm, card), _placed(layer.k_norm, card)
+            head_norms = _placed(layer.q_norm, gpu), _placed(layer.k_norm, gpu)
         return _Layer(
-            attention_norm=_placed(layer.attention_norm, card),
+            attention_norm=_placed(layer.attention_norm, gpu),
             qkv=self._merged(layer.q, layer.k, layer.v),
             head_norms=head_norms,
             rotary=self._rotary if layer.rotary else None,
             window=layer.window,
             o=self._merged(layer.o),
-            mlp_norm=_placed(layer.mlp_norm, card),
+            mlp_norm=_placed(layer.mlp_norm, gpu),
             gate_up=self._merged(layer.gate, layer.up),
             down=self._merged(layer.down),
         )
 
     def _merged(self, *parts: nn.Linear) -> Linear:
         """One product in place of several that share their input."""
-        weight = torch.cat([_placed(part.weight, self._card) for part in parts])
-        biases = [_placed(part.bias, self._card) for part in parts if part.bias is not None]
+        weight = torch.cat([_placed(part.weight, self._gpu) for part in parts])
+        biases = [_placed(part.bias, self._gpu) for part in parts if part.bias is not None]
         bias = torch.cat(biases) if biases else None
         return (
             Int8Linear(weight, bias)

@@ -1,1 +1,0 @@
-../../../../../model_repository/decoder/1/model.py

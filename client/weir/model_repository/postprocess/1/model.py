@@ -1,1 +1,0 @@
-../../../../../model_repository/postprocess/1/model.py

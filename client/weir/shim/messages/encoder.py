@@ -1,0 +1,109 @@
+"""Deltas as a message, its events and its errors."""
+
+import msgspec
+
+from weir.shim.api import ApiRequest, Json, event, status_of
+from weir.shim.blocks import Block, BlocksEncoder
+from weir.shim.messages.request import ThreadRefused
+from weir_protocol.deltas import Logprob, Usage
+from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
+
+# Nothing checks it, but clients take thinking without a signature for ordinary text.
+_SIGNATURE = "d2Vpcg=="
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    401: "authentication_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    504: "timeout_error",
+}
+
+
+def error_body(error: WeirError) -> Json:
+    fields: Json = {"type": _ERROR_TYPES.get(status_of(error), "api_error"), "message": str(error)}
+    if error.code == "context_length_exceeded":
+        # Anthropic's errors have no code, so agents look for these words to know that they must compact.
+        fields["message"] = f"prompt is too long: {error}"
+    if isinstance(error, ThreadRefused):
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
+
+
+class MessagesEncoder(BlocksEncoder):
+    def __init__(self, call: ApiRequest, options: Options) -> None:
+        super().__init__(options)
+        self._envelope = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.model}
+
+    def start(self, usage: Usage) -> bytes:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+        return event({"type": "message_start", "message": self._envelope | empty}) + event({"type": "ping"})
+
+    def opened(self, block: Block) -> bytes:
+        content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        return event({"type": "content_block_start", "index": block.index, "content_block": content})
+
+    def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> bytes:
+        kind, field = _DELTAS[block.kind]
+        return _delta(block, {"type": kind, field: text})
+
+    def closed(self, block: Block) -> bytes:
+        stop = event({"type": "content_block_stop", "index": block.index})
+        if block.kind == "reasoning":
+            return _delta(block, {"type": "signature_delta", "signature": _SIGNATURE}) + stop
+        return stop
+
+    def end(self) -> bytes:
+        finish = event({"type": "message_delta", "delta": self._ending(), "usage": _usage(self.usage)})
+        return finish + event({"type": "message_stop"})
+
+    def fail(self, error: WeirError) -> bytes:
+        return event(error_body(error))
+
+    def result(self) -> Json:
+        content = [_content(block) for block in self.blocks]
+        return self._envelope | {"content": content, "usage": _usage(self.usage)} | self._ending()
+
+    def _ending(self) -> Json:
+        matched = self.last.stop_reason if self.last.finish_reason == "stop" else None
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        reason = reasons.get(self.last.finish_reason or "", "stop_sequence" if matched else "end_turn")
+        return {"stop_reason": reason, "stop_sequence": matched} | self.extras()
+
+
+def _delta(block: Block, delta: Json) -> bytes:
+    return event({"type": "content_block_delta", "index": block.index, "delta": delta})
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE}
+    if block.kind == "content":
+        return {"type": "text", "text": block.text}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+
+
+def _input(arguments: str) -> dict[str, msgspec.Raw]:
+    """The arguments as the model wrote them. A call cut short has none: nobody should run half of one."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _usage(usage: Usage) -> Json:
+    # Anthropic counts cached tokens beside the input, not within it.
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }

@@ -1,0 +1,183 @@
+"""Deltas as a response and its events."""
+
+import itertools
+import time
+import uuid
+
+import msgspec
+
+from weir.shim import openai
+from weir.shim.api import ApiRequest, Json, event
+from weir.shim.blocks import Block, BlocksEncoder
+from weir.shim.responses.tools import Toolbox
+from weir_protocol.deltas import Logprob, Usage
+from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
+
+_ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+# The request's fields that a response repeats, with their defaults.
+_REPEATED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "reasoning": {"effort": None, "summary": None},
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+
+
+class FreeText(msgspec.Struct):
+    input: str
+
+
+class ResponsesEncoder(BlocksEncoder):
+    """Reasoning goes out as its item's content and again as its summary: clients read one or the other."""
+
+    def __init__(self, call: ApiRequest, options: Options, toolbox: Toolbox) -> None:
+        super().__init__(options)
+        self._toolbox = toolbox
+        self._sequence = itertools.count()
+        # Clients key items by id, and the request's own id need not be unique.
+        self._nonce = uuid.uuid4().hex
+        self._envelope: Json = {name: call.body.get(name, default) for name, default in _REPEATED.items()}
+        self._envelope |= {
+            "id": f"resp_{call.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": call.model,
+            "parallel_tool_calls": options.parallel_tool_calls,
+            "previous_response_id": None,
+            "store": False,
+            "truncation": "disabled",
+            "status": "in_progress",
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+        }
+
+    def start(self, usage: Usage) -> bytes:
+        return b"".join(self._event(name, response=self._envelope) for name in ("created", "in_progress"))
+
+    def opened(self, block: Block) -> bytes:
+        item = self._item(block, "in_progress")
+        empty: Json = {key: [] for key in ("content", "summary") if key in item}
+        events = self._event("output_item.added", output_index=block.index, item=item | empty)
+        if "content" in item:
+            events += self._in(block, "content_part.added", content_index=0, part=item["content"][0])
+        if "summary" in item:
+            events += self._in(
+                block, "reasoning_summary_part.added", summary_index=0, part=item["summary"][0]
+            )
+        return events
+
+    def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> bytes:
+        if block.kind == "content":
+            entries = openai.token_logprobs(logprobs)
+            return self._in(block, "output_text.delta", content_index=0, delta=text, logprobs=entries)
+        if block.kind == "reasoning":
+            content = self._in(block, "reasoning_text.delta", content_index=0, delta=text)
+            return content + self._in(block, "reasoning_summary_text.delta", summary_index=0, delta=text)
+        # A custom tool's text is inside JSON, so it goes out once that is whole.
+        if self._toolbox.origin(block.name).custom:
+            return b""
+        return self._in(block, "function_call_arguments.delta", delta=text)
+
+    def closed(self, block: Block) -> bytes:
+        item = self._item(block, self._status(block))
+        events = b"".join(self._in(block, name, **fields) for name, fields in _closing_events(item))
+        return events + self._event("output_item.done", output_index=block.index, item=item)
+
+    def end(self) -> bytes:
+        response = self.result()
+        return self._event(response["status"], response=response)
+
+    def fail(self, error: WeirError) -> bytes:
+        # The reference has the error's fields on the event, and the SDKs raise on a nested one.
+        body = openai.error_body(error)
+        fields = body["error"] | body | {"type": "error", "sequence_number": next(self._sequence)}
+        failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        return event(fields) + self._event("failed", response=self._envelope | failed)
+
+    def result(self) -> Json:
+        cut = self.last.finish_reason == "length"
+        ending = {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block, self._status(block)) for block in self.blocks],
+            "usage": _usage(self.usage),
+        }
+        return self._envelope | ending | self.extras()
+
+    def _status(self, block: Block) -> str:
+        cut = self.last.finish_reason == "length" and block is self.blocks[-1]
+        return "incomplete" if cut else "completed"
+
+    def _item(self, block: Block, status: str) -> Json:
+        item: Json = {"id": self._id(block), "status": status}
+        if block.kind == "reasoning":
+            content = [{"type": "reasoning_text", "text": block.text}]
+            summary = [{"type": "summary_text", "text": block.text}]
+            return item | {"type": "reasoning", "content": content, "summary": summary}
+        if block.kind == "content":
+            logprobs = openai.token_logprobs(block.logprobs)
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
+            return item | {"type": "message", "role": "assistant", "content": [part]}
+        origin = self._toolbox.origin(block.name)
+        item |= {"call_id": block.call_id, "name": origin.name}
+        if origin.namespace:
+            item["namespace"] = origin.namespace
+        if origin.custom:
+            return item | {"type": "custom_tool_call", "input": _free_text(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self._nonce}{block.index}"
+
+    def _in(self, block: Block, kind: str, /, **fields: object) -> bytes:
+        return self._event(kind, item_id=self._id(block), output_index=block.index, **fields)
+
+    def _event(self, kind: str, /, **fields: object) -> bytes:
+        return event({"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields})
+
+
+def _closing_events(item: Json) -> list[tuple[str, Json]]:
+    if item["type"] == "function_call":
+        return [("function_call_arguments.done", {"name": item["name"], "arguments": item["arguments"]})]
+    if item["type"] == "custom_tool_call":
+        return [
+            ("custom_tool_call_input.delta", {"delta": item["input"]}),
+            ("custom_tool_call_input.done", {"input": item["input"]}),
+        ]
+    part = item["content"][0]
+    done = {"content_index": 0, "text": part["text"]}
+    part_done = ("content_part.done", {"content_index": 0, "part": part})
+    if item["type"] == "message":
+        return [("output_text.done", done | {"logprobs": part["logprobs"]}), part_done]
+    return [
+        ("reasoning_text.done", done),
+        part_done,
+        ("reasoning_summary_text.done", {"summary_index": 0, "text": part["text"]}),
+        ("reasoning_summary_part.done", {"summary_index": 0, "part": item["summary"][0]}),
+    ]
+
+
+def _free_text(arguments: str) -> str:
+    """A custom tool's input. A call cut short has none: nobody should run half of one."""
+    try:
+        return msgspec.json.decode(arguments, type=FreeText).input
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

@@ -1,0 +1,115 @@
+"""What passes between the two steps: frames forward, halts and acknowledgements back."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct, field
+
+from weir_protocol.deltas import Logprob
+from weir_protocol.formats.dialects import DIALECTS, Dialect, DialectName
+from weir_protocol.request import Request
+from weir_protocol.settings.stages import StageSettings
+
+Guard = Literal[
+    "tool_response",
+    "think_skip",
+    "tool_reopen_cap",
+    "inter_tool_prose",
+    "content_loop",
+    "fuzzy_repetition",
+    "in_think_tool_leak",
+    "tool_call_cap",
+    "suppress_streak",
+    "semantic_loop",
+    "line_loop",
+]
+# `complete` is a finished grammar, or a call or a marker after which nothing may follow.
+Cause = Literal["eos", "complete", "max_tokens", "context", "halted"] | Guard
+
+
+class Ending(Struct, frozen=True, array_like=True):
+    cause: Cause
+    # How many of the choice's bytes count. A marker may end a turn in the middle of a token.
+    offset: int
+
+
+class ParserConfig(Struct, frozen=True, omit_defaults=True):
+    """How to read a choice's markup. Both steps build their tracker from it."""
+
+    dialect: DialectName = "hermes"
+    # The request and the template allow thinking, so reasoning is shown.
+    thinking: bool = True
+    starts_in_thinking: bool = False
+    steering: bool = True
+    # A `response_format` makes the answer JSON, in whose strings a marker is text.
+    json_answer: bool = False
+
+    @property
+    def syntax(self) -> Dialect:
+        return DIALECTS[self.dialect]
+
+
+class StreamHeader(Struct, frozen=True, omit_defaults=True):
+    """All that postprocess needs to know, since it cannot read the ensemble's own inputs."""
+
+    request: Request
+    # None for a raw prompt, whose output has no markup.
+    parser_config: ParserConfig | None = field(name="framing")
+    settings: StageSettings
+    prompt_tokens: int
+    # The prompt's text, where the request asks for `echo`.
+    echo: str = ""
+    # The whole request, since `request` leaves out the prompt. Only the dump has it parsed.
+    sent: Raw = Raw(b"null")
+
+    @property
+    def framing(self) -> ParserConfig | None:
+        """The released name of `parser_config`."""
+        return self.parser_config
+
+    def as_sent(self) -> Request:
+        return msgspec.json.decode(self.sent, type=Request | None) or self.request
+
+
+class TokenChunk(Struct, array_like=True):
+    """One choice's next tokens. `texts` and `logprobs` run beside `ids`; an EOS has no bytes."""
+
+    choice: int
+    ids: list[int]
+    texts: list[bytes]
+    logprobs: list[Logprob] | None = None
+    ending: Ending | None = None
+    # These two come in a choice's first piece.
+    cached_tokens: int = 0
+    prompt_logprobs: list[Logprob] | None = None
+
+
+class Frame(Struct, array_like=True):
+    """Frames count from 0, which has the opening. One with no pieces is a heartbeat."""
+
+    # Bounded, since a made-up one comes back in a halt.
+    stream: Annotated[str, Meta(max_length=64)]
+    number: int
+    chunks: list[TokenChunk] = []
+    header: StreamHeader | None = None
+    # An error follows, which Triton takes to the client past postprocess.
+    failed: bool = False
+
+    @property
+    def pieces(self) -> list[TokenChunk]:
+        """The released name of `chunks`."""
+        return self.chunks
+
+    @property
+    def opening(self) -> StreamHeader | None:
+        """The released name of `header`."""
+        return self.header
+
+
+class Control(Struct, array_like=True):
+    """The back channel's message."""
+
+    # A stream with one of its choices, or with None for all of them.
+    halts: list[tuple[str, int | None]] = []
+    # The number of the last frame seen, by stream.
+    seen: dict[str, int] = {}

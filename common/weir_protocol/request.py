@@ -1,0 +1,43 @@
+"""A request as the decoder takes it, and the questions that it answers directly."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from weir_protocol.formats.dialects import DialectName
+from weir_protocol.options import Options
+from weir_protocol.settings.limits import LimitSettings
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Exactly one of `messages`, `text` and `token_ids` is set."""
+
+    # In OpenAI's chat form, as the client sent them.
+    messages: list[Any] | None = None
+    text: str | None = None
+    token_ids: list[int] | None = None
+    options: Options = Options()
+    stream: bool = False
+    # The client's own, for logs. It need not be unique.
+    request_id: str = ""
+
+    @property
+    def raw(self) -> bool:
+        return self.messages is None
+
+
+class ModelInfo(Struct, frozen=True):
+    """The answer to the query `info`. A name of `*` stands for any."""
+
+    names: tuple[str, ...]
+    max_model_len: int
+    dialect: DialectName
+    limits: LimitSettings = LimitSettings()
+
+
+class Tokenized(Struct, frozen=True):
+    """The answer to the query `tokenize`: the prompt as the model would see it."""
+
+    prompt: str
+    tokens: list[int]
+    max_model_len: int

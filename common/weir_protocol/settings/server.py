@@ -1,0 +1,47 @@
+"""Settings of the service around the engine."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from weir_protocol.formats.dialects import DialectName
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    served_model_name: Annotated[
+        str, Meta(description="Names that the shim answers to, with commas between; `*` takes any.")
+    ] = ""
+    chat_template: Annotated[str, Meta(description="A Jinja file to use in place of the model's own.")] = ""
+    dialect: Annotated[
+        DialectName | None, Meta(description="The tool-call dialect; found from the template if unset.")
+    ] = None
+    allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
+    dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
+    api_key: Annotated[str, Meta(description="Keys that the shim asks for, with commas between.")] = ""
+    drain_s: Annotated[
+        float, Meta(ge=0, le=86400, description="Seconds that running streams get to finish after SIGTERM.")
+    ] = 25.0
+    kill_stuck_triton: Annotated[
+        bool, Meta(description="End a Triton whose streams can only hang; turn it off on a shared one.")
+    ] = True
+    frame_budget: Annotated[
+        int, Meta(ge=1, description="Frames a second that all streams share, between the two gaps below.")
+    ] = 100
+    min_frame_gap_ms: Annotated[
+        int, Meta(ge=0, le=1000, description="The shortest time between two frames of one stream.")
+    ] = 40
+    max_frame_gap_ms: Annotated[
+        int, Meta(ge=0, le=1000, description="The longest time that the budget may hold a stream's tokens.")
+    ] = 150
+    frame_ceiling: Annotated[
+        int, Meta(ge=0, description="The most frames a second, whatever the gap; 0 is 350 a core, to 1,500.")
+    ] = 0
+
+    @property
+    def keys(self) -> list[str]:
+        return [key.strip() for key in self.api_key.split(",")] if self.api_key else []
+
+    def __post_init__(self) -> None:
+        # An empty one would match a header that is absent.
+        if not all(key.isascii() and key.isprintable() and key for key in self.keys):
+            raise ValueError("api_key: each key must be one or more printable ASCII characters")

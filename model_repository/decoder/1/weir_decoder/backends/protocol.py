@@ -1,0 +1,48 @@
+"""All that the decoder knows of whatever computes its tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from weir_decoder.generation import Generation
+from weir_decoder.stats import Stats
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import TokenChunk
+
+StepResult = tuple[Generation, TokenChunk | WeirError]
+
+
+@dataclass(frozen=True, slots=True)
+class BackendInfo:
+    # The width of the logits. None leaves it to the tokenizer.
+    vocab_size: int | None
+    # The most tokens in a prompt and its output together.
+    context: int
+    # The model's generation config: its sampling defaults and `eos_token_id`.
+    defaults: Mapping[str, Any]
+
+
+class Backend(Protocol):
+    """Only one thread calls these methods. `info` is for any thread.
+
+    A backend that cannot apply a mask while it samples checks each token with `Mask.allows`.
+    """
+
+    info: BackendInfo
+
+    def has_work(self) -> bool:
+        """Whether a step would make progress."""
+
+    def add(self, choices: list[Generation]) -> None:
+        """One request's choices, which share a prompt."""
+
+    def abort(self, choice: Generation) -> None:
+        """The next step ends it with the cause `halted`. One that has already ended is ignored."""
+
+    def pause(self, choice: Generation, paused: bool) -> None:
+        """A paused choice keeps its state and gets no tokens."""
+
+    def step(self) -> list[StepResult]:
+        """A chunk with an ending, or an error, is the last result of its choice."""
+
+    def stats(self) -> Stats: ...

@@ -1,0 +1,96 @@
+"""A backend with no model, whose tokens are given in advance."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from weir_decoder.backends.protocol import BackendInfo, StepResult
+from weir_decoder.generation import CERTAIN, Generation, Score
+from weir_decoder.stats import Stats
+from weir_protocol.errors import WeirError
+
+UNLIMITED = BackendInfo(vocab_size=None, context=sys.maxsize, defaults={})
+
+
+@dataclass(slots=True)
+class Script:
+    """What is still to be written for one choice."""
+
+    tokens: deque[tuple[int, Score]] = field(default_factory=deque)
+    paused: bool = False
+    # The place in the output of the first given token that a mask forbade. It is taken all the same.
+    first_masked: int | None = None
+
+    def write(self, tokens: Iterable[int], score: Score = CERTAIN) -> None:
+        self.tokens.extend((token, score) for token in tokens)
+
+
+class ScriptedBackend:
+    """Each step gives a choice its script's next token or, with none left, the one that its rules force.
+
+    The rules force every token of a request with `replay`, so such a request needs no script.
+    """
+
+    def __init__(self, info: BackendInfo = UNLIMITED) -> None:
+        self.info = info
+        # Of the choices that have not ended.
+        self.scripts: dict[Generation, Script] = {}
+
+    def has_work(self) -> bool:
+        return any(
+            choice.turn.ending
+            or (
+                not script.paused
+                and (script.tokens or choice.prompt_only or choice.turn.mask().forced is not None)
+            )
+            for choice, script in self.scripts.items()
+        )
+
+    def add(self, choices: list[Generation]) -> None:
+        for choice in choices:
+            choice.started_at = time.monotonic()
+            self.scripts[choice] = Script()
+
+    def abort(self, choice: Generation) -> None:
+        choice.turn.halt()
+
+    def pause(self, choice: Generation, paused: bool) -> None:
+        if script := self.scripts.get(choice):
+            script.paused = paused
+
+    def step(self) -> list[StepResult]:
+        results: list[StepResult] = []
+        for choice, script in list(self.scripts.items()):
+            if script.paused and not choice.turn.ending:
+                continue
+            try:
+                _advance(choice, script)
+            except WeirError as error:
+                results.append((choice, error))
+                del self.scripts[choice]
+                continue
+            if chunk := choice.next_chunk():
+                results.append((choice, chunk))
+                if chunk.ending:
+                    del self.scripts[choice]
+        return results
+
+    def stats(self) -> Stats:
+        return Stats(running=len(self.scripts), free_seats=sys.maxsize)
+
+
+def _advance(choice: Generation, script: Script) -> None:
+    if choice.unscored:
+        raise WeirError("needs a model to compute", "prompt_logprobs")
+    if choice.turn.ending or choice.prompt_only:
+        return
+    mask = choice.turn.mask()
+    if script.tokens:
+        token, score = script.tokens.popleft()
+        if script.first_masked is None and not mask.allows(token):
+            script.first_masked = len(choice.turn.tokens)
+        choice.take(token, score)
+    elif mask.forced is not None:
+        choice.take(mask.forced)

@@ -1,0 +1,105 @@
+"""One step's logits on their way through the sampler and the rules."""
+
+from functools import cached_property
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from weir_decoder.engine.logits import LogitsRow
+from weir_decoder.engine.sampling import Sample, SampledBatch
+from weir_decoder.engine.scheduler import Segment
+from weir_decoder.rules.mask import Mask
+from weir_protocol.errors import WeirError
+
+
+class Acceptance(Struct, frozen=True, gc=False):
+    """What the rules made of a chunk's samples."""
+
+    # How many of the sequence's cached tokens are still right.
+    standing: int
+    taken: int = 0
+    accepted: int = 0
+    # The sequence grew by its first sample and nothing else.
+    plain: bool = False
+
+
+def rows_of(segment: Segment) -> list[LogitsRow]:
+    """A row for each place that the chunk predicts."""
+    sequence, sampling = segment.sequence, segment.sequence.sampling
+    rows = []
+    if sequence.generation.unscored:
+        for token in sequence.tokens[segment.predicted.start : segment.end + (not segment.final)]:
+            rows.append(LogitsRow(sequence, Mask(forced=token), [], sampling.prompt_logprobs))
+    if segment.final:
+        top = 0 if sampling.logprobs is None and sequence.turn.needs_probability else sampling.logprobs
+        mask = Mask(forced=0) if sequence.generation.prompt_only else sequence.turn.mask()
+        rows.append(LogitsRow(sequence, mask, [], top))
+        # A draft's masks are not known yet, so the first row's bans stand in.
+        for count in range(len(segment.draft)):
+            rows.append(LogitsRow(sequence, Mask(banned=mask.banned), segment.draft[: count + 1], top))
+    return rows
+
+
+class InFlightBatch:
+    def __init__(self, logits: torch.Tensor, parts: list[tuple[Segment, list[LogitsRow]]]) -> None:
+        self._rows = [row for _, rows in parts for row in rows]
+        self.drafted = any(segment.draft for segment, _ in parts)
+        # On a CPU a draft's row can be sampled again under its real mask. On a device that is a second sync.
+        self._logits = logits if self.drafted and not logits.is_cuda else None
+        self._samples = SampledBatch(logits, self._rows, keep=self._logits is not None)
+        self.tokens = self._samples.tokens
+        self.segments: list[tuple[Segment, range]] = []
+        start = 0
+        for segment, rows in parts:
+            self.segments.append((segment, range(start, start + len(rows))))
+            start += len(rows)
+
+    @cached_property
+    def _read(self) -> list[Sample]:
+        return self._samples.read()
+
+    def judge(self, segment: Segment, rows: range) -> Acceptance:
+        """Pass the chunk's samples through the rules one by one, while they follow its draft."""
+        sequence = segment.sequence
+        first = rows.stop - (len(segment.draft) + 1 if segment.final else 0)
+        for index in range(rows.start, first):
+            scored = _checked(self._read[index])
+            sequence.generation.score_prompt(scored.token, scored.score)
+        if not segment.final or sequence.generation.prompt_only:
+            return Acceptance(segment.end)
+        sample: Sample | None = self._read[first]
+        taken = 0
+        while sample is not None:
+            token, length = _checked(sample).token, segment.end + taken
+            standing = sequence.take(token, sample.score)
+            plain = standing == length == len(sequence.tokens) - 1 and sequence.tokens[-1] == token
+            if (
+                taken == len(segment.draft)
+                or segment.draft[taken] != token
+                or not plain
+                or sequence.turn.ending
+            ):
+                return Acceptance(standing, taken + 1, taken, plain)
+            taken += 1
+            sample = self._under(sequence.turn.mask(), first + taken)
+        return Acceptance(segment.end + taken, taken, taken)
+
+    def _under(self, mask: Mask, index: int) -> Sample | None:
+        """A draft row's sample under the mask that turned out to apply, if it can be had."""
+        row, sample = self._rows[index], self._read[index]
+        if mask.forced is not None:
+            if row.top is None or mask.forced == sample.token:
+                return replace(sample, token=mask.forced)
+        elif mask.allowed is None and mask.banned == row.mask.banned:
+            return sample
+        if self._logits is None:
+            return None
+        # The sequence has taken the draft's earlier tokens by now.
+        return SampledBatch(self._logits[index : index + 1], [replace(row, mask=mask, after=[])]).read()[0]
+
+
+def _checked(sample: Sample) -> Sample:
+    if not sample.valid:
+        raise WeirError("the model's logits are not finite, or no token is allowed", code="server_error")
+    return sample

@@ -1,0 +1,95 @@
+"""One choice of one request: its prompt, sampling parameters, token rules and logprobs."""
+
+import math
+
+from weir_decoder.rules.turn import Turn
+from weir_decoder.sampling_params import SamplingParams
+from weir_decoder.vocabulary import Vocabulary
+from weir_protocol.deltas import Logprob
+from weir_protocol.frames import Ending, TokenChunk
+
+# A token's logprob, then the likeliest tokens with theirs.
+Score = tuple[float, list[tuple[int, float]]]
+# The score of a token that was not sampled.
+CERTAIN: Score = (0.0, [])
+
+
+class Generation:
+    """Once it is added to a backend, only that backend's thread may touch it.
+
+    The backend samples under `turn.mask()`, offers the token to `take`, and sends on `next_chunk`.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: SamplingParams,
+        turn: Turn,
+        vocabulary: Vocabulary,
+        *,
+        stream: str = "",
+        choice: int = 0,
+        salt: bytes = b"",
+        prompt_only: bool = False,
+    ) -> None:
+        self.prompt = prompt
+        self.sampling = sampling
+        self.turn = turn
+        self.stream = stream
+        self.choice = choice
+        # Only generations with the same salt may share a cached prefix.
+        self.salt = salt
+        # The request scores or echoes its prompt, and generates nothing.
+        self.prompt_only = prompt_only
+        # The positions in the prompt whose logprobs are still to be computed.
+        self.unscored = range(1, 0 if sampling.prompt_logprobs is None else len(prompt))
+        # Tokens offered to the rules so far, kept or not.
+        self.draws = 0
+
+        # The backend sets these two: the prompt tokens that it reused, and when it began to compute.
+        self.cached_tokens = 0
+        self.started_at = math.inf
+
+        self._vocabulary = vocabulary
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs = [Logprob(prompt[0], vocabulary.spelling(prompt[0]), None)]
+        self._sent = 0
+
+    def score_prompt(self, token: int, score: Score) -> None:
+        self._prompt_logprobs.append(self._logprob(token, score))
+        self.unscored = self.unscored[1:]
+
+    def take(self, token: int, score: Score = CERTAIN) -> int:
+        """Offer a token to the rules. Returns how many of the earlier output tokens they kept."""
+        self.draws += 1
+        kept = self.turn.take(token, math.exp(score[0]))
+        if self.sampling.logprobs is not None:
+            self._logprobs[kept:] = [
+                self._logprob(added, score if (place, added) == (0, token) else CERTAIN)
+                for place, added in enumerate(self.turn.tokens[kept:])
+            ]
+        return kept
+
+    def next_chunk(self) -> TokenChunk | None:
+        """What the rules have released since the last call."""
+        turn, start = self.turn, self._sent
+        ending = turn.ending
+        if ending is None and self.prompt_only and not self.unscored:
+            ending = Ending("max_tokens", 0)
+        if turn.released == start and ending is None:
+            return None
+        self._sent = end = turn.released
+        chunk = TokenChunk(self.choice, turn.tokens[start:end], [*map(turn.text_of, range(start, end))])
+        chunk.ending = ending
+        if self.sampling.logprobs is not None:
+            chunk.logprobs = self._logprobs[start:end]
+        if start == 0:
+            chunk.cached_tokens = self.cached_tokens
+            if self.sampling.prompt_logprobs is not None:
+                chunk.prompt_logprobs = self._prompt_logprobs
+        return chunk
+
+    def _logprob(self, token: int, score: Score) -> Logprob:
+        spelling = self._vocabulary.spelling
+        logprob, top = score
+        return Logprob(token, spelling(token), logprob, tuple(Logprob(t, spelling(t), p) for t, p in top))

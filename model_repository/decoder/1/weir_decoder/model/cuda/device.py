@@ -1,0 +1,76 @@
+"""Everything that the runner asks of `torch.cuda`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from weir_decoder.model.runner import Ints
+from weir_protocol.errors import WeirError
+
+
+class CudaDevice:
+    dtype = torch.bfloat16
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.get_device_capability() < (8, 0):
+            name = torch.cuda.get_device_name()
+            raise WeirError(f"the {name} has no bfloat16, which needs compute capability 8.0", "device")
+        self._stream = torch.cuda.Stream()
+        # Graphs share their scratch memory: they run one at a time, and none leaves a result in it.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def peak_bytes(self, run: Callable[[], object]) -> int:
+        """The most memory that `run` holds at once."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+
+    def upload(self, array: Ints, target: Tensor) -> None:
+        """Queue a copy behind the running step, which may still be reading `target`.
+
+        torch does not hand a pinned block out again until the copy from it is done.
+        """
+        target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], object] | None:
+        """A replay of `run`'s kernels on the same addresses, or None if `run` waits for the card."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            # Compiling a kernel and allocating this stream's cuBLAS workspace cannot be captured.
+            run()
+            waits = _waits(run)
+        torch.cuda.synchronize()
+        if waits:
+            return None
+        graph = torch.cuda.CUDAGraph()
+        try:
+            # The server's other threads may call CUDA meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                run()
+        except RuntimeError as error:
+            raise WeirError(
+                f"set it to false, since capturing a step failed: {error}", "cuda_graphs"
+            ) from error
+        return graph.replay
+
+
+def _waits(run: Callable[[], object]) -> bool:
+    """Found out beforehand, since a capture that fails leaves torch's allocator in no state to go on."""
+    mode = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+    return False

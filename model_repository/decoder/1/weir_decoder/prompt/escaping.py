@@ -1,0 +1,91 @@
+"""Keeps control tokens that a client typed from acting as control tokens.
+
+Before rendering, a secret seal goes after every character of the client's that could start one. Whatever the
+template then joins or deletes, an unbroken control token in its output is its own.
+"""
+
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from weir_decoder.vocabulary import MARKERS, Vocabulary, any_of, is_markup
+
+_STRETCH = 64 << 10
+
+
+def new_sentinel() -> str:
+    """Digits, which pass unchanged through `tojson`, `repr`, `trim` and `upper`."""
+    return str(10**30 + secrets.randbelow(10**30))
+
+
+def control_tokens(tokenizer: Any, template_text: str) -> dict[str, int]:
+    """The special tokens, and added ones that a template puts between turns without calling them special."""
+    return {
+        entry.content: token
+        for token, entry in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+        if (entry.special or (entry.content.strip() and entry.content in template_text))
+        and not is_markup(entry.content)
+    }
+
+
+class ControlEscaper:
+    def __init__(self, vocabulary: Vocabulary, tokens: dict[str, int]) -> None:
+        self._vocabulary = vocabulary
+        self._spellings = {token: text for text, token in tokens.items()}
+        self._tokens = re.compile(f"({any_of(tokens)})")
+        self._sentinel = new_sentinel()
+        # A letter is too common to seal by itself. Markers stay whole, since templates look for them.
+        self._openings = {text if text[0].isalnum() else text[0] for text in tokens}
+        self._starts = re.compile(f"(?={any_of(self._openings)})(?!{any_of(MARKERS)}).", re.DOTALL)
+        self._look_ahead = max(map(len, self._openings | MARKERS))
+
+    def count_escapes(self, text: str) -> int:
+        """How many seals this text would get, at most."""
+        return sum(map(text.count, self._openings)) + text.count("/think")
+
+    def escape(self, value: Any) -> Any:
+        """A copy of this JSON value with every string sealed."""
+        if isinstance(value, str):
+            return "".join(self._escaped_parts(value)) if self.count_escapes(value) else value
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape(item) for item in value]
+        return value
+
+    def _escaped_parts(self, text: str) -> Iterator[str]:
+        """A stretch at a time, since the pattern reads slowly and holds the GIL."""
+        done = 0
+        for start in range(0, len(text), _STRETCH):
+            end = start + _STRETCH
+            for match in self._starts.finditer(text, start, end + self._look_ahead):
+                if match.start() < end:
+                    yield text[done : match.end()] + self._sentinel
+                    done = match.end()
+        yield text[done:]
+
+    def escape_switches(self, system: str) -> str:
+        """SmolLM3's template would delete its switch `/think` even from `</think>` and `docs/thinking.md`."""
+        return re.sub(r"/(?=think[\w>/])", f"/{self._sentinel}", system)
+
+    def unescape(self, text: str) -> str:
+        return text.replace(self._sentinel, "")
+
+    def encode(self, escaped: str) -> list[int]:
+        """The tokenizer's own ids for the unsealed text, but with typed control tokens spelled out."""
+        parts = [self.unescape(part) for part in self._tokens.split(escaped)]
+        text = "".join(parts)
+        genuine = b"".join(bytes([index % 2]) * len(part) for index, part in enumerate(parts))
+        tokenizer = self._vocabulary.tokenizer
+        encoding = tokenizer.backend_tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        unknown = tokenizer.unk_token_id
+        ids: list[int] = []
+        for at, token in enumerate(encoding.ids):
+            start, end = encoding.token_to_chars(at) if token in self._spellings else (0, 0)
+            typed = token in self._spellings and 1 not in genuine[start:end]
+            if typed and (token != unknown or self._spellings[token] in text[start:end]):
+                ids += self._vocabulary.encode_plain(text[start:end])
+            else:
+                ids.append(token)
+        return ids

@@ -1,0 +1,129 @@
+"""The one thread that owns the backend and its generations. Other threads queue commands for it."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+
+from weir_decoder.decoder import Decoder
+from weir_decoder.generation import Generation
+from weir_decoder.service.health import PROBE, Health
+from weir_decoder.service.sender import FrameSender, StreamResult
+from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
+from weir_protocol.request import Request
+from weir_runtime.logs import describe
+
+log = logging.getLogger("weir")
+
+# A failed step ends every stream, and the next step frees them. If this many fail in a row, none will work.
+_MOST_FAILURES = 3
+
+
+class EngineLoop:
+    """`load` runs on the loop's thread. The methods are for any thread, and take effect between steps."""
+
+    def __init__(self, load: Callable[[], Decoder], sender: FrameSender) -> None:
+        self.health = Health(self._send_probe)
+        # Only the loop's thread writes it. Once it is set, no more steps run.
+        self.fault: WeirError | None = None
+        self._sender = sender
+        # None ends the thread.
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(load, loaded), name="weir-engine", daemon=True
+        )
+        self._thread.start()
+        loaded.result()
+
+    def add(self, choices: list[Generation], then: Callable[[], None] = lambda: None) -> None:
+        """`then` is called once `stats` counts them."""
+        self._commands.put(partial(self._add, choices, then))
+
+    def abort(self, choice: Generation) -> None:
+        """It may come before the choice is added."""
+        self._commands.put(partial(self._abort, choice))
+
+    def pause(self, choice: Generation, paused: bool) -> None:
+        self._commands.put(partial(self.decoder.backend.pause, choice, paused))
+
+    def stop(self, error: WeirError) -> None:
+        """Run no more steps, and fail what is added later with this error."""
+        self._commands.put(partial(setattr, self, "fault", error))
+
+    def close(self) -> None:
+        self._commands.put(None)
+        self._thread.join()
+
+    def _run(self, load: Callable[[], Decoder], loaded: Future[None]) -> None:
+        try:
+            self.decoder = load()
+            self.stats = self.decoder.backend.stats()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        failures = 0
+        while True:
+            try:
+                if not self._run_commands():
+                    return
+                self._step()
+                failures = 0
+            except BaseException as error:
+                log.exception("the engine failed")
+                failure = WeirError(f"the engine failed: {describe(error)}", code="server_error")
+                if (failures := failures + 1) == _MOST_FAILURES:
+                    self.fault = failure
+                self._sender.fail_all(failure)
+
+    def _run_commands(self) -> bool:
+        """Blocks while the backend has nothing to do. False once the loop is closed."""
+        while not self._commands.empty() or self.fault or not self.decoder.backend.has_work():
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+        return True
+
+    def _add(self, choices: list[Generation], then: Callable[[], None]) -> None:
+        try:
+            if self.fault:
+                self._sender.fail_all(self.fault)
+            else:
+                self.decoder.backend.add([choice for choice in choices if not choice.turn.ending])
+                self._update_stats()
+        finally:
+            then()
+
+    def _abort(self, choice: Generation) -> None:
+        # This also marks a choice that is still on its way here, so that `_add` leaves it out.
+        choice.turn.halt()
+        self.decoder.backend.abort(choice)
+
+    def _step(self) -> None:
+        self.health.stepping_since = time.monotonic()
+        try:
+            results = self.decoder.backend.step()
+        finally:
+            self.health.stepping_since = None
+        self._update_stats()
+        self._sender.give_way()
+        self._sender.put(
+            [StreamResult(choice.stream, result, choice.started_at) for choice, result in results]
+        )
+        for choice, result in results:
+            self.health.see(choice.stream, result)
+
+    def _send_probe(self) -> None:
+        request = Request(token_ids=[0], options=Options(max_tokens=1))
+        self.add(self.decoder.prepare(request, PROBE)[1])
+
+    def _update_stats(self) -> None:
+        before, self.stats = self.stats, self.decoder.backend.stats()
+        # The sender stops its timer with its last stream, which may be before the backend frees that one.
+        if self.stats.running + self.stats.waiting < before.running + before.waiting:
+            self._sender.tick_now()

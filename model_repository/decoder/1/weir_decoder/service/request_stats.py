@@ -1,0 +1,60 @@
+"""What an operator learns of one request: its times, its outcome and its line in the log."""
+
+import logging
+import math
+import time
+
+from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME, REQUESTS, MetricsReporter
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Frame
+
+log = logging.getLogger("weir.decoder")
+
+
+class RequestStats:
+    def __init__(self, request: TritonRequest, metrics: MetricsReporter) -> None:
+        self.arrived = time.monotonic()
+        self._id = request.label
+        self._quiet = request.logged_by_caller
+        self._metrics = metrics
+        # When the backend began on the first of its choices.
+        self.started_at = math.inf
+        self._choices = 0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._last_token: float | None = None
+        self._tokens = 0
+        self._causes: list[str] = []
+        metrics.open_requests.add(self)
+
+    def start(self, choices: int, prompt_tokens: int) -> None:
+        self._choices, self._prompt_tokens = choices, prompt_tokens
+
+    def see(self, frame: Frame, now: float) -> None:
+        self._causes += [chunk.ending.cause for chunk in frame.chunks if chunk.ending]
+        self._cached_tokens += sum(chunk.cached_tokens for chunk in frame.chunks if not chunk.choice)
+        counts = [len(chunk.ids) for chunk in frame.chunks]
+        if not any(counts):
+            return
+        self._tokens += sum(counts)
+        if self._last_token is None:
+            self._metrics.note(QUEUE_TIME, self.started_at - self.arrived)
+            self._metrics.note(FIRST_TOKEN, now - self.arrived)
+        else:
+            self._metrics.note(BETWEEN_TOKENS, (now - self._last_token) / max(counts))
+        self._last_token = now
+
+    def end(self, error: WeirError | None) -> None:
+        """A refusal's message may quote the request, so the log has only its code."""
+        whole = len(self._causes) == self._choices
+        outcome: str = error.code if error else "finished" if whole else "halted"
+        self._metrics.open_requests.discard(self)
+        self._metrics.note(REQUESTS, 1, outcome)
+        if self._quiet:
+            return
+        if self._causes:
+            outcome += f" ({', '.join(sorted(set(self._causes)))})"
+        if self._choices:
+            outcome += f", {self._prompt_tokens} tokens in ({self._cached_tokens} cached), {self._tokens} out"
+        log.info("request %r: %s, %.2f s", self._id, outcome, time.monotonic() - self.arrived)

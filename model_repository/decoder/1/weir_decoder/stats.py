@@ -1,0 +1,26 @@
+"""A backend's counts, for the metrics and for admission control."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Stats:
+    """A backend hands out a fresh copy each time, since other threads read it."""
+
+    running: int = 0
+    waiting: int = 0
+    # How many more sequences may run at once.
+    free_seats: int = 0
+    blocks_used: int = 0
+    blocks_total: int = 0
+    states_used: int = 0
+    states_total: int = 0
+    decoded_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    # By guard. Copies share it, so it is replaced and never changed in place.
+    rollbacks: Counter[str] = field(default_factory=Counter)

@@ -1,0 +1,60 @@
+"""The last stage, which gathers what the others let through into deltas."""
+
+import secrets
+
+from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
+from weir_protocol.deltas import CallDelta, Delta
+from weir_protocol.formats.spans import Kind
+
+
+class DeltaBuilder(Stage):
+    def __init__(self, context: StageContext, index: int) -> None:
+        super().__init__(context)
+        self._index = index
+        self._deltas: list[Delta] = []
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: list[tuple[CallDelta, list[str]]] = []
+        self.calls_started = 0
+        self.calls_whole = 0
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        # A delta reads as reasoning, content, calls, so going back in that order starts another.
+        if kind is CONTENT:
+            if self._calls:
+                self._end_delta()
+            self._content.append(text)
+        elif kind is REASONING:
+            if self._content or self._calls:
+                self._end_delta()
+            self._reasoning.append(text)
+        elif kind is Kind.VALUE:
+            if not self._calls:
+                self._calls.append((CallDelta(index=self.calls_started - 1), []))
+            self._calls[-1][1].append(text)
+        elif kind is Kind.CALL_START:
+            call = CallDelta(index=self.calls_started, id=f"call_{secrets.token_hex(12)}", name=text)
+            self._calls.append((call, []))
+            self.calls_started += 1
+        elif kind is Kind.CALL_END:
+            self.calls_whole += 1
+        elif kind is Kind.KEY_START:
+            self.calls_whole -= 1
+
+    def close(self, natural: bool) -> None:
+        """Nothing is held here."""
+
+    def take(self) -> list[Delta]:
+        """The deltas since the last call."""
+        if self._content or self._reasoning or self._calls:
+            self._end_delta()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _end_delta(self) -> None:
+        delta = Delta(index=self._index, reasoning="".join(self._reasoning), content="".join(self._content))
+        for call, fragments in self._calls:
+            call.arguments = "".join(fragments)
+            delta.calls.append(call)
+        self._deltas.append(delta)
+        self._reasoning, self._content, self._calls = [], [], []

@@ -1,0 +1,60 @@
+"""One request's choices, from its frames to the deltas that are ready to go out."""
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from weir_postprocess.choice import ChoiceProcessor
+from weir_postprocess.service.dump import Dump
+from weir_postprocess.service.outputs import PlainTensors, delta_tensor
+from weir_protocol.deltas import Delta, Usage, join
+from weir_protocol.frames import Frame, StreamHeader, TokenChunk
+from weir_protocol.tensors import Tensors
+
+
+class RequestState:
+    def __init__(self, header: StreamHeader, delta_only: bool, dump: Dump | None) -> None:
+        # Only the dump needs the prompt, which may be megabytes.
+        self.header = header = header if dump else replace(header, sent=Raw(b"null"))
+        self.next_number = 0
+        self._dump = dump
+        self._render = delta_tensor if delta_only else PlainTensors(header).render
+        self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
+        # A blocking reply's deltas, and the pieces for the dump.
+        self._held: list[list[Delta]] = [[] for _ in self._open]
+        self._chunks: list[list[TokenChunk]] = [[] for _ in self._open]
+
+    @property
+    def finished(self) -> bool:
+        return not self._open
+
+    def feed(self, chunk: TokenChunk) -> list[Delta]:
+        choice = self._open.get(chunk.choice)
+        if choice is None:
+            return []
+        if self._dump:
+            self._chunks[chunk.choice].append(chunk)
+        deltas = choice.feed(chunk)
+        if choice.finished:
+            self._close(chunk.choice, deltas[-1])
+        return deltas
+
+    def responses(self, frame: Frame, deltas: list[Delta]) -> list[Tensors]:
+        """What the client gets for a frame that gave these deltas."""
+        request = self.header.request
+        if not request.stream:
+            for delta in deltas:
+                self._held[delta.index].append(delta)
+            deltas = [join(held) for held in self._held] if self.finished else []
+        announced = frame.number == 0 and request.options.announce
+        batches = [[Delta(usage=Usage(self.header.prompt_tokens))] if announced else [], deltas]
+        return [self._render(batch) for batch in batches if batch]
+
+    def abandon(self) -> None:
+        """The choices still open go to the dump too: the output that broke a stage is the one to replay."""
+        for index in list(self._open):
+            self._close(index, None)
+
+    def _close(self, index: int, last: Delta | None) -> None:
+        del self._open[index]
+        if self._dump:
+            self._dump.write(self.header, index, self._chunks[index], last)

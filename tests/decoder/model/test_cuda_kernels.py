@@ -1,0 +1,98 @@
+"""The CUDA kernels in the interpreter, and through the compiler."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.decoder.model import kernel_checks as checks
+from tests.decoder.model.batches import batch_of
+from tests.decoder.model.host_device import HostDevice
+from weir_decoder.model.cuda.step_inputs import NARROW_ROWS, StepBuffer
+from weir_decoder.model.flat_pass import LayerShape
+
+# The interpreter turns one-element arrays into integers, which numpy warns of.
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
+
+# A prompt's later chunk, a decode whose keys are split, a draft, and a first token.
+MIXED = [(30, 66), (300, 1), (126, 6), (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        (LayerShape(4, 2, 16, 16), {}),
+        (LayerShape(3, 1, 24, 20), {"window": 3}),
+        (LayerShape(1, 1, 16, 16), {"window": 200, "softcap": 1.5}),
+        (LayerShape(5, 1, 8, 8), {"sinks": True}),
+        (LayerShape(2, 1, 16, 16), {"sinks": True, "window": 70}),
+    ],
+)
+def test_paged_attention_equals_sdpa(shape, options):
+    checks.check_attention(HostDevice(), shape, MIXED, **options)
+
+
+def test_paged_attention_equals_sdpa_in_16_bits():
+    checks.check_attention(HostDevice(torch.float16), LayerShape(2, 1, 16, 16), MIXED)
+
+
+def test_attention_reaches_cache_offsets_beyond_32_bits():
+    # Only the pages that are written take memory.
+    checks.check_attention(HostDevice(torch.float16), LayerShape(1, 1, 16, 16), [(20, 2)], first_block=2**23)
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 30_000), st.integers(1, NARROW_ROWS)), min_size=1, max_size=8))
+def test_any_small_step_fits_the_buffers_of_its_graph(sequences):
+    spans = {index: range(cached, cached + new) for index, (cached, new) in enumerate(sequences)}
+    batch = batch_of([[0] * 31_000] * 8, [[0] * 2000] * 8, spans)
+    steps = StepBuffer(HostDevice(), [LayerShape(16, 1, 16, 16)], 512, 8, 31_000)
+    rows = len(batch.tokens)
+    [(table, _, splittable)] = steps.upload_padded(batch, rows, 1).launches
+    first_row, count, _, _, pieces = table.numpy().T
+    assert np.array_equal(np.unique(first_row[count > 0]), np.arange(rows))
+    assert np.array_equal(np.bincount(first_row[count > 0])[first_row[count > 0]], pieces[count > 0])
+    assert (pieces[splittable:] <= 1).all()
+
+
+def test_add_norm_equals_torch():
+    checks.check_add_norm(HostDevice(), 3, 50)
+
+
+def test_the_activation_equals_torch():
+    checks.check_gated_silu(HostDevice(), 2, 1100)
+
+
+@pytest.mark.parametrize("rotary", [False, True])
+@pytest.mark.parametrize("norms", [False, True])
+def test_rotary_and_the_cache_write_equal_torch(rotary, norms):
+    checks.check_rotary(HostDevice(), 6, 2, 24, rotary=rotary, norms=norms)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 17, 130])
+def test_int8_equals_torch_on_the_rounded_weights(rows):
+    checks.check_int8(HostDevice(), rows, 300, 70, bias=rows != 17)
+
+
+def test_every_kernel_compiles_for_an_h100():
+    compiled = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.decoder.model.compile_kernels"],
+        env=compiled,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    shared_bytes = [line.split() for line in done.stdout.splitlines()]
+    names = {"_attend", "_join", "_add_norm", "_rotate_and_store", "_gated_silu", "_multiply"}
+    assert {name for name, _ in shared_bytes} == names
+    assert max(int(size) for _, size in shared_bytes) <= 227 * 1024
+
+
+def test_a_group_of_more_heads_than_a_narrow_tile_has_lanes_equals_sdpa():
+    checks.check_attention(HostDevice(), LayerShape(20, 1, 8, 8), [(130, 1)])

@@ -1,0 +1,174 @@
+"""The CUDA runner's own logic, on host tensors in the interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from bench.gpu import made_up_vocabulary
+from tests.decoder.model.architectures import FUSED, own_logits, prompts, tiny
+from tests.decoder.model.batches import batch_of, runner_logits
+from tests.decoder.model.host_device import HostDevice, Waits
+from tests.hybrids import MAIN
+from weir_decoder.engine.engine import Engine
+from weir_decoder.engine.sequence import Sequence
+from weir_decoder.generation import Generation
+from weir_decoder.model.cuda import passes
+from weir_decoder.model.cuda import runner as cuda
+from weir_decoder.model.loading import plug_in
+from weir_decoder.rules.turn import Turn
+from weir_decoder.sampling_params import SamplingParams
+from weir_protocol.errors import WeirError
+from weir_protocol.options import Options
+from weir_protocol.settings.engine import EngineSettings
+from weir_protocol.settings.rules import RuleSettings
+
+# The interpreter turns one-element arrays into integers, which numpy warns of.
+pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
+
+# The interpreter takes milliseconds for each program, so there are few rows and one KV head.
+NARROW = {"num_key_value_heads": 1}
+
+
+@pytest.fixture(autouse=True)
+def _few_programs(monkeypatch):
+    monkeypatch.setattr(cuda, "ROW_COUNTS", ())
+    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs.MAX_PIECES", 2)
+
+
+def start(model, card=None, **changes):
+    settings = EngineSettings(**{"max_sequences": 2, "draft_tokens": 1} | changes)
+    runner = cuda.CudaRunner(plug_in(model), settings, 128, 0, card or HostDevice())
+    for keys, values in runner._cache:
+        keys[:] = values[:] = torch.nan
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"),
+    [*((kind, True) for kind in FUSED), *((kind, False) for kind in ("gemma2", "gpt_oss", "mixtral"))],
+)
+def test_prefill_drafts_and_decode_give_the_models_own_logits(kind, fused):
+    model, batch, card = tiny(kind, **NARROW), prompts(7, 5), HostDevice()
+    expected = own_logits(model, batch)
+    runner = start(model, card, fused=fused)
+    card.uploads = 0
+    # Eight rows run without a graph, three are padded to four, and one fits its graph.
+    actual = runner_logits(runner, batch, chunks=(4, 2, 1))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+    assert (card.uploads, card.replays) == (3, 2)
+    assert isinstance(runner._pass, passes.FusedPass) == fused
+
+
+@pytest.mark.parametrize("kind", MAIN)
+def test_a_hybrids_prefill_and_decode_give_the_models_own_logits(kind):
+    model, batch = tiny(kind, **NARROW), prompts(8, 7)
+    expected = own_logits(model, batch)
+    actual = runner_logits(start(model), batch, chunks=(4, 2, 1, 1))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+
+
+def test_a_long_prompt_and_its_split_decode_give_the_models_own_logits(monkeypatch):
+    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs._SHORTEST_PIECE", 16)
+    model, batch = tiny("llama", **NARROW), prompts(71)
+    expected = own_logits(model, batch)
+    runner = cuda.CudaRunner(
+        plug_in(model), EngineSettings(max_sequences=1, fused=False), 80, 0, HostDevice()
+    )
+    torch.testing.assert_close(runner_logits(runner, batch, (70, 1)), expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_carried_token_is_used_without_a_wait_and_padding_touches_no_block(graphs, fused):
+    model, batch = tiny("llama", **NARROW), prompts(2, 1)
+    expected = own_logits(model, batch)
+    runner = start(model, cuda_graphs=graphs, fused=fused)
+    step = batch_of(batch, [[3], [0]], {0: range(2), 1: range(1)})
+    step.tokens[2] = 0
+    carried = np.array([2], np.int32), torch.tensor(batch[1])
+    with Waits() as waits:
+        logits = runner.forward(replace(step, carried=carried, wanted=np.array([1, 2], np.int32)))
+    assert not waits.seen
+    torch.testing.assert_close(logits, torch.stack([rows[-1] for rows in expected]), atol=2e-4, rtol=2e-4)
+    keys = runner._cache[0][0][: runner.num_blocks * 16]
+    assert keys[:, 0, 0].isfinite().nonzero().flatten().tolist() == [0, 48, 49]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_chunk_may_want_no_logits(fused):
+    runner = start(tiny("llama", **NARROW), cuda_graphs=False, fused=fused, quantize="int8")
+    step = replace(batch_of([[5]], [[0]], {0: range(1)}), wanted=np.zeros(0, np.int32))
+    assert runner.forward(step).shape == (0, runner.vocab_size)
+
+
+def test_a_model_that_waits_for_the_card_runs_without_graphs(caplog):
+    model, batch, card = tiny("mixtral", **NARROW), prompts(2), HostDevice()
+    expected = own_logits(model, batch)
+    card.capture = lambda run: None
+    torch.testing.assert_close(runner_logits(start(model, card), batch, [2]), expected, atol=2e-4, rtol=2e-4)
+    assert "no CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("llama", True), ("llama", False), ("gpt2", False)])
+def test_int8_is_close_to_the_exact_model_and_not_the_same(kind, fused):
+    model, batch = tiny(kind, num_hidden_layers=1, **NARROW), prompts(3)
+    [expected] = own_logits(model, batch)
+    [actual] = runner_logits(start(model, quantize="int8", fused=fused), batch, [3])
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.05
+
+
+def test_weights_become_16_bit_and_rotary_frequencies_do_not():
+    model = tiny("llama", **NARROW)
+    start(model, HostDevice(torch.float16), fused=False)
+    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+# A block takes 2 layers * 16 tokens * (12 + 12) * 4 = 3,072 bytes, and one block is spare.
+@pytest.mark.parametrize(
+    ("free", "budget", "blocks"), [(2**20, 30_720, 9), (37_000, 0, 9), (2**20, 0, 2 * (128 // 16 + 1))]
+)
+def test_the_cache_is_sized_from_its_budget_or_the_free_memory(free, budget, blocks):
+    runner = start(tiny("llama", **NARROW), HostDevice(free=free), kv_cache_gb=budget / 2**30, fused=False)
+    assert runner.num_blocks == blocks
+
+
+@pytest.mark.parametrize(
+    ("free", "budget", "reason"), [(2**30, 2, "above the 1.0 GiB"), (4000, 0, "no room")]
+)
+def test_a_cache_that_does_not_fit_is_refused(free, budget, reason):
+    with pytest.raises(WeirError, match=reason):
+        start(tiny("llama", **NARROW), HostDevice(free=free), kv_cache_gb=budget, fused=False)
+
+
+def test_weights_that_do_not_fit_are_refused(monkeypatch):
+    def full(weight, card):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(passes, "_placed", full)
+    with pytest.raises(WeirError, match=r"weights do not fit.*int8"):
+        start(tiny("llama"))
+
+
+def test_the_engine_decodes_greedily_while_it_runs_one_step_ahead():
+    model, batch = tiny("llama", vocab_size=300, **NARROW), prompts(2, 1)
+    expected = [list(prompt) for prompt in batch]
+    for _ in range(3):
+        for tokens, logits in zip(expected, own_logits(model, expected), strict=True):
+            tokens.append(int(logits[-1].argmax()))
+    settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=3)
+    engine = Engine(cuda.CudaRunner(plug_in(model), settings, 128, 3, HostDevice()), settings, 128)
+    engine.overlap = True
+    vocabulary, options = made_up_vocabulary(300), Options(max_tokens=3, ignore_eos=True)
+    turns = [Turn(options, None, vocabulary, RuleSettings(), 100, None) for _ in batch]
+    engine.add(
+        [
+            Sequence(Generation(p, SamplingParams(), turn, vocabulary))
+            for p, turn in zip(batch, turns, strict=True)
+        ]
+    )
+    while engine.busy:
+        engine.step()
+    assert [prompt + turn.tokens for prompt, turn in zip(batch, turns, strict=True)] == expected

@@ -1,0 +1,120 @@
+"""A turn joined to its postprocess, with real tokenizers and grammars and a scripted sampler."""
+
+import math
+from functools import cache
+
+from transformers import AutoTokenizer
+
+from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.vocabulary import Vocabulary
+from weir_offline.playback import Playback
+from weir_protocol.deltas import join
+from weir_protocol.frames import ParserConfig
+from weir_protocol.options import read_options
+from weir_protocol.settings import read_settings
+from weir_protocol.settings.rules import RuleSettings
+
+SINGLE, SEVERAL = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-135M-Instruct"
+THINKING = {"starts_in_thinking": True}
+NO_TEXT_GUARDS = {"semantic_loop_sentences": 0, "line_loop_count": 0}
+
+
+@cache
+def load(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    return Vocabulary(tokenizer, len(tokenizer), [tokenizer.convert_tokens_to_ids("<|im_start|>")])
+
+
+@cache
+def grammars(words):
+    return GrammarCompiler(words, RuleSettings())
+
+
+def ramble(count, end=""):
+    """That many words, of one token each, in which nothing repeats."""
+    return "".join(f" {word}" for word in _plain_words()[:count]) + end
+
+
+@cache
+def _plain_words():
+    texts = set(load(SINGLE).texts)
+    return [
+        text[1:].decode()
+        for text in load(SEVERAL).texts
+        if len(text) > 5 and text[:1] == b" " and text[1:].isalpha() and text.islower() and text in texts
+    ]
+
+
+class Play:
+    def __init__(
+        self, words, *, parser_config=(), raw=False, settings=(), room=8000, grammar=True, **options
+    ):
+        self.words = words
+        options, settings = read_options(options), read_settings(dict(settings))
+        json_answer = options.response_format is not None
+        parser_config = None if raw else ParserConfig(json_answer=json_answer, **dict(parser_config))
+        grammar = grammars(words).build_each(options, parser_config, 1)[0] if grammar else None
+        self._playback = Playback(words, options, parser_config, settings, room=room, grammar=grammar)
+        self.turn, self.header = self._playback.turn, self._playback.header
+        self.deltas, self.sent = self._playback.choice.deltas, self._playback.choice.sent
+
+    def take(self, token, probability=0.0):
+        """Returns how many of the earlier tokens the rules kept."""
+        turn, before, sent = self.turn, list(self.turn.tokens), list(self.sent)
+        kept, take = [len(before)], turn.take
+        turn.take = lambda *offered: kept.append(take(*offered)) or kept[-1]
+        self._playback.script.write([token], (math.log(probability) if probability else -math.inf, []))
+        self._playback.pipeline.step()
+        del turn.take
+        assert turn.tokens[: kept[-1]] == before[: kept[-1]]
+        assert turn.tokens[: turn.released][: len(sent)] == sent, "a sent token was taken back"
+        return kept[-1]
+
+    def write(self, text, probability=0.0):
+        """Samples this text, which the masks must allow, until it runs out or the rules step in."""
+        for token in self.words.encode(text):
+            mask, length = self.turn.mask(), len(self.turn.tokens)
+            if self.turn.ending or mask.forced not in (None, token):
+                break
+            assert mask.allows(token), f"{self.words.texts[token]} is masked after {self.raw[-40:]!r}"
+            self.take(token, probability)
+            if len(self.turn.tokens) <= length:
+                break
+        return self
+
+    def obey(self):
+        """Takes forced tokens for as long as there are any."""
+        while not self.turn.ending and (token := self.turn.mask().forced) is not None:
+            self.take(token)
+        return self
+
+    def stop(self):
+        self.take(self.words.main_eos)
+        return self
+
+    def may(self, text):
+        return self.turn.mask().allows(self.words.encode(text)[0])
+
+    @property
+    def may_stop(self):
+        return self.turn.mask().allows(self.words.main_eos)
+
+    @property
+    def raw(self):
+        return b"".join(map(self.turn.text_of, range(len(self.turn.tokens)))).decode(errors="replace")
+
+    @property
+    def shown(self):
+        return "".join(delta.content for delta in self.deltas)
+
+    @property
+    def reply(self):
+        return join(self.deltas)
+
+
+def replayed(words, text, end="eos", **kwargs):
+    return Play(words, replay={"text": text, "end": end}, **kwargs).obey()
+
+
+def replay(words, text, end="eos", **kwargs):
+    return replayed(words, text, end, **kwargs).reply

@@ -1,0 +1,177 @@
+"""The pacing of frames, on a clock that the test moves."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import msgspec
+
+from weir_decoder.service.sender import BEHIND, LAGGING, LOST, FrameSender, StreamResult
+from weir_decoder.service.stream import Stream
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Control, Ending, Frame, TokenChunk
+from weir_protocol.settings import Settings
+from weir_protocol.settings.server import ServerSettings
+
+
+class Client:
+    def __init__(self, choices):
+        self.sequences = [SimpleNamespace(choice=i, halted=False, paused=False) for i in range(choices)]
+        self.frames = []
+        self.ends = []
+
+    def abort(self, choice):
+        choice.halted, choice.paused = True, False
+
+    def pause(self, choice, paused):
+        choice.paused = paused
+
+    def send(self, outputs):
+        assert not self.ends
+        self.frames.append(msgspec.json.decode(outputs["frame"][0], type=Frame))
+
+    def finish(self, outputs=None):
+        if outputs:
+            self.send(outputs)
+        self.ends.append("finished")
+
+    def fail(self, error):
+        self.ends.append(error.message)
+
+    def cancelled(self):
+        return False
+
+    @property
+    def ids(self):
+        return [[token for chunk in frame.chunks for token in chunk.ids] for frame in self.frames]
+
+
+class Bench:
+    def __init__(self):
+        self.now = 0.0
+        settings = ServerSettings(
+            frame_budget=100, min_frame_gap_ms=30, max_frame_gap_ms=200, frame_ceiling=800
+        )
+        self.sender = FrameSender(Settings(settings), lambda: None, lambda: self.now)
+
+    def open(self, name="a", choices=1, acknowledged=False):
+        client = Client(choices)
+        stats = Mock(arrived=self.now, started_at=self.now)
+        with self.sender.opening(
+            Stream(name, client.sequences, client, client, stats, acknowledged, self.now)
+        ):
+            pass
+        return client
+
+    def step(self, seconds, *results):
+        self.now += seconds
+        self.sender.put(results)
+        self.sender.flush()
+
+
+def token(number, name="a", choice=0, last=False):
+    return StreamResult(
+        name, TokenChunk(choice, [number], [b"x"], ending=Ending("max_tokens", 1) if last else None)
+    )
+
+
+def test_the_first_and_last_tokens_go_at_once_and_the_rest_coalesce():
+    bench = Bench()
+    client = bench.open()
+    for number in range(6):
+        bench.step(0.011, token(number, last=number == 5))
+    assert client.ids == [[0], [1, 2], [3, 4, 5]]
+    assert [frame.number for frame in client.frames] == [1, 2, 3]
+    assert client.ends == ["finished"]
+
+
+def frames_in_two_seconds(streams):
+    bench = Bench()
+    clients = [bench.open(str(name)) for name in range(streams)]
+    for number in range(128):
+        bench.step(0.0155, *(token(number, str(name)) for name in range(streams)))
+    return [len(client.frames) for client in clients]
+
+
+def test_streams_share_the_frame_budget_evenly():
+    counts = frames_in_two_seconds(12)
+    assert len(set(counts)) == 1
+    # The first frame, which waits for nothing, and then the budget's share.
+    assert counts[0] == 1 + 200 // 12
+
+
+def test_streams_that_start_apart_send_on_one_beat():
+    bench = Bench()
+    early, late = bench.open("a"), bench.open("b")
+    bench.step(0.001, token(0, "a"))
+    bench.step(0.019, token(1, "a"), token(0, "b"))
+    bench.step(0.011, token(2, "a"), token(1, "b"))
+    assert (early.ids, late.ids) == ([[0], [1, 2]], [[0], [1]])
+
+
+def test_the_budget_holds_no_stream_past_the_longest_gap():
+    assert set(frames_in_two_seconds(100)) == {10}
+
+
+def test_the_ceiling_on_frames_beats_the_longest_gap():
+    assert set(frames_in_two_seconds(400)) == {4}
+
+
+def test_a_silent_stream_gets_a_heartbeat_each_second():
+    bench = Bench()
+    client = bench.open()
+    for _ in range(10):
+        bench.step(0.25)
+    assert client.ids == [[], []]
+
+
+def test_tokens_gather_while_postprocess_is_behind():
+    bench = Bench()
+    client = bench.open(acknowledged=True)
+    bench.step(0, token(0))
+    bench.step(BEHIND, token(1))
+    bench.step(0.2, token(2))
+    bench.sender.control(Control(seen={"a": 1}))
+    bench.step(0.2)
+    assert client.ids == [[0], [1, 2]]
+
+
+def test_a_stream_pauses_while_postprocess_lags():
+    bench = Bench()
+    (sequence,) = bench.open(acknowledged=True).sequences
+    bench.step(0, token(0))
+    bench.step(LAGGING / 2)
+    assert not sequence.paused
+    bench.step(LAGGING / 2)
+    assert sequence.paused
+    bench.sender.control(Control(seen={"a": 1}))
+    assert not sequence.paused
+
+
+def test_a_stream_that_is_never_acknowledged_ends_in_an_error():
+    bench = Bench()
+    client = bench.open(acknowledged=True)
+    bench.step(0, token(0))
+    bench.step(LAGGING)
+    bench.step(LOST)
+    assert client.ends == ["postprocess took no frame for 30 s"]
+    assert (client.sequences[0].halted, client.sequences[0].paused) == (True, False)
+
+
+def test_a_halt_ends_only_its_own_choice():
+    bench = Bench()
+    client = bench.open(choices=2)
+    bench.sender.control(Control(halts=[("a", 0), ("unknown", None)]))
+    bench.step(0.1, token(1, choice=0), token(2, choice=1))
+    assert [sequence.halted for sequence in client.sequences] == [True, False]
+    assert (client.ids, client.ends) == ([[2]], [])
+
+
+def test_a_stream_ends_once_however_many_things_end_it():
+    bench = Bench()
+    client = bench.open(choices=2)
+    bench.sender.put([StreamResult("a", WeirError("broken")), token(1, choice=1, last=True)])
+    bench.sender.control(Control(halts=[("a", None)]))
+    bench.sender.fail_all(WeirError("stopping"))
+    bench.step(0)
+    bench.step(5, token(2, last=True))
+    assert (client.ids, client.ends) == ([], ["broken"])

@@ -1,0 +1,139 @@
+"""The decoder's service around a real engine, with faults that Triton gives no way to cause."""
+
+import threading
+import time
+
+import msgspec
+import pytest
+
+from tests.decoder.service.test_sender import Client
+from tests.servers import wait_for
+from weir_decoder.decoder import Decoder
+from weir_decoder.service import health
+from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.metrics import MetricsReporter
+from weir_decoder.service.service import DecoderService
+from weir_protocol.frames import Control
+from weir_protocol.settings import read_settings
+from weir_protocol.tensors import strings
+
+ENDLESS = '{"n": 8, "ignore_eos": true}'
+
+
+@pytest.fixture(scope="module")
+def decoder(tiny_model):
+    return Decoder(read_settings({"model": str(tiny_model), "kv_cache_gb": 0.05, "threads": 1}))
+
+
+@pytest.fixture
+def service(decoder):
+    service = DecoderService(lambda: decoder, read_settings({}), MetricsReporter(lambda *_: None))
+    yield service
+    service.close()
+
+
+@pytest.fixture
+def ask(service):
+    def submit(text=b"Hi", wait=True, name="text_input"):
+        client = Client(0)
+        parameters = '{"max_tokens": 3, "ignore_eos": true}'
+        service.submit(TritonRequest({name: strings(text)}, parameters, "", frozenset({"answer"})), client)
+        wait_for(lambda: client.ends or not wait, seconds=120)
+        return client
+
+    return submit
+
+
+def broken(*_):
+    raise RuntimeError("broken")
+
+
+def test_an_engine_error_fails_the_request_and_the_next_one_is_served(ask, decoder, monkeypatch):
+    monkeypatch.setattr(decoder.backend, "step", lambda: (monkeypatch.undo(), broken()))
+    assert ask().ends == ["the engine failed: RuntimeError: broken"]
+    assert ask().ends == ["finished"]
+    assert decoder.backend.stats().waiting == 0
+
+
+def test_an_engine_that_stays_broken_fails_every_request(ask, decoder, monkeypatch):
+    monkeypatch.setattr(decoder.backend, "step", broken)
+    assert [ask().ends for _ in range(3)] == [["the engine failed: RuntimeError: broken"]] * 3
+
+
+def test_an_engine_that_is_stuck_in_a_step_is_not_healthy(ask, decoder, monkeypatch):
+    step, go_on = decoder.backend.step, threading.Event()
+    monkeypatch.setattr(health, "STUCK", 0.1)
+    monkeypatch.setattr(decoder.backend, "step", lambda: go_on.wait(60) and step())
+    monkeypatch.setattr(Client, "send", lambda *_: None)
+    stuck = ask(wait=False)
+    wait_for(lambda: ask(b"info", name="query").ends == ["the engine has been in one step for 0.1 s"])
+    go_on.set()
+    wait_for(lambda: stuck.ends and ask(b"info", name="query").ends == ["finished"])
+
+
+def test_an_error_in_preparing_is_an_error_response(ask, decoder, monkeypatch):
+    monkeypatch.setattr(decoder, "prepare", broken)
+    assert ask().ends == ["the request could not be prepared: RuntimeError: broken"]
+
+
+def test_a_slow_prompt_stalls_no_other_request(ask, decoder, monkeypatch):
+    prepare, go_on = decoder.prepare, threading.Event()
+
+    def slowly(request, stream):
+        if request.text == "slow":
+            go_on.wait(200)
+        return prepare(request, stream)
+
+    monkeypatch.setattr(decoder, "prepare", slowly)
+    slow = ask(b"slow", wait=False)
+    assert (ask().ends, slow.frames) == (["finished"], [])
+    go_on.set()
+    wait_for(lambda: slow.ends == ["finished"])
+
+
+def test_a_halt_that_answers_frame_zero_is_not_lost(service, decoder):
+    class Halting(Client):
+        def send(self, outputs):
+            super().send(outputs)
+            control = strings(msgspec.json.encode(Control(halts=[(self.frames[0].stream, None)])))
+            service.submit(TritonRequest({"control": control}, "{}", "", frozenset()), Client(0))
+
+    before, client = decoder.backend.stats().decoded_tokens, Halting(0)
+    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset({"answer"})), client)
+    wait_for(lambda: client.ends)
+    assert ([frame.number for frame in client.frames], client.ends) == ([0], ["finished"])
+    assert decoder.backend.stats().decoded_tokens == before
+
+
+def test_no_frame_overtakes_frame_zero(service):
+    class Slow(Client):
+        def send(self, outputs):
+            if not self.frames:
+                service.end_streams()
+                time.sleep(0.3)
+            super().send(outputs)
+
+    client = Slow(0)
+    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset()), client)
+    wait_for(lambda: client.ends)
+    assert ([frame.number for frame in client.frames], client.ends) == ([0, 1], ["the server is stopping"])
+
+
+def test_only_the_engines_thread_touches_the_backend(service, decoder, monkeypatch):
+    callers = {}
+
+    def spy(name, method):
+        return lambda *given: (
+            callers.setdefault(name, set()).add(threading.current_thread().name) or method(*given)
+        )
+
+    for name in ("add", "abort", "pause", "step", "stats", "has_work"):
+        monkeypatch.setattr(decoder.backend, name, spy(name, getattr(decoder.backend, name)))
+    # Nothing acknowledges its frames, so the stream is paused.
+    client = Client(0)
+    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset()), client)
+    wait_for(lambda: "pause" in callers)
+    control = strings(msgspec.json.encode(Control(halts=[(client.frames[0].stream, None)])))
+    service.submit(TritonRequest({"control": control}, "{}", "", frozenset()), Client(0))
+    wait_for(lambda: client.ends and "abort" in callers)
+    assert list(callers.values()) == [{"weir-engine"}] * 6

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.engine.support import Rig, tiny
-
-
-@pytest.fixture(scope="session")
-def rig():
-    return Rig(*tiny())

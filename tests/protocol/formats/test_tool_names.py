@@ -1,0 +1,24 @@
+import pytest
+
+from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.tool_names import has_name
+
+
+@pytest.mark.parametrize(
+    ("dialect", "call", "named"),
+    [
+        ("hermes", '{"arguments": {}, "name" : "ring"}', True),
+        ("hermes", '{"arguments": {"name": "ring"}}', False),
+        ("hermes", '{"name": ""}', False),
+        ("hermes", '{"name": 3}', False),
+        ("hermes", "{name, arguments}", False),
+        ("glm47", "ring", True),
+        ("glm47", "ring\n<arg_key>n</arg_key><arg_value>1</arg_value>", True),
+        ("glm47", " your call here ", False),
+        ("glm47", "ring twice", True),
+        ("qwen3_xml", "<function=></function>", False),
+        ("minimax", '<invoke name="ring"></invoke>', True),
+    ],
+)
+def test_only_a_call_that_names_a_tool_counts_as_one(dialect, call, named):
+    assert has_name(call.encode(), DIALECTS[dialect], {"ring twice"}) is named
