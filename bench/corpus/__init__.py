@@ -1,0 +1,32 @@
+"""Honest text that repeats itself, and endless loops, to measure the guards on.
+
+Both are split in two by kind. Tune on `tune`, and report `test`. A model wrote the generators and their
+phrases without running the guards on them, and no native speaker has checked the phrases.
+"""
+
+from functools import cache
+
+from bench.corpus import data, endless, plans, programs, recorded, verse, workings
+from bench.corpus.model import Loop, Sample, Split, half
+
+__all__ = ["Loop", "Sample", "Split", "honest", "loops"]
+
+
+@cache
+def _samples() -> tuple[Sample, ...]:
+    kinds = [kind for module in (verse, plans, workings, data, programs) for kind in module.KINDS]
+    found = [*(sample for kind in kinds for sample in kind.samples()), *recorded.samples()]
+    return tuple({sample.text: sample for sample in found}.values())
+
+
+@cache
+def _loops() -> tuple[Loop, ...]:
+    return (*endless.loops(), *recorded.loops())
+
+
+def honest(split: Split) -> list[Sample]:
+    return [sample for sample in _samples() if half(sample.kind) == split]
+
+
+def loops(split: Split) -> list[Loop]:
+    return [loop for loop in _loops() if half(loop.kind) == split]
