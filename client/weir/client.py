@@ -34,17 +34,17 @@ class Client:
         return self._generate(EnsembleRequest(prompt, options, stream=True, request_id=request_id))
 
     def complete(self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = "") -> list[Delta]:
-        """The whole reply: one delta a choice, in order."""
+        """The whole reply: one delta per choice, in order."""
         return _choices(
             list(self._generate(EnsembleRequest(prompt, options, stream=False, request_id=request_id)))
         )
 
     def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
         """The prompt as the model would see it."""
-        return msgspec.json.decode(self._ask(wire.query("tokenize", prompt, options)), type=Tokenized)
+        return msgspec.json.decode(self._query(wire.query("tokenize", prompt, options)), type=Tokenized)
 
     def info(self) -> ModelInfo:
-        return msgspec.json.decode(self._ask(wire.query("info")), type=ModelInfo)
+        return msgspec.json.decode(self._query(wire.query("info")), type=ModelInfo)
 
     def ready(self) -> bool:
         try:
@@ -63,24 +63,24 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, generation: EnsembleRequest) -> Generator[Delta, None, None]:
-        with closing(self._responses(generation.request)) as responses:
+    def _generate(self, ensemble_request: EnsembleRequest) -> Generator[Delta, None, None]:
+        with closing(self._responses(ensemble_request.request)) as responses:
             for response in responses:
-                yield from generation.read(response)
-        generation.check_finished()
+                yield from ensemble_request.read(response)
+        ensemble_request.check_finished()
 
-    def _ask(self, request: Message) -> bytes:
+    def _query(self, request: Message) -> bytes:
         return _answer(list(self._responses(request)))
 
     def _responses(self, request: Message, timeout: float | None = None) -> Generator[Message, None, None]:
-        # A call of its own for each request, since Triton cancels by the call.
-        call = self._stub.ModelStreamInfer(iter([request]), timeout=timeout)
+        # Each request gets its own RPC, because Triton can only cancel a whole RPC.
+        rpc = self._stub.ModelStreamInfer(iter([request]), timeout=timeout)
         try:
-            yield from call
+            yield from rpc
         except grpc.RpcError as error:
             raise wire.failure(error, self._address) from None
         finally:
-            call.cancel()
+            rpc.cancel()
 
 
 class AsyncClient:
@@ -90,8 +90,8 @@ class AsyncClient:
         self._address = address
         self._channel = grpc.aio.insecure_channel(address, wire.CHANNEL_OPTIONS)
         self._stub = GRPCInferenceServiceStub(self._channel)
-        # The calls under way, and the error with which this client ended one.
-        self._calls: dict[Any, WeirError | None] = {}
+        # The open RPCs. The value is the error to raise once this client has cancelled one.
+        self._rpcs: dict[Any, WeirError | None] = {}
 
     def stream(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
@@ -102,28 +102,28 @@ class AsyncClient:
     async def complete(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> list[Delta]:
-        """The whole reply: one delta a choice, in order."""
-        generation = EnsembleRequest(prompt, options, stream=False, request_id=request_id)
-        return _choices([delta async for delta in self._generate(generation)])
+        """The whole reply: one delta per choice, in order."""
+        ensemble_request = EnsembleRequest(prompt, options, stream=False, request_id=request_id)
+        return _choices([delta async for delta in self._generate(ensemble_request)])
 
     async def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
         """The prompt as the model would see it."""
-        return msgspec.json.decode(await self._ask(wire.query("tokenize", prompt, options)), type=Tokenized)
+        return msgspec.json.decode(await self._query(wire.query("tokenize", prompt, options)), type=Tokenized)
 
     async def info(self) -> ModelInfo:
-        return msgspec.json.decode(await self._ask(wire.query("info")), type=ModelInfo)
+        return msgspec.json.decode(await self._query(wire.query("info")), type=ModelInfo)
 
     async def ready(self) -> bool:
         try:
             async with asyncio.timeout(_READY_SECONDS):
                 for probe in wire.probes():
-                    await self._ask(probe)
+                    await self._query(probe)
                 return bool((await self._stub.ModelReady(wire.READY)).ready)
         except (WeirError, grpc.RpcError, TimeoutError):
             return False
 
     async def close(self) -> None:
-        self._fail_calls(WeirError("the client was closed", code="unavailable"))
+        self._fail_rpcs(WeirError("the client was closed", code="unavailable"))
         await self._channel.close()
 
     async def __aenter__(self) -> Self:
@@ -132,38 +132,38 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _generate(self, generation: EnsembleRequest) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._responses(generation.request)) as responses:
+    async def _generate(self, ensemble_request: EnsembleRequest) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._responses(ensemble_request.request)) as responses:
             async for response in responses:
-                for delta in generation.read(response):
+                for delta in ensemble_request.read(response):
                     yield delta
-        generation.check_finished()
+        ensemble_request.check_finished()
 
-    async def _ask(self, request: Message) -> bytes:
+    async def _query(self, request: Message) -> bytes:
         return _answer([response async for response in self._responses(request)])
 
     async def _responses(self, request: Message) -> AsyncGenerator[Message, None]:
-        call = self._stub.ModelStreamInfer(iter([request]))
-        self._calls[call] = None
+        rpc = self._stub.ModelStreamInfer(iter([request]))
+        self._rpcs[rpc] = None
         try:
-            async for response in call:
+            async for response in rpc:
                 yield response
         except grpc.RpcError as error:
             raise wire.failure(error, self._address) from None
         except asyncio.CancelledError:
-            # gRPC reports a cancelled call as if the task had been cancelled.
+            # gRPC reports a cancelled RPC as if the task had been cancelled.
             task = asyncio.current_task()
-            if (reason := self._calls[call]) and task and not task.cancelling():
+            if (reason := self._rpcs[rpc]) and task and not task.cancelling():
                 raise WeirError(reason.message, code=reason.code) from None
             raise
         finally:
-            del self._calls[call]
-            call.cancel()
+            del self._rpcs[rpc]
+            rpc.cancel()
 
-    def _fail_calls(self, error: WeirError) -> None:
-        for call in self._calls:
-            self._calls[call] = error
-            call.cancel()
+    def _fail_rpcs(self, error: WeirError) -> None:
+        for rpc in self._rpcs:
+            self._rpcs[rpc] = error
+            rpc.cancel()
 
 
 def _choices(deltas: list[Delta]) -> list[Delta]:

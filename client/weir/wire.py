@@ -1,4 +1,4 @@
-"""Triton's gRPC messages, written and read directly: tritonclient's wrappers cost more than the rest."""
+"""Builds and parses Triton's gRPC messages directly, because tritonclient's wrappers are slow."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,10 +25,11 @@ READY: Message = service_pb2.ModelReadyRequest(name="chat")
 CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
-    # gRPC's own backoff grows to two minutes, which is how late a loaded model would be noticed.
+    # gRPC's default backoff grows to two minutes, so a server that has come up could go unnoticed that long.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Triton punishes pings that come sooner. The timeout also drops a connection whose data goes unanswered.
+    # Triton disconnects a client that pings more often. The timeout also drops a connection whose data is
+    # never acknowledged.
     ("grpc.keepalive_time_ms", 360_000),
     ("grpc.keepalive_timeout_ms", 30_000),
 )
@@ -41,7 +42,7 @@ _decode_deltas = msgspec.json.Decoder(list[Delta]).decode
 
 
 class NotServing(WeirError):
-    """Triton answers, but none of its streams will go on."""
+    """Triton is reachable but cannot run the models, so its open streams will not finish."""
 
 
 class EnsembleRequest:
@@ -70,7 +71,7 @@ class EnsembleRequest:
 
 
 def query(question: str, prompt: Prompt | None = None, options: AnyOptions = None) -> Message:
-    """A question that the decoder answers by itself."""
+    """A request such as `info` or `tokenize`, which the decoder answers without generating."""
     request = _request("decoder", "answer", "")
     _add_text(request, "query", question.encode())
     if prompt is not None:
@@ -79,14 +80,14 @@ def query(question: str, prompt: Prompt | None = None, options: AnyOptions = Non
 
 
 def probes() -> list[Message]:
-    """A request for each model's process, since Triton calls a model ready whatever became of that."""
+    """One request per model process, because Triton reports a model as ready even if its process died."""
     frame = _request("postprocess", "delta", "")
     _add_text(frame, "frame", msgspec.json.encode(Frame("", 0, failed=True)))
     return [query("info"), frame]
 
 
 def payload_of(response: Message) -> bytes | None:
-    """The one string that was asked for, if this response has it."""
+    """The response's single string output, if it has one."""
     if response.error_message:
         error = WeirError.read(response.error_message)
         if error.code == "server_error" and _NOT_SERVING.search(error.message):

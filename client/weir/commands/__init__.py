@@ -1,1 +1,1 @@
-"""The subcommands of `weir`, a file each."""
+"""The subcommands of `weir`, one per file."""

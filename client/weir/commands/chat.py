@@ -23,13 +23,13 @@ def chat(
     options = Options(
         max_tokens=max_tokens, temperature=temperature, reasoning_effort=None if think else "none"
     )
-    opening = [{"role": "system", "content": system}] if system else []
+    initial = [{"role": "system", "content": system}] if system else []
     with Client(triton) as client:
         _greet(client)
-        history = opening
+        history = initial
         while (line := _ask()) is not None:
             if line == "/clear":
-                history = opening
+                history = initial
             elif line:
                 history = _turn(client, history, line, options)
 
@@ -56,10 +56,10 @@ def _ask() -> str | None:
 
 
 def _turn(client: Client, history: list[dict[str, str]], line: str, options: Options) -> list[dict[str, str]]:
-    """The history after this turn. One that failed or was stopped leaves no trace."""
-    asked = [*history, {"role": "user", "content": line}]
+    """The history after this turn. A turn that failed or was interrupted is left out."""
+    messages = [*history, {"role": "user", "content": line}]
     try:
-        with closing(client.stream(asked, options)) as deltas:
+        with closing(client.stream(messages, options)) as deltas:
             reply = show(deltas)
     except KeyboardInterrupt:
         typer.secho("\n[stopped]", fg="yellow")
@@ -69,4 +69,4 @@ def _turn(client: Client, history: list[dict[str, str]], line: str, options: Opt
         return history
     if reply.finish_reason == "length":
         typer.secho(f"[cut short: {reply.guard or 'out of tokens'}]", fg="yellow")
-    return [*asked, {"role": "assistant", "content": reply.content}]
+    return [*messages, {"role": "assistant", "content": reply.content}]

@@ -1,4 +1,4 @@
-"""`weir replay`: a dump's raw outputs through a running server again."""
+"""`weir replay`: sends a dump's recorded model outputs through a running server."""
 
 from pathlib import Path
 from typing import Annotated
@@ -34,7 +34,7 @@ def _replay(client: Client, number: int, record: DumpRecord) -> bool:
     try:
         result = show(client.stream(prompt, request.options, request_id=request.request_id))
     except WeirError as error:
-        # Neither of these would go better with the next record.
+        # These errors would recur for every record.
         if error.code == "unavailable" or error.param == "replay":
             raise
         complain(error)

@@ -1,4 +1,4 @@
-"""`weir serve`: Triton and the shim, started and ended as one."""
+"""`weir serve`: starts and stops Triton and the shim together."""
 
 import json
 import os
@@ -71,10 +71,10 @@ def _assigned(assignments: list[str]) -> dict[str, str]:
 
 
 def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
-    # Triton would find these faults too, but only after torch has loaded.
+    # Triton would report bad settings too, but only after the slow import of torch.
     read = read_settings({**from_environment(os.environ), **settings})
     find_wheel()
-    # This needs the `server` extra, which `find_wheel` has just seen.
+    # This import needs the `server` extra, which `find_wheel` has just checked for.
     from weir.launcher.server import running
 
     for number in _SIGNALS:
@@ -92,7 +92,7 @@ def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
 
 
 def _stop(*_: object) -> NoReturn:
-    # A second Ctrl-C must not cut the cleaning up short.
+    # A second Ctrl-C must not interrupt the cleanup.
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     raise SystemExit(0)

@@ -1,4 +1,4 @@
-"""What the commands that talk to a server share: its address, and showing a reply safely."""
+"""Options that the commands share, and safe printing of model output to a terminal."""
 
 import re
 from collections.abc import Iterable
@@ -14,12 +14,15 @@ ApiKey = Annotated[
     typer.Option(help="A key that clients must send; repeat it for several, or set WEIR_API_KEY."),
 ]
 
-# Everything that a terminal would act on, apart from tab and newline, and the overrides of text direction.
+# Control characters other than tab and newline, and the Unicode overrides of text direction.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def key_setting(keys: list[str] | None) -> dict[str, str]:
-    """A flag with an empty value, as from an unset variable, must not leave the server open."""
+    """The `api_key` setting.
+
+    An empty flag becomes a blank key, which is refused, rather than no key at all.
+    """
     return {"api_key": ",".join(keys) or " "} if keys else {}
 
 

@@ -16,7 +16,7 @@ class Addresses(NamedTuple):
     http_port: int
     grpc_port: int
     metrics_port: int
-    # Of Triton's HTTP and gRPC ports. `checked` chooses one if there is none.
+    # The host for Triton's HTTP and gRPC ports. `checked` fills it in if it is empty.
     triton_host: str = ""
 
     @property
@@ -36,10 +36,10 @@ class Addresses(NamedTuple):
         return _reachable(self.host, self.metrics_port)
 
     def checked(self, keyed: bool) -> "Addresses":
-        """With the hosts as numbers, once all four ports are known to be free."""
-        host = _number(self.host, "--host")
-        # Triton asks for no key, so its ports would be a way round the shim's.
-        triton = _number(self.triton_host or (_LOOPBACK if keyed else host), "--triton-host")
+        """A copy with the hosts resolved to IP addresses. Raises unless all four ports are free."""
+        host = _resolve(self.host, "--host")
+        # Triton checks no API key, so exposing its ports would bypass the shim's check.
+        triton = _resolve(self.triton_host or (_LOOPBACK if keyed else host), "--triton-host")
         ports = {
             "--port": (host, self.port),
             "--http-port": (triton, self.http_port),
@@ -57,7 +57,7 @@ class Addresses(NamedTuple):
         return self._replace(host=host, triton_host=triton)
 
 
-def _number(host: str, flag: str) -> str:
+def _resolve(host: str, flag: str) -> str:
     # An empty name, as from an unset variable, would mean every interface.
     with suppress(OSError, UnicodeError):
         if host:

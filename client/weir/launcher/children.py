@@ -10,26 +10,27 @@ from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-# Seconds that the children get to end by themselves.
-_GRACE = 6.0
-# Reads the children's groups. An empty line dismisses it; without one, the launcher has been killed.
-# The signal that the children then get does not reach a model's process that is still loading.
-_UNDERTAKER = f"""
+# How long the children get to exit after SIGTERM.
+_GRACE_SECONDS = 6.0
+# Cleans up if the launcher is killed. It reads process group ids from stdin, where an empty line means a
+# normal exit. At EOF it kills the groups, because the parent-death signal does not reach a model process that
+# is still loading.
+_CLEANUP_SCRIPT = f"""
 groups=
 while read -r group; do [ "$group" ] || exit; groups="$groups -$group"; done
-sleep {_GRACE:g}
+sleep {_GRACE_SECONDS:g}
 kill -s KILL -- $groups
 rm -rf -- "$0" /dev/shm/"$1"*
 """
 
 
 class Children:
-    """They work in `folder`, and the names of their shared memory start with `memory`."""
+    """The child processes. They run in `folder`, and their shared memory's names start with `shm_prefix`."""
 
-    def __init__(self, folder: str, memory: str) -> None:
-        self._folder, self._memory = folder, memory
-        self._undertaker = subprocess.Popen(
-            ["/bin/sh", "-c", _UNDERTAKER, folder, memory],
+    def __init__(self, folder: str, shm_prefix: str) -> None:
+        self._folder, self._shm_prefix = folder, shm_prefix
+        self._cleanup = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder, shm_prefix],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -50,17 +51,17 @@ class Children:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else None,
             errors="replace",
-            # Its own group keeps Ctrl-C from it, and lets one signal reach its children too.
+            # A separate process group shields it from Ctrl-C, and lets one signal reach its children too.
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
         )
         self._processes.append(process)
-        assert self._undertaker.stdin
-        self._undertaker.stdin.write(b"%d\n" % process.pid)
+        assert self._cleanup.stdin
+        self._cleanup.stdin.write(b"%d\n" % process.pid)
         return process
 
     def stop(self, patiently: bool) -> None:
-        deadline = time.monotonic() + (_GRACE if patiently else 0)
+        deadline = time.monotonic() + (_GRACE_SECONDS if patiently else 0)
         for process in self._processes:
             process.terminate()
         for process in self._processes:
@@ -69,6 +70,6 @@ class Children:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        for file in Path("/dev/shm").glob(f"{self._memory}*"):
+        for file in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             file.unlink(missing_ok=True)
-        self._undertaker.communicate(b"\n")
+        self._cleanup.communicate(b"\n")

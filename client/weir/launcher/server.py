@@ -1,4 +1,4 @@
-"""One server: Triton and the shim, from their start until they answer."""
+"""Starts Triton and the shim, and waits until both answer."""
 
 import json
 import os
@@ -30,20 +30,20 @@ if not (REPOSITORY / "chat" / "config.pbtxt").exists():
 def running(
     addresses: Addresses, settings: Mapping[str, str], repository: Path = REPOSITORY
 ) -> Iterator[Supervisor]:
-    """Start a server and wait until it answers. On leaving, nothing of it is left."""
+    """Start a server and wait until it answers. On exit, its processes and temporary files are removed."""
     wheel = find_wheel()
     environment = _environment(settings)
     keys = read_settings(from_environment(environment)).server.keys
     keyless = {name: value for name, value in environment.items() if name != f"{PREFIX}API_KEY"}
     addresses = addresses.checked(keyed=bool(keys))
-    memory = f"weir_{secrets.token_hex(6)}_"
+    shm_prefix = f"weir_{secrets.token_hex(6)}_"
     ready = False
     with tempfile.TemporaryDirectory(prefix="weir-") as backends:
         # Triton's Python imports from its working folder first, so that must not be the user's.
-        children = Children(backends, memory)
+        children = Children(backends, shm_prefix)
         try:
             wheel.link_backend(Path(backends))
-            command = [str(wheel.binary), *_triton_flags(addresses, repository, backends, memory)]
+            command = [str(wheel.binary), *_triton_flags(addresses, repository, backends, shm_prefix)]
             triton = children.start(command, wheel.environment(keyless), capture=True)
             shim = children.start(_shim_command(addresses), environment)
             assert triton.stdout
@@ -60,7 +60,7 @@ def running(
 
 
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
-    """Ours with the settings added, and with paths that hold in another working folder."""
+    """This process's environment plus the settings, with paths made absolute for the children."""
     environment = {**os.environ, **{PREFIX + name.upper(): value for name, value in settings.items()}}
     paths = ["WEIR_CHAT_TEMPLATE", "WEIR_DUMP", "HF_HOME", "HF_HUB_CACHE"]
     if os.path.exists(model := environment.get("WEIR_MODEL", "")):
@@ -71,11 +71,11 @@ def _environment(settings: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory: str) -> list[str]:
+def _triton_flags(addresses: Addresses, repository: Path, backends: str, shm_prefix: str) -> list[str]:
     return [
         f"--model-repository={repository.absolute()}",
         f"--backend-directory={backends}",
-        f"--backend-config=python,shm-region-prefix-name={memory}",
+        f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         f"--http-address={addresses.triton_host}",
         f"--grpc-address={addresses.triton_host}",
         f"--metrics-address={addresses.host}",
@@ -85,10 +85,10 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, memory:
         "--disable-auto-complete-config",
         "--pinned-memory-pool-byte-size=0",
         "--exit-timeout-secs=3",
-        # Without these two, Triton writes to stderr past its log.
+        # Without these two, Triton writes directly to stderr and bypasses its log.
         "--allow-gpu-metrics=false",
         "--exit-on-error=false",
-        # Its log comes to us, which leaves stderr to the models' progress bars and messages.
+        # The launcher reads the log from stdout, which leaves stderr to the models' own output.
         "--log-file=/dev/stdout",
         "--log-info=false",
     ]

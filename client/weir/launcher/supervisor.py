@@ -16,8 +16,8 @@ from weir_protocol.errors import WeirError
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
 
 POLL = 0.1
-# Seconds for the errors that end the last streams to reach their clients.
-_LAST_WORD = 3.0
+# How long the errors that abort the remaining streams get to reach their clients.
+_FINAL_ERROR_SECONDS = 3.0
 _OPEN = re.compile(rb"^weir_open_streams [1-9]", re.MULTILINE)
 
 
@@ -28,12 +28,12 @@ class Supervisor:
         self.model = model
         self._metrics = addresses.metrics
         self._triton, self._shim = triton, shim
-        # A stub's first argument is its MODEL/1/model.py.
+        # Triton runs each Python model in a "stub" process, whose first argument is MODEL/1/model.py.
         stubs = psutil.Process(triton.pid).children()
         self._models = {Path(stub.cmdline()[1]).parents[1].name: stub for stub in stubs}
 
     def watch(self, until: Callable[[], bool]) -> None:
-        """Raises if one of its processes dies first."""
+        """Block until `until()` is true. Raises if one of the server's processes dies first."""
         while not until():
             self._check()
             if self._shim.poll() is not None:
@@ -42,7 +42,7 @@ class Supervisor:
             time.sleep(2 * POLL)
 
     def drain(self, seconds: float, hurry: Callable[[], bool]) -> None:
-        """Refuse new requests, and give the others this long. Those that are left end in an error."""
+        """Refuse new requests and give the open ones `seconds` to finish. The rest end in an error."""
         self._tell_decoder(REFUSE_REQUESTS)
         self._shim.terminate()
         deadline = time.monotonic() + seconds
@@ -56,7 +56,7 @@ class Supervisor:
         if self._triton.poll() is not None:
             dead = ["Triton"]
         if dead:
-            # Triton would go on waiting for the dead one's answers, and so would the clients.
+            # Otherwise Triton, and so its clients, would wait forever for the dead process.
             self._triton.kill()
             raise WeirError(f"{dead[0]} died, so the server has stopped")
 
@@ -64,10 +64,10 @@ class Supervisor:
         self._tell_decoder(END_STREAMS)
         # Not SIGTERM, which could merge with the one that began the drain.
         self._shim.send_signal(signal.SIGINT)
-        deadline = time.monotonic() + _LAST_WORD
+        deadline = time.monotonic() + _FINAL_ERROR_SECONDS
         while not self._idle() and time.monotonic() < deadline:
             time.sleep(POLL)
-        # A stream is counted out just before its last frame goes.
+        # The gauge of open streams drops just before a stream's last frame is sent.
         time.sleep(POLL)
 
     def _idle(self) -> bool:

@@ -40,7 +40,7 @@ class TritonWheel(NamedTuple):
         path = [Path(sys.executable).parent, base.get("PATH")]
         libraries = [_libpython().parent, self.root.parents[1] / "nvidia_pytriton.libs"]
         return {
-            # With an arena for each thread, freed grammars stay with threads that do not need them.
+            # With a malloc arena per thread, the memory of freed grammars is not reused by other threads.
             "MALLOC_ARENA_MAX": "2",
             **base,
             "PATH": os.pathsep.join(str(part) for part in path if part),

@@ -1,1 +1,1 @@
-"""The HTTP APIs. Each translates to the same request and from the same deltas."""
+"""The HTTP APIs. Each translates its requests to one internal form, and deltas to its own wire format."""

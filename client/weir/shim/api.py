@@ -19,27 +19,27 @@ T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
 encode = msgspec.json.Encoder().encode
-# Each more would take another share of the GIL from the event loop.
+# One thread only: each extra one would compete with the event loop for the GIL.
 _READER = ThreadPoolExecutor(1, "weir-read")
 
 
 class ApiRequest(NamedTuple):
-    """An HTTP request for a model that is served. Its body's null fields are gone."""
+    """A parsed HTTP request whose model name has been checked. Null fields are removed from its body."""
 
     body: Json
     model: str
     id: str
-    # What the client called the fields that an error may blame. The translation fills it in.
-    names: dict[str, str]
+    # Maps internal field names to the client's, for error messages. `Api.translate` fills it in.
+    field_names: dict[str, str]
     # Each choice's last delta, for the log.
-    endings: list[Delta]
-    # The body's, in bytes.
+    final_deltas: list[Delta]
+    # The size of the body in bytes.
     size: int = 0
     limits: LimitSettings = LimitSettings()
 
 
 class ResponseEncoder(Protocol):
-    """One reply's wire format: server-sent events, or the same deltas as a whole."""
+    """Encodes one response in an API's format: as server-sent events, or as a single JSON body."""
 
     def start(self, usage: Usage) -> bytes: ...
     def feed(self, delta: Delta) -> bytes: ...
@@ -51,7 +51,7 @@ class ResponseEncoder(Protocol):
 class Job(NamedTuple):
     prompts: list[Prompt]
     options: Options
-    reply: ResponseEncoder
+    encoder: ResponseEncoder
 
 
 class Api(NamedTuple):
@@ -86,25 +86,25 @@ async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(_READER.submit(work)) if size > SMALL_BYTES else work()
 
 
-async def translated(api: Api, call: ApiRequest) -> Job:
+async def translated(api: Api, request: ApiRequest) -> Job:
     def translate() -> Job:
-        job = api.translate(call)
-        # The decoder would refuse it too, but only after its turn for a worker.
-        check_options(job.options, call.limits)
+        job = api.translate(request)
+        # The decoder checks this too, but only after the request has queued for a worker.
+        check_options(job.options, request.limits)
         return job
 
-    return await off_loop_if_large(call.size, translate)
+    return await off_loop_if_large(request.size, translate)
 
 
 def status_of(error: WeirError) -> int:
     return _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 400)
 
 
-def renamed(error: WeirError, names: Mapping[str, str]) -> WeirError:
-    """The error with its field as the client wrote it. The longest known start of the path is replaced."""
+def renamed(error: WeirError, field_names: Mapping[str, str]) -> WeirError:
+    """The error with its field under the client's name for it, by the longest known prefix of the path."""
     path = error.param or ""
     for step in reversed(list(re.finditer(r"[.\[]|$", path))):
-        if name := names.get(path[: step.start()]):
+        if name := field_names.get(path[: step.start()]):
             error.param = name + path[step.start() :]
             break
     return error
@@ -126,7 +126,7 @@ def without_nulls(fields: Json) -> Json:
 
 
 def refuse(body: Json, reasons: Mapping[str, str]) -> None:
-    """Refuse the first of these fields that asks for anything."""
+    """Raise for the first of these unsupported fields that is set to anything but false or empty."""
     for field, reason in reasons.items():
         if (value := body.get(field, False)) is not False and value not in ("", []):
             raise WeirError(f"is not supported: {reason}", field)

@@ -54,7 +54,12 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
         async with Triton(triton) as client:
-            yield {"client": client, "models": Models(client), "keys": keys, "held": BufferedBytes()}
+            yield {
+                "client": client,
+                "models": Models(client),
+                "keys": keys,
+                "buffered_bytes": BufferedBytes(),
+            }
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     routes: list[tuple[str, str, Handler, Api]] = [
@@ -85,8 +90,8 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.monotonic()
-        request.state.id, request.state.names, request.state.endings = uuid.uuid4().hex, {}, []
-        request.state.upload = upload = Upload(request, request.state.held)
+        request.state.id, request.state.field_names, request.state.final_deltas = uuid.uuid4().hex, {}, []
+        request.state.upload = upload = Upload(request, request.state.buffered_bytes)
         outcome = "failed"
         try:
             response, error = await self._respond(request)
@@ -98,9 +103,9 @@ class _Endpoint:
             outcome = "abandoned"
         finally:
             upload.release()
-            # Probes ask these all day.
+            # GET routes are polled by health checks, so they are not logged.
             if self.method != "GET":
-                seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.endings)
+                seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.final_deltas)
                 log.info(
                     "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
                 )
@@ -111,7 +116,7 @@ class _Endpoint:
                 if not _REQUEST_ID.fullmatch(given):
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
-            # Probes have no key.
+            # Health checks carry no API key.
             if self.handler is not _health:
                 check_key(request.headers, request.state.keys)
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
@@ -119,13 +124,13 @@ class _Endpoint:
             return await self.handler(request, self.api), None
         except WeirError as error:
             status = status_of(error)
-            response = json_response(self.api.error_body(renamed(error, request.state.names)), status)
+            response = json_response(self.api.error_body(renamed(error, request.state.field_names)), status)
             response.headers.update({"allow": self.method} if status == 405 else _HEADERS.get(status, {}))
             return response, error
 
 
 def _outcome(response: Response, error: WeirError | None) -> str:
-    """A refusal's message may quote the request, so the log has only its code."""
+    """The outcome for the log. A 4xx error's message may quote the request, so only its code is logged."""
     if isinstance(response, Events) and (error := response.error):
         return f"200, then {error.code if error.param else repr(error.message)}"
     if error is None:
@@ -133,38 +138,44 @@ def _outcome(response: Response, error: WeirError | None) -> str:
     return f"{response.status_code} {repr(error.message) if status_of(error) >= 500 else error.code}"
 
 
-def _totals(endings: list[Delta]) -> str:
-    usages = [ending.usage for ending in endings if ending.usage]
+def _totals(final_deltas: list[Delta]) -> str:
+    usages = [delta.usage for delta in final_deltas if delta.usage]
     if not usages:
         return ""
-    reasons = ", ".join(sorted({str(ending.guard or ending.finish_reason) for ending in endings}))
+    reasons = ", ".join(sorted({str(delta.guard or delta.finish_reason) for delta in final_deltas}))
     first, written = usages[0], sum(usage.completion_tokens for usage in usages)
     return f" ({reasons}), {first.prompt_tokens} tokens in ({first.cached_tokens} cached), {written} out,"
 
 
-async def _read_call(request: Request) -> ApiRequest:
+async def _read_request(request: Request) -> ApiRequest:
     limits = await request.state.models.limits()
     text = await request.state.upload.read(limits.max_body_bytes)
     body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
     model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
     return ApiRequest(
-        body, model, request.state.id, request.state.names, request.state.endings, len(text), limits
+        body,
+        model,
+        request.state.id,
+        request.state.field_names,
+        request.state.final_deltas,
+        len(text),
+        limits,
     )
 
 
 async def _generate(request: Request, api: Api) -> Response:
-    return await generate(request.state.client, api, await _read_call(request), request)
+    return await generate(request.state.client, api, await _read_request(request), request)
 
 
 async def _count_tokens(request: Request, api: Api) -> Response:
-    job = await translated(api, await _read_call(request))
+    job = await translated(api, await _read_request(request))
     tokenized = await request.state.client.tokenize(job.prompts[0], job.options)
     return json_response({"input_tokens": len(tokenized.tokens)})
 
 
 async def _tokenize(request: Request, api: Api) -> Response:
-    call = await _read_call(request)
-    job = await translated(chat.API if "messages" in call.body else api, call)
+    api_request = await _read_request(request)
+    job = await translated(chat.API if "messages" in api_request.body else api, api_request)
     if len(job.prompts) > 1:
         raise WeirError("must be one prompt", "prompt")
     found = await request.state.client.tokenize(job.prompts[0], job.options)

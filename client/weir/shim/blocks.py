@@ -1,4 +1,4 @@
-"""A choice as a row of blocks, which is how the Responses and the Messages API both tell it."""
+"""Groups a choice's deltas into content blocks, as the Responses and Messages APIs both need."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -31,15 +31,15 @@ class Block:
 
 
 class BlocksEncoder(ABC):
-    """Cuts deltas into blocks. An API says how a block opens, grows and closes."""
+    """Splits deltas into blocks. A subclass gives the events for a block that opens, grows and closes."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
         self.blocks: list[Block] = []
-        # The latest delta, which in the end tells the finish and the usage.
+        # The latest delta. The final one carries the finish reason and the usage.
         self.last = Delta()
         self._token_ids: list[int] = []
-        # Those of content that is held back, as the start of a character or of a stop string is.
+        # Logprobs of tokens whose text is still buffered, such as a partial character or stop string.
         self._logprobs: list[Logprob] = []
 
     @abstractmethod

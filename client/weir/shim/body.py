@@ -7,28 +7,28 @@ from weir.shim.api import Json, without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import deeper_than, read_json
 
-# Far beyond any real schema, and far below where Python's stack ends in a later step.
-_DEEPEST = 128
+# Deeper than any real schema, yet shallow enough that later recursion cannot overflow Python's stack.
+_MAX_DEPTH = 128
 
 
-def read_body(text: bytes, most_values: int) -> Json:
+def read_body(text: bytes, max_values: int) -> Json:
     """The body without its null fields."""
     text = text.removeprefix(codecs.BOM_UTF8)
     try:
-        parsed = read_json(text, "body", most_values)
+        parsed = read_json(text, "body", max_values)
     except WeirError as error:
         if error.code == "too_large":
             raise
-        raise _culprit(text) or error from None
+        raise _invalid_field(text) or error from None
     body = without_nulls(checked(parsed, Json, "body"))
     for field, value in body.items():
-        if deeper_than(value, _DEEPEST):
-            raise WeirError(f"is nested more than {_DEEPEST} levels deep", field)
+        if deeper_than(value, _MAX_DEPTH):
+            raise WeirError(f"is nested more than {_MAX_DEPTH} levels deep", field)
     return body
 
 
-def _culprit(text: bytes) -> WeirError | None:
-    """The field with a value that Python and JavaScript will write, though it is not JSON in UTF-8."""
+def _invalid_field(text: bytes) -> WeirError | None:
+    """An error naming the field that holds NaN, infinity or bad UTF-8, which lax JSON writers emit."""
     try:
         fields = json.loads(text.decode(errors="surrogateescape"))
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""OpenAI's /v1/chat/completions, whose form is the decoder's own."""
+"""OpenAI's /v1/chat/completions. The decoder takes messages and options in this API's form."""
 
 from typing import Literal
 
@@ -26,28 +26,28 @@ class AllowedTools(Struct):
     tools: list[Tool]
 
 
-def translate(call: ApiRequest) -> Job:
-    body = call.body
+def translate(request: ApiRequest) -> Job:
+    body = request.body
     refuse(body, _REFUSED)
     if set(checked(body.get("modalities", []), list[str], "modalities")) - {"text"}:
         raise WeirError("is not supported: the model writes text only", "modalities")
     messages = checked(required(body, "messages"), list[Json], "messages")
     if "max_completion_tokens" in body:
-        call.names["max_tokens"] = "max_completion_tokens"
-    options = read_options(body | _tools(call) | {"echo": None, "prompt_logprobs": None})
-    return Job([messages], options, ChatEncoder(call, options))
+        request.field_names["max_tokens"] = "max_completion_tokens"
+    options = read_options(body | _tools(request) | {"echo": None, "prompt_logprobs": None})
+    return Job([messages], options, ChatEncoder(request, options))
 
 
-def _tools(call: ApiRequest) -> Json:
-    """The tools. A `tool_choice` that lists the allowed ones leaves just those."""
-    tools = checked(objects(call.body.get("tools", []), "tools"), list[Tool], "tools")
-    choice = call.body.get("tool_choice")
+def _tools(request: ApiRequest) -> Json:
+    """The tool options. An `allowed_tools` choice removes the tools that it does not list."""
+    tools = checked(objects(request.body.get("tools", []), "tools"), list[Tool], "tools")
+    choice = request.body.get("tool_choice")
     if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
         return {"tools": tools}
     allowed = checked(choice.get("allowed_tools"), AllowedTools, "tool_choice.allowed_tools")
     names = {tool.function.name for tool in allowed.tools}
     kept = [number for number, tool in enumerate(tools) if tool.function.name in names]
-    call.names.update({f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(kept)})
+    request.field_names.update({f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(kept)})
     return {"tool_choice": allowed.mode, "tools": [tools[number] for number in kept]}
 
 
@@ -56,12 +56,12 @@ class ChatEncoder(openai.ChoicesEncoder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, call: ApiRequest, options: Options) -> None:
-        super().__init__(call, options)
+    def __init__(self, request: ApiRequest, options: Options) -> None:
+        super().__init__(request, options)
         self._started = 0
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
-        # The role and the finish get chunks of their own, as accumulators expect.
+        # The role and the finish reason get their own chunks, as the SDKs' stream accumulators expect.
         choices = []
         # OpenAI's accumulator lists choices as they first appear, so none may start before a lower one.
         for index in range(self._started, delta.index + 1):

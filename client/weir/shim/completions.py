@@ -17,22 +17,24 @@ from weir_protocol.settings.limits import LimitSettings
 _REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.VLLM_REFUSED}
 
 
-def translate(call: ApiRequest) -> Job:
-    refuse(call.body, _REFUSED)
-    call.names.update(text_input="prompt", input_ids="prompt")
-    prompts = _prompts(required(call.body, "prompt"), call.limits)
-    asked = read_options(call.body | {"tools": None, "tool_choice": None})
-    if checked(call.body.get("best_of", 1), Positive, "best_of") > asked.n:
+def translate(request: ApiRequest) -> Job:
+    refuse(request.body, _REFUSED)
+    request.field_names.update(text_input="prompt", input_ids="prompt")
+    prompts = _prompts(required(request.body, "prompt"), request.limits)
+    requested = read_options(request.body | {"tools": None, "tool_choice": None})
+    if checked(request.body.get("best_of", 1), Positive, "best_of") > requested.n:
         raise WeirError("is not supported above n", "best_of")
     if len(prompts) > 1:
-        check_count("n", len(prompts) * asked.n, "choices over all prompts", call.limits, "max_prompts")
+        check_count(
+            "n", len(prompts) * requested.n, "choices over all prompts", request.limits, "max_prompts"
+        )
         # Each prompt goes to Triton with its own copy.
-        copies = len(prompts) * len(encode(asked))
-        check_count("prompt", copies, "bytes of options over all prompts", call.limits, "max_body_bytes")
-    options = asked
-    if asked.echo and asked.prompt_logprobs is None:
-        options = replace(asked, prompt_logprobs=asked.logprobs)
-    return Job(prompts, options, CompletionEncoder(call, asked))
+        copies = len(prompts) * len(encode(requested))
+        check_count("prompt", copies, "bytes of options over all prompts", request.limits, "max_body_bytes")
+    options = requested
+    if requested.echo and requested.prompt_logprobs is None:
+        options = replace(requested, prompt_logprobs=requested.logprobs)
+    return Job(prompts, options, CompletionEncoder(request, requested))
 
 
 def _prompts(value: object, limits: LimitSettings) -> list[Prompt]:
@@ -50,7 +52,7 @@ def _prompts(value: object, limits: LimitSettings) -> list[Prompt]:
 
 
 class Offsets:
-    """Where each of a choice's tokens starts, in characters, though one may hold part of a character."""
+    """Tracks each token's character offset in a choice's text. A token may hold only part of a character."""
 
     def __init__(self) -> None:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -66,8 +68,8 @@ class CompletionEncoder(openai.ChoicesEncoder):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, call: ApiRequest, options: Options) -> None:
-        super().__init__(call, options)
+    def __init__(self, request: ApiRequest, options: Options) -> None:
+        super().__init__(request, options)
         self._offsets: defaultdict[int, Offsets] = defaultdict(Offsets)
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
@@ -99,7 +101,7 @@ class CompletionEncoder(openai.ChoicesEncoder):
 
 
 def _by_text(entry: Logprob) -> Json | None:
-    """The likeliest tokens and the one that came. Of two that are spelled alike, the likelier stands."""
+    """Logprobs of the top tokens and the chosen one, by text. If two share a text, the likelier wins."""
     if entry.logprob is None:
         return None
     found: Json = {}

@@ -9,7 +9,7 @@ _HEADER_SECONDS = 60
 
 
 class Connection(HttpToolsProtocol):
-    # Bytes that have come since the last of a body, or the end of a request's headers.
+    # Bytes received since the last body chunk or the end of the last headers.
     _unparsed = 0
     _timer: asyncio.TimerHandle
 

@@ -1,4 +1,4 @@
-"""One generation, from an HTTP request to its last byte, whichever API it speaks."""
+"""Runs one generation for any of the APIs, from the parsed request to the response's last byte."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
@@ -21,34 +21,37 @@ T = TypeVar("T")
 PING_SECONDS = 5
 # Triton cannot see a client that has stopped reading, so the shim gives up on it.
 WRITE_SECONDS = 30
-# If it reads again within this much more, it is told why its stream has ended.
-_FAREWELL_SECONDS = 60
+# A client that resumes reading within this further time gets an error that says why its stream ended.
+_FINAL_ERROR_SECONDS = 60
 
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
-async def generate(client: AsyncClient, api: Api, call: ApiRequest, request: Request) -> Response:
-    stream = checked(call.body.get("stream", False), bool, "stream")
-    job = await translated(api, call)
-    deltas = _deltas(client, job, call)
+async def generate(client: AsyncClient, api: Api, request: ApiRequest, http_request: Request) -> Response:
+    stream = checked(request.body.get("stream", False), bool, "stream")
+    job = await translated(api, request)
+    deltas = _deltas(client, job, request)
     if not stream:
-        return json_response(await _while_connected(request.receive, _whole(job.reply, deltas)))
-    # The status line waits for the announcement, so that a refusal is still an HTTP error.
-    announcement = await _while_connected(request.receive, anext(deltas))
+        return json_response(await _while_connected(http_request.receive, _whole(job.encoder, deltas)))
+    # Send no status until the decoder has accepted the request, so that a refusal is still an HTTP error.
+    announcement = await _while_connected(http_request.receive, anext(deltas))
     assert announcement.usage
-    return Events(api, call, job.reply, announcement.usage, deltas)
+    return Events(api, request, job.encoder, announcement.usage, deltas)
 
 
 def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: AsyncClient, job: Job, call: ApiRequest) -> AsyncGenerator[Delta, None]:
-    """An announcement once every prompt is accepted, then each prompt's deltas. All run at once."""
+async def _deltas(client: AsyncClient, job: Job, request: ApiRequest) -> AsyncGenerator[Delta, None]:
+    """Yields the first `announce` delta once every prompt is accepted, then each prompt's deltas in turn.
+
+    The prompts generate concurrently.
+    """
     options = replace(job.options, announce=True)
     async with AsyncExitStack() as stack:
         streams = [
-            await stack.enter_async_context(aclosing(client.stream(prompt, options, request_id=call.id)))
+            await stack.enter_async_context(aclosing(client.stream(prompt, options, request_id=request.id)))
             for prompt in job.prompts
         ]
         announcements = [await anext(stream) for stream in streams]
@@ -57,13 +60,13 @@ async def _deltas(client: AsyncClient, job: Job, call: ApiRequest) -> AsyncGener
             async for delta in stream:
                 delta.index += number * options.n
                 if delta.finish_reason:
-                    call.endings.append(delta)
+                    request.final_deltas.append(delta)
                 yield delta
 
 
-async def _whole(reply: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> Json:
+async def _whole(encoder: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> Json:
     await anext(deltas)
-    return reply.whole([delta async for delta in deltas])
+    return encoder.whole([delta async for delta in deltas])
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -88,17 +91,17 @@ class Events(StreamingResponse):
     def __init__(
         self,
         api: Api,
-        call: ApiRequest,
-        reply: ResponseEncoder,
+        request: ApiRequest,
+        encoder: ResponseEncoder,
         usage: Usage,
         deltas: AsyncGenerator[Delta, None],
     ) -> None:
         self._ping = api.ping
-        self._reply = reply
+        self._encoder = encoder
         self._deltas = deltas
         # What ended the stream after its status line had gone out.
         self.error: WeirError | None = None
-        self._chunks = self._events(call, reply, usage)
+        self._chunks = self._events(request, encoder, usage)
         super().__init__(self._chunks, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -117,28 +120,28 @@ class Events(StreamingResponse):
         except* TimeoutError:
             await self._deltas.aclose()
             self.error = WeirError(f"the client stopped reading for {WRITE_SECONDS} s", code="timeout")
-            last = self._reply.fail(self.error)
+            last = self._encoder.fail(self.error)
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_FINAL_ERROR_SECONDS):
                 await send({"type": "http.response.body", "body": last})
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
             await asyncio.sleep(PING_SECONDS)
-            # A full socket holds back a ping like any chunk, so the chunks need no timers, which are dear.
+            # A full socket blocks a ping like any chunk, so timing the pings saves a costly timer per chunk.
             async with asyncio.timeout(WRITE_SECONDS):
                 await send({"type": "http.response.body", "body": self._ping, "more_body": True})
 
     async def _events(
-        self, call: ApiRequest, reply: ResponseEncoder, usage: Usage
+        self, request: ApiRequest, encoder: ResponseEncoder, usage: Usage
     ) -> AsyncGenerator[bytes, None]:
-        if opening := reply.start(usage):
+        if opening := encoder.start(usage):
             yield opening
         try:
             async for delta in self._deltas:
-                yield reply.feed(delta)
+                yield encoder.feed(delta)
         except WeirError as error:
-            self.error = renamed(error, call.names)
-            yield reply.fail(self.error)
+            self.error = renamed(error, request.field_names)
+            yield encoder.fail(self.error)
         else:
-            yield reply.end()
+            yield encoder.end()

@@ -11,7 +11,7 @@ _ANY = "*"
 
 
 class Models:
-    """Asks the decoder once, and again for a name it did not know: Triton may have been restarted."""
+    """Caches the decoder's model info, and refreshes it for an unknown name in case Triton was restarted."""
 
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
@@ -19,7 +19,7 @@ class Models:
         self._created = datetime.now(UTC).replace(microsecond=0)
 
     async def resolve(self, name: str) -> str:
-        """The name to answer under. A request that gives none gets the first."""
+        """The model name for the response. A request that names no model gets the first served name."""
         info = self._info if self._info and _serves(self._info, name) else await self._fetch(name)
         return name or _listed(info)[0]
 
@@ -47,7 +47,7 @@ class Models:
         return info
 
     def _card(self, name: str, info: ModelInfo) -> Json:
-        """OpenAI's fields, vLLM's and Anthropic's, since all three ask on the same route."""
+        """A model card with OpenAI's, vLLM's and Anthropic's fields, since their clients share the route."""
         return {
             "id": name,
             "object": "model",

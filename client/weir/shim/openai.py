@@ -11,7 +11,7 @@ from weir_protocol.deltas import Delta, Logprob, Usage, join
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options
 
-# vLLM's other ways to constrain or search. Ignoring one would give a wrong answer without a word.
+# vLLM's own fields for structured output and beam search. Ignoring one would silently change the answer.
 VLLM_REFUSED = {
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
@@ -64,22 +64,22 @@ def ending(delta: Delta) -> Json:
 
 
 class ChoicesEncoder(ABC):
-    """A reply of chat or completions, which differ only in how they write a choice."""
+    """The base encoder for chat and completions, which differ only in how they write a choice."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, call: ApiRequest, options: Options) -> None:
+    def __init__(self, request: ApiRequest, options: Options) -> None:
         self.options = options
-        wanted = checked(call.body.get("stream_options", {}), StreamOptions, "stream_options")
+        wanted = checked(request.body.get("stream_options", {}), StreamOptions, "stream_options")
         self._include_usage = wanted.include_usage
         self._usages: dict[int, Usage] = {}
         self._envelope: Json = {
-            "id": self.id_prefix + call.id,
+            "id": self.id_prefix + request.id,
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": call.model,
+            "model": request.model,
         }
         if self._include_usage:
             self._envelope["usage"] = None
@@ -92,7 +92,7 @@ class ChoicesEncoder(ABC):
     def whole_choice(self, joined: Delta) -> Json: ...
 
     def start(self, usage: Usage) -> bytes:
-        # An early empty chunk would pass for the first token with tools that time it.
+        # Benchmark tools would mistake an early empty chunk for the first token.
         return b""
 
     def feed(self, delta: Delta) -> bytes:

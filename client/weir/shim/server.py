@@ -15,10 +15,10 @@ from weir_protocol.errors import WeirError
 
 # Longer than a balancer keeps an idle connection, so that it never reuses one that we have closed.
 _KEEP_ALIVE_SECONDS = 75
-# After this, Linux drops a client that takes no data. To close its socket would only wait for it.
+# Linux drops a client that reads nothing for this long. Closing the socket would still wait to flush it.
 _UNREAD_SECONDS = 120
 # For clients to read the error that ends their streams.
-_LAST_WORD_SECONDS = 2
+_FINAL_ERROR_SECONDS = 2
 
 
 class Server(uvicorn.Server):
@@ -52,15 +52,15 @@ class Server(uvicorn.Server):
                 listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        cutting = asyncio.create_task(self._cut_at_the_deadline())
+        aborting = asyncio.create_task(self._abort_at_deadline())
         await super().shutdown(sockets)
-        cutting.cancel()
+        aborting.cancel()
         self._watching.cancel()
 
-    async def _cut_at_the_deadline(self) -> None:
+    async def _abort_at_deadline(self) -> None:
         while time.monotonic() < self._deadline:
             await asyncio.sleep(0.05)
         self._triton.fail_requests(WeirError("the server is stopping", code="unavailable"))
-        await asyncio.sleep(_LAST_WORD_SECONDS)
+        await asyncio.sleep(_FINAL_ERROR_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()

@@ -15,13 +15,13 @@ SILENCE_SECONDS = 30
 
 class Triton(AsyncClient):
     def fail_requests(self, error: WeirError) -> None:
-        self._fail_calls(error)
+        self._fail_rpcs(error)
 
     async def watch(self) -> None:
-        """Fails the requests of a decoder that froze, or whose machine vanished. Neither closes a socket."""
+        """Fail open requests if the decoder hangs or its machine vanishes: neither closes the socket."""
         while True:
             await asyncio.sleep(ASK_EVERY_SECONDS)
-            if self._calls:
+            if self._rpcs:
                 await self._check()
 
     async def _check(self) -> None:
@@ -30,13 +30,13 @@ class Triton(AsyncClient):
                 await self.info()
         except TimeoutError:
             message = f"Triton at {self._address} is not serving: no answer for {SILENCE_SECONDS} s"
-            self._fail_calls(WeirError(message, code="unavailable"))
+            self._fail_rpcs(WeirError(message, code="unavailable"))
         except WeirError as error:
-            # A decoder that drains refuses too, and yet its streams run on.
+            # A draining decoder also refuses the probe, but its streams continue.
             if isinstance(error, NotServing):
-                self._fail_calls(error)
+                self._fail_rpcs(error)
 
-    def _generate(self, generation: EnsembleRequest) -> AsyncGenerator[Delta, None]:
-        # The shim writes each request's line of the log, so the decoder writes none.
-        generation.request.parameters[LOGGED_BY_CALLER].bool_param = True
-        return super()._generate(generation)
+    def _generate(self, ensemble_request: EnsembleRequest) -> AsyncGenerator[Delta, None]:
+        # The shim logs each request itself, so the decoder should not.
+        ensemble_request.request.parameters[LOGGED_BY_CALLER].bool_param = True
+        return super()._generate(ensemble_request)

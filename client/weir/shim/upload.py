@@ -1,4 +1,4 @@
-"""Takes in a request's body, within the limits on its size, its time and the memory of all of them."""
+"""Reads a request's body, with limits on its size, its upload time and the memory of all open bodies."""
 
 import asyncio
 from contextlib import suppress
@@ -12,8 +12,8 @@ from weir_protocol.errors import WeirError
 from weir_protocol.limits import SMALL_BYTES, check_size
 
 _READ_SECONDS = 60
-# The large bodies of all open requests may add up to this many of the largest.
-_MOST_BODIES = 64
+# The large bodies of all open requests may total this many times `max_body_bytes`.
+_MAX_BODIES = 64
 
 
 @dataclass
@@ -26,33 +26,36 @@ class BufferedBytes:
 class Upload:
     """One request's body. `release` it when the request ends."""
 
-    def __init__(self, request: Request, held: BufferedBytes) -> None:
+    def __init__(self, request: Request, buffered: BufferedBytes) -> None:
         self._headers = request.headers
         self._closing = (
             "close" in self._headers.get("connection", "").lower() or request.scope["http_version"] == "1.0"
         )
         self._chunks = request.stream()
-        self._held = held
+        self._buffered = buffered
         self._counted = 0
 
-    async def read(self, most: int) -> bytes:
+    async def read(self, max_bytes: int) -> bytes:
         """A body past the limit is refused before the rest of it is read."""
         if self._headers.get("content-encoding", "").lower() not in ("", "identity"):
             raise WeirError("is not supported: send the body uncompressed", "Content-Encoding")
-        check_size(int(self._headers.get("content-length", 0)), most)
+        check_size(int(self._headers.get("content-length", 0)), max_bytes)
         body = bytearray()
         try:
             async with asyncio.timeout(_READ_SECONDS):
                 async for chunk in self._chunks:
                     body += chunk
-                    check_size(len(body), most)
-                    self._count(len(body), most)
+                    check_size(len(body), max_bytes)
+                    self._count(len(body), max_bytes)
         except TimeoutError:
             raise WeirError(f"did not arrive within {_READ_SECONDS} s", "body") from None
         return bytes(body)
 
     async def refuse(self, response: Response, send: Send) -> None:
-        """To close a connection on a client that is still sending would reset it before it reads why."""
+        """Send an error response, and read the rest of the body if the connection is about to close.
+
+        Closing on a client that is still sending would reset the connection before it reads the error.
+        """
         self.release()
         await send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
@@ -66,12 +69,12 @@ class Upload:
             await send({"type": "http.response.body"})
 
     def release(self) -> None:
-        self._held.size -= self._counted
+        self._buffered.size -= self._counted
         self._counted = 0
 
-    def _count(self, size: int, most: int) -> None:
+    def _count(self, size: int, max_bytes: int) -> None:
         if size > SMALL_BYTES:
-            self._held.size += size - self._counted
+            self._buffered.size += size - self._counted
             self._counted = size
-            if self._held.size > _MOST_BODIES * most:
+            if self._buffered.size > _MAX_BODIES * max_bytes:
                 raise WeirError("too many large requests are open; try again", code="overloaded")

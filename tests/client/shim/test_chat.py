@@ -139,10 +139,10 @@ def test_allowed_tools_are_the_only_ones_that_the_model_sees(http):
 
 
 def test_the_sdk_accumulates_choices_when_a_later_one_speaks_first():
-    reply = translate(ApiRequest({"messages": HELLO, "n": 3}, "tiny", "id", {}, [])).reply
+    encoder = translate(ApiRequest({"messages": HELLO, "n": 3}, "tiny", "id", {}, [])).encoder
     deltas = [Delta(index=index, content=f"choice {index}", finish_reason="stop") for index in (1, 2, 0)]
     state = ChatCompletionStreamState()
-    for line in b"".join(map(reply.feed, deltas)).splitlines()[::2]:
+    for line in b"".join(map(encoder.feed, deltas)).splitlines()[::2]:
         state.handle_chunk(ChatCompletionChunk.model_validate_json(line.removeprefix(b"data: ")))
     messages = [choice.message for choice in state.get_final_completion().choices]
     assert [(m.role, m.content) for m in messages] == [("assistant", f"choice {n}") for n in range(3)]

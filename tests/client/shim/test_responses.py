@@ -151,9 +151,9 @@ def test_tool_choice_picks_among_the_tools(choice, names, required):
 
 
 def test_a_character_of_two_tokens_keeps_both_logprobs():
-    reply = translate(ApiRequest({"input": "Hello"}, "tiny", "id", {}, [])).reply
+    encoder = translate(ApiRequest({"input": "Hello"}, "tiny", "id", {}, [])).encoder
     first, second = Logprob(1, b"\xc3", -1.0), Logprob(2, b"\xb4", -2.0)
-    whole = reply.whole(
+    whole = encoder.whole(
         [Delta(logprobs=[first]), Delta(content="ô", logprobs=[second], finish_reason="stop")]
     )
     assert [entry["bytes"] for entry in whole["output"][0]["content"][0]["logprobs"]] == [[0xC3], [0xB4]]

@@ -5,9 +5,9 @@ from weir.shim.messages.encoder import MessagesEncoder, error_body
 from weir.shim.messages.request import read_request
 
 
-def translate(call: ApiRequest) -> Job:
-    messages, options = read_request(call.body, call.names, call.limits)
-    return Job([messages], options, MessagesEncoder(call, options))
+def translate(request: ApiRequest) -> Job:
+    messages, options = read_request(request.body, request.field_names, request.limits)
+    return Job([messages], options, MessagesEncoder(request, options))
 
 
 API = Api(translate, error_body, ping=b": ping\n" + event({"type": "ping"}))

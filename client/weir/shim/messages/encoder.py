@@ -1,4 +1,4 @@
-"""Deltas as a message, its events and its errors."""
+"""Encodes deltas and errors in the format of Anthropic's Messages API."""
 
 import msgspec
 
@@ -38,9 +38,14 @@ def error_body(error: WeirError) -> Json:
 
 
 class MessagesEncoder(BlocksEncoder):
-    def __init__(self, call: ApiRequest, options: Options) -> None:
+    def __init__(self, request: ApiRequest, options: Options) -> None:
         super().__init__(options)
-        self._envelope = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.model}
+        self._envelope = {
+            "id": f"msg_{request.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": request.model,
+        }
 
     def start(self, usage: Usage) -> bytes:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
@@ -91,7 +96,7 @@ def _content(block: Block) -> Json:
 
 
 def _input(arguments: str) -> dict[str, msgspec.Raw]:
-    """The arguments as the model wrote them. A call cut short has none: nobody should run half of one."""
+    """The arguments as the model wrote them. A truncated call gets none, so that a client cannot run it."""
     try:
         return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
@@ -99,7 +104,7 @@ def _input(arguments: str) -> dict[str, msgspec.Raw]:
 
 
 def _usage(usage: Usage) -> Json:
-    # Anthropic counts cached tokens beside the input, not within it.
+    # Anthropic's `input_tokens` excludes cached tokens.
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -1,4 +1,4 @@
-"""A Messages request as chat messages and options."""
+"""Translates a Messages request to chat messages and options."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class ThreadRefused(WeirError):
-    """The refusal after which Anthropic's SDK sends the whole conversation."""
+    """Refuses `thread` with the error code that makes Anthropic's SDK resend the whole conversation."""
 
 
 class Message(Struct):
@@ -80,7 +80,9 @@ class OutputConfig(Struct):
     format: Format | None = None
 
 
-def read_request(body: Json, names: dict[str, str], limits: LimitSettings) -> tuple[list[Json], Options]:
+def read_request(
+    body: Json, field_names: dict[str, str], limits: LimitSettings
+) -> tuple[list[Json], Options]:
     if "thread" in body:
         raise ThreadRefused("is not supported: send the whole conversation", "thread")
     refuse(body, _REFUSED)
@@ -93,9 +95,9 @@ def read_request(body: Json, names: dict[str, str], limits: LimitSettings) -> tu
         where = f"messages[{number}]"
         messages += _messages(checked(fields, Message, where), f"{where}.content")
     prefill = turns[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    fields = body | ONE_CHOICE | _tools(body, names) | _output(body, names) | _thinking(body)
+    fields = body | ONE_CHOICE | _tools(body, field_names) | _output(body, field_names) | _thinking(body)
     fields |= {"stop": body.get("stop_sequences"), "continue_final_message": prefill}
-    names.update(stop="stop_sequences", continue_final_message=f"messages[{len(turns) - 1}]")
+    field_names.update(stop="stop_sequences", continue_final_message=f"messages[{len(turns) - 1}]")
     return messages, read_options(fields)
 
 
@@ -177,9 +179,11 @@ def _document(document: Document, field: str) -> str:
     return "\n".join(part for part in (document.title, document.context, text) if part)
 
 
-def _tools(body: Json, names: dict[str, str]) -> Json:
+def _tools(body: Json, field_names: dict[str, str]) -> Json:
     tools = [_tool(tool, f"tools[{n}]") for n, tool in enumerate(objects(body.get("tools", []), "tools"))]
-    names.update({f"tools[{n}].function.parameters": f"tools[{n}].input_schema" for n in range(len(tools))})
+    field_names.update(
+        {f"tools[{n}].function.parameters": f"tools[{n}].input_schema" for n in range(len(tools))}
+    )
     choice = checked(body.get("tool_choice", {"type": "auto"}), ToolChoice, "tool_choice")
     named = {"function": {"name": choice.name}}
     if choice.type == "tool" and not choice.name:
@@ -199,7 +203,7 @@ def _tool(fields: Json, field: str) -> Json:
     return {"type": "function", "function": function | {"strict": tool.strict}}
 
 
-def _output(body: Json, names: dict[str, str]) -> Json:
+def _output(body: Json, field_names: dict[str, str]) -> Json:
     config = checked(body.get("output_config", {}), OutputConfig, "output_config")
     fields: Json = {"reasoning_effort": config.effort} if config.effort else {}
     where = "output_config.format"
@@ -208,7 +212,7 @@ def _output(body: Json, names: dict[str, str]) -> Json:
         where = "output_format"
         config.format = checked(body[where], Format, where)
     if config.format:
-        names.update({"response_format": where, "response_format.json_schema": where})
+        field_names.update({"response_format": where, "response_format.json_schema": where})
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": config.format.schema}}
     return fields
 

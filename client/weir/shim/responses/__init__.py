@@ -6,9 +6,9 @@ from weir.shim.responses.encoder import ResponsesEncoder
 from weir.shim.responses.request import read_request
 
 
-def translate(call: ApiRequest) -> Job:
-    messages, options, toolbox = read_request(call.body, call.names, call.limits)
-    return Job([messages], options, ResponsesEncoder(call, options, toolbox))
+def translate(request: ApiRequest) -> Job:
+    messages, options, toolbox = read_request(request.body, request.field_names, request.limits)
+    return Job([messages], options, ResponsesEncoder(request, options, toolbox))
 
 
 API = Api(translate, error_body)

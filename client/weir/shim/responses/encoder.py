@@ -1,4 +1,4 @@
-"""Deltas as a response and its events."""
+"""Encodes deltas in the format of OpenAI's Responses API."""
 
 import itertools
 import time
@@ -16,7 +16,7 @@ from weir_protocol.options import Options
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 # The request's fields that a response repeats, with their defaults.
-_REPEATED: Json = {
+_ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -36,18 +36,18 @@ class FreeText(msgspec.Struct):
 class ResponsesEncoder(BlocksEncoder):
     """Reasoning goes out as its item's content and again as its summary: clients read one or the other."""
 
-    def __init__(self, call: ApiRequest, options: Options, toolbox: Toolbox) -> None:
+    def __init__(self, request: ApiRequest, options: Options, toolbox: Toolbox) -> None:
         super().__init__(options)
         self._toolbox = toolbox
         self._sequence = itertools.count()
         # Clients key items by id, and the request's own id need not be unique.
         self._nonce = uuid.uuid4().hex
-        self._envelope: Json = {name: call.body.get(name, default) for name, default in _REPEATED.items()}
+        self._envelope: Json = {name: request.body.get(name, default) for name, default in _ECHOED.items()}
         self._envelope |= {
-            "id": f"resp_{call.id}",
+            "id": f"resp_{request.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": call.model,
+            "model": request.model,
             "parallel_tool_calls": options.parallel_tool_calls,
             "previous_response_id": None,
             "store": False,
@@ -67,9 +67,9 @@ class ResponsesEncoder(BlocksEncoder):
         empty: Json = {key: [] for key in ("content", "summary") if key in item}
         events = self._event("output_item.added", output_index=block.index, item=item | empty)
         if "content" in item:
-            events += self._in(block, "content_part.added", content_index=0, part=item["content"][0])
+            events += self._item_event(block, "content_part.added", content_index=0, part=item["content"][0])
         if "summary" in item:
-            events += self._in(
+            events += self._item_event(
                 block, "reasoning_summary_part.added", summary_index=0, part=item["summary"][0]
             )
         return events
@@ -77,18 +77,20 @@ class ResponsesEncoder(BlocksEncoder):
     def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> bytes:
         if block.kind == "content":
             entries = openai.token_logprobs(logprobs)
-            return self._in(block, "output_text.delta", content_index=0, delta=text, logprobs=entries)
+            return self._item_event(block, "output_text.delta", content_index=0, delta=text, logprobs=entries)
         if block.kind == "reasoning":
-            content = self._in(block, "reasoning_text.delta", content_index=0, delta=text)
-            return content + self._in(block, "reasoning_summary_text.delta", summary_index=0, delta=text)
-        # A custom tool's text is inside JSON, so it goes out once that is whole.
+            content = self._item_event(block, "reasoning_text.delta", content_index=0, delta=text)
+            return content + self._item_event(
+                block, "reasoning_summary_text.delta", summary_index=0, delta=text
+            )
+        # A custom tool's input is wrapped in JSON, so it is sent only once the call is complete.
         if self._toolbox.origin(block.name).custom:
             return b""
-        return self._in(block, "function_call_arguments.delta", delta=text)
+        return self._item_event(block, "function_call_arguments.delta", delta=text)
 
     def closed(self, block: Block) -> bytes:
         item = self._item(block, self._status(block))
-        events = b"".join(self._in(block, name, **fields) for name, fields in _closing_events(item))
+        events = b"".join(self._item_event(block, name, **fields) for name, fields in _closing_events(item))
         return events + self._event("output_item.done", output_index=block.index, item=item)
 
     def end(self) -> bytes:
@@ -96,25 +98,26 @@ class ResponsesEncoder(BlocksEncoder):
         return self._event(response["status"], response=response)
 
     def fail(self, error: WeirError) -> bytes:
-        # The reference has the error's fields on the event, and the SDKs raise on a nested one.
+        # The API reference puts the error's fields on the event, but the SDKs raise only for a nested
+        # `error`. Send both.
         body = openai.error_body(error)
         fields = body["error"] | body | {"type": "error", "sequence_number": next(self._sequence)}
         failed = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return event(fields) + self._event("failed", response=self._envelope | failed)
 
     def result(self) -> Json:
-        cut = self.last.finish_reason == "length"
+        truncated = self.last.finish_reason == "length"
         ending = {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "status": "incomplete" if truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
             "output": [self._item(block, self._status(block)) for block in self.blocks],
             "usage": _usage(self.usage),
         }
         return self._envelope | ending | self.extras()
 
     def _status(self, block: Block) -> str:
-        cut = self.last.finish_reason == "length" and block is self.blocks[-1]
-        return "incomplete" if cut else "completed"
+        truncated = self.last.finish_reason == "length" and block is self.blocks[-1]
+        return "incomplete" if truncated else "completed"
 
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"id": self._id(block), "status": status}
@@ -137,7 +140,7 @@ class ResponsesEncoder(BlocksEncoder):
     def _id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._nonce}{block.index}"
 
-    def _in(self, block: Block, kind: str, /, **fields: object) -> bytes:
+    def _item_event(self, block: Block, kind: str, /, **fields: object) -> bytes:
         return self._event(kind, item_id=self._id(block), output_index=block.index, **fields)
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
@@ -166,7 +169,7 @@ def _closing_events(item: Json) -> list[tuple[str, Json]]:
 
 
 def _free_text(arguments: str) -> str:
-    """A custom tool's input. A call cut short has none: nobody should run half of one."""
+    """A custom tool's input. A truncated call gets none, so that a client cannot run it."""
     try:
         return msgspec.json.decode(arguments, type=FreeText).input
     except (msgspec.DecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""A Responses request as chat messages and options."""
+"""Translates a Responses request to chat messages and options."""
 
 from typing import Literal
 
@@ -27,7 +27,7 @@ class Message(Struct):
     content: str | list[Json] = ""
 
 
-class Thought(Struct):
+class ReasoningItem(Struct):
     content: list[Json] = []
     summary: list[Json] = []
 
@@ -59,11 +59,11 @@ class TextConfig(Struct):
 
 
 def read_request(
-    body: Json, names: dict[str, str], limits: LimitSettings
+    body: Json, field_names: dict[str, str], limits: LimitSettings
 ) -> tuple[list[Json], Options, Toolbox]:
     refuse(body, _REFUSED)
     checked(body.get("metadata", {}), Json, "metadata")
-    names["messages"] = "input"
+    field_names["messages"] = "input"
     toolbox = Toolbox(limits)
     toolbox.add(body.get("tools", []), "tools")
     instructions = checked(body.get("instructions", ""), str, "instructions")
@@ -75,8 +75,13 @@ def read_request(
     check_count("input", len(items), "items", limits, "max_messages")
     for number, item in enumerate(items):
         _add_item(messages, toolbox, item, f"input[{number}]")
-    fields = body | ONE_CHOICE | toolbox.options(body.get("tool_choice"), names) | _options(body, names)
-    # Reasoning that led to nothing, as after an interrupted turn, makes no message.
+    fields = (
+        body
+        | ONE_CHOICE
+        | toolbox.options(body.get("tool_choice"), field_names)
+        | _options(body, field_names)
+    )
+    # Drop assistant messages that hold only reasoning, as an interrupted turn leaves them.
     messages = [
         m
         for m in map(_with_texts_joined, messages)
@@ -95,7 +100,7 @@ def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) ->
             else:
                 messages.append({"role": message.role, "content": text})
         case "reasoning":
-            thought = checked(item, Thought, field)
+            thought = checked(item, ReasoningItem, field)
             text = _text(thought.content, f"{field}.content") or _text(thought.summary, f"{field}.summary")
             _turn(messages).setdefault("reasoning_content", []).append(text)
         case "function_call" | "custom_tool_call" as kind:
@@ -144,17 +149,17 @@ def _part(part: Json, field: str) -> str:
             raise WeirError(f"a part of type {other!r} is not supported; the model reads text", field)
 
 
-def _options(body: Json, names: dict[str, str]) -> Json:
+def _options(body: Json, field_names: dict[str, str]) -> Json:
     fields: Json = {}
     if "max_output_tokens" in body:
-        names["max_tokens"] = "max_output_tokens"
+        field_names["max_tokens"] = "max_output_tokens"
         fields["max_tokens"] = body["max_output_tokens"]
     if effort := checked(body.get("reasoning", {}), Reasoning, "reasoning").effort:
         fields["reasoning_effort"] = effort
     if "message.output_text.logprobs" in checked(body.get("include", []), list[str], "include"):
         fields["logprobs"] = True
     if wanted := checked(body.get("text", {}), TextConfig, "text").format:
-        names.update({"response_format": "text.format", "response_format.json_schema": "text.format"})
+        field_names.update({"response_format": "text.format", "response_format.json_schema": "text.format"})
         schema = {"schema": wanted.schema, "name": wanted.name, "description": wanted.description}
         if wanted.type == "json_schema" and wanted.schema is None:
             raise WeirError("is required when the type is json_schema", "text.format.schema")

@@ -1,4 +1,4 @@
-"""This API's tools as plain functions, which are all that a model knows, and the way back."""
+"""Flattens the Responses API's custom and namespaced tools to plain functions, and maps calls back."""
 
 from typing import Literal, NamedTuple
 
@@ -61,9 +61,9 @@ class Origin(NamedTuple):
 class Toolbox:
     def __init__(self, limits: LimitSettings) -> None:
         self._limits = limits
-        # Characters of namespaces' names and descriptions, of which each of their tools gets a copy.
+        # Each tool gets a copy of its namespace's name and description. This counts those characters.
         self._copied = 0
-        # By their places in the request.
+        # Keyed by the tool's path in the request, such as `tools[0]`.
         self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
 
@@ -77,12 +77,13 @@ class Toolbox:
                     namespace = checked(fields, Namespace, where)
                     self.add(namespace.tools, f"{where}.tools", namespace)
                 case "web_search" if fields.get("external_web_access") is False:
-                    # Codex offers this unasked: a search of OpenAI's own cache, which is empty here.
+                    # Codex sends this by default. It searches OpenAI's own cache, which Weir lacks, so it is
+                    # ignored.
                     pass
                 case other:
                     raise WeirError(f"{other!r} is not supported: the server runs no tools", f"{where}.type")
 
-    def options(self, choice: object, names: dict[str, str]) -> Json:
+    def options(self, choice: object, field_names: dict[str, str]) -> Json:
         """`tools` and `tool_choice` in the chat form."""
         functions = self._functions
         if isinstance(choice, dict):
@@ -95,7 +96,7 @@ class Toolbox:
                 choice = allowed.mode
             else:
                 raise WeirError(f"{choice.get('type')!r} is not supported", "tool_choice.type")
-        names.update({f"tools[{number}].function": where for number, where in enumerate(functions)})
+        field_names.update({f"tools[{number}].function": where for number, where in enumerate(functions)})
         return {"tools": [{"function": function} for function in functions.values()], "tool_choice": choice}
 
     def origin(self, flat_name: str) -> Origin:
