@@ -64,7 +64,7 @@ def speculation(model: str, pairs: int) -> None:
             f"```python\n{source}```\nWrite this file again in full, with `rangec` renamed to `span{number}`."
         )
         messages = [prompts.fresh(0)[0], {"role": "user", "content": ask}]
-        # The answer is begun for it, since a small model would rather explain the file than edit it.
+        # Prefill the answer, since a small model would rather explain the file than edit it.
         messages.append({"role": "assistant", "content": "```python\ndef rgb_to_hsv("})
         return 1 / server([messages], 256, continue_final_message=True).between_tokens
 
@@ -129,7 +129,7 @@ def memory(model: str, _: int) -> None:
 
 
 def quality(model: str, pairs: int) -> None:
-    """Against transformers in float32, fed the same 512 tokens of prose for each pair."""
+    """Compare with transformers in float32, on the same 512 tokens of prose for each pair."""
     prompts, decoder = Prompts(model), BareEngine(model, {"quantize": "int8"}).decoder
     reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
     agreed, gains = [], []

@@ -1,4 +1,4 @@
-"""Weir's engine against transformers on one card, with random weights of a real shape. Needs no network."""
+"""Weir's engine against transformers on one GPU, with random weights of a real shape. Needs no network."""
 
 import argparse
 import gc
@@ -32,7 +32,7 @@ from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.rules import RuleSettings
 
 Prompts = list[list[int]]
-# Runs the prompts for so many tokens each, and returns how many tokens it really made.
+# Generates the given number of tokens for each prompt, and returns how many it really produced.
 Generate = Callable[[Prompts, int], int]
 
 CONTEXT = 2048

@@ -60,7 +60,8 @@ def saved(shape: str) -> Iterator[str]:
     config = AutoConfig.for_model(**SHAPES[shape], **common, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    # Ids that the tokenizer lacks have no text, so a client could not time them. They still cost their rows.
+    # Favour the ids that the tokenizer has. The others have no text, so a client could not time them, though
+    # their logits are still computed.
     with torch.no_grad():
         model.get_input_embeddings().weight[: len(tokenizer)] *= 4
     model.generation_config.do_sample, model.generation_config.top_k = True, 20
@@ -111,11 +112,14 @@ def streams(model: str, pairs: int) -> None:
 
 
 def snapshots(model: str, pairs: int) -> None:
-    """Prose has a snapshot in each sentence. Here every 4th token has one, beside the checkpoints."""
+    """The cost of snapshots.
+
+    Prose takes one per sentence; this takes one every 4 tokens, plus checkpoints.
+    """
     prompts, engine, keep = Prompts(model), BareEngine(model, {}), HybridCache.keep
 
-    def often(cache: HybridCache, pages: Any, _: list[int]) -> None:
-        keep(cache, pages, list(range(0, pages.length + 1, 4)))
+    def often(cache: HybridCache, block_table: Any, _: list[int]) -> None:
+        keep(cache, block_table, list(range(0, block_table.length + 1, 4)))
 
     def job(changes: dict[str, Any], _: int) -> float:
         with mock.patch.multiple(HybridCache, **changes):
@@ -123,7 +127,7 @@ def snapshots(model: str, pairs: int) -> None:
 
     none = dict.fromkeys(("keep", "offer"), lambda *_: None)
     jobs = {"with": functools.partial(job, {"keep": often}), "without": functools.partial(job, none)}
-    # The first use of a slot waits for its memory.
+    # Warm up, since the first use of a state slot page-faults its memory in.
     jobs["with"](0)
     kept, bare = interleave(jobs, pairs).values()
     print(f"decoding with snapshots, tokens/s: {spread(kept)} against {spread(bare)}; {ratio(kept, bare)}")

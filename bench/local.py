@@ -52,7 +52,7 @@ class Generate:
         self._model.generate(
             **inputs, max_new_tokens=tokens, min_new_tokens=tokens, do_sample=False, streamer=clock
         )
-        # The first call hands over the prompt.
+        # The streamer's first call carries the prompt, not a generated token.
         return Round(
             clock.times[-1], [StreamTiming(clock.times[1:], len(clock.times) - 1) for _ in conversations]
         )

@@ -1,4 +1,4 @@
-"""Interleaved rounds and their statistics: on a noisy machine only a ratio within a pair holds."""
+"""Interleaved rounds and their statistics. On a noisy machine, only ratios within a pair are reliable."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def interleave(jobs: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str, list[T]]:
-    """Each job once a round, with the round's number. The order flips, so that a drift favours none."""
+    """Run each job once per round, given the round's number. The order alternates to cancel out drift."""
     results: dict[str, list[T]] = {name: [] for name in jobs}
     for number in range(rounds):
         for name in list(jobs)[:: -1 if number % 2 else 1]:
@@ -18,7 +18,7 @@ def interleave(jobs: Mapping[str, Callable[[int], T]], rounds: int) -> dict[str,
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:
-    """The median, then the least and the most."""
+    """The median, then the minimum and maximum."""
     return "{:,.{n}f} ({:,.{n}f}–{:,.{n}f})".format(*np.percentile(values, [50, 0, 100]), n=digits)
 
 

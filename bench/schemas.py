@@ -80,7 +80,7 @@ TASKS: list[Task] = [
         record(shapes=several({"anyOf": [record(radius=WHOLE), record(width=WHOLE, height=WHOLE)]}, 2)),
     ),
 ]
-# Counted apart, with no bar: nothing in a grammar can make a model stop nesting.
+# Reported separately, since no grammar can make a model stop nesting.
 ENDLESS = (
     "save_steps",
     "Save the steps for making tea.",

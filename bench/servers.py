@@ -18,7 +18,7 @@ import psutil
 
 from bench.workload import Messages, Round, StreamTiming
 
-# A peer without `min_tokens` has this instead. Weir does not get it, since it turns the guards off.
+# Sent to a peer in place of `min_tokens`. Weir does not get it, since it turns the loop guards off.
 PEER_FIELDS = {"ignore_eos": True}
 
 
@@ -35,7 +35,7 @@ class Endpoint:
         return asyncio.run(self._round([{"messages": each, **common} for each in conversations]))
 
     def resident_bytes(self) -> int:
-        """Of all its processes, with shared pages counted once."""
+        """The resident memory of all its processes, with shared pages counted once."""
         root = psutil.Process(self.pid)
         return sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True)))
 

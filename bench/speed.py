@@ -1,4 +1,4 @@
-"""Weir, whole, against its peers in one run: `make bench`."""
+"""`make bench`: the full Weir server against other engines, in one run."""
 
 import functools
 import statistics

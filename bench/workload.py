@@ -1,4 +1,4 @@
-"""What a benchmark sends, and what it learns from one round."""
+"""The prompts that a benchmark sends, and the timings of one round."""
 
 import random
 import statistics
@@ -29,7 +29,7 @@ class Round:
 
     @property
     def rate(self) -> float:
-        """Tokens really sent, over the whole job: prompts and all."""
+        """Output tokens per second over the whole job, prefill included."""
         return sum(stream.tokens for stream in self.streams) / self.seconds
 
     @property

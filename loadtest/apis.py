@@ -1,4 +1,4 @@
-"""A case in the form of each HTTP API, and each API's reply as deltas."""
+"""Translates a soak case to each HTTP API's request, and each API's reply back to deltas."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _STOP_REASONS: dict[str, FinishReason] = {
 class Api(NamedTuple):
     path: str
     body: Callable[[Case], Json]
-    # Of one event, or of a whole blocking reply.
+    # Parses one streamed event, or a whole blocking reply.
     read: Callable[[Json], Iterator[Delta]]
 
 

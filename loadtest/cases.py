@@ -1,4 +1,4 @@
-"""The soak's requests. Each follows from its number, and knows what a right reply is."""
+"""The soak's requests. Each is generated from its number, with the checks that its reply must pass."""
 
 import json
 import random
@@ -48,7 +48,7 @@ class Case:
     checks: Sequence[Check] = ()
     # The field that a refusal must name.
     refused: str = ""
-    # With one of these, it is abandoned after that many.
+    # If either is set, the client drops the request after that many seconds or chunks.
     seconds: float | None = None
     chunks: int | None = None
     kind: str = field(init=False, default="")
@@ -166,7 +166,7 @@ def refused(chance: random.Random, number: int) -> Case:
 
 
 def abandoned(chance: random.Random, number: int) -> Case:
-    """It is left in the middle of plain text, of a call or of a grammar, or before any of them."""
+    """A request that the client drops during plain text, a call or a JSON answer, or before any output."""
     dialect = chance.choice(list(_CALLS))
     call = {"text": _CALLS[dialect].replace("TEXT", _words(chance, _ENDLESS // 2)), "dialect": dialect}
     items = {"type": "array", "items": {"enum": [number, *_WORDS]}, "minItems": _ENDLESS}
@@ -198,7 +198,7 @@ def _text(chance: random.Random, number: int) -> str:
 
 
 def _schema(number: int) -> Json:
-    """No two requests have the same, so each is compiled and none fits another's answer."""
+    """A schema unique to this request, so that it must be compiled and no other request's answer fits it."""
     properties = {
         "id": {"const": number},
         "word": {"enum": list(_WORDS)},

@@ -1,6 +1,6 @@
 """Load on a running server, through Triton's gRPC port and through the shim's event stream.
 
-Locust has one figure a row, so "tokens per second" stands in the column of milliseconds.
+Locust reports one figure per row, so "tokens per second" appears in its milliseconds column.
 """
 
 import itertools
@@ -115,7 +115,7 @@ def post(session: requests.Session, url: str, body: dict[str, Any]) -> Generator
 
 
 def _fresh_prompt(words: int) -> list[dict[str, str]]:
-    # It starts at random, so that the prefix cache does not do the work.
+    # The prompt starts with random text, so that it misses the prefix cache.
     filler = itertools.cycle(["river", "stone", "mill", "bridge", "heron", "flood", "gate"])
     text = " ".join(itertools.islice(filler, words))
     return [{"role": "user", "content": f"{uuid.uuid4().hex[:8]} Tell a long story with these words: {text}"}]

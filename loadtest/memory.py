@@ -8,7 +8,7 @@ import psutil
 
 
 def sample(pid: int) -> dict[str, int]:
-    """Bytes by process. Pages of files are left out: the kernel takes and drops them as it likes."""
+    """Bytes by process. File-backed pages are left out, since the kernel loads and drops them at will."""
     launcher = psutil.Process(pid)
     found = {"launcher": _own(launcher)}
     for child in launcher.children():
@@ -17,7 +17,7 @@ def sample(pid: int) -> dict[str, int]:
         elif models := child.children():
             found["Triton"] = _own(child)
             found |= {_model_name(model): _own(model) for model in models}
-            # There are as many as schemas have been compiled at once.
+            # The schema trial compilers: one process for each schema that was compiled concurrently.
             trials = [trial for model in models for trial in model.children()]
             found["largest schema trial"] = max(map(_own, trials), default=0)
             shared = [Path(each.path) for each in child.memory_maps() if each.path.startswith("/dev/shm/")]
@@ -26,10 +26,10 @@ def sample(pid: int) -> dict[str, int]:
 
 
 def growth(sizes: Sequence[int]) -> float:
-    """Over evenly spaced samples, from the medians of the first and last fifth, which ignore a spike."""
+    """Growth over evenly spaced samples, from the medians of the first and last fifth to ignore spikes."""
     fifth = max(len(sizes) // 5, 1)
     rise = statistics.median(sizes[-fifth:]) - statistics.median(sizes[:fifth])
-    # The middles of those two are closer together than the ends.
+    # Scale up to the whole range, since the two medians lie inside its ends.
     return rise * (len(sizes) - 1) / max(len(sizes) - fifth, 1)
 
 

@@ -1,4 +1,4 @@
-"""What a soak saw, and the verdict on it."""
+"""The results of a soak test, and whether it passed."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ LEFTOVERS = (
     "weir_open_replies",
 )
 PARTS = ("launcher", "Triton", "decoder", "largest schema trial", "postprocess", "shim", "/dev/shm")
-# Half of what a leak of 1 KB a request adds to the second half of 10,000.
+# Memory counts as flat up to this growth: half of what 1 KB leaked per request adds over 5,000 requests.
 FLAT_BYTES = 2_500_000
 # In a shorter run, caches and the allocator may still be filling.
 FLAT_FROM = 10_000

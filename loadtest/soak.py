@@ -1,4 +1,4 @@
-"""Mixed requests on a tiny model, each checked, and then what they left behind: `make soak`."""
+"""`make soak`: sends mixed requests to a tiny model, checks each reply, and then checks for leaks."""
 
 import itertools
 import subprocess
@@ -41,7 +41,8 @@ def main(count: Annotated[int, typer.Option(min=10, help="How many requests to s
 
 def _save_model(folder: str) -> None:
     save_costless_model(_TOKENIZER, folder)
-    # With the usual small weights the context hardly counts, and a wrong block would not show.
+    # With the default small weights, output hardly depends on the context, so a wrong KV block would go
+    # unseen.
     config = AutoConfig.from_pretrained(folder, initializer_range=0.4)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""The soak's locust users. They need a process of their own, since gevent patches the one that it is in."""
+"""The soak's locust users. They run in their own process, since gevent monkey-patches it."""
 
 import sys
 import time
@@ -123,7 +123,7 @@ def main(url: str, triton: str, pid: int, count: int, patience: float = 50) -> N
 
 
 def _alone(client: Client, case: Case) -> list[Delta]:
-    # With a salt of its own, it reads nothing that another request has cached.
+    # A unique salt keeps this reference answer from using any other request's cached blocks.
     options = case.options | {"cache_salt": f"alone {case.options['seed']}"}
     return client.complete(raw_prompt(case) if case.api == "completions" else case.messages, options)
 

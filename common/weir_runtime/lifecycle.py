@@ -1,4 +1,4 @@
-"""What a model's process needs at its end, and Triton does not give it."""
+"""Shutdown handling that Triton lacks: drain signals, and a watchdog for a model process that dies."""
 
 import os
 import signal
@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-# Triton cuts an ensemble's streams at SIGTERM, so the launcher first sends these to the decoder's process.
+# Triton drops an ensemble's streams at SIGTERM, so the launcher drains by signalling the decoder's process.
 REFUSE_REQUESTS = signal.SIGUSR1
 END_STREAMS = signal.SIGUSR2
 
-# `read` fails if the pipe closes with no line in it. With a stream open, SIGTERM alone never ends Triton.
+# `read` fails if the pipe closes without a line, which means that the model's process died. SIGKILL follows
+# because Triton does not exit on SIGTERM while a stream is open.
 _WATCHDOG = """
 trap "" HUP INT TERM
 if ! read -r _ && [ "$1" ] && kill "$1" 2>/dev/null; then sleep 2; kill -KILL "$1" 2>/dev/null; fi
@@ -20,10 +21,10 @@ rm -f -- "$0"
 
 
 class Watchdog:
-    """A shell that ends Triton if this process dies. Triton would stay ready, and its requests would hang."""
+    """A shell that kills Triton if this process dies. Otherwise Triton stays ready and its requests hang."""
 
     def __init__(self, kill_triton: bool) -> None:
-        # Triton removes the shared memory that it names on the stub's command line only at a clean exit.
+        # The stub's command line names its shared memory, which Triton removes only on a clean exit.
         arguments = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")
         memory = Path("/dev/shm", Path(arguments[2]).name)
         command = ["/bin/sh", "-c", _WATCHDOG, str(memory), str(os.getppid()) if kill_triton else ""]
@@ -40,7 +41,10 @@ class Watchdog:
 
 
 def on_signals(actions: Mapping[int, Callable[[], None]]) -> None:
-    """Python runs a handler only on the main thread, which Triton keeps while no request comes."""
+    """Run each signal's action on a helper thread.
+
+    Python runs ordinary handlers only on the main thread, which is blocked inside Triton between requests.
+    """
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
     signal.set_wakeup_fd(writing)

@@ -1,10 +1,10 @@
-"""A log that holds no user's text."""
+"""Logging that never includes a user's text."""
 
 import logging
 import traceback
 from typing import Any
 
-# These speak of the machine and the tensors. Others, such as a KeyError, may quote a prompt.
+# These exceptions describe the machine or tensors. Others, such as KeyError, may quote a prompt.
 _QUOTABLE = (RuntimeError, MemoryError, OSError)
 
 

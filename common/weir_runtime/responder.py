@@ -19,7 +19,7 @@ _TRITON_CODES: dict[Code, str] = {
 
 
 class Responder(Protocol):
-    """The way back to one request's caller. It ends with one `finish` or one `fail`."""
+    """Sends responses for one request. The last call must be exactly one `finish` or `fail`."""
 
     def send(self, outputs: Tensors) -> None: ...
 

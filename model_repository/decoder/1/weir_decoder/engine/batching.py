@@ -1,4 +1,4 @@
-"""A step's chunks as the flat arrays that a runner takes."""
+"""Flattens a step's segments into the arrays that a runner takes."""
 
 from array import array
 from collections.abc import Mapping
@@ -15,7 +15,11 @@ from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 def flatten(
     segments: list[Segment], states: Ints | None, ahead: Mapping[Sequence, int], sampled: torch.Tensor | None
 ) -> Batch:
-    """`ahead` says where in `sampled` a sequence's last token is, if the host has not seen it."""
+    """The step's batch.
+
+    With overlap scheduling, a sequence's last token may still be on the GPU. `ahead` maps each such sequence
+    to that token's index in `sampled`.
+    """
     tokens, positions, slots, starts, lengths, wanted, tables = (array("i") for _ in range(7))
     carried_rows, carried_from = [], []
     width = max(len(segment.sequence.block_table.blocks) for segment in segments)

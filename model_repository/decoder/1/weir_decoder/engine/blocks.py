@@ -1,4 +1,4 @@
-"""The KV cache's bookkeeping: who holds which block, and which blocks can be reused."""
+"""The KV cache's block manager: allocation, reference counts and prefix caching."""
 
 import hashlib
 import sys
@@ -12,21 +12,21 @@ from weir_decoder.model.runner import BLOCK_SIZE, Ints
 
 @dataclass(slots=True, eq=False)
 class BlockTable:
-    """One sequence's share of the cache."""
+    """The KV cache blocks of one sequence."""
 
     # Only sequences with the same salt reuse one another's blocks.
     salt: bytes = b""
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    # One for each leading block that is full and offered for reuse. Such a block is never written.
+    # The hash of each leading block that is full and in the prefix cache. Such a block is read-only.
     digests: list[bytes] = field(default_factory=list)
     # Tokens whose keys and values are in `blocks`; at least len(digests) * BLOCK_SIZE.
     length: int = 0
-    # The fewest tokens that a rollback in this step may leave it with.
+    # The shortest length that a rollback in this step can truncate to. Only hybrid models raise it.
     floor: int = 0
 
 
 class PagedCache:
-    """All that the scheduler knows of a cache. This one is for models with attention alone."""
+    """The scheduler's interface to the cache, implemented for attention-only models."""
 
     recurrent = False
     most_sequences = sys.maxsize
@@ -34,17 +34,17 @@ class PagedCache:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
+        self._ref_counts = [0] * total
         # A stack, so that memory already touched is used again first.
-        self._empty = list(reversed(range(total)))
-        # Reusable blocks that nobody holds, the longest unused first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._free = list(reversed(range(total)))
+        # Cached blocks that no sequence references, least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
     @property
     def states_used(self) -> int:
@@ -58,14 +58,14 @@ class PagedCache:
         if needed + spare > self.available:
             return False
         for _ in range(needed):
-            block_table.blocks.append(self._take())
+            block_table.blocks.append(self._allocate())
         return True
 
     def truncate(self, block_table: BlockTable, length: int) -> None:
-        """Keep at most `length` tokens: fewer where that would cut into a block that others may read."""
+        """Keep at most `length` tokens. A cut inside a shared block drops that whole block."""
         if length < len(block_table.digests) * BLOCK_SIZE:
             whole = length // BLOCK_SIZE
-            # The tail goes first, so that a prefix outlives what follows it.
+            # Release the tail first, so that a prefix is evicted later than what follows it.
             for block in reversed(block_table.blocks[whole:]):
                 self._release(block)
             del block_table.blocks[whole:], block_table.digests[whole:]
@@ -79,7 +79,7 @@ class PagedCache:
         block_table.length = 0
 
     def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
-        """Go on from the longest cached prefix. The last token is left to compute, for its logits."""
+        """Reuse the longest cached prefix. The last token is always computed, since its logits are needed."""
         for digest in digests(block_table, tokens, len(tokens) - 1):
             if (block := self._block_of.get(digest)) is None:
                 return
@@ -87,7 +87,7 @@ class PagedCache:
             block_table.length = max(block_table.length, len(block_table.digests) * BLOCK_SIZE)
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
-        """Let others reuse the blocks that have filled."""
+        """Add the sequence's newly filled blocks to the prefix cache."""
         if block_table.length < (len(block_table.digests) + 1) * BLOCK_SIZE:
             return
         for digest in digests(block_table, tokens, min(block_table.length, len(tokens))):
@@ -96,7 +96,7 @@ class PagedCache:
             self._share(block_table, block, digest)
 
     def reach(self, block_table: BlockTable, tokens: "array[int]") -> int:
-        """How far the sequence's next chunk of prefill may go."""
+        """The position at which the sequence's next prefill chunk must end, at the latest."""
         return len(tokens)
 
     def advance(self, stepping: Iterable[BlockTable]) -> Ints | None:
@@ -104,42 +104,42 @@ class PagedCache:
         return None
 
     def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
-        """Be ready to truncate to these lengths, ascending, and to no others."""
+        """Prepare for a rollback to any of these lengths (ascending), and drop what others needed."""
 
     def _share(self, block_table: BlockTable, block: int, digest: bytes) -> None:
         """Make `block` the sequence's next full one, in place of any that it had there."""
-        self._holders[block] += 1
-        self._idle.pop(block, None)
+        self._ref_counts[block] += 1
+        self._evictable.pop(block, None)
         place = slice(len(block_table.digests), len(block_table.digests) + 1)
         for own in block_table.blocks[place]:
             self._release(own)
         block_table.blocks[place] = array("i", [block])
         block_table.digests.append(digest)
 
-    def _take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
+    def _allocate(self) -> int:
+        if self._free:
+            block = self._free.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
+            block, _ = self._evictable.popitem(last=False)
             self._forget(self._digest_of.pop(block))
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         return block
 
     def _forget(self, digest: bytes) -> None:
         del self._block_of[digest]
 
     def _release(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
             return
         if block in self._digest_of:
-            self._idle[block] = None
+            self._evictable[block] = None
         else:
-            self._empty.append(block)
+            self._free.append(block)
 
 
 def digests(block_table: BlockTable, tokens: "array[int]", length: int) -> Iterator[bytes]:
-    """The names of the full blocks within `length` that follow those named already."""
+    """Yields the chained hash of each full block within `length` that has not been hashed yet."""
     digest = block_table.digests[-1] if block_table.digests else block_table.salt
     for end in range((len(block_table.digests) + 1) * BLOCK_SIZE, length + 1, BLOCK_SIZE):
         digest = hashlib.blake2b(digest + tokens[end - BLOCK_SIZE : end].tobytes(), digest_size=16).digest()

@@ -1,10 +1,10 @@
-"""Recurrent states that later requests may resume from, and which one to give up first."""
+"""The prefix cache of recurrent states, and its eviction policy."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import islice
 
-# Only so many of the longest unused are weighed, so that an eviction costs the same in any pool.
+# Only this many least recently used checkpoints are scored, so eviction takes constant time.
 _CANDIDATES = 64
 
 
@@ -12,7 +12,7 @@ _CANDIDATES = 64
 class Checkpoint:
     length: int
     slot: int
-    # The one before it on the way of the sequence that made it.
+    # The previous checkpoint of the sequence that made this one.
     parent: "Checkpoint | None"
     removed: bool = False
 
@@ -24,10 +24,10 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """By the digest of the tokens before them."""
+    """Checkpoints, keyed by the hash of the tokens before them."""
 
     def __init__(self) -> None:
-        # The longest unused first.
+        # Least recently used first.
         self._all: OrderedDict[bytes, Checkpoint] = OrderedDict()
 
     def __len__(self) -> int:
@@ -49,9 +49,10 @@ class Checkpoints:
         return checkpoint
 
     def evict(self) -> Checkpoint:
-        """Remove the one with the least sum of recency and compute saved a byte, as in Marconi (MLSys 2025).
+        """Evict the lowest sum of recency and compute saved per byte, as in Marconi (MLSys 2025).
 
-        Each is scaled from 0 to 1. All states are the same size, so the tokens saved stand for the second.
+        Both terms are scaled from 0 to 1. All states have the same size, so the second is just the tokens
+        saved.
         """
         savings = [(digest, each.saving()) for digest, each in islice(self._all.items(), _CANDIDATES)]
         most = max(saving for _, saving in savings)

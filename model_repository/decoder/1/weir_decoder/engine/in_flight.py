@@ -1,4 +1,4 @@
-"""One step's logits on their way through the sampler and the rules."""
+"""A step whose tokens have been sampled, but not yet passed through the rules."""
 
 from functools import cached_property
 
@@ -14,18 +14,18 @@ from weir_protocol.errors import WeirError
 
 
 class Acceptance(Struct, frozen=True, gc=False):
-    """What the rules made of a chunk's samples."""
+    """The result of running the rules on a segment's samples."""
 
-    # How many of the sequence's cached tokens are still right.
+    # How many of the sequence's tokens still have valid entries in the KV cache.
     standing: int
     taken: int = 0
     accepted: int = 0
-    # The sequence grew by its first sample and nothing else.
+    # The last sample was simply appended: the rules neither replaced it, added to it nor rolled back.
     plain: bool = False
 
 
 def rows_of(segment: Segment) -> list[LogitsRow]:
-    """A row for each place that the chunk predicts."""
+    """One logits row for each position that the segment predicts."""
     sequence, sampling = segment.sequence, segment.sequence.sampling
     rows = []
     if sequence.generation.unscored:
@@ -35,7 +35,7 @@ def rows_of(segment: Segment) -> list[LogitsRow]:
         top = 0 if sampling.logprobs is None and sequence.turn.needs_probability else sampling.logprobs
         mask = Mask(forced=0) if sequence.generation.prompt_only else sequence.turn.mask()
         rows.append(LogitsRow(sequence, mask, [], top))
-        # A draft's masks are not known yet, so the first row's bans stand in.
+        # The masks at draft positions are not known yet, so assume the first row's banned tokens.
         for count in range(len(segment.draft)):
             rows.append(LogitsRow(sequence, Mask(banned=mask.banned), segment.draft[: count + 1], top))
     return rows
@@ -45,7 +45,7 @@ class InFlightBatch:
     def __init__(self, logits: torch.Tensor, parts: list[tuple[Segment, list[LogitsRow]]]) -> None:
         self._rows = [row for _, rows in parts for row in rows]
         self.drafted = any(segment.draft for segment, _ in parts)
-        # On a CPU a draft's row can be sampled again under its real mask. On a device that is a second sync.
+        # On a CPU, a draft row can be resampled under its real mask. On a GPU that would be a second sync.
         self._logits = logits if self.drafted and not logits.is_cuda else None
         self._samples = SampledBatch(logits, self._rows, keep=self._logits is not None)
         self.tokens = self._samples.tokens
@@ -60,7 +60,7 @@ class InFlightBatch:
         return self._samples.read()
 
     def judge(self, segment: Segment, rows: range) -> Acceptance:
-        """Pass the chunk's samples through the rules one by one, while they follow its draft."""
+        """Pass the segment's samples through the rules one by one, for as long as they match its draft."""
         sequence = segment.sequence
         first = rows.stop - (len(segment.draft) + 1 if segment.final else 0)
         for index in range(rows.start, first):
@@ -82,11 +82,11 @@ class InFlightBatch:
             ):
                 return Acceptance(standing, taken + 1, taken, plain)
             taken += 1
-            sample = self._under(sequence.turn.mask(), first + taken)
+            sample = self._sample_under(sequence.turn.mask(), first + taken)
         return Acceptance(segment.end + taken, taken, taken)
 
-    def _under(self, mask: Mask, index: int) -> Sample | None:
-        """A draft row's sample under the mask that turned out to apply, if it can be had."""
+    def _sample_under(self, mask: Mask, index: int) -> Sample | None:
+        """A draft row's sample under its real mask, or None if that needs logits that were not kept."""
         row, sample = self._rows[index], self._read[index]
         if mask.forced is not None:
             if row.top is None or mask.forced == sample.token:

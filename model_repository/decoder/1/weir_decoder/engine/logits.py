@@ -16,7 +16,7 @@ class LogitsRow(Struct, frozen=True, gc=False):
     mask: Mask
     # The drafted tokens between the sequence's last one and this row.
     after: list[int]
-    # How many alternatives to score beside the token; None needs no score.
+    # How many top logprobs to return beside the token's own. None means no logprobs.
     top: int | None
 
 
@@ -29,7 +29,10 @@ def adjust(logits: torch.Tensor, rows: list[LogitsRow]) -> None:
 
 
 def _penalize(logits: torch.Tensor, rows: list[tuple[int, LogitsRow]]) -> None:
-    """Repetition counts the prompt too, as in transformers; the other two only the output, as at OpenAI."""
+    """The repetition penalty also counts the prompt, as in transformers.
+
+    The other two do not, as at OpenAI.
+    """
     places, factors, amounts = [], [], []
     for index, row in rows:
         if token_counts := row.sequence.token_counts:

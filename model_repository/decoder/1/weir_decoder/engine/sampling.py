@@ -1,4 +1,4 @@
-"""Tokens from a batch of logits, with no host sync on a device until they are read."""
+"""Samples a batch of logits. On a GPU there is no host sync until the tokens are read."""
 
 import math
 
@@ -11,7 +11,7 @@ from weir_decoder.engine.transfer import Download, upload
 from weir_decoder.generation import Score
 from weir_decoder.sampling_params import uniforms
 
-# On a CPU, sorting a vocabulary takes as long as a small model's step, and this many mostly hold the nucleus.
+# On a CPU, sorting the vocabulary costs as much as a small model's step, so top-p tries this many first.
 _FIRST_CANDIDATES = 128
 
 
@@ -23,7 +23,7 @@ class Sample(Struct, frozen=True, gc=False):
 
 
 class SampledBatch:
-    """A token for each row, on its way to the host."""
+    """The sampled token of each row, copied to the host asynchronously."""
 
     def __init__(self, logits: torch.Tensor, rows: list[LogitsRow], keep: bool = False) -> None:
         """With `keep`, the caller's logits stay as they are."""
@@ -67,7 +67,7 @@ def _choose(logits: torch.Tensor, rows: list[LogitsRow]) -> tuple[torch.Tensor, 
 
 
 def _draw(logits: torch.Tensor, rows: list[LogitsRow]) -> torch.Tensor:
-    """Invert each row's distribution at the row's own random number. A row's highest logit is 0."""
+    """Inverse-CDF sampling with each row's own random number. Each row's highest logit must be 0."""
     samplings = [row.sequence.sampling for row in rows]
     numbers = uniforms(
         [row.sequence.key for row in rows], [row.sequence.generation.draws + len(row.after) for row in rows]
@@ -81,19 +81,20 @@ def _draw(logits: torch.Tensor, rows: list[LogitsRow]) -> torch.Tensor:
     if cut := [i for i, (top_k, top_p) in enumerate(limits) if top_k or top_p < 1]:
         at = upload(cut, np.int64, logits.device)
         floor.index_copy_(
-            0, at, torch.maximum(floor[at], _lightest_kept(weights[at], [limits[i] for i in cut]))
+            0, at, torch.maximum(floor[at], _min_kept_weight(weights[at], [limits[i] for i in cut]))
         )
     if cut or any(table[1]):
         weights *= weights >= floor
     totals = weights.cumsum(-1)
-    # Only a step up can be chosen, even where a parallel sum's rounding makes one out of a zero weight.
+    # On a GPU, rounding in the parallel cumsum can give a zero weight a small increment. Remove those, so
+    # that a masked token is never chosen.
     if logits.is_cuda:
         totals = totals.masked_fill_(weights == 0, 0).cummax(-1).values
     chosen = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
     return chosen[:, 0].clamp_(max=logits.shape[1] - 1)
 
 
-def _lightest_kept(weights: torch.Tensor, limits: list[tuple[int, float]]) -> torch.Tensor:
+def _min_kept_weight(weights: torch.Tensor, limits: list[tuple[int, float]]) -> torch.Tensor:
     """For each row, the least weight that top-k, and then top-p among what that leaves, keep."""
     size = weights.shape[1]
     ks = [min(top_k or size, size) for top_k, _ in limits]

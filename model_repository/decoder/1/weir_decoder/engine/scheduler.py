@@ -1,4 +1,4 @@
-"""Which rows the next step computes."""
+"""Chooses the sequences and tokens of the next step, and preempts when the cache is full."""
 
 import time
 from collections import deque
@@ -9,7 +9,7 @@ from msgspec import Struct
 from weir_decoder.engine.blocks import PagedCache
 from weir_decoder.engine.sequence import Sequence
 
-# Each row of a prompt that is scored costs a row of logits.
+# The prefill budget while prompt logprobs are wanted, since each token then needs a row of logits.
 _SCORED_ROWS = 256
 
 
@@ -20,9 +20,9 @@ class Segment(Struct, frozen=True, gc=False):
     start: int
     end: int
     draft: list[int]
-    # It reaches the sequence's last token, so it yields the next.
+    # The segment includes the sequence's last token, so a new token is sampled from it.
     final: bool
-    # The places in the sequence for which it must give logits.
+    # The positions in the sequence whose tokens it must give logits for.
     predicted: range
 
 
@@ -33,7 +33,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.preemptions = 0
-        # The last one that did not fit, and the room that there was.
+        # The last sequence that could not be admitted, and the free blocks at that time.
         self._refused: tuple[Sequence, int] | None = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -42,9 +42,10 @@ class Scheduler:
         self._refused = None
 
     def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Segment]:
-        """A row for every stream that decodes, and prompt rows up to a budget.
+        """One decode row for each running sequence, plus prefill chunks up to a token budget.
 
-        `busy_budget` applies while streams decode. Those `ahead` have one more token than the host knows.
+        `busy_budget` applies while any sequence decodes. A sequence in `ahead` has one more token, sampled on
+        the GPU, that the host has not read yet.
         """
         decodes = self._decodes(ahead)
         self._admit(ahead)
@@ -95,12 +96,12 @@ class Scheduler:
                 or (sequence.generation.choice and sequence.generation.stream in prefilling)
             ):
                 continue
-            # To try again would hash its whole prompt in every step.
+            # Don't retry until more blocks are free, since each try hashes the whole prompt.
             room = self.cache.available - len(self.running)
             if self._refused and self._refused[0] is sequence and room <= self._refused[1]:
                 return
             self._fork(sequence)
-            # A spare block each, or the next few tokens would preempt it again.
+            # Leave a spare block per running sequence, or the next few tokens would preempt this one.
             if not self.cache.extend(sequence.block_table, len(sequence.tokens), spare=len(self.running)):
                 self.cache.free(sequence.block_table)
                 self._refused = sequence, room
@@ -138,9 +139,9 @@ class Scheduler:
             return
         before = sequence.block_table.length
         self.cache.fork(sequence.block_table, sequence.tokens)
-        # After a preemption or a rollback, what it finds is its own work.
+        # A hit after a preemption or a rollback is the sequence's own work, so it is not reported as cached.
         if not (sequence.generation.draws or sequence.preempted):
-            # Counted afresh at each try to admit it.
+            # Restart the count on each attempt at admission.
             sequence.generation.cached_tokens = (
                 (sequence.generation.cached_tokens if before else 0) + sequence.block_table.length - before
             )

@@ -23,7 +23,7 @@ class Sequence:
         self.block_table = BlockTable(generation.salt)
         self.token_counts = TokenCounts(generation.prompt) if self.sampling.penalized else None
         self.drafter = Drafter()
-        # Guesses at what follows `tokens`, for the next step to verify.
+        # The speculative draft that follows `tokens`, for the next step to verify.
         self.draft: list[int] = []
         self.key = self.sampling.key(generation.choice)
         self.preempted = False
@@ -31,7 +31,8 @@ class Sequence:
 
     def take(self, token: int, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the earlier `tokens` they kept."""
-        # Preemption frees a hybrid's snapshots but must not change the answer, so a rollback recomputes them.
+        # Preemption frees a hybrid model's snapshots. That must not change the output, so a preempted
+        # sequence may roll back to any length and recompute.
         self.turn.floor = 0 if self.preempted else self.block_table.floor + 1 - self.prompt_length
         kept = self.generation.take(token, score)
         added = self.turn.tokens[kept:]
@@ -43,5 +44,5 @@ class Sequence:
         return self.prompt_length + kept
 
     def rollback_lengths(self) -> list[int]:
-        """What a rollback may truncate the cache to. The last kept token runs again, for its logits."""
+        """The cache lengths that a rollback may truncate to. The last kept token reruns for its logits."""
         return [self.prompt_length + length - 1 for length in self.turn.rollback_lengths()]

@@ -1,4 +1,8 @@
-"""The cache's bookkeeping for a model with recurrent layers, whose state cannot be truncated."""
+"""The cache manager for hybrid models, whose recurrent state cannot be truncated.
+
+Earlier states are therefore saved. A snapshot belongs to one sequence, and serves its rollbacks. A checkpoint
+is in the prefix cache, and serves any request.
+"""
 
 import sys
 from array import array
@@ -17,11 +21,12 @@ from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Ints
 # Snapshots that one sequence may hold.
 RING = 8
 # Tokens between checkpoints while decoding.
-_STRIDE = 4 * BLOCK_SIZE
-# A checkpoint inside a prompt costs one more pass, so it must be this far from the last.
-_WORTH_A_PASS = 2 * BLOCK_SIZE
-# Templates leave a prompt's last few tokens, such as an opened `<think>`, out of the next turn.
-_LOOSE_END = 8
+_CHECKPOINT_INTERVAL = 4 * BLOCK_SIZE
+# A checkpoint inside a prompt splits its prefill into one more pass, so checkpoints are this far apart.
+_MIN_CHECKPOINT_GAP = 2 * BLOCK_SIZE
+# A prompt's checkpoint is at least this far before its end, because chat templates leave the last few tokens,
+# such as an opened `<think>`, out of the next turn's prompt.
+_PROMPT_TAIL = 8
 
 
 class _Snapshot(NamedTuple):
@@ -31,20 +36,20 @@ class _Snapshot(NamedTuple):
 
 @dataclass(slots=True)
 class _SequenceSlots:
-    """One sequence's share of the states."""
+    """The state slots that one sequence references."""
 
     # The state after all of its cached tokens.
     slot: int = BLANK_STATE
     snapshots: list[_Snapshot] = field(default_factory=list)
-    # The last one on its way.
+    # The latest checkpoint on this sequence's prefix.
     checkpoint: Checkpoint | None = None
-    # Where its prompt leaves what is cached, and where its prefill was told to stop.
+    # Where its prompt diverges from the cached blocks, and where its current prefill chunk must end.
     branch: int = 0
     stop: int = 0
 
 
 class HybridCache(PagedCache):
-    """A slot with several holders is never written: the next step moves on to a new one."""
+    """Adds copy-on-write state slots: a step that reads a shared slot writes to a new one."""
 
     recurrent = True
 
@@ -53,7 +58,7 @@ class HybridCache(PagedCache):
         self.states_total = slots - 1
         # The other half is for snapshots and checkpoints.
         self.most_sequences = self.states_total // 2
-        self._slot_holders = [0] * slots
+        self._slot_ref_counts = [0] * slots
         self._free_slots = [slot for slot in reversed(range(slots)) if slot != BLANK_STATE]
         self._slots: defaultdict[BlockTable, _SequenceSlots] = defaultdict(_SequenceSlots)
         self._checkpoints = Checkpoints()
@@ -65,12 +70,12 @@ class HybridCache(PagedCache):
         return len(slots - {BLANK_STATE})
 
     def truncate(self, block_table: BlockTable, length: int) -> None:
-        """Go back to the last snapshot within `length`, or else to the start, from where it can fork."""
+        """Go back to the last snapshot within `length`, or else to the start, where `fork` can apply."""
         if length >= block_table.length:
             return
         owned = self._slots[block_table]
         while owned.snapshots and owned.snapshots[-1].length > length:
-            self._let_go(owned.snapshots.pop().slot)
+            self._release_slot(owned.snapshots.pop().slot)
         back = owned.snapshots[-1] if owned.snapshots else _Snapshot(0, BLANK_STATE)
         super().truncate(block_table, back.length)
         self._move(owned, back.slot)
@@ -78,9 +83,9 @@ class HybridCache(PagedCache):
             owned.checkpoint = owned.checkpoint.parent
 
     def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
-        """Keys and values are of use only as far as a checkpoint goes with them."""
+        """Reuse the longest cached prefix that ends at a checkpoint. KV blocks alone are not enough."""
         owned = self._slots[block_table]
-        # Blocks past a snapshot must stay its own, to be written again.
+        # Blocks past a snapshot must not be shared, since a rollback overwrites them.
         if owned.snapshots:
             return
         found = list(takewhile(self._block_of.__contains__, digests(block_table, tokens, len(tokens) - 1)))
@@ -100,23 +105,23 @@ class HybridCache(PagedCache):
         super().free(block_table)
         if owned := self._slots.pop(block_table, None):
             for slot in (owned.slot, *(snapshot.slot for snapshot in owned.snapshots)):
-                self._let_go(slot)
+                self._release_slot(slot)
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
         owned, length = self._slots[block_table], block_table.length
         super().offer(block_table, tokens[: owned.snapshots[0].length] if owned.snapshots else tokens)
-        if not length or length % (BLOCK_SIZE if length == owned.stop else _STRIDE):
+        if not length or length % (BLOCK_SIZE if length == owned.stop else _CHECKPOINT_INTERVAL):
             return
         *_, digest = *block_table.digests[-1:], *digests(block_table, tokens, length)
         if digest not in self._checkpoints:
-            self._checkpoints.add(digest, Checkpoint(length, self._hold(owned.slot), owned.checkpoint))
+            self._checkpoints.add(digest, Checkpoint(length, self._retain_slot(owned.slot), owned.checkpoint))
         owned.checkpoint = self._checkpoints.use(digest)
 
     def reach(self, block_table: BlockTable, tokens: "array[int]") -> int:
         owned = self._slots[block_table]
-        end = (len(tokens) - _LOOSE_END) // BLOCK_SIZE * BLOCK_SIZE
+        end = (len(tokens) - _PROMPT_TAIL) // BLOCK_SIZE * BLOCK_SIZE
         least = max(
-            block_table.length + 1, (owned.checkpoint.length if owned.checkpoint else 0) + _WORTH_A_PASS
+            block_table.length + 1, (owned.checkpoint.length if owned.checkpoint else 0) + _MIN_CHECKPOINT_GAP
         )
         owned.stop = min((stop for stop in (owned.branch, end) if stop >= least), default=len(tokens))
         return owned.stop
@@ -139,38 +144,38 @@ class HybridCache(PagedCache):
         owned = self._slots[block_table]
         ring = owned.snapshots
         if lengths[-1:] == [block_table.length] and not (ring and ring[-1].length == block_table.length):
-            ring.append(_Snapshot(block_table.length, self._hold(owned.slot)))
+            ring.append(_Snapshot(block_table.length, self._retain_slot(owned.slot)))
         while ring and (not lengths or (len(ring) > 1 and ring[1].length <= lengths[0])):
-            self._let_go(ring.pop(0).slot)
-        # The oldest stays: a rollback most often goes there, and any later place can be computed from it.
+            self._release_slot(ring.pop(0).slot)
+        # Keep the oldest: most rollbacks go there, and any later state can be recomputed from it.
         if len(ring) > RING:
-            self._let_go(ring.pop(1).slot)
+            self._release_slot(ring.pop(1).slot)
 
     def _forget(self, digest: bytes) -> None:
         super()._forget(digest)
         if digest in self._checkpoints:
-            self._let_go(self._checkpoints.remove(digest).slot)
+            self._release_slot(self._checkpoints.remove(digest).slot)
 
     def _shared(self, slot: int) -> bool:
-        return slot == BLANK_STATE or self._slot_holders[slot] > 1
+        return slot == BLANK_STATE or self._slot_ref_counts[slot] > 1
 
     def _give_up_one(self) -> None:
-        """With no free slot there is a checkpoint or a snapshot, since slots outnumber sequences."""
+        """Evict a checkpoint, or else a snapshot. One exists, since there are more slots than sequences."""
         if self._checkpoints:
-            self._let_go(self._checkpoints.evict().slot)
+            self._release_slot(self._checkpoints.evict().slot)
         else:
-            self._let_go(max((owned.snapshots for owned in self._slots.values()), key=len).pop().slot)
+            self._release_slot(max((owned.snapshots for owned in self._slots.values()), key=len).pop().slot)
 
     def _move(self, owned: _SequenceSlots, slot: int) -> None:
-        left, owned.slot = owned.slot, self._hold(slot)
-        self._let_go(left)
+        left, owned.slot = owned.slot, self._retain_slot(slot)
+        self._release_slot(left)
 
-    def _hold(self, slot: int) -> int:
-        self._slot_holders[slot] += 1
+    def _retain_slot(self, slot: int) -> int:
+        self._slot_ref_counts[slot] += 1
         return slot
 
-    def _let_go(self, slot: int) -> None:
+    def _release_slot(self, slot: int) -> None:
         if slot != BLANK_STATE:
-            self._slot_holders[slot] -= 1
-            if not self._slot_holders[slot]:
+            self._slot_ref_counts[slot] -= 1
+            if not self._slot_ref_counts[slot]:
                 self._free_slots.append(slot)

@@ -1,4 +1,4 @@
-"""Which tokens a sequence has had, for the penalties, without reading it all again each step."""
+"""A sequence's token counts for the penalties, updated incrementally."""
 
 from array import array
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ class TokenCounts:
         self._places = {token: place for place, token in enumerate(dict.fromkeys(prompt))}
         self._tokens = array("i", self._places)
         self._in_prompt = len(self._tokens)
-        # Of the output only.
+        # Occurrences in the output, not in the prompt.
         self._counts = array("i", [0]) * self._in_prompt
 
     def add(self, tokens: Sequence[int]) -> None:

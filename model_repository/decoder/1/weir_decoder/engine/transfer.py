@@ -12,7 +12,7 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> torch.T
 
 
 class Download:
-    """Tensors on their way to the host. Work that is queued later does not delay them."""
+    """An asynchronous copy to the host. Kernels that are queued later do not delay it."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

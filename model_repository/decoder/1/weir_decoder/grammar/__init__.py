@@ -1,1 +1,1 @@
-"""Grammars that hold an answer to JSON or to a call. Only `interface` imports without llguidance."""
+"""Constrained decoding of JSON and tool calls. Only `interface` can be imported without llguidance."""

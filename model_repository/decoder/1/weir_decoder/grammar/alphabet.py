@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-# A trial's process imports this file, and must not wait for transformers.
+# The trial compiler's child process imports this file, and must not pay for importing transformers.
 if TYPE_CHECKING:
     from weir_decoder.vocabulary import Vocabulary
 
@@ -58,7 +58,7 @@ class Alphabet:
         return cast(NDArray[np.int32], np.packbits(bits, bitorder="little").view(np.int32))
 
     def model_mask(self, bitmask: bytes) -> NDArray[np.int32]:
-        """The model's share of a mask over `tokens`."""
+        """The part of an llguidance mask that covers the model's own tokens."""
         return np.frombuffer(bitmask, np.int32, -(-self.size // 32), self.FIRST // 8)
 
     def _starting_with(self, prefix: bytes) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""Hands a demand to llguidance, and names the schema at fault if it is refused."""
+"""Compiles a `GrammarSpec` with llguidance. An error names the request field of the schema at fault."""
 
 import re
 
@@ -15,7 +15,7 @@ _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+
 def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
     text = grammar_text(spec, whitespace)
     matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    # Some limits are met only in the first mask.
+    # llguidance reports some limits only when it computes the first mask.
     matcher.compute_bitmask()
     if matcher.is_error():
         why = " ".join(_POSITION.sub("", matcher.get_error()).split())
@@ -24,7 +24,7 @@ def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> L
 
 
 def check_tools(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> None:
-    """One by one, so that an error names its schema."""
+    """Compile each tool's schema separately, so that an error can name the tool."""
     for tool in spec.tools:
         if tool.parameters:
             matcher_for(GrammarSpec(tool.parameters), tokenizer, whitespace)

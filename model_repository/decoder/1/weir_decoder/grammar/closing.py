@@ -1,7 +1,8 @@
-"""Finds a short legal ending for JSON that was cut off.
+"""Finds a short suffix that makes truncated JSON fit its schema.
 
-llguidance only says which bytes may come next. So the search walks byte by byte, closers first, and knows a
-place in the grammar by that set of bytes. A choice that leads back to its own place is changed.
+llguidance only says which bytes may come next. So the search walks byte by byte, prefers closing quotes and
+brackets, and identifies a grammar state by its set of allowed bytes. If a choice leads back to the same
+state, it tries the next one.
 """
 
 import random
@@ -21,14 +22,14 @@ _OUTSIDE = bytes(dict.fromkeys(b',:0123456789"ntf[{' + _ANY_BYTE))
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
 _REPEAT = re.compile(r"(\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\])|(\*|\+|\{(\d+),\d*\})\??")
 # All the walks of one search compute at most this many masks for each byte of its limit.
-_MASKS_A_BYTE = 16
+_MASKS_PER_BYTE = 16
 # An ending this short is not worth another walk.
 _SHORT = 12
-_MOST_TAILS = 512
+_MAX_TAILS = 512
 
 
 @dataclass
-class _Place:
+class _JsonState:
     """Where the text stands in JSON's own syntax."""
 
     in_string: bool
@@ -63,7 +64,7 @@ def shortest_form(pattern: str) -> str:
 
 
 class JsonCloser:
-    """`samples` are strings that fit the schema's patterns, each with its closing quote only."""
+    """`samples` are example strings for the schema's patterns, each with a closing but no opening quote."""
 
     def __init__(self, writable: int, limit: int, samples: Sequence[bytes] = ()) -> None:
         self._writable = writable
@@ -71,22 +72,22 @@ class JsonCloser:
         tails = {sample[at:] for sample in samples for at in range(len(sample) - 1)}
         # One that starts inside an escape may not close its string.
         closing = sorted((len(tail), tail) for tail in tails if _STRING.fullmatch(b'"' + tail))
-        self._tails = [list(tail) for _, tail in closing[:_MOST_TAILS]]
+        self._tails = [list(tail) for _, tail in closing[:_MAX_TAILS]]
 
     def close(self, matcher: LLMatcher, text: bytes) -> bytes | None:
         """An ending for `text`, which `matcher` has taken. The matcher is left as it was."""
         unclosed = _unclosed_string(text)
-        start = _Place(bool(unclosed), (len(unclosed) - len(unclosed.rstrip(b"\\"))) % 2 == 1)
+        start = _JsonState(bool(unclosed), (len(unclosed) - len(unclosed.rstrip(b"\\"))) % 2 == 1)
         best: bytes | None = None
         choices: dict[int, int] = {}
-        budget = _MASKS_A_BYTE * self._limit
-        for attempt in range(_MASKS_A_BYTE * 2):
-            # Plain, then twice learning from its returns, then from random choices.
+        budget = _MASKS_PER_BYTE * self._limit
+        for attempt in range(_MASKS_PER_BYTE * 2):
+            # The first walk takes the cheapest bytes, the next two avoid cycles, and the rest also randomize.
             shuffle = random.Random(attempt) if attempt > 2 else None
             choices = {} if shuffle else choices
-            most = self._limit if best is None else len(best) - 1
-            ending = self._walk(matcher, replace(start), most, choices if attempt else None, shuffle)
-            if matcher.is_accepting() and len(ending) <= most:
+            max_bytes = self._limit if best is None else len(best) - 1
+            ending = self._walk(matcher, replace(start), max_bytes, choices if attempt else None, shuffle)
+            if matcher.is_accepting() and len(ending) <= max_bytes:
                 best = ending
             if ending:
                 matcher.rollback(len(ending))
@@ -98,8 +99,8 @@ class JsonCloser:
     def _walk(
         self,
         matcher: LLMatcher,
-        place: _Place,
-        most: int,
+        place: _JsonState,
+        max_bytes: int,
         choices: dict[int, int] | None,
         shuffle: random.Random | None,
     ) -> bytes:
@@ -107,11 +108,12 @@ class JsonCloser:
         ending = bytearray()
         visits: dict[int, tuple[int, int]] = {}
         sampled = -1
-        while len(ending) < most and not matcher.is_accepting():
+        while len(ending) < max_bytes and not matcher.is_accepting():
             allowed = next_bytes(matcher) & self._writable
             step = _closer(allowed, place)
             if not step and place.in_string and not place.escaped and sampled != place.scalar:
-                # Inside `.*` every place looks alike, and only a sample shows the way out.
+                # Inside `.*` every state allows the same bytes, so only a sample can show how to finish the
+                # pattern.
                 sampled, step = place.scalar, self._fitting_tail(matcher)
             if not step:
                 order = _IN_STRING if place.in_string else _OUTSIDE
@@ -130,19 +132,19 @@ class JsonCloser:
         return next((tail for tail in self._tails if matcher.validate_tokens(tail) == len(tail)), [])
 
 
-def _closer(allowed: int, place: _Place) -> list[int]:
+def _closer(allowed: int, place: _JsonState) -> list[int]:
     closers = b"}]" if not place.in_string else b"" if place.escaped else b'"'
     return [byte for byte in closers if allowed >> byte & 1][:1]
 
 
 def _choose(
     allowed: int,
-    place: _Place,
+    place: _JsonState,
     choices: dict[int, int],
     visits: dict[int, tuple[int, int]],
     shuffle: random.Random | None,
 ) -> int:
-    """Which option to take here: the next one if the last led round in one scalar, or into a recursion."""
+    """Which option to take in this state. It changes if the last choice cycled or nested deeper."""
     choice = choices.setdefault(allowed, shuffle.randrange(256) if shuffle and place.in_string else 0)
     if visit := visits.get(allowed):
         if visit[0] == place.scalar:

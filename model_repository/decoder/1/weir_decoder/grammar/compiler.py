@@ -22,16 +22,16 @@ from weir_protocol.options import Function, NamedTool, Options
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
-_MOST_SAMPLES = 64
-# Of CPU. Samples only help to close an answer that was cut off.
+_MAX_SAMPLES = 64
+# CPU time allowed for finding example strings for patterns. They only help to close truncated JSON.
 _SAMPLING_SECONDS = 1.0
-# llguidance follows references by recursion, and somewhere past 1,000 levels its stack ends the process.
-_DEEPEST = 1000
+# llguidance follows references recursively, and overflows its stack somewhere past 1,000 levels.
+_MAX_REFERENCE_DEPTH = 1000
 _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
 
 
 class GrammarCompiler:
-    """Safe to share between threads. With `seconds`, a schema is refused if its trial takes longer."""
+    """Thread-safe. With `seconds`, a schema is refused if a trial compile takes longer than that."""
 
     def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
         self._trials = TrialCompiler(seconds, settings.json_whitespace) if seconds else None
@@ -87,7 +87,7 @@ class GrammarCompiler:
         plain = JsonCloser(self._alphabet.writable, self._settings.closing_bytes)
         samples = []
         deadline = time.thread_time() + _SAMPLING_SECONDS
-        for pattern in list(patterns)[:_MOST_SAMPLES]:
+        for pattern in list(patterns)[:_MAX_SAMPLES]:
             if time.thread_time() > deadline:
                 break
             text = grammar_text(
@@ -135,6 +135,6 @@ def _tool_spec(function: Function, field: str) -> ToolSpec:
 
 
 def _sourced(schema: Schema, field: str) -> SourcedSchema:
-    if reference_depth(schema) > _DEEPEST:
+    if reference_depth(schema) > _MAX_REFERENCE_DEPTH:
         raise WeirError("the schema refers to too many definitions; about 200 is the most", field)
     return SourcedSchema(tidied(schema), field)

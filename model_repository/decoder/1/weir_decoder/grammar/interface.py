@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 
 class Grammar(Protocol):
-    """One choice's place in its grammar."""
+    """One choice's state in its grammar."""
 
     @property
     def lazy(self) -> bool:
-        """True if it describes only a block's inside and closer, and must be restarted at each opener.
+        """True if it covers only one tool-call block after its opener, and must be restarted at each opener.
 
-        Otherwise it describes the whole answer outside thinking, with any leading white space.
+        Otherwise it covers the whole answer outside thinking, with any leading white space.
         """
 
     @property
@@ -32,7 +32,7 @@ class Grammar(Protocol):
         """
 
     def advance(self, data: bytes) -> bool:
-        """Take bytes, since a marker may end inside a token. If they are refused, nothing changes."""
+        """Consume bytes (a marker may end inside a token). Returns False and changes nothing if invalid."""
 
     def forced_bytes(self) -> bytes:
         """What must come next."""

@@ -1,4 +1,4 @@
-"""One choice's place in a compiled grammar."""
+"""Tracks one choice's state in a compiled grammar."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -11,12 +11,12 @@ from weir_decoder.grammar.alphabet import Alphabet
 from weir_decoder.grammar.closing import JsonCloser, next_bytes
 from weir_protocol.errors import WeirError
 
-_MOST_FORCED = 64
+_MAX_FORCED_BYTES = 64
 
 
 @dataclass(frozen=True)
 class CompiledGrammar:
-    """A grammar at its start, twice: masks over bytes take microseconds, so searches use `over_bytes`."""
+    """The grammar compiled over tokens and over bytes. Searches use bytes, whose masks take microseconds."""
 
     over_tokens: LLMatcher
     over_bytes: LLMatcher
@@ -28,17 +28,17 @@ class CompiledGrammar:
     value_close: bytes
 
 
-class _Taken(NamedTuple):
-    """The bytes taken so far, as a chain, so that saving them costs nothing."""
+class _Consumed(NamedTuple):
+    """The bytes consumed so far, as an immutable linked list, so that saving the state is free."""
 
-    before: "_Taken | None"
+    before: "_Consumed | None"
     data: bytes
     length: int
     # The first byte that is not white space, which tells calls from a JSON answer.
     first: bytes
 
 
-_NOTHING = _Taken(None, b"", 0, b"")
+_NOTHING = _Consumed(None, b"", 0, b"")
 
 
 class Matcher:
@@ -51,7 +51,7 @@ class Matcher:
         self._stops = stops
         self._tokens = compiled.over_tokens.deep_copy()
         self._bytes = compiled.over_bytes.deep_copy()
-        self._taken = _NOTHING
+        self._consumed = _NOTHING
         self._mask: NDArray[np.int32] | None = None
 
     @property
@@ -79,17 +79,19 @@ class Matcher:
 
     def advance(self, data: bytes) -> bool:
         if data:
-            # A failure of llguidance's is not a refusal. The next mask reports it.
+            # An internal llguidance error is not a rejection of the bytes. The next mask reports it.
             if not self._fits(data) and not self._bytes.is_error():
                 return False
             self._feed(data)
-            taken = self._taken
-            self._taken = _Taken(taken, data, taken.length + len(data), taken.first or data.lstrip()[:1])
+            consumed = self._consumed
+            self._consumed = _Consumed(
+                consumed, data, consumed.length + len(data), consumed.first or data.lstrip()[:1]
+            )
         return True
 
     def forced_bytes(self) -> bytes:
         forced = bytearray()
-        while len(forced) < _MOST_FORCED and not self.can_stop:
+        while len(forced) < _MAX_FORCED_BYTES and not self.can_stop:
             allowed = next_bytes(self._bytes)
             if allowed.bit_count() != 1:
                 break
@@ -100,15 +102,15 @@ class Matcher:
         return bytes(forced)
 
     def closing(self) -> bytes | None:
-        if self._compiled.closer is None or self._taken.first == b"<":
+        if self._compiled.closer is None or self._consumed.first == b"<":
             return None
-        return self._compiled.closer.close(self._bytes, self._last(self._taken.length))
+        return self._compiled.closer.close(self._bytes, self._last(self._consumed.length))
 
     def save(self) -> object:
-        return self._taken
+        return self._consumed
 
     def restore(self, state: object) -> None:
-        here, there = self._taken, cast(_Taken, state)
+        here, there = self._consumed, cast(_Consumed, state)
         again = []
         while here is not there:
             if here.length > there.length:
@@ -116,11 +118,11 @@ class Matcher:
             else:
                 again.append(there.data)
                 there = there.before or _NOTHING
-        if undone := self._taken.length - here.length:
+        if undone := self._consumed.length - here.length:
             self._tokens.rollback(undone)
             self._bytes.rollback(undone)
         self._feed(b"".join(reversed(again)))
-        self._taken = cast(_Taken, state)
+        self._consumed = cast(_Consumed, state)
 
     def _fits(self, data: bytes) -> bool:
         return b"\xff" not in data and self._bytes.validate_tokens(list(data)) == len(data)
@@ -134,15 +136,15 @@ class Matcher:
     def _last(self, count: int) -> bytes:
         """At least the last `count` bytes taken, if there are as many."""
         parts = []
-        link = self._taken
-        while link.before and self._taken.length - link.length < count:
+        link = self._consumed
+        while link.before and self._consumed.length - link.length < count:
             parts.append(link.data)
             link = link.before
         return b"".join(reversed(parts))
 
     def _false_closers(self) -> list[bytes]:
-        """What would complete a value's closer where the grammar would take it for part of the value."""
-        if self._compiled.closer and self._taken.first != b"<":
+        """Bytes to ban: they would complete a closing tag that the grammar reads as value text."""
+        if self._compiled.closer and self._consumed.first != b"<":
             return []
         closer = self._compiled.value_close
         tail = self._last(len(closer))
@@ -150,5 +152,5 @@ class Matcher:
         return [rest for rest in rests if self._fits(rest) and not self._ends_value(rest)]
 
     def _ends_value(self, rest: bytes) -> bool:
-        """Only after a real closer may a newline come, but no letter."""
+        """Whether `rest` really closes the value: only then is a newline allowed next, but no letter."""
         return self._fits(rest + b"\n") and not self._fits(rest + b"x")

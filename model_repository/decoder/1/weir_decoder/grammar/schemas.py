@@ -40,17 +40,20 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 def tidied(schema: Schema) -> Schema:
     """The schema in a form that llguidance accepts and enforces exactly."""
-    return cast(Schema, rewritten(schema, lambda part: _without_notes(part) | _tightenings(part)))
+    return cast(Schema, rewritten(schema, lambda part: _without_annotations(part) | _tightenings(part)))
 
 
-def _without_notes(part: Schema) -> Schema:
-    # An unknown format, such as `int32` or `path`, is only a note.
+def _without_annotations(part: Schema) -> Schema:
+    # An unknown format, such as `int32` or `path`, is only an annotation.
     unknown = isinstance(name := part.get("format"), str) and name not in FORMATS
     return {k: v for k, v in part.items() if (k, v) not in _VACUOUS and not (k == "format" and unknown)}
 
 
 def _tightenings(part: Schema) -> Schema:
-    """llguidance admits 29 February in any year, and a whole exclusive bound of a range narrower than 1."""
+    """Extra keywords that close two gaps in llguidance.
+
+    It admits 29 February in any year, and it admits an integer exclusive bound of a range narrower than 1.
+    """
     added: Schema = {}
     if part.get("format") in ("date", "date-time") and "pattern" not in part:
         added["pattern"] = f"^{FORMATS['date']}"
@@ -66,7 +69,7 @@ def _tightenings(part: Schema) -> Schema:
 
 
 def reference_depth(schema: Schema) -> int:
-    """No walk that follows each reference once can go deeper through references than this."""
+    """An upper bound on the nesting depth that following each `$ref` once can reach."""
     deepest: dict[tuple[int, str], int] = {}
     stack: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while stack:

@@ -1,4 +1,4 @@
-"""What a request demands of its answer, and the grammar that says so."""
+"""What a request's output must look like (`GrammarSpec`), and the Lark grammar for it."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class ToolSpec(Struct, frozen=True):
 
 
 class GrammarSpec(Struct, frozen=True):
-    """Calls, a JSON answer, or either. If lazy, it is only the inside of a block of calls."""
+    """Allows tool calls, a JSON answer, or either. If `lazy`, it covers only the inside of a call block."""
 
     answer: SourcedSchema | None = None
     tools: tuple[ToolSpec, ...] = ()

@@ -1,4 +1,4 @@
-"""A call's arguments in the dialects of tags, where a string is raw text and any other value is JSON."""
+"""Grammars for arguments in the XML-like dialects, where a string is raw text and other values are JSON."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from weir_protocol.formats.dialects import Tags
 _ANY_KEY = r'/[^<>"\r\n]+/'
 _NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]])*\]")
 _UNENFORCED = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
-_NOTES = {"type", "title", "description", "default", "examples"}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _WORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [True, False]}
 _NUMBERS = {
@@ -51,13 +51,13 @@ class TaggedArguments:
         return " ".join(arguments) or '""'
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
-        """Nothing if no value fits."""
+        """The rule for one argument, or an empty string if no value fits its schema."""
         lark, tags = self._lark, self._tags
         options = branches(schema, root)
         strings = [_string(branch) for branch in options if "string" in types_of(branch)]
         others = [(branch, kind) for branch in options for kind in types_of(branch) if kind != "string"]
         if strings and not tags.string_open:
-            strings, others = _untangled(strings, others)
+            strings, others = _disambiguated(strings, others)
         values = []
         if strings:
             values.append(self._opened(tags.string_open or tags.value_open, self._raw(either(strings))))
@@ -65,7 +65,7 @@ class TaggedArguments:
             gap = lark.gap
             if strings:
                 schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
-                # After more than a framing newline, the reader would take the value for a string.
+                # After any more white space than one newline, the parser would take the value for a string.
                 gap = r'"\n"?'
             value = f"{gap} {lark.json(standalone(schema, root))} {lark.spaced(literal(tags.value_close))}"
             values.append(self._opened(tags.value_open, value))
@@ -80,7 +80,10 @@ class TaggedArguments:
         return f"{gap} {literal(opener)} {value}" if opener else value
 
     def _raw(self, text: str) -> str:
-        """Text and its closer. The reader drops framing newlines, unless the dialect marks its strings."""
+        """A raw string and its closing tag.
+
+        The parser strips one newline from each end, unless the dialect marks which values are strings.
+        """
         closer = literal(self._tags.value_close)
         if text != either([ANY]) and not self._tags.string_open:
             text = self._lark.terminal(text)
@@ -114,13 +117,13 @@ def _searched(pattern: str) -> str:
     return f"({'' if '^' in bare else ANY} {regex(pattern or '.?')} {'' if '$' in bare else ANY})"
 
 
-def _untangled(
+def _disambiguated(
     strings: list[str], others: list[tuple[Branch, str]]
 ) -> tuple[list[str], list[tuple[Branch, str]]]:
-    """Where only a value's look tells a string from JSON, makes sure that no text has both readings."""
+    """For dialects that do not mark strings, make sure that no text parses as both a string and JSON."""
     scalars, remaining = [], []
     for branch, kind in others:
-        plain = all(part.keys() <= _NOTES for part in branch)
+        plain = all(part.keys() <= _ANNOTATIONS for part in branch)
         if plain and ANY in strings:
             continue
         if kind in _WORDS:

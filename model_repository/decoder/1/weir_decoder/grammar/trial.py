@@ -1,4 +1,4 @@
-"""Tries a compile in a child process first, since only a process can be stopped when it takes too long.
+"""Compiles a schema in a child process first, since only a process can be killed if that takes too long.
 
 A schema of a few kilobytes can cost minutes and gigabytes, or overflow llguidance's stack.
 """
@@ -28,7 +28,7 @@ class TrialCompiler:
         self._idle: queue.LifoQueue[subprocess.Popen[bytes]] = queue.LifoQueue()
 
     def check(self, spec: bytes, field: str) -> None:
-        """`spec` is JSON. A schema that fails in time passes, for the real compile to say why."""
+        """Raise if the JSON `spec` times out or crashes. Other errors are left for the real compile."""
         child = self._child()
         assert child.stdin
         assert child.stdout

@@ -1,4 +1,4 @@
-"""One flat pass through transformers' own modules, with attention handed to the caller."""
+"""Runs transformers' own modules on a flat batch (sequences concatenated), with the caller's attention."""
 
 import functools
 import inspect
@@ -43,12 +43,15 @@ class Attend(Protocol):
         softcap: float | None,
         sinks: Tensor | None,  # (heads,) one more logit in each softmax, with no value
     ) -> Tensor:
-        """Write k and v to the cache and attend: (rows, heads, value_dim). `layer` counts a pass's calls."""
+        """Write k and v to the cache, and return the attention output, (rows, heads, value_dim).
+
+        `layer` is the index of this attention call within the pass.
+        """
         ...
 
 
 class Past(NamedTuple):
-    """Recurrent layers take no flat batch: the rows are so many sequences of equal length, with states."""
+    """The recurrent states. Such layers need a rectangular batch: `sequences` of equal length."""
 
     cache: Cache
     sequences: int
@@ -125,7 +128,7 @@ AttentionMaskInterface.register(IMPLEMENTATION, _mask)
 
 @functools.cache
 def _keyword(forward: Callable[..., object], *names: str) -> str:
-    """The first of these that it takes, if any."""
+    """The first of `names` that `forward` has as a parameter, or an empty string."""
     return next(filter(inspect.signature(forward).parameters.__contains__, names), "")
 
 
@@ -142,11 +145,11 @@ def transformers_logits(
     forward, sequences = type(model).forward, past.sequences if past else 1
     ids, rows = tokens.long().view(sequences, -1), wanted.long()
     picked = {"logits_to_keep": rows} if sequences == 1 and _keyword(forward, "logits_to_keep") else {}
-    # Its name differs by model and by release.
+    # The cache parameter's name differs by model and by transformers release.
     cache = {_keyword(forward, "cache", "cache_params", "past_key_values"): past.cache} if past else {}
     # Given no mask, transformers searches the positions for packed sequences, which is a host sync.
     unpadded = torch.ones_like(ids, dtype=torch.bool)
-    # The pass travels as a keyword, and on the mask for the models whose layers drop keywords.
+    # Pass the context as a keyword, and also on the mask for models whose layers drop keywords.
     vars(unpadded)["weir_pass"] = this_pass = _Pass(attend, sequences)
     logits: Tensor = model(
         input_ids=ids,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-# By class, not by likeness: Granite, Gemma and OLMo have the same parts and other arithmetic.
+# Matched by class name, because Granite, Gemma and OLMo have the same modules but different arithmetic.
 _FAMILIES = {f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 
 
@@ -44,7 +44,7 @@ class LlamaShape:
     head_dim: int
 
     def rotary_table(self, length: int) -> tuple[Tensor, Tensor]:
-        """Float32 cos and sin, (length, head_dim / 2). Element i of a head turns with i + head_dim / 2."""
+        """Float32 cos and sin, (length, head_dim / 2). Element i is rotated with i + head_dim / 2."""
         device = next(self.rotary.buffers()).device
         cos, sin = self.rotary(torch.zeros(1, device=device), torch.arange(length, device=device)[None])
         half = self.head_dim // 2

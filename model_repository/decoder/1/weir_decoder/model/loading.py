@@ -19,7 +19,7 @@ from weir_protocol.errors import WeirError
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}
 _UNSTATED_CONTEXT = 2048
-# Recurrent layers know no positions, so this only bounds an answer that sets no `max_tokens`.
+# Recurrent layers have no position limit, so this only bounds a request that sets no `max_tokens`.
 _UNSTATED_RECURRENT_CONTEXT = 32768
 
 
@@ -29,7 +29,7 @@ def load_model(name: str) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers and the hub raise a dozen kinds
         raise _refusal(name, _why_no_config(name, error)) from error
-    if reason := _fault_in(config):
+    if reason := _config_problem(config):
         raise _refusal(name, reason)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -47,11 +47,11 @@ def load_model(name: str) -> PreTrainedModel:
 def plug_in(model: PreTrainedModel) -> PreTrainedModel:
     """`model` with Weir's attention, after the checks that a flat pass computes it correctly."""
     name = model.name_or_path or type(model).__name__
-    if reason := _fault_in(model.config):
+    if reason := _config_problem(model.config):
         raise _refusal(name, reason)
     model.eval().requires_grad_(False)
     model.set_attn_implementation(IMPLEMENTATION)
-    # The probes run a hybrid's slow reference code, and its warning would be about them alone.
+    # The probes run a hybrid's slow reference code. Its warning about that does not apply to serving.
     logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     _freeze_rotary(model)
     text = model.config.get_text_config(decoder=True)
@@ -72,7 +72,7 @@ def context_length(config: PreTrainedConfig) -> int:
     text = config.get_text_config(decoder=True)
     rope: dict[str, Any] = getattr(text, "rope_parameters", None) or {}
     ropes = [rope, *(each for each in rope.values() if isinstance(each, dict))]
-    # Past this length longrope turns every earlier key differently, so the cache would be stale.
+    # Past this length, longrope changes the rotation of every earlier key, which would invalidate the cache.
     short = [
         each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"
     ]
@@ -95,8 +95,8 @@ def _why_no_config(name: str, error: Exception) -> str:
     return f"there is no such folder, and the hub did not give a model of that name ({error})"
 
 
-def _fault_in(config: PreTrainedConfig) -> str | None:
-    """What the configuration alone rules out, so that no weights are downloaded in vain."""
+def _config_problem(config: PreTrainedConfig) -> str | None:
+    """Why the config alone rules the model out, if it does. Checked before weights are downloaded."""
     text = config.get_text_config(decoder=True)
     if config.is_encoder_decoder:
         return "it is an encoder-decoder model, and Weir serves decoder-only ones"
@@ -118,9 +118,10 @@ def _fault_in(config: PreTrainedConfig) -> str | None:
 
 
 def _freeze_rotary(model: PreTrainedModel) -> None:
-    """Stop rotary modules from following the longest row of a step, which belongs to just one request.
+    """Stop dynamic rotary embeddings from rescaling to the batch's longest sequence.
 
-    Within `context_length` their first frequencies are the right ones, and the check is a host sync.
+    That would let one request affect the others, and the check is a host sync. Within `context_length` the
+    initial frequencies are the right ones.
     """
     for module in model.modules():
         kind = getattr(module, "rope_type", None)

@@ -12,7 +12,7 @@ from weir_decoder.model.recurrent import STATE_KINDS, StateCache
 
 
 def probe_rows(model: PreTrainedModel) -> None:
-    """Rows of many requests share a pass, so nothing but attention may look from one row to another."""
+    """Check that only attention mixes rows, since rows of different requests share a pass."""
     # Three rows, then the same three backwards, so that each has other neighbours.
     tokens, positions, twins = [11, 23, 37, 37, 23, 11], [5, 0, 2, 2, 0, 5], [5, 4, 3]
     calls, logits = trace(model, tokens, positions)
@@ -29,23 +29,23 @@ def probe_rows(model: PreTrainedModel) -> None:
 
 @torch.inference_mode()
 def probe_states(model: PreTrainedModel) -> None:
-    """All of a sequence's past must be in the cache, and a pass must read all of it.
+    """Check that the cache holds all of a sequence's recurrent state, and that a pass reads all of it.
 
-    Both checks are exact, since in 16 bits a lost state can be smaller than the rounding.
+    Both checks are exact, since in 16 bits the effect of a lost state can be smaller than rounding error.
     """
     saved = StateCache(config=model.config)
     _check_finite(trace(model, [11, 23], [0, 1], Past(saved, 1))[1])
 
-    def go_on(cache: StateCache, count: int) -> Tensor:
+    def resume(cache: StateCache, count: int) -> Tensor:
         return trace(model, [37, 41][:count], [2, 3][:count], Past(cache, 1))[1]
 
-    if not go_on(copy.deepcopy(saved), 1).equal(go_on(copy.deepcopy(saved), 1)):
+    if not resume(copy.deepcopy(saved), 1).equal(resume(copy.deepcopy(saved), 1)):
         raise UnservableError("it keeps a recurrent state outside transformers' cache")
     for kind, count in itertools.product(STATE_KINDS, (1, 2)):
-        spoiled = copy.deepcopy(saved)
-        states = [state for layer in spoiled.layers for state in getattr(layer, kind, {}).values()]
+        poisoned = copy.deepcopy(saved)
+        states = [state for layer in poisoned.layers for state in getattr(layer, kind, {}).values()]
         filled = [state.fill_(torch.nan) for state in states if state is not None]
-        if filled and go_on(spoiled, count).isfinite().all():
+        if filled and resume(poisoned, count).isfinite().all():
             raise UnservableError("its recurrent layers cannot go on from a saved state")
 
 

@@ -17,8 +17,8 @@ from weir_protocol.settings.engine import EngineSettings
 RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 # The attributes in which a layer of transformers' cache has its states.
 STATE_KINDS = ("conv_states", "recurrent_states")
-# A sequence's own state, its snapshots and its share of checkpoints. More would only take room from keys.
-_MOST_SLOTS_A_SEQUENCE = 16
+# Enough for a sequence's live state, snapshots and checkpoints. More would only shrink the KV cache.
+_MAX_SLOTS_PER_SEQUENCE = 16
 # The blank state, and the two that one sequence moves between.
 _FEWEST_SLOTS = 3
 
@@ -49,9 +49,9 @@ class _Gathered(dict[int, Tensor | None]):
 
 
 class States:
-    """A pass reads each sequence's state from one slot and writes it to another, or to the same.
+    """The pool of recurrent states. A pass reads a sequence's state from one slot and may write to another.
 
-    So a snapshot, a checkpoint or a fork is one more holder of a slot, and no copy.
+    So a snapshot, a checkpoint or a fork is only another reference to a slot, and copies nothing.
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
@@ -73,12 +73,12 @@ class States:
         self._allocate(_FEWEST_SLOTS)
 
     def take_share(self, budget: float, settings: EngineSettings, alone: bool) -> float:
-        """Size the pool, and return what is left of the budget. It is `alone` if no layer has keys."""
+        """Size the pool and return the bytes left of `budget`. `alone` means that there is no KV cache."""
         fitting = int(budget * (1 if alone else settings.state_share) // self._slot_bytes)
         if fitting < _FEWEST_SLOTS:
             needed = f"{_FEWEST_SLOTS} recurrent states of {self._slot_bytes:,} bytes"
             raise WeirError(f"with this state_share, leaves no room for {needed}", "kv_cache_gb")
-        self._allocate(min(fitting, _MOST_SLOTS_A_SEQUENCE * settings.max_sequences))
+        self._allocate(min(fitting, _MAX_SLOTS_PER_SEQUENCE * settings.max_sequences))
         return budget - self.slots * self._slot_bytes
 
     def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
@@ -91,7 +91,7 @@ class States:
             try:
                 logits.append(forward(part))
             finally:
-                self._put_back()
+                self._write_back()
         return torch.cat(logits) if len(logits) > 1 else logits[0]
 
     def _allocate(self, slots: int) -> None:
@@ -103,13 +103,13 @@ class States:
                 kind.pools[index][BLANK_STATE] = 0
 
     def _fetch(self, kind: _Gathered, index: int) -> Tensor:
-        # One layer's states at a time are out of the pool, since all of them would double its memory.
+        # Gather one layer's states at a time, since gathering all of them would double the pool's memory.
         if self._fetched and self._layer_of[id(self._fetched[0][0])] is not self._layer_of[id(kind)]:
-            self._put_back()
+            self._write_back()
         self._fetched.append((kind, index))
         return kind.pools[index].index_select(0, self._sources)
 
-    def _put_back(self) -> None:
+    def _write_back(self) -> None:
         while self._fetched:
             kind, index = self._fetched.pop()
             if (state := kind.pop(index, None)) is not None:
@@ -117,9 +117,9 @@ class States:
 
 
 def _passes(batch: Batch) -> Iterator[Batch]:
-    """Neighbours of one row each share a pass, and any other sequence has its own.
+    """Split a batch into rectangular passes: adjacent one-row sequences together, any other alone.
 
-    They keep the batch's order, since a slot that one sequence leaves may be a later one's target.
+    The batch's order is kept, since a slot that one sequence frees may be a later one's target.
     """
     assert batch.states is not None
     several = np.diff(batch.starts) > 1

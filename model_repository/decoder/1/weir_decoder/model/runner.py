@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 BLOCK_SIZE = 16
 # The slot of the recurrent state before any token. Nothing writes to it.
 BLANK_STATE = 0
-# Narrower layers are routers and gates: they weigh nothing, and int8 would change their choices.
+# Narrower layers are routers and gates. They take little memory, and int8 would change their choices.
 FEWEST_INT8_OUTPUTS = 32
 Ints = NDArray[np.int32]
 
@@ -26,8 +26,8 @@ class Batch:
     lengths: Ints  # (sequences,) tokens in the cache once this step is written
     tables: Ints  # (sequences, blocks) padded with zeros
     wanted: Ints  # the rows whose logits are needed, ascending; it may be empty
-    # Rows whose token the last step sampled and the host has not seen yet, and those tokens
-    # on the device. They replace what `tokens` has there.
+    # For overlap scheduling: the rows whose token the host has not read yet, and those tokens on the GPU.
+    # They replace the placeholders in `tokens`.
     carried: tuple[Ints, torch.Tensor] | None = None
     # (sequences, 2) for a model with recurrent layers: the slot that each reads, and the one that it writes
     states: Ints | None = None
@@ -42,5 +42,5 @@ class Runner(Protocol):
     vocab_size: int
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """Float32 logits, (wanted, vocab_size), the caller's until the next call. No host sync."""
+        """Float32 logits, (wanted, vocab_size), valid until the next call. No host sync."""
         ...

@@ -24,9 +24,9 @@ from weir_protocol.settings import Settings
 
 # Qwen, GLM and SmolLM3 read the first; DeepSeek reads the second.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-# These follow a tool, and the end of a message to continue, through the template.
+# Appended to a tool's name, or to a message being continued, to find it in the template's output.
 _TOOL_TRACER, _END_TRACER = new_sentinel(), new_sentinel()
-# Each seal adds 31 characters, so a prompt with more than this is measured before it is sealed.
+# Each escape adds 31 characters, so a prompt with more escapes than this has its length checked first.
 _MANY_ESCAPES = 20_000
 
 
@@ -41,7 +41,7 @@ class PromptBuilder:
 
     def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
         tokenizer = _load_tokenizer(settings.engine.model)
-        self._most_values = settings.limits.max_json_values
+        self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
         self._template = template = _load_template(tokenizer, settings)
         self.dialect: DialectName = settings.server.dialect or "hermes"
@@ -50,10 +50,10 @@ class PromptBuilder:
             self.dialect = template.dialect.name
             between_turns, opening = template.between_turns(), template.render([Message("user", "?")])
         tokens = control_tokens(tokenizer, between_turns + opening)
-        # The first ends the assistant's turn, and the second starts another's.
-        edges = sorted((text for text in tokens if text in between_turns), key=between_turns.find)[:2]
+        # The tokens that end the assistant's turn and start the next one. Both count as EOS.
+        turn_markers = sorted((text for text in tokens if text in between_turns), key=between_turns.find)[:2]
         self.vocabulary = Vocabulary(
-            tokenizer, size or len(tokenizer), [*eos, *(tokens[text] for text in edges)]
+            tokenizer, size or len(tokenizer), [*eos, *(tokens[text] for text in turn_markers)]
         )
         self._escaper = ControlEscaper(self.vocabulary, tokens)
 
@@ -87,7 +87,7 @@ class PromptBuilder:
         if isinstance(template := self._template, str):
             advice = "send a raw prompt, or start the server with --chat-template"
             raise WeirError(f"{template}; {advice}", "messages")
-        messages = read_messages(sent, self._most_values)
+        messages = read_messages(sent, self._max_values)
         wanted = _thinking_wanted(options)
         prefill = None
         if options.continue_final_message:
@@ -111,7 +111,7 @@ class PromptBuilder:
         variables: dict[str, Any],
         context: int | None,
     ) -> str:
-        """Only rendered text is measured, since a template may drop much, such as old reasoning."""
+        """The rendered, escaped prompt. Length is checked after rendering, since a template may drop text."""
         escaper, tokenizer = self._escaper, self.vocabulary.tokenizer
         escapes = escaper.count_escapes(
             msgspec.json.encode([messages, options.callable_tools, variables]).decode()
@@ -120,8 +120,8 @@ class PromptBuilder:
             check_length(
                 self._render(template, messages, options, variables, None), tokenizer, context, "messages"
             )
-        if escapes > self._most_values:
-            why = f"over {self._most_values:,} characters could start a control token (max_json_values)"
+        if escapes > self._max_values:
+            why = f"over {self._max_values:,} characters could start a control token (max_json_values)"
             raise WeirError(why, "messages", "too_large")
         try:
             escaped = self._render(template, messages, options, variables, escaper)
@@ -139,7 +139,7 @@ class PromptBuilder:
         variables: dict[str, Any],
         escaper: ControlEscaper | None,
     ) -> str:
-        """Sealed by `escaper`, if any."""
+        """The rendered prompt, with the client's text escaped if there is an `escaper`."""
         escape: Callable[[Any], Any] = escaper.escape if escaper else lambda value: value
         tools = msgspec.to_builtins(options.callable_tools)
         continuing = options.continue_final_message
@@ -194,14 +194,14 @@ def _load_tokenizer(name: str) -> Any:
         raise WeirError(f"cannot load the tokenizer of {name}: {error}", "model") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise WeirError(f"{name} needs a tokenizer.json", "model")
-    # Some tokenizers were saved with these on, and would cut or pad a prompt without a word.
+    # Some tokenizers were saved with these on, and would silently truncate or pad a prompt.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
 def _load_template(tokenizer: Any, settings: Settings) -> Template | str:
-    """The template, or why the model cannot chat. Only an operator's own template stops the start."""
+    """The template, or the reason why chat is unavailable. Only a bad `chat_template` setting raises."""
     if path := settings.server.chat_template:
         tokenizer.chat_template = read_template(path)
     elif not tokenizer.chat_template:
@@ -215,7 +215,7 @@ def _load_template(tokenizer: Any, settings: Settings) -> Template | str:
 
 
 def _thinking_wanted(options: Options) -> bool | None:
-    """None leaves it to the template."""
+    """Whether the request asks for thinking. None leaves it to the template's default."""
     if options.reasoning_effort == "none":
         return False
     for name in _THINKING_SWITCHES:
@@ -232,7 +232,7 @@ def _variables(options: Options, thinking: bool | None, reserved: set[str]) -> d
 
 
 def _last_think_marker(text: str, prefill: str) -> str | None:
-    """The last one in the turn that the model goes on from."""
+    """The last `<think>` or `</think>` in the assistant turn that the model continues, if any."""
     if THINK_CLOSE in prefill:
         return (
             THINK_OPEN if prefill.rpartition(THINK_CLOSE)[2].lstrip().startswith(THINK_OPEN) else THINK_CLOSE

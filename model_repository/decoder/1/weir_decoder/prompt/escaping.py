@@ -1,7 +1,8 @@
 """Keeps control tokens that a client typed from acting as control tokens.
 
-Before rendering, a secret seal goes after every character of the client's that could start one. Whatever the
-template then joins or deletes, an unbroken control token in its output is its own.
+Before rendering, client text is escaped: a secret sentinel is inserted after each character that could start
+a control token. So however the template joins or trims that text, any intact control token in its output is
+the template's own.
 """
 
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 from weir_decoder.vocabulary import MARKERS, Vocabulary, any_of, is_markup
 
-_STRETCH = 64 << 10
+_SLICE_LENGTH = 64 << 10
 
 
 def new_sentinel() -> str:
@@ -35,17 +36,19 @@ class ControlEscaper:
         self._spellings = {token: text for text, token in tokens.items()}
         self._tokens = re.compile(f"({any_of(tokens)})")
         self._sentinel = new_sentinel()
-        # A letter is too common to seal by itself. Markers stay whole, since templates look for them.
+        # The text that triggers an escape: a token's first character, or all of it if it starts with a letter
+        # or digit, which are too common. Think and tool markers are never escaped, since templates search for
+        # them.
         self._openings = {text if text[0].isalnum() else text[0] for text in tokens}
         self._starts = re.compile(f"(?={any_of(self._openings)})(?!{any_of(MARKERS)}).", re.DOTALL)
         self._look_ahead = max(map(len, self._openings | MARKERS))
 
     def count_escapes(self, text: str) -> int:
-        """How many seals this text would get, at most."""
+        """An upper bound on the number of sentinels that `escape` would insert."""
         return sum(map(text.count, self._openings)) + text.count("/think")
 
     def escape(self, value: Any) -> Any:
-        """A copy of this JSON value with every string sealed."""
+        """A copy of this JSON value with every string escaped."""
         if isinstance(value, str):
             return "".join(self._escaped_parts(value)) if self.count_escapes(value) else value
         if isinstance(value, dict):
@@ -55,10 +58,10 @@ class ControlEscaper:
         return value
 
     def _escaped_parts(self, text: str) -> Iterator[str]:
-        """A stretch at a time, since the pattern reads slowly and holds the GIL."""
+        """Scans in slices, since the regex is slow and holds the GIL."""
         done = 0
-        for start in range(0, len(text), _STRETCH):
-            end = start + _STRETCH
+        for start in range(0, len(text), _SLICE_LENGTH):
+            end = start + _SLICE_LENGTH
             for match in self._starts.finditer(text, start, end + self._look_ahead):
                 if match.start() < end:
                     yield text[done : match.end()] + self._sentinel
@@ -66,14 +69,14 @@ class ControlEscaper:
         yield text[done:]
 
     def escape_switches(self, system: str) -> str:
-        """SmolLM3's template would delete its switch `/think` even from `</think>` and `docs/thinking.md`."""
+        """Protect `</think>` and `docs/thinking.md`, from which SmolLM3's template would delete `/think`."""
         return re.sub(r"/(?=think[\w>/])", f"/{self._sentinel}", system)
 
     def unescape(self, text: str) -> str:
         return text.replace(self._sentinel, "")
 
     def encode(self, escaped: str) -> list[int]:
-        """The tokenizer's own ids for the unsealed text, but with typed control tokens spelled out."""
+        """Tokenize the unescaped text, but encode control tokens that the client typed as plain text."""
         parts = [self.unescape(part) for part in self._tokens.split(escaped)]
         text = "".join(parts)
         genuine = b"".join(bytes([index % 2]) * len(part) for index, part in enumerate(parts))

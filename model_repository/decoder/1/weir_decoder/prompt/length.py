@@ -4,10 +4,10 @@ from typing import Any
 
 from weir_protocol.errors import WeirError
 
-# In characters. A text of a few slices is quick enough whole, and then its refusal has the exact count.
+# In characters. A text up to `_WHOLE` is simply tokenized, so its error can give the exact count.
 _SLICE = 32 << 10
 _WHOLE = 4 * _SLICE
-# Tokens that a cut may add, by splitting a word or a special token. Far more than it ever does.
+# A generous bound on the tokens that a slice boundary adds by splitting a word or a special token.
 _CUT_COST = 64
 
 

@@ -59,7 +59,7 @@ class _Sent(Struct):
     audio: Any = None
 
 
-def read_messages(sent: list[Any], most_values: int) -> list[Message]:
+def read_messages(sent: list[Any], max_values: int) -> list[Message]:
     if not sent:
         raise WeirError("must hold at least one message", "messages")
     typed = checked(sent, list[_Sent], "messages")
@@ -67,8 +67,8 @@ def read_messages(sent: list[Any], most_values: int) -> list[Message]:
     arguments = "".join(
         text for one in typed for call in _calls(one) if isinstance(text := call.function.arguments, str)
     )
-    if sum(map(arguments.count, ",[{")) > most_values:
-        message = f"the calls' arguments are over the limit of {most_values:,} JSON values (max_json_values)"
+    if sum(map(arguments.count, ",[{")) > max_values:
+        message = f"the calls' arguments are over the limit of {max_values:,} JSON values (max_json_values)"
         raise WeirError(message, "messages", "too_large")
     return [_message(one, f"messages[{at}]") for at, one in enumerate(typed)]
 
@@ -114,5 +114,5 @@ def _arguments(sent: str | dict[str, Any] | None) -> dict[str, Any]:
     try:
         return msgspec.json.decode(sent.strip() or "{}", type=dict[str, Any] | None) or {}
     except (msgspec.DecodeError, RecursionError):
-        # Agents send back a call that was cut short. Refusing it would end their conversation for good.
+        # Agents send back truncated calls in their history. Refusing one would fail every later turn.
         return {"unparsed_arguments": sent}

@@ -11,7 +11,7 @@ from weir_protocol.formats.dialects import Dialect
 
 
 def repair(messages: list[Message], traits: Traits, dialect: Dialect, instructions: str) -> list[Message]:
-    """`instructions` join the system message."""
+    """Work around what the template lacks, and append `instructions` to the system message."""
     messages = _place_results(messages, traits.calls)
     if not traits.names:
         messages = [_with_name_written(message) for message in messages]

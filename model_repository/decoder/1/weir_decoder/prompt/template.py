@@ -14,15 +14,15 @@ from weir_decoder.prompt.messages import Message, ToolCall
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.dialects import DIALECTS, DialectName
 
-# The first dialect whose signs are all in the template is the model's.
-_SIGNS: dict[DialectName, tuple[str, ...]] = {
+# The model's dialect is the first whose markers all appear in the template.
+_DIALECT_MARKERS: dict[DialectName, tuple[str, ...]] = {
     "dsml": ("｜DSML｜",),
     "minimax": ("<minimax:tool_call>",),
     "glm47": ("<tool_call>", "<arg_key>"),
     "qwen3_xml": ("<tool_call>", "<function=", "<parameter="),
 }
 # What transformers and Jinja give a template, beside the arguments of `apply_chat_template`.
-_GIVEN = {
+_TEMPLATE_GLOBALS = {
     "self",
     "messages",
     "conversations",
@@ -56,7 +56,7 @@ _CALLING = [
 
 
 class Traits(Struct, frozen=True):
-    """What a template writes by itself. Tools and calls count only if they come out in the dialect."""
+    """What a template supports natively. Tools and calls count only if it writes them in the dialect."""
 
     system: bool
     later_system: bool
@@ -84,16 +84,17 @@ class Template:
         self._tokenizer = tokenizer
         self._arguments_as_text = False
         arguments = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {"documents"}
-        self.reserved = {*_GIVEN, *arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
+        self.reserved = {*_TEMPLATE_GLOBALS, *arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
         if _QUESTION.content not in self.render([_QUESTION]):
             raise WeirError("the chat template does not write the user's message", "messages")
         described = self._probe([_QUESTION], _TOOLS)
         source = tokenizer.get_chat_template(tools=_TOOLS) + described
         found: DialectName = next(
-            (name for name, signs in _SIGNS.items() if all(s in source for s in signs)), "hermes"
+            (name for name, markers in _DIALECT_MARKERS.items() if all(s in source for s in markers)),
+            "hermes",
         )
         syntax = DIALECTS[dialect or found]
-        # Of a block's several names, the one that this template uses comes first.
+        # A dialect may have several spellings of its call block. Put the one that this template uses first.
         self.dialect = replace(syntax, blocks=tuple(sorted(syntax.blocks, key=lambda b: b[0] not in source)))
         native = self.dialect.name == found
         any_order = bool(self._probe([_ANSWER, _QUESTION, _FOLLOW_UP]))
@@ -135,7 +136,7 @@ class Template:
             {
                 "id": call.id,
                 "type": "function",
-                "function": {"name": call.name, "arguments": self._given(call)},
+                "function": {"name": call.name, "arguments": self._arguments_of(call)},
             }
             for call in message.calls
         ]
@@ -147,7 +148,7 @@ class Template:
         }
         return {"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}
 
-    def _given(self, call: ToolCall) -> object:
+    def _arguments_of(self, call: ToolCall) -> object:
         return json.dumps(call.arguments, ensure_ascii=False) if self._arguments_as_text else call.arguments
 
     def _probe(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]] = ()) -> str:
@@ -163,7 +164,7 @@ class Template:
         return bool(self._probe([_SYSTEM, second, _QUESTION, _ANSWER, third, _FOLLOW_UP]))
 
     def _keeps_calls(self) -> bool:
-        """Also settles whether arguments are given as an object or as JSON text."""
+        """Whether the template keeps earlier calls. Also finds if it wants arguments as JSON text."""
         for as_text in (False, True):
             self._arguments_as_text = as_text
             turn = self._probe(_CALLING).partition(_QUESTION.content)[2]

@@ -1,4 +1,4 @@
-"""Paged attention. A block of keys, or of values, is laid out as a panel, so the tile does both products."""
+"""Paged attention. KV blocks are laid out like weight panels, so `tile.multiply` does both products."""
 
 from array import array
 from itertools import pairwise
@@ -13,7 +13,7 @@ from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 
 _CACHE = int(Format.CACHE)
-# How many queries, over tokens and the heads that share a key, read each block together.
+# How many queries (tokens times the heads that share a KV head) are processed together per block.
 _QUERIES = 4 * ROWS
 
 
@@ -41,7 +41,7 @@ def cache_shapes(shape: LayerShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def new_scratch(threads: int, shapes: list[LayerShape], context: int) -> Floats:
-    """For each thread, a row a query: the query, its result, then its scores."""
+    """Each thread's scratch space. A row holds one query, its output and its attention scores."""
     queries = max([_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes)])
     width = max((shape.key_dim + shape.value_dim for shape in shapes), default=0) + context + 4 * BLOCK_SIZE
     return aligned((threads, queries, width // BLOCK_SIZE * BLOCK_SIZE), np.float32)
@@ -60,8 +60,8 @@ def store(keys: Floats, values: Floats, slot: int, head: int, key: Floats, value
 
 
 @kernel
-def _soften(scores: Floats, softcap: np.float32, sink: np.float32) -> np.float32:
-    """Scores to weights, in place. Returns what the weights must be divided by."""
+def _softmax(scores: Floats, softcap: np.float32, sink: np.float32) -> np.float32:
+    """An unnormalized softmax in place. Returns the denominator."""
     if softcap:
         for index in range(len(scores)):
             scores[index] = softcap * np.tanh(scores[index] / softcap)
@@ -77,7 +77,7 @@ def _soften(scores: Floats, softcap: np.float32, sink: np.float32) -> np.float32
 
 
 class Heads(NamedTuple):
-    """How one layer attends."""
+    """One layer's attention parameters."""
 
     value_dim: int
     scale: np.float32
@@ -86,7 +86,7 @@ class Heads(NamedTuple):
     sinks: Floats  # (heads,)
 
 
-# A sink that takes no weight.
+# An attention sink's logit that gets no weight, for models without sinks.
 NO_SINK = -1e30
 
 
@@ -95,7 +95,7 @@ def _attend_tile(
     rows: RowLayout,
     tile: int,
     head: int,
-    how: Heads,
+    config: Heads,
     keys: Floats,
     values: Floats,
     q: Floats,
@@ -104,66 +104,75 @@ def _attend_tile(
 ) -> None:
     """The queries of one tile's rows that share the key head `head`."""
     table, first, height = rows.tables[rows.tiles[tile, 0]], rows.tiles[tile, 1], rows.tiles[tile, 2]
-    group, depth, strips = len(how.sinks) // keys.shape[1], keys.shape[2], values.shape[2]
+    group, depth, strips = len(config.sinks) // keys.shape[1], keys.shape[2], values.shape[2]
     count, stride, position = height * group, work.strides[0], rows.positions[first]
     result_at = (depth + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
     scores_at = result_at + strips * BLOCK_SIZE
     for query in range(count):
         source, target = q[first + query // group, (head * group + query % group) * depth :], work[query]
         for index in range(depth):
-            target[index] = source[index] * how.scale
+            target[index] = source[index] * config.scale
 
     length = position + height
-    low = max(0, position + 1 - how.window) // BLOCK_SIZE if how.window else 0
+    low = max(0, position + 1 - config.window) // BLOCK_SIZE if config.window else 0
     high = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-    for page in range(low, high):
-        scores = address(work[0, scores_at + page * BLOCK_SIZE :])
-        ahead = address(keys[table[page + 1], head]) if page + 1 < high else address(values[table[low], head])
-        panel = address(keys[table[page], head])
+    for block_index in range(low, high):
+        scores = address(work[0, scores_at + block_index * BLOCK_SIZE :])
+        ahead = (
+            address(keys[table[block_index + 1], head])
+            if block_index + 1 < high
+            else address(values[table[low], head])
+        )
+        panel = address(keys[table[block_index], head])
         multiply(_CACHE, count, address(work), stride, panel, depth, scores, stride, False, ahead)
 
     for query in range(count):
         weights, stop = work[query, scores_at:], position + query // group + 1
-        start = max(0, stop - how.window) if how.window else 0
-        # The query is spent, so its place keeps the divisor.
-        work[query, 0] = _soften(weights[start:stop], how.softcap, how.sinks[head * group + query % group])
+        start = max(0, stop - config.window) if config.window else 0
+        # The query is no longer needed, so its first element stores the softmax denominator.
+        work[query, 0] = _softmax(
+            weights[start:stop], config.softcap, config.sinks[head * group + query % group]
+        )
         weights[low * BLOCK_SIZE : start] = 0
         weights[stop:length] = 0
 
-    for page in range(low, high):
-        scores = address(work[0, scores_at + page * BLOCK_SIZE :])
-        # Never past the sequence's end: what another left there may be NaN.
-        filled = min(BLOCK_SIZE, length - page * BLOCK_SIZE)
-        block, following = values[table[page], head], values[table[min(page + 1, high - 1)], head]
+    for block_index in range(low, high):
+        scores = address(work[0, scores_at + block_index * BLOCK_SIZE :])
+        # Don't read past the sequence's end: stale values there may be NaN.
+        filled = min(BLOCK_SIZE, length - block_index * BLOCK_SIZE)
+        block, following = (
+            values[table[block_index], head],
+            values[table[min(block_index + 1, high - 1)], head],
+        )
         for strip in range(strips):
             panel, ahead = address(block[strip]), address(following[strip])
             result = address(work[0, result_at + strip * BLOCK_SIZE :])
-            multiply(_CACHE, count, scores, stride, panel, filled, result, stride, page > low, ahead)
+            multiply(_CACHE, count, scores, stride, panel, filled, result, stride, block_index > low, ahead)
 
     for query in range(count):
         source, share = work[query, result_at:], np.float32(1) / work[query, 0]
-        target = out[first + query // group, (head * group + query % group) * how.value_dim :]
-        for index in range(how.value_dim):
+        target = out[first + query // group, (head * group + query % group) * config.value_dim :]
+        for index in range(config.value_dim):
             target[index] = source[index] * share
 
 
 @kernel
 def attend(
-    board: Words,
-    member: int,
+    queue: Words,
+    thread: int,
     rows: RowLayout,
-    how: Heads,
+    config: Heads,
     keys: Floats,
     values: Floats,
     q: Floats,
     out: Floats,
     scratch: Floats,
 ) -> None:
-    """One phase. A row of `q`, and of `out`, starts with its heads side by side."""
+    """Attention as one phase of the work queue. A row of `q` or `out` starts with its heads, concatenated."""
     tiles = len(rows.tiles)
     while True:
-        start, stop = claim(board, member, tiles * keys.shape[1])
+        start, stop = claim(queue, thread, tiles * keys.shape[1])
         if start == stop:
             return
         for task in range(start, stop):
-            _attend_tile(rows, task % tiles, task // tiles, how, keys, values, q, out, scratch[member])
+            _attend_tile(rows, task % tiles, task // tiles, config, keys, values, q, out, scratch[thread])

@@ -17,7 +17,7 @@ from weir_decoder.model.runner import Batch
 
 
 class FusedModel:
-    """It keeps nothing of the model that it was made from."""
+    """Runs the whole pass in one kernel. It keeps no reference to the transformers model."""
 
     states = None
 
@@ -30,7 +30,7 @@ class FusedModel:
         self._embedding = head if tied else Matrix(shape.embedding.weight, None, form)
         self.vocab_size = head.outputs
         self._weights = _weights(shape, form, head, context)
-        self._board = new_board(threads)
+        self._queue = new_board(threads)
         self._scratch = new_scratch(threads, self.shapes, context)
         self._buffers = self._new_buffers(0)
         self._logits: Floats = aligned((0, padded(self.vocab_size)), np.float32)
@@ -47,10 +47,10 @@ class FusedModel:
         if wanted > len(self._logits):
             self._logits = aligned((wanted, self._logits.shape[1]), np.float32)
         self._buffers.x[:count, : self._weights.hidden] = self._embedding.rows(batch.tokens)
-        self._board.fill(0)
+        self._queue.fill(0)
         rows = RowLayout.of(batch, shape.heads // shape.kv_heads)
         forward(
-            self._board,
+            self._queue,
             self._weights,
             self._buffers,
             rows,

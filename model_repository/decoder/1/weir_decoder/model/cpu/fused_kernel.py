@@ -9,7 +9,7 @@ from numba import prange
 from weir_decoder.model.cpu.attention import Heads, RowLayout, attend, store
 from weir_decoder.model.cpu.matrix import project
 from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry, exp, kernel
-from weir_decoder.model.cpu.work_queue import claim, members
+from weir_decoder.model.cpu.work_queue import claim, num_threads
 from weir_decoder.model.runner import Ints
 
 
@@ -37,7 +37,7 @@ class Weights(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """A row for each of the step's rows, perhaps wider than it needs."""
+    """Activations, one row per token of the step. A row may be wider than needed."""
 
     x: Floats
     normed: Floats
@@ -57,9 +57,9 @@ def _normalize(x: Floats, weight: Floats, eps: np.float32, out: Floats) -> None:
 
 
 @kernel
-def _norm_rows(board: Words, member: int, x: Floats, weight: Floats, eps: np.float32, out: Floats) -> None:
+def _norm_rows(queue: Words, thread: int, x: Floats, weight: Floats, eps: np.float32, out: Floats) -> None:
     while True:
-        start, stop = claim(board, member, len(x))
+        start, stop = claim(queue, thread, len(x))
         if start == stop:
             return
         for row in range(start, stop):
@@ -76,9 +76,9 @@ def _rotate(head: Floats, cos: Floats, sin: Floats) -> None:
 
 
 @kernel
-def _place_rows(
-    board: Words,
-    member: int,
+def _rotate_and_store(
+    queue: Words,
+    thread: int,
     w: Weights,
     layer: int,
     rows: RowLayout,
@@ -86,10 +86,10 @@ def _place_rows(
     keys: Floats,
     values: Floats,
 ) -> None:
-    """Give q and k their norms and positions, and write k and v to the cache."""
+    """Apply the head norms and rotary embedding to q and k, and write k and v to the cache."""
     heads, kv_heads, size = len(w.sinks), keys.shape[1], keys.shape[2]
     while True:
-        start, stop = claim(board, member, len(qkv))
+        start, stop = claim(queue, thread, len(qkv))
         if start == stop:
             return
         for row in range(start, stop):
@@ -106,9 +106,9 @@ def _place_rows(
 
 
 @kernel
-def _activate_rows(board: Words, member: int, inner: Floats, width: int, out: Floats) -> None:
+def _activate_rows(queue: Words, thread: int, inner: Floats, width: int, out: Floats) -> None:
     while True:
-        start, stop = claim(board, member, len(inner))
+        start, stop = claim(queue, thread, len(inner))
         if start == stop:
             return
         for row in range(start, stop):
@@ -118,9 +118,9 @@ def _activate_rows(board: Words, member: int, inner: Floats, width: int, out: Fl
 
 
 @kernel
-def _keep_rows(board: Words, member: int, wanted: Ints, b: Buffers) -> None:
-    """Move the wanted rows to the front: past the last attention, the others matter to nothing."""
-    while claim(board, member, 1)[1]:
+def _keep_rows(queue: Words, thread: int, wanted: Ints, b: Buffers) -> None:
+    """Move the rows that need logits to the front. After the last attention the others are not needed."""
+    while claim(queue, thread, 1)[1]:
         for place in range(len(wanted)):
             for buffer in (b.x, b.attended):
                 source, target = buffer[wanted[place]], buffer[place]
@@ -130,36 +130,36 @@ def _keep_rows(board: Words, member: int, wanted: Ints, b: Buffers) -> None:
 
 @kernel
 def _pass(
-    board: Words, member: int, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
+    queue: Words, thread: int, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
     keys: Floats, values: Floats, scratch: Floats, logits: Floats,
 ) -> None:  # fmt: skip
     count, size = len(rows.slots), keys.shape[3]
     for layer in range(len(w.qkv)):
-        _norm_rows(board, member, b.x[:count], w.norms[layer, 0], w.eps, b.normed)
-        project(board, member, w.form, w.qkv[layer], b.normed[:count], w.hidden, b.qkv, False)
-        _place_rows(board, member, w, layer, rows, b.qkv[:count], keys[layer], values[layer])
-        how = Heads(size, w.scale, np.int64(w.windows[layer]), np.float32(0), w.sinks)  # type: ignore[arg-type]
-        attend(board, member, rows, how, keys[layer], values[layer], b.qkv, b.attended, scratch)
+        _norm_rows(queue, thread, b.x[:count], w.norms[layer, 0], w.eps, b.normed)
+        project(queue, thread, w.form, w.qkv[layer], b.normed[:count], w.hidden, b.qkv, False)
+        _rotate_and_store(queue, thread, w, layer, rows, b.qkv[:count], keys[layer], values[layer])
+        config = Heads(size, w.scale, np.int64(w.windows[layer]), np.float32(0), w.sinks)  # type: ignore[arg-type]
+        attend(queue, thread, rows, config, keys[layer], values[layer], b.qkv, b.attended, scratch)
         if layer == len(w.qkv) - 1:
-            _keep_rows(board, member, wanted, b)
+            _keep_rows(queue, thread, wanted, b)
             count = len(wanted)
-        project(board, member, w.form, w.o[layer], b.attended[:count], len(w.sinks) * size, b.x, True)
-        _norm_rows(board, member, b.x[:count], w.norms[layer, 1], w.eps, b.normed)
-        project(board, member, w.form, w.gate_up[layer], b.normed[:count], w.hidden, b.inner, False)
-        _activate_rows(board, member, b.inner[:count], w.inner, b.normed)
-        project(board, member, w.form, w.down[layer], b.normed[:count], w.inner, b.x, True)
-    _norm_rows(board, member, b.x[:count], w.norm, w.eps, b.normed)
-    project(board, member, w.form, w.head, b.normed[:count], w.hidden, logits, False)
+        project(queue, thread, w.form, w.o[layer], b.attended[:count], len(w.sinks) * size, b.x, True)
+        _norm_rows(queue, thread, b.x[:count], w.norms[layer, 1], w.eps, b.normed)
+        project(queue, thread, w.form, w.gate_up[layer], b.normed[:count], w.hidden, b.inner, False)
+        _activate_rows(queue, thread, b.inner[:count], w.inner, b.normed)
+        project(queue, thread, w.form, w.down[layer], b.normed[:count], w.inner, b.x, True)
+    _norm_rows(queue, thread, b.x[:count], w.norm, w.eps, b.normed)
+    project(queue, thread, w.form, w.head, b.normed[:count], w.hidden, logits, False)
 
 
 def _compiled(sources: int) -> Callable[..., object]:
     @entry
     def forward(
-        board: Words, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
+        queue: Words, w: Weights, b: Buffers, rows: RowLayout, wanted: Ints,
         keys: Floats, values: Floats, scratch: Floats, logits: Floats,
     ) -> int:  # fmt: skip
-        for member in prange(members(board)):
-            _pass(board, member, w, b, rows, wanted, keys, values, scratch, logits)
+        for thread in prange(num_threads(queue)):
+            _pass(queue, thread, w, b, rows, wanted, keys, values, scratch, logits)
         return sources
 
     return forward

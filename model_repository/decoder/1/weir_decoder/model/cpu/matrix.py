@@ -1,4 +1,4 @@
-"""A linear layer's weights, packed into the panels that the tile reads."""
+"""A linear layer's weights, packed into the panels that the matmul kernel in `tile` reads."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -23,7 +23,7 @@ _PREFETCH_BYTES = 1280
 
 
 def format_of(dtype: torch.dtype, quantize: bool) -> Format:
-    """Without `quantize`, one that holds the checkpoint's weights exactly."""
+    """The format to pack weights in. Without `quantize`, it is lossless."""
     return Format.INT8 if quantize else next((f for f, own in _DTYPES.items() if own == dtype), Format.F32)
 
 
@@ -103,17 +103,21 @@ def _encode(part: torch.Tensor, form: Format) -> torch.Tensor:
 
 @kernel
 def project(
-    board: Words, member: int, form: int, panels: Octets, x: Floats, depth: int, out: Floats, add: bool
+    queue: Words, thread: int, form: int, panels: Octets, x: Floats, depth: int, out: Floats, add: bool
 ) -> None:
-    """One phase: out[: len(x)] (+)= x[:, :depth] @ weights. `out` has room for whole panels."""
+    """One phase of the work queue: out[: len(x)] (+)= x[:, :depth] @ weights.
+
+    `out` must be padded to whole panels.
+    """
     rows, count = len(x), len(panels)
     most = max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth))
     blocks = max(1, rows // most)
     size = (rows + blocks * ROWS - 1) // (blocks * ROWS) * ROWS
-    # One tile streams a panel as fast as memory gives it. Several have the time to fetch the next.
+    # A single tile is bound by memory, so it prefetches within its panel. Several tiles have time to prefetch
+    # the next panel.
     distance = _PREFETCH_BYTES if rows <= ROWS else panels.strides[0]
     while True:
-        start, stop = claim(board, member, count * ((rows + size - 1) // size) if rows else 0)
+        start, stop = claim(queue, thread, count * ((rows + size - 1) // size) if rows else 0)
         if start == stop:
             return
         for task in range(start, stop):

@@ -14,9 +14,9 @@ from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, matrix: Matrix, board: Words) -> None:
+    def __init__(self, matrix: Matrix, queue: Words) -> None:
         super().__init__()
-        self._matrix, self._board = matrix, board
+        self._matrix, self._queue = matrix, queue
         # Models ask a layer's weight for its dtype and device.
         self.weight = torch.empty(0)
 
@@ -24,15 +24,15 @@ class PackedLinear(nn.Module):
         matrix = self._matrix
         rows = np.ascontiguousarray(x.numpy(), np.float32).reshape(-1, matrix.inputs)
         out = np.empty((len(rows), padded(matrix.outputs)), np.float32)
-        self._board.fill(0)
-        linear(self._board, int(matrix.form), matrix.panels, rows, out)
+        self._queue.fill(0)
+        linear(self._queue, int(matrix.form), matrix.panels, rows, out)
         return torch.from_numpy(
             np.ascontiguousarray(out[:, : matrix.outputs]).reshape(*x.shape[:-1], matrix.outputs)
         )
 
 
 class _PackedLookup(nn.Embedding):
-    """Goes under a model's own embedding class, which may scale what it looks up."""
+    """A base class for the model's own embedding class, which may scale the rows that this looks up."""
 
     matrix: Matrix
 
@@ -45,10 +45,10 @@ class _PackedLookup(nn.Embedding):
 class PackedExperts(nn.Module):
     """A mixture's experts, as transformers' experts interface describes them."""
 
-    def __init__(self, experts: Any, quantize: bool, board: Words) -> None:
+    def __init__(self, experts: Any, quantize: bool, queue: Words) -> None:
         super().__init__()
-        self._up = self._take(experts, "gate_up_proj" if experts.has_gate else "up_proj", quantize, board)
-        self._down = self._take(experts, "down_proj", quantize, board)
+        self._up = self._take(experts, "gate_up_proj" if experts.has_gate else "up_proj", quantize, queue)
+        self._down = self._take(experts, "down_proj", quantize, queue)
         self._activate = experts.float()._apply_gate if experts.has_gate else experts.act_fn
 
     @staticmethod
@@ -56,13 +56,13 @@ class PackedExperts(nn.Module):
         return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
 
     @staticmethod
-    def _take(experts: Any, name: str, quantize: bool, board: Words) -> list[PackedLinear]:
+    def _take(experts: Any, name: str, quantize: bool, queue: Words) -> list[PackedLinear]:
         weights = getattr(experts, name)
         biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
         delattr(experts, name)
         form = format_of(weights.dtype, quantize)
         return [
-            PackedLinear(Matrix(weight.T if experts.is_transposed else weight, bias, form), board)
+            PackedLinear(Matrix(weight.T if experts.is_transposed else weight, bias, form), queue)
             for weight, bias in zip(weights, biases, strict=True)
         ]
 
@@ -75,8 +75,8 @@ class PackedExperts(nn.Module):
         return result
 
 
-def pack(model: nn.Module, quantize: bool, board: Words) -> None:
-    """Change `model` to compute in float32, with its large weights held once and no wider than they came."""
+def pack(model: nn.Module, quantize: bool, queue: Words) -> None:
+    """Convert `model` in place to float32 compute, with its large weights packed at their stored width."""
     matrices: dict[int, Matrix] = {}
 
     def matrix_of(weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -86,11 +86,11 @@ def pack(model: nn.Module, quantize: bool, board: Words) -> None:
     for parent, name, child in places:
         if type(child) is nn.Linear:
             matrices[id(child.weight)] = matrix = matrix_of(child.weight, child.bias)
-            setattr(parent, name, PackedLinear(matrix, board))
+            setattr(parent, name, PackedLinear(matrix, queue))
         elif type(child) is Conv1D:
-            setattr(parent, name, PackedLinear(matrix_of(child.weight.T, child.bias), board))
+            setattr(parent, name, PackedLinear(matrix_of(child.weight.T, child.bias), queue))
         elif PackedExperts.fits(child):
-            setattr(parent, name, PackedExperts(child, quantize, board))
+            setattr(parent, name, PackedExperts(child, quantize, queue))
     for _, _, child in places:
         if isinstance(child, nn.Embedding) and child is model.get_input_embeddings():  # type: ignore[operator]
             own = () if type(child) is nn.Embedding else (type(child),)

@@ -1,4 +1,4 @@
-"""How the kernels are compiled, and the few machine operations that numba has no word for."""
+"""Decorators that compile the kernels, and LLVM intrinsics for operations that numba lacks."""
 
 import mmap
 import zlib
@@ -22,7 +22,8 @@ Octets = NDArray[np.uint8]
 Words = NDArray[np.int64]
 
 FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
-# numba notices a change in a cached function's own file or closure, but not in what it calls.
+# A checksum of this folder. numba's disk cache notices changes in a function's own file or closure, but not
+# in the functions that it calls.
 SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 
 
@@ -100,12 +101,12 @@ def atomic_swap_if(builder: Any, address: Any, expected: Any, value: Any) -> Any
     )
 
 
-give_way = types.ExternalFunction("sched_yield", types.int32())
+sched_yield = types.ExternalFunction("sched_yield", types.int32())
 
 
 @operation(types.float32(types.float32, types.float32))
 def larger(builder: Any, one: Any, other: Any) -> Any:
-    """A maximum that a loop can take a vector at a time. It passes over a NaN."""
+    """A maximum that can be vectorized. It ignores NaN."""
     result = declared(builder, "llvm.maxnum.f32", ir.FloatType(), one, other)
     result.fastmath.add("fast")
     return result

@@ -19,12 +19,12 @@ from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
 _GIB = 1 << 30
-_USUAL_CACHE = 4 * _GIB
+_DEFAULT_CACHE_BYTES = 4 * _GIB
 _SHARE_OF_FREE_MEMORY = 0.4
 
 
 class CpuRunner:
-    """It takes over `model`, which is of no use afterwards."""
+    """Packs `model`'s weights, so the caller must not use `model` afterwards."""
 
     device = torch.device("cpu")
 
@@ -42,12 +42,12 @@ class CpuRunner:
         )
         self.vocab_size = self._model.vocab_size
         block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
-        states, a_context = self._model.states, -(-context // BLOCK_SIZE)
-        budget = _budget(settings, a_context * block_bytes / (1 - settings.state_share if states else 1))
+        states, context_blocks = self._model.states, -(-context // BLOCK_SIZE)
+        budget = _budget(settings, context_blocks * block_bytes / (1 - settings.state_share if states else 1))
         if states:
             budget = states.take_share(budget, settings, alone=not block_bytes)
         self.num_states = states.slots if states else 0
-        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * a_context)
+        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * context_blocks)
         self._model.allocate(self.num_blocks)
         self._warm_up()
 
@@ -72,15 +72,17 @@ class CpuRunner:
             raise WeirError(f"it does not run on packed weights: {error!r}", "model") from error
 
 
-def _budget(settings: EngineSettings, for_a_context: float) -> float:
-    usual = min(max(_USUAL_CACHE, for_a_context), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+def _budget(settings: EngineSettings, context_bytes: float) -> float:
+    usual = min(
+        max(_DEFAULT_CACHE_BYTES, context_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
+    )
     if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
         raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
     return settings.kv_cache_gb * _GIB or usual
 
 
 def _blocks(budget: float, block_bytes: int, most: int) -> int:
-    """In a model without attention, blocks take no memory and only name prefixes."""
+    """The number of blocks. Without attention layers they take no memory, and only identify prefixes."""
     if budget < block_bytes:
         raise WeirError(f"leaves no room for one block of {block_bytes} bytes", "kv_cache_gb")
     return min(int(budget // block_bytes), most) if block_bytes else most

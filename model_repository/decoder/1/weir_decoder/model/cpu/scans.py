@@ -1,7 +1,7 @@
-"""The two recurrences of hybrid models, as CPU kernels.
+"""CPU kernels for the two recurrences of hybrid models: the gated delta rule and Mamba-2.
 
-transformers calls them by name, so that a GPU library can stand in for its slow reference. These stand in
-the same way. They walk token by token with a head's state in the core's cache, and change it in place.
+transformers looks these functions up by name, so that a GPU library can replace its slow reference code, and
+these replace it the same way. They go token by token and update a head's state in place, in the core's cache.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from weir_decoder.model.cpu.native import SOURCES, Floats, entry, kernel
 
-# By family, not by the functions' names, which another may use for other arithmetic.
+# Matched by model family, since another family may use the same function names for different arithmetic.
 _DELTA_FAMILIES = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"}
 _MAMBA_FAMILIES = {"mamba2", "granitemoehybrid", "nemotron_h", "bamba", "falcon_h1"}
 
@@ -25,7 +25,7 @@ _MAMBA_FAMILIES = {"mamba2", "granitemoehybrid", "nemotron_h", "bamba", "falcon_
 def _delta_token(
     state: Floats, q: Floats, k: Floats, v: Floats, decay: np.float32, beta: np.float32, out: Floats
 ) -> None:
-    """`state` is (key, value). `v` is overwritten with what the state lacks of it."""
+    """`state` is (key, value). `v` is overwritten with the delta: `v` minus the state's prediction."""
     for row in range(len(state)):
         memory, weight = state[row], k[row] * decay
         for index in range(len(v)):
@@ -109,7 +109,7 @@ def _mamba_step(
     state: Tensor, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, *,
     dt_bias: Tensor, z: Tensor | None = None, **_: object,
 ) -> Tensor:  # fmt: skip
-    """What belongs to a head comes repeated for each of its features."""
+    """One decode step. transformers passes per-head values repeated for each of the head's features."""
     inputs = x[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None]
     out = _mamba_scan(*inputs, D=D[:, 0], dt_bias=dt_bias[:, 0], initial_states=state)[0][:, 0]
     return out if z is None else out * nn.functional.silu(z)
@@ -117,7 +117,7 @@ def _mamba_step(
 
 @contextmanager
 def own_scans(model: nn.Module) -> Iterator[None]:
-    """For one pass on gathered states. Any other user of transformers in the process keeps the originals."""
+    """Patch in these kernels for one pass, and then restore transformers' own functions."""
     module = vars(sys.modules[type(model).__module__])
     family = module["__package__"].rpartition(".")[2]
     ours: dict[str, object] = {}

@@ -1,7 +1,7 @@
-"""The innermost loop of every product: a few rows times one panel of weights, held in registers.
+"""The matmul microkernel. A tile is a few input rows times one panel of weights, summed in registers.
 
-A panel is the weights of PANEL neighbouring outputs, input after input, behind their float32 biases.
-The loop is emitted on LLVM's generic vectors, which become AVX2, AVX-512 or NEON as the processor has.
+A panel holds the float32 biases of PANEL adjacent outputs, followed by their weights, input by input. The
+loop is emitted as generic LLVM vectors, which compile to AVX2, AVX-512 or NEON.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class _Emitter:
         self.width = BLOCK_SIZE if form is Format.CACHE else PANEL
         self.vector = ir.VectorType(_F32, self.width)
         self.step = _INPUT_BYTES[form]
-        # Few rows would wait on their own last sum, so they keep several.
+        # With few rows, each FMA would wait for the previous one, so each row gets several accumulators.
         chains = max(1, _UNROLL // rows)
         self.sums = [[cgutils.alloca_once(builder, self.vector) for _ in range(chains)] for _ in range(rows)]
 
@@ -164,7 +164,7 @@ def multiply(
 ) -> None:
     """out (+)= x @ panel, on addresses and strides in bytes.
 
-    Meanwhile as many bytes as the panel has are fetched from `ahead`, at an even pace.
+    It also prefetches one panel's worth of bytes from `ahead`, spread evenly over the work.
     """
     tiles = (rows + ROWS - 1) // ROWS
     pace = 64 // tiles

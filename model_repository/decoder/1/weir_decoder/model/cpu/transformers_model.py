@@ -1,4 +1,4 @@
-"""Any other model: transformers' modules around the packed layers and the paged attention."""
+"""Models that are not Llama-shaped: transformers' modules, with packed weights and paged attention."""
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ class TransformersModel:
     def __init__(self, model: PreTrainedModel, quantize: bool, context: int, threads: int) -> None:
         self.shapes = layer_shapes(model)
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
-        self._board = new_board(threads)
+        self._queue = new_board(threads)
         self._scratch = new_scratch(threads, self.shapes, context)
-        pack(model, quantize, self._board)
+        pack(model, quantize, self._queue)
         self._model = model
         self.states = States(model) if is_recurrent(model.config) else None
 
@@ -40,11 +40,11 @@ class TransformersModel:
         ) -> Tensor:  # fmt: skip
             heads, size = q.shape[1], v.shape[2]
             sink_logits = np.full(heads, NO_SINK, np.float32) if sinks is None else sinks.numpy()
-            how = Heads(size, np.float32(scale), window or 0, np.float32(softcap or 0), sink_logits)
+            layer_config = Heads(size, np.float32(scale), window or 0, np.float32(softcap or 0), sink_logits)
             states = [np.ascontiguousarray(each.numpy()) for each in (q.flatten(1), k, v)]
             out = np.empty((len(q), heads * size), np.float32)
-            self._board.fill(0)
-            attention(self._board, rows, how, *self._cache[layer], *states, out, self._scratch)
+            self._queue.fill(0)
+            attention(self._queue, rows, layer_config, *self._cache[layer], *states, out, self._scratch)
             return torch.from_numpy(out).view(len(q), heads, size)
 
         tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))

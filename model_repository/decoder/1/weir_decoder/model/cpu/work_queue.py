@@ -1,7 +1,7 @@
-"""Threads that go through a pass's phases together, each taking tasks as it gets to them.
+"""A lock-free work queue. A forward pass is a series of phases, and threads claim each phase's tasks.
 
-A phase ends when its tasks are done, not when every thread has arrived. So a thread that has lost
-its core to Triton or the shim holds nobody up, unless it is in the middle of a task.
+A phase ends when its tasks are done, not when every thread reaches a barrier. So a thread that has lost its
+core to Triton or the shim delays no other, unless it is in the middle of a task.
 """
 
 import numpy as np
@@ -13,37 +13,42 @@ from weir_decoder.model.cpu.native import (
     atomic_add,
     atomic_read,
     atomic_swap_if,
-    give_way,
     kernel,
+    sched_yield,
 )
 
 _SPINS_BEFORE_YIELD = 4000
-# Rows of the board, a cache line apart. Counts run on through the phases of a pass.
-_CLAIMED, _DONE, _FIRST_MEMBER = 0, 1, 2
+# The queue's rows: two shared counters, then one row per thread, each on its own cache line. The counters
+# keep rising through the phases of a pass.
+_CLAIMED, _DONE, _FIRST_THREAD = 0, 1, 2
 
 
 def new_board(threads: int) -> Words:
-    """What the threads share. Zero it before each pass."""
-    return aligned((_FIRST_MEMBER + threads, 16), np.int64)
+    """The queue's shared memory. Zero it before each pass."""
+    return aligned((_FIRST_THREAD + threads, 16), np.int64)
 
 
 @kernel
-def members(board: Words) -> int:
-    return len(board) - _FIRST_MEMBER
+def num_threads(queue: Words) -> int:
+    return len(queue) - _FIRST_THREAD
 
 
 @kernel
-def claim(board: Words, member: int, count: int) -> tuple[int, int]:
-    """The next run of a phase's `count` tasks, or an empty one once all are done. Call it until then."""
-    own = board[_FIRST_MEMBER + member]
-    base, held = own[0], own[1]
-    claimed, done = address(board[_CLAIMED]), address(board[_DONE])
-    if held:
-        atomic_add(done, held)
+def claim(queue: Words, thread: int, count: int) -> tuple[int, int]:
+    """Claim the next range of this phase's `count` tasks.
+
+    Call it until it returns an empty range, which it does only once every thread's tasks are done.
+    """
+    own = queue[_FIRST_THREAD + thread]
+    base, in_progress = own[0], own[1]
+    claimed, done = address(queue[_CLAIMED]), address(queue[_DONE])
+    if in_progress:
+        atomic_add(done, in_progress)
     start = atomic_read(claimed)
     while start < base + count:
-        # Long runs first, which stream well, and short ones last, which end together.
-        size = max(1, (base + count - start) // (members(board) + 1))
+        # Large ranges first, for sequential memory access, and small ones last, so that threads finish
+        # together.
+        size = max(1, (base + count - start) // (num_threads(queue) + 1))
         if atomic_swap_if(claimed, start, start + size):
             own[1] = size
             return start - base, start - base + size
@@ -52,6 +57,6 @@ def claim(board: Words, member: int, count: int) -> tuple[int, int]:
     while atomic_read(done) < base + count:
         spins += 1
         if spins > _SPINS_BEFORE_YIELD:
-            give_way()
+            sched_yield()
     own[0], own[1] = base + count, 0
     return 0, 0

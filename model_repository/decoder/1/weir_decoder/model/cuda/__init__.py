@@ -1,1 +1,1 @@
-"""The runner for an NVIDIA card."""
+"""The runner for an NVIDIA GPU."""

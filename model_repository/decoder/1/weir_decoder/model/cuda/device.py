@@ -40,14 +40,14 @@ class CudaDevice:
         target.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def capture(self, run: Callable[[], object]) -> Callable[[], object] | None:
-        """A replay of `run`'s kernels on the same addresses, or None if `run` waits for the card."""
+        """Capture `run` as a CUDA graph and return its replay, or None if `run` syncs with the host."""
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             # Compiling a kernel and allocating this stream's cuBLAS workspace cannot be captured.
             run()
-            waits = _waits(run)
+            synchronizes = _synchronizes(run)
         torch.cuda.synchronize()
-        if waits:
+        if synchronizes:
             return None
         graph = torch.cuda.CUDAGraph()
         try:
@@ -61,8 +61,8 @@ class CudaDevice:
         return graph.replay
 
 
-def _waits(run: Callable[[], object]) -> bool:
-    """Found out beforehand, since a capture that fails leaves torch's allocator in no state to go on."""
+def _synchronizes(run: Callable[[], object]) -> bool:
+    """Whether `run` syncs with the host. Checked first, since a failed capture corrupts torch's allocator."""
     mode = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

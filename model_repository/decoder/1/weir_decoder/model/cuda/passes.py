@@ -1,4 +1,4 @@
-"""The two ways to run a step on the card: transformers' modules, or the fused Llama-shaped layer."""
+"""The two ways to run a step on the GPU: transformers' modules, or the fused Llama-shaped layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Pass(Protocol):
 
 
 class TransformersPass:
-    """Moves `model` itself to the card."""
+    """Runs transformers' own modules. It moves `model` to the GPU in place."""
 
     def __init__(self, model: PreTrainedModel, gpu: CudaDevice, int8: bool) -> None:
         stored = model.dtype
@@ -92,7 +92,7 @@ class _Layer:
 
 
 class FusedPass:
-    """Ten kernels a layer. Keeps no reference to the model on the host."""
+    """Runs ten kernels per layer. It keeps no reference to the model on the host."""
 
     states: States | None = None
 

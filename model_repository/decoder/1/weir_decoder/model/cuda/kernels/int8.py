@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-# Up to so many rows: a tile's rows, outputs and inputs. Few rows are bound by reading the weights,
-# which takes many narrow tiles.
+# The tile shape (rows, outputs, inputs) for up to this many rows. A small batch is bound by reading the
+# weights, which many narrow tiles do fastest.
 _TILES = {16: (16, 32, 256), 128: (64, 64, 128)}
 _LARGEST_TILE = (128, 128, 64)
 ROW_COUNTS = (*_TILES, max(_TILES) + 1)  # one for each variant of the kernel
