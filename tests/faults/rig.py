@@ -83,7 +83,7 @@ class Footprint:
         root = psutil.Process(process.pid)
 
         def named(start):
-            return [each for each in (root, *root.children(recursive=True)) if each.name().startswith(start)]
+            return [each for each in (root, *root.children(recursive=True)) if _name(each).startswith(start)]
 
         wait_for(lambda: len(named("triton_python")) == 2, seconds=60)
         self.processes = root.children(recursive=True)
@@ -98,6 +98,14 @@ class Footprint:
 
     def wait_until_gone(self):
         wait_for(lambda: not any(map(_running, self.processes)) and not self.files, seconds=120)
+
+
+def _name(process):
+    """A short-lived child may be gone before it is asked."""
+    try:
+        return process.name()
+    except psutil.NoSuchProcess:
+        return ""
 
 
 def _running(process):

@@ -54,7 +54,7 @@ def test_penalties_bias_and_bans_reach_their_own_rows():
     counting = sequence([4, 5], presence_penalty=0.5, frequency_penalty=0.25, logit_bias={9: 3})
     for each in (repeating, counting):
         for token in (5, 6, 6):
-            each.take(token, 0.0, (0.0, []))
+            each.take(token, (0.0, []))
         # As a rollback does.
         each.token_counts.add([7, 4, 8, 7])
         each.token_counts.remove([7, 4, 8, 7])
