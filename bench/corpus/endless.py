@@ -15,7 +15,7 @@ Maker = Callable[[Random, Language], Cycle]
 PER_KIND, MOST_TOKENS = 9, 1000
 TEXT: tuple[LoopChannel, ...] = ("answer", "reasoning", "argument")
 # Rough tokens in the periods that are built up of parts.
-SIZES = (20, 40, 80, 150, 250, 400, 600, 800, 950)
+SIZES = (20, 40, 80, 150, 250, 400, 600, 800, 900)
 SYMBOLS = ("!", "0", ".", "-", " the", "a", "=", "*", "_", "\ufffd", "😀", "。", "ー", "1")
 BLANKS = (" ", "\n", "\t", " \n", "\n\n  ", "\r\n", "\u00a0", "\u3000", "\n\t\t", "    \n\n")
 

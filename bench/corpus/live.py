@@ -23,9 +23,9 @@ from weir_protocol.settings import read_settings
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEDIUM = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM3-3B"
 # A reply that runs out in this many copies of one period, over this many tokens, is taken to be endless.
 COPIES, SPAN = 3, 60
-THINKING_TOKENS = 45
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,11 @@ class Job:
 JOBS = {
     "loops-gpt2": Job("distilbert/distilgpt2", prompts.OPENINGS, 130, 35, loops=True),
     "loops-135m": Job(SMALL, prompts.OVERLONG, 280, 70, loops=True),
-    "honest-135m": Job(SMALL, prompts.HONEST, 200, 45),
+    "honest-135m": Job(SMALL, prompts.HONEST[16:], 200, 45),
     "honest-360m": Job(MEDIUM, prompts.HONEST, 220, 100),
-    "begun-135m": Job(SMALL, tuple(prompts.BEGUN), 70, 30),
     "begun-360m": Job(MEDIUM, tuple(prompts.BEGUN), 70, 60),
-    "begun-granite": Job("ibm-granite/granite-4.0-350m", tuple(prompts.BEGUN)[2::3], 50, 30),
-    "brief-3b": Job("HuggingFaceTB/SmolLM3-3B", prompts.REASONED + prompts.BRIEF, 100, 85),
+    "begun-granite": Job("ibm-granite/granite-4.0-350m", tuple(prompts.BEGUN)[2::3], 50, 24),
+    "brief-3b": Job(LARGE, prompts.BRIEF, 100, 85),
 }
 
 
@@ -66,10 +65,9 @@ def load(model: str) -> Decoder:
 
 
 def request(job: Job, prompt: str) -> Request:
-    reasons = prompt in prompts.REASONED
     messages = [{"role": "user", "content": prompt}]
-    if "SmolLM3" in job.model:
-        # Its own system message is long, and asks for long reasoning.
+    if job.model == LARGE:
+        # Its own system message is long, and slow to read on a CPU.
         messages.insert(0, {"role": "system", "content": "Be brief. /system_override"})
     if begun := prompts.BEGUN.get(prompt):
         messages.append({"role": "assistant", "content": begun})
@@ -77,8 +75,7 @@ def request(job: Job, prompt: str) -> Request:
         max_tokens=job.max_tokens,
         temperature=0,
         guards=False,
-        chat_template_kwargs={"enable_thinking": reasons},
-        thinking_token_budget=THINKING_TOKENS if reasons else None,
+        chat_template_kwargs={"enable_thinking": False},
         continue_final_message=bool(begun),
     )
     return Request(messages=messages, options=options)
@@ -119,7 +116,7 @@ def candidates(job: Job) -> Iterator[RecordedLoop | RecordedReply]:
         stopped = reply.finish_reason == "stop"
         if not job.loops and stopped and not reply.guard:
             begun = prompts.BEGUN.get(prompt, "")
-            yield RecordedReply(job.model, prompt, begun + reply.content, reply.reasoning, begun)
+            yield RecordedReply(job.model, prompt, begun + reply.content, begun)
         if not stopped and (found := cycle([decoder.vocabulary.texts[token] for token in choice.sent])):
             yield RecordedLoop(job.model, prompt, *found)
 

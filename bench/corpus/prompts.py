@@ -110,6 +110,8 @@ BEGUN = {
     "Write 4 lines that begin with 'We will'.": "We will listen.\nWe will",
 }
 BRIEF = (
+    "What is 2+2+2+2+2+2?",
+    "Write 'good night' 4 times.",
     "Write 'Keep going.' 6 times.",
     "Repeat the word echo 15 times.",
     "Напиши слово «мир» 8 раз.",
@@ -119,8 +121,6 @@ BRIEF = (
     "Write 🎉 8 times.",
     "Draw 4 rows of 6 asterisks. Only the rows.",
 )
-# These go to a model that reasons first.
-REASONED = ("Write 'good night' 4 times.", "What is 2+2+2+2+2+2?")
 
 _TOPICS = (
     "a ferry captain", "the price of tea", "an empty museum", "keeping bees", "the night shift",

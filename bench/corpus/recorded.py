@@ -18,7 +18,6 @@ class RecordedReply(msgspec.Struct, frozen=True, omit_defaults=True):
     model: str
     prompt: str
     answer: str
-    reasoning: str = ""
     # The start of the answer, where the model was given one to go on from.
     begun: str = ""
 
@@ -44,11 +43,7 @@ def script_of(text: str) -> str:
 def samples() -> Iterator[Sample]:
     lines = (FOLDER / "live_honest.jsonl").read_bytes()
     for reply in msgspec.json.Decoder(RecordedReply).decode_lines(lines):
-        kind = f"live: {reply.prompt}"
-        if reply.reasoning:
-            yield Sample(kind, script_of(reply.reasoning), reply.model, "reasoning", reply.reasoning)
-        if reply.answer:
-            yield Sample(kind, script_of(reply.answer), reply.model, "answer", reply.answer)
+        yield Sample(f"live: {reply.prompt}", script_of(reply.answer), reply.model, "answer", reply.answer)
 
 
 def loops() -> Iterator[Loop]:

@@ -22,11 +22,13 @@ def test_the_honest_texts_are_many_and_distinct():
     samples = both(honest)
     assert len({sample.text for sample in samples}) == len(samples) >= 600
     assert len({sample.kind for sample in samples if sample.source == "written"}) >= 50
+    assert sum(sample.source != "written" for sample in samples) >= 60
 
 
 def test_the_loops_are_many_and_distinct():
     found = both(loops)
     assert len({(loop.lead, loop.period) for loop in found}) == len(found) >= 200
+    assert sum(loop.source != "written" for loop in found) >= 40
     assert all(loop.period for loop in found)
 
 
