@@ -1,125 +1,156 @@
-"""Whether real documents, written as answers, arrive unchanged and on time."""
+"""What each guard level does to honest output, and how soon it ends an endless loop."""
 
-import hashlib
 import itertools
-import random
-import re
+import json
+import statistics
 import sys
-import sysconfig
-from collections import Counter
-from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
+from collections.abc import Iterable
+from typing import Annotated, NamedTuple, cast, get_args
 
+import typer
+
+from bench.corpus import Loop, Sample, Split, honest, loops
+from bench.documents import documents
+from bench.pairs import row
 from bench.workload import TOKENIZERS
+from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.rules.cycles import LONGEST_PERIOD
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.playback import Playback, load_vocabulary
-from weir_protocol.deltas import join
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Options
+from weir_protocol.guards import GuardLevel
+from weir_protocol.options import Function, Options, Replay, ResponseFormat, Tool
+from weir_protocol.settings.rules import RuleSettings
 
-TOKENS, LEAST_TOKENS = 1000, 800
-LEAST_DOCUMENTS, MOST_HARMED, LATE_STEPS, MOST_LATE = 1000, 1, 8, 0.01
-# The most documents of each kind, and of one file.
-QUOTAS = {"source": 450, "readme": 400, "licence": 150, "table": 100, "json": 150}
-PER_FILE = 8
+LEVELS: tuple[GuardLevel, ...] = get_args(GuardLevel)
+# A token is late if the client does not have it this many steps after it was sampled.
+LATE_STEPS = 8
+# A loop is missed if it is still running after this many tokens.
+LOOP_TOKENS = 8192
 
-_TABLE = re.compile(r"(?:^[ \t]*[|+].*[|+][ \t]*\n){4,}", re.MULTILINE)
-
-
-def _read(paths: Iterator[Path]) -> list[str]:
-    return [path.read_text("utf-8", errors="replace") for path in sorted(paths) if path.is_file()]
-
-
-def sources() -> dict[str, list[str]]:
-    """Texts that came with this Python and its installed packages."""
-    library, packages = Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))
-    readmes = [
-        found.metadata.json.get("description", "")
-        for found in sorted(metadata.distributions(), key=lambda found: found.name)
-    ]
-    prose = [text for text in readmes if isinstance(text, str)] + _read(packages.rglob("*.md"))
-    tables = [table for text in prose for table in _TABLE.findall(text)]
-    return {
-        "source": _read(itertools.chain(library.glob("*.py"), library.glob("[!st]*/*.py"))),
-        "readme": prose,
-        "licence": _read(packages.rglob("*LICEN[CS]E*")),
-        # Most tables are short, so they go several to a document.
-        "table": ["\n".join(tables[at : at + 8]) for at in range(0, len(tables), 8)]
-        + _read(packages.rglob("*.csv")),
-        "json": _read(packages.rglob("*.json")),
-    }
+_TOOLS = (Tool(function=Function("save", parameters={"properties": {"text": {"type": "string"}}})),)
+_CALL = '<tool_call>\n{"name": "save", "arguments": {"text": "'
 
 
-def excerpts(text: str, vocabulary: Vocabulary) -> Iterator[str]:
-    """Runs of whole lines from the text's start, each of about TOKENS tokens."""
-    tokens = vocabulary.encode(text[: 8 * TOKENS * PER_FILE])
-    for _ in range(PER_FILE):
-        lengths = range(min(TOKENS, len(tokens)), LEAST_TOKENS, -1)
-        if not lengths:
-            return
-        length = next((n for n in lengths if vocabulary.texts[tokens[n - 1]].endswith(b"\n")), lengths[0])
-        yield b"".join(vocabulary.texts[token] for token in tokens[:length]).decode(errors="ignore")
-        tokens = tokens[length:]
+class Outcome(NamedTuple):
+    harm: str
+    tokens: int
+    late: int
 
 
-def documents(vocabulary: Vocabulary) -> Iterator[tuple[str, str]]:
-    """A seeded sample of each kind. Only duplicates and short texts are left out."""
-    seen = set()
-    for kind, texts in sources().items():
-        random.Random(0).shuffle(texts)
-        taken = 0
-        for excerpt in (excerpt for text in texts for excerpt in excerpts(text, vocabulary)):
-            if (digest := hashlib.sha256(excerpt.encode()).digest()) in seen:
-                continue
-            seen.add(digest)
-            yield kind, f"````python\n{excerpt}\n````" if kind == "source" else excerpt
-            if (taken := taken + 1) == QUOTAS[kind]:
-                break
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def play(text: str, vocabulary: Vocabulary) -> tuple[str | None, int, int]:
-    """What harm the text came to, how many tokens it has, and how many of them came late."""
-    tokens = vocabulary.encode(text)
-    playback = Playback(vocabulary, Options(), ParserConfig())
-    deltas = []
-    shown = late = 0
+def play(sample: Sample, vocabulary: Vocabulary, level: GuardLevel) -> Outcome:
+    """Harm is any intervention, any token that a mask forbids, and any other change to the text."""
+    channel, text = sample.channel, sample.text
+    output = {
+        "answer": text,
+        "reasoning": f"{text}\n</think>\nDone.",
+        "argument": f'{_CALL}{_escaped(text)}"}}}}\n</tool_call>',
+    }[channel]
+    config = ParserConfig(starts_in_thinking=channel == "reasoning")
+    playback = Playback(vocabulary, Options(tools=_TOOLS, guards=level), config)
+    tokens = vocabulary.encode(output)
     ends = list(itertools.accumulate(len(vocabulary.texts[token]) for token in tokens))
-    for step, news in enumerate(playback.steps([*tokens, vocabulary.main_eos])):
-        deltas += news
-        shown += sum(len(delta.content.encode()) for delta in news)
+    shown = late = 0
+    for step, deltas in enumerate(playback.steps([*tokens, vocabulary.main_eos])):
+        shown += sum(len(delta.content.encode()) for delta in deltas)
         # Counted at the client, so that what postprocess holds back counts too.
-        late += step >= LATE_STEPS and ends[step - LATE_STEPS] > shown
-    reply = join(deltas)
-    if playback.turn.rolled_back or reply.guard:
-        return reply.guard or "rollback", len(tokens), late
-    return None if reply.content == text else "changed", len(tokens), late
+        late += channel == "answer" and step >= LATE_STEPS and ends[step - LATE_STEPS] > shown
+    reply = playback.choice.reply
+    if done := [*playback.turn.interventions, *reply.interventions]:
+        harm = f"{done[0].name} ({done[0].detail})"
+    elif playback.script.first_masked is not None:
+        harm = "masked"
+    elif channel == "argument":
+        harm = "" if json.loads(reply.calls[0].arguments) == {"text": text} else "changed"
+    else:
+        harm = "" if (reply.content == text or reply.reasoning.strip() == text.strip()) else "changed"
+    return Outcome(harm, len(tokens) * (channel == "answer"), late)
 
 
-def measure(name: str) -> bool:
-    vocabulary = load_vocabulary(name)
-    count, harmed, tokens, late = (Counter[str]() for _ in range(4))
-    print(name)
-    for kind, text in documents(vocabulary):
-        harm, length, delayed = play(text, vocabulary)
-        if harm:
-            print(f"  {harm}: {kind} {text[:70]!r}")
-        for row in (kind, "all"):
-            count[row] += 1
-            harmed[row] += harm is not None
-            tokens[row] += length
-            late[row] += delayed
-    for row in (*QUOTAS, "all"):
-        print(
-            f"  {row:8} {count[row]:5} documents {tokens[row]:8} tokens {harmed[row]:3} changed or cut"
-            f" {late[row] / max(tokens[row], 1):7.2%} withheld for more than {LATE_STEPS} steps"
-        )
-    return (
-        count["all"] >= LEAST_DOCUMENTS
-        and harmed["all"] <= MOST_HARMED
-        and late["all"] < MOST_LATE * tokens["all"]
+def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level: GuardLevel) -> int | None:
+    """The loop's tokens until a guard first acts, or None if the turn does not end in a guard."""
+    lead, period = loop.lead, loop.period
+    if loop.channel == "argument":
+        lead, period = _CALL + _escaped(lead), _escaped(period)
+    copies = 1
+    while len(vocabulary.encode(period * copies)) < LOOP_TOKENS:
+        copies *= 2
+    as_json = loop.channel == "json"
+    options = Options(
+        tools=() if as_json else _TOOLS,
+        response_format=ResponseFormat("json_object") if as_json else None,
+        guards=level,
+        replay=Replay(lead + period * copies, "length"),
     )
+    config = ParserConfig(starts_in_thinking=loop.channel == "reasoning", json_answer=as_json)
+    [grammar] = grammars.build_each(options, config, 1)
+    playback = Playback(vocabulary, options, config, grammar=grammar)
+    playback.pipeline.run()
+    reply = playback.choice.reply
+    if not reply.guard:
+        return None
+    closed = [each.token for each in reply.interventions if each.name == "thinking_closed"]
+    return min(closed, default=playback.choice.generation.draws) - len(vocabulary.encode(lead))
+
+
+def report_harm(title: str, samples: Iterable[Sample], vocabulary: Vocabulary, verbose: bool) -> bool:
+    """Returns whether `safe` harmed none."""
+    samples = list(samples)
+    outcomes = {level: [play(sample, vocabulary, level) for sample in samples] for level in LEVELS}
+    row(f"{title}: changed, of {len(samples)}", *(sum(bool(o.harm) for o in of) for of in outcomes.values()))
+    unharmed = [[each for each in of if not each.harm] for of in outcomes.values()]
+    row(
+        f"{title}: tokens late",
+        *(f"{sum(o.late for o in of) / sum(o.tokens for o in of):.2%}" for of in unharmed),
+    )
+    for sample, outcome in zip(samples, outcomes["safe"], strict=True):
+        if verbose and outcome.harm:
+            print(f"  {outcome.harm}: {sample.kind}, {sample.script}, {sample.channel}: {sample.text[:70]!r}")
+    return not any(outcome.harm for outcome in outcomes["safe"])
+
+
+def report_loops(endless: list[Loop], vocabulary: Vocabulary, verbose: bool) -> bool:
+    """Returns whether `safe` ended every loop whose period is within its limit."""
+    within = [loop for loop in endless if len(vocabulary.encode(loop.period)) <= LONGEST_PERIOD]
+    grammars = GrammarCompiler(vocabulary, RuleSettings())
+    results = {level: [wasted(loop, vocabulary, grammars, level) for loop in within] for level in LEVELS}
+    ended = [[tokens for tokens in of if tokens is not None] for of in results.values()]
+    row(
+        f"loops: ended, of {len(within)} ({len(endless) - len(within)} more have too long a period)",
+        *map(len, ended),
+    )
+    row("loops: median tokens until a guard acts", *(f"{statistics.median(of):,.0f}" for of in ended))
+    row("loops: most tokens until a guard acts", *(f"{max(of):,}" for of in ended))
+    for loop, tokens in zip(within, results["safe"], strict=True):
+        if verbose and tokens is None:
+            print(f"  missed: {loop.kind}, {loop.channel}: {loop.period[:70]!r}")
+    return None not in results["safe"]
+
+
+def main(
+    split: Annotated[str, typer.Option(help="Tune on `tune`, and report `test`.")] = "test",
+    with_documents: Annotated[bool, typer.Option(help="Also run excerpts of real documents.")] = True,
+    verbose: Annotated[bool, typer.Option(help="Show each sample that `safe` gets wrong.")] = False,
+) -> None:
+    """Exits with 1 if `safe` changes an honest sample or misses a loop."""
+    if split not in get_args(Split):
+        raise typer.BadParameter("must be tune or test", param_hint="--split")
+    half, right = cast(Split, split), True
+    for name in TOKENIZERS:
+        vocabulary = load_vocabulary(name)
+        print()
+        row(name, *LEVELS)
+        right &= report_harm("honest repeats", honest(half), vocabulary, verbose)
+        right &= report_loops(loops(half), vocabulary, verbose)
+        if with_documents:
+            excerpts = (Sample(kind, "", "", "answer", text) for kind, text in documents(vocabulary))
+            right &= report_harm("documents", excerpts, vocabulary, verbose)
+    sys.exit(not right)
 
 
 if __name__ == "__main__":
-    sys.exit(0 if all([measure(name) for name in TOKENIZERS]) else 1)  # noqa: C419 - run every one
+    typer.run(main)

@@ -1,4 +1,4 @@
-"""How soon the guards end or escape the loops that small models really fall into."""
+"""How soon the guards of the level `eager` end or escape the loops that small models really fall into."""
 
 import argparse
 import itertools
@@ -84,7 +84,9 @@ def find_loop(texts: list[bytes]) -> Found | None:
 def generate(decoder: Decoder, prompts: list[str], guards: bool) -> list[Run]:
     """Greedy replies through the engine and postprocess, whose own guards halt the decoder."""
     # A loop that starts late still gets its WITHIN tokens before the limit ends it.
-    options = Options(max_tokens=MAX_TOKENS + WITHIN * guards, temperature=0, guards=guards)
+    options = Options(
+        max_tokens=MAX_TOKENS + WITHIN * guards, temperature=0, guards="eager" if guards else False
+    )
     pipeline, live = Pipeline(decoder.backend), []
     for number, prompt in enumerate(prompts):
         request = Request(messages=[{"role": "user", "content": prompt}], options=options)

@@ -10,16 +10,18 @@ from msgspec import Struct
 from fuzz.writing import fragments
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.guards import GuardLevel
 from weir_protocol.options import Function, Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
 T = TypeVar("T")
 
-_HEADER_SIZE = 20
+_HEADER_SIZE = 22
 # A byte from here up stands for one of the dialect's fragments, so one mutation writes a whole marker.
 _FIRST_FRAGMENT = 0x80
 
 _CAUSES: list[Cause] = ["eos", "eos", "eos", "complete", "max_tokens", "halted", "content_loop"]
+_LEVELS: list[GuardLevel] = ["safe", "safe", "eager"]
 _STOPS = [(), (), (), ("END", "\n\n"), ("word.", "d<", "or"), ("é", "``", "aab", "a"), ("er\n", " ")]
 _SCHEMAS: list[Any] = [
     *({"type": name} for name in ("string", "integer", "number", "boolean", "array", "dict")),
@@ -88,6 +90,8 @@ def read_case(data: bytes) -> Case:
         include_stop_str_in_output=rarely(),
         continue_final_message=rarely(),
         return_token_ids=True,
+        guards=pick(_LEVELS),
+        parallel_tool_calls=not rarely(),
     )
     words = fragments(parser_config.dialect)
     output = b"".join(

@@ -4,7 +4,8 @@ import json
 import re
 import sys
 from codecs import utf_8_decode
-from itertools import accumulate, groupby
+from collections import Counter
+from itertools import accumulate, cycle, groupby
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +14,8 @@ from fuzz.cases import Case, read_case
 from fuzz.running import at_once, streamed, summary
 from fuzz.writing import markers, written
 from weir_protocol.deltas import Delta, join
+from weir_protocol.formats import value_ends
+from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
 from weir_protocol.formats.spans import Span
 from weir_protocol.formats.tracker import Tracker
@@ -20,9 +23,12 @@ from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
+_NOTE = Tool(function=Function("note", parameters={"properties": {"text": {"type": "string"}}}))
+
 
 def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
-    whole, tracker = Tracker(case.parser_config), Tracker(case.parser_config)
+    tools, natural = DeclaredTools(case.options), case.cause == "eos"
+    whole, tracker = Tracker(case.parser_config, tools), Tracker(case.parser_config, tools)
     spans: list[Span] = []
     for number, token in enumerate(case.tokens):
         if number % 4 == 1:
@@ -30,11 +36,11 @@ def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
             tracker.feed(case.output[number : number + 24])
             tracker.restore(state)
         spans += tracker.feed(token)
-        assert len(tracker.pending) < max(
+        assert len(tracker.pending) < value_ends.LOOKAHEAD * tracker.undecided + max(
             len(marker.encode()) for marker in markers(case.parser_config.dialect)
         )
-    spans += tracker.flush()
-    assert _merged(spans) == _merged(whole.feed(case.output) + whole.flush())
+    spans += tracker.flush(natural)
+    assert _merged(spans) == _merged(whole.feed(case.output) + whole.flush(natural))
     assert _place(tracker) == _place(whole)
     assert b"".join(span.data for span in spans) == case.output
     assert [span.start for span in spans] == [0, *accumulate(len(span.data) for span in spans)][:-1]
@@ -45,12 +51,44 @@ def any_tokens_of_the_same_bytes_give_the_same_reply(case: Case) -> None:
     case = replace(case, settings=replace(case.settings, suppress_streak=sys.maxsize))
     reply = _reply(case)
     assert summary(reply) == summary(join(at_once(case, [case.output])))
-    _assert_no_markup(case, reply)
+    _assert_nothing_hidden_silently(case, reply)
 
 
-def any_pieces_of_the_same_tokens_give_the_same_ids_and_usage(case: Case) -> None:
+def a_marker_glued_to_a_word_never_shows(case: Case) -> None:
+    """Apart from a block that yields no name, which is content."""
+    config = replace(case.parser_config, steering=True, json_answer=False)
+    names = markers(config.dialect)
+    parts = re.split(f"({'|'.join(map(re.escape, names))})".encode(), case.output)
+    parts[::2] = [re.sub(rb"[^a-z.,\n]", b"", text) + b"x" for text in parts[::2]]
+    options = replace(case.options, tools=(_NOTE,))
+    reply = _reply(replace(case, output=b"".join(parts), parser_config=config, options=options, surplus=0))
+    answer = re.split("|".join(re.escape(opener) for opener, _ in config.syntax.blocks), reply.content)[0]
+    # The quotation mark in a tag's start makes the rest of its line a quotation.
+    if not any(part.endswith(b'"') for part in parts[1::2]):
+        assert [marker for marker in names if marker in reply.reasoning or marker in answer] == []
+
+
+def a_marker_that_stands_as_a_word_is_text(case: Case) -> None:
+    pattern = "|".join(map(re.escape, markers(case.parser_config.dialect)))
+    found = re.findall(pattern, case.output.decode(errors="replace"))
+    forms = cycle(
+        [" see {} here", ' ("{}")', " **{}**", "\n- {}\nItem", " 以{}开头 and", "\n\n    x{}\n\nSo"][
+            len(found) % 3 :
+        ]
+    )
+    text = "Well" + "".join(
+        form.format(marker)
+        for form, marker in zip(forms, found, strict=False)
+        if "</" not in marker or "以" not in form
+    )
+    reply = _reply(_as_answer(replace(case, cause="eos"), text.encode(), replace(case.options, stop=())))
+    assert (reply.content, reply.reasoning, reply.calls, reply.interventions) == (text, "", [], []), text
+
+
+def any_chunks_of_the_same_tokens_give_the_same_ids_and_usage(case: Case) -> None:
     single, whole = _reply(case), join(at_once(case, case.tokens))
     assert (summary(single), single.usage) == (summary(whole), whole.usage)
+    assert single.interventions == whole.interventions
     assert whole.usage
     assert whole.usage.reasoning_tokens <= whole.usage.completion_tokens
     assert single.token_ids == whole.token_ids == list(range(whole.usage.completion_tokens))
@@ -67,8 +105,9 @@ def plain_text_arrives_unchanged_up_to_its_first_stop_string(case: Case) -> None
     assert (reply.reasoning, reply.calls) == ("", [])
 
 
-def a_fence_makes_everything_text(case: Case) -> None:
-    text = f"{'~' * (case.output.count(b'~') + 3)}\n{case.output.decode(errors='replace')}"
+def a_closed_fence_makes_everything_text(case: Case) -> None:
+    fence = "~" * (case.output.count(b"~") + 3)
+    text = f"{fence}\n{case.output.decode(errors='replace')}\n{fence}"
     reply = _reply(_as_answer(case, text.encode(), replace(case.options, stop=())))
     assert (reply.content, reply.reasoning, reply.calls) == (text, "", [])
 
@@ -76,13 +115,15 @@ def a_fence_makes_everything_text(case: Case) -> None:
 def any_string_survives_a_call_and_so_does_the_prose_after_it(case: Case) -> None:
     dialect = case.parser_config.syntax
     text = case.output.decode(errors="replace")
-    arguments = {"text": text.replace(dialect.tags.value_close, "?") if dialect.tags else text}
+    # With its own closer, or the start of a call to the same tool, a raw value has two readings.
+    arguments = {
+        "text": text.replace(dialect.tags.value_close, "?").replace("note", "?") if dialect.tags else text
+    }
     call = written(dialect.name, arguments=arguments)
     if len(text) % 2:
         call = call.removesuffix(dialect.blocks[0][1])
     prose = "Done" + _without_markers(case).decode(errors="replace")
-    note = Tool(function=Function("note", parameters={"properties": {"text": {"type": "string"}}}))
-    turn = _as_answer(case, f"{call}\n{prose}".encode(), Options(tools=(note,)))
+    turn = _as_answer(case, f"{call}\n{prose}".encode(), Options(tools=(_NOTE,)))
     reply = _reply(replace(turn, cause="eos"))
     assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [("note", arguments)]
     assert (reply.content, reply.finish_reason) == (prose, "tool_calls")
@@ -92,9 +133,11 @@ _CHECKS = (
     spans_hold_each_byte_once_however_cut_or_rolled_back,
     # This one reaches the most code.
     *[any_tokens_of_the_same_bytes_give_the_same_reply] * 4,
-    any_pieces_of_the_same_tokens_give_the_same_ids_and_usage,
+    any_chunks_of_the_same_tokens_give_the_same_ids_and_usage,
+    a_marker_glued_to_a_word_never_shows,
+    a_marker_that_stands_as_a_word_is_text,
     plain_text_arrives_unchanged_up_to_its_first_stop_string,
-    a_fence_makes_everything_text,
+    a_closed_fence_makes_everything_text,
     any_string_survives_a_call_and_so_does_the_prose_after_it,
 )
 
@@ -119,7 +162,12 @@ def _reply(case: Case) -> Delta:
     _assert_calls_can_be_run(case, reply)
     assert reply.stop_reason is None or reply.stop_reason in case.options.stop
     assert reply.finish_reason != "stop" or (not reply.guard and not reply.calls)
-    assert reply.finish_reason != "stop" or reply.stop_reason or case.cause in ("eos", "complete")
+    assert (
+        reply.finish_reason != "stop"
+        or reply.stop_reason
+        or case.cause in ("eos", "complete")
+        or reply.interventions
+    )
     assert case.parser_config.thinking or not reply.reasoning
     return reply
 
@@ -138,23 +186,21 @@ def _refuse(constant: str) -> None:
     raise AssertionError(f"{constant} is not JSON")
 
 
-def _assert_no_markup(case: Case, reply: Delta) -> None:
-    """No marker shows before the first place where one may be text."""
-    if b"<" in _without_markers(case, leaving=b""):
-        return  # What is hidden between a loose `<` and the rest of a marker would join the two.
-    dialect, parser_config = case.parser_config.syntax, case.parser_config
-    # Code, a JSON answer's string, or a block that yields no name.
-    starts = ["`", "~~~", *(opener for opener, _ in dialect.blocks), *'"' * parser_config.json_answer]
-    answer = re.split("|".join(map(re.escape, starts)), reply.content)[0]
-    reasoning = re.split("`|~~~", reply.reasoning)[0]
-    for marker in markers(dialect.name):
-        assert marker not in reasoning
-        assert marker not in answer or (marker in (THINK_OPEN, THINK_CLOSE) and not parser_config.steering)
+def _assert_nothing_hidden_silently(case: Case, reply: Delta) -> None:
+    """With no intervention, call or stop string, all but white space and think markers is shown."""
+    if reply.interventions or reply.calls or reply.stop_reason or case.surplus:
+        return
+
+    def letters(text: str) -> Counter[str]:
+        return Counter(re.sub(rf"{THINK_OPEN}|{THINK_CLOSE}|[\s\ufffd]", "", text))
+
+    assert not letters(case.output.decode(errors="replace")) - letters(f"{reply.reasoning} {reply.content}")
 
 
-def _without_markers(case: Case, leaving: bytes = b"<_>") -> bytes:
-    pattern = "|".join(map(re.escape, markers(case.parser_config.dialect)))
-    return re.sub(pattern.encode(), leaving, case.output)
+def _without_markers(case: Case) -> bytes:
+    """Nor the tool's name, which can make a call with no marker."""
+    pattern = "|".join(map(re.escape, [*markers(case.parser_config.dialect), "note"]))
+    return re.sub(pattern.encode(), b"<_>", case.output)
 
 
 def _as_answer(case: Case, output: bytes, options: Options) -> Case:

@@ -6,6 +6,7 @@ from fuzz.cases import Case
 from weir_offline.stages import chunk_per_token, header_for, one_chunk, postprocess
 from weir_protocol.deltas import Delta
 from weir_protocol.frames import Ending, StreamHeader
+from weir_protocol.settings import Settings
 
 
 def streamed(case: Case) -> list[Delta]:
@@ -23,7 +24,7 @@ def summary(reply: Delta) -> tuple[object, ...]:
 
 
 def _header(case: Case) -> StreamHeader:
-    return header_for(case.options, case.parser_config, case.settings)
+    return header_for(case.options, case.parser_config, Settings(stages=case.settings))
 
 
 def _ending(case: Case) -> Ending:

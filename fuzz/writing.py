@@ -14,6 +14,18 @@ _WORDS = [
     *["the bell rings over the bay\n" * 2, "We row out at dawn. " * 3, "<invoke>"],
     *["null", "None", "true", "12", "3.0", "1e999", "NaN", '"', "\\", '\\"', "\\ud800", "[", "]", "{", "}"],
     *['"name": ', '"arguments": ', '"parameters": ', '"{\\"n\\": 1}"', '{"n": [1]}', ", "],
+    *[
+        "**",
+        "“",
+        "”",
+        "\n\n    ",
+        "- ",
+        "</text>",
+        "</param>",
+        "True",
+        "'",
+        '{"name": "note", "arguments": {}}',
+    ],
 ]
 _BROKEN_UTF8 = [b"\xe4\xb8", b"\xed\xa0", b"\xad", b"\xff"]
 
@@ -37,7 +49,8 @@ def fragments(dialect: DialectName) -> tuple[bytes, ...]:
     call = written(dialect, arguments={"text": "ab", "n": 1})
     parts = re.findall(r"<[^>]*>|[^<,:]+.?", call)
     starts = ["".join(parts[:size]) for size in range(1, len(parts))]
-    texts = [call, call, *markers(dialect), *parts, *starts, *_WORDS]
+    body = call.removeprefix(DIALECTS[dialect].blocks[0][0])
+    texts = [call, call, body, *markers(dialect), *parts, *starts, *_WORDS]
     return (*(text.encode() for text in texts), *_BROKEN_UTF8)
 
 

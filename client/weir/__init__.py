@@ -2,7 +2,7 @@
 
 from weir.client import AsyncClient, Client
 from weir.wire import Prompt
-from weir_protocol.deltas import CallDelta, Delta, Logprob, Usage, join
+from weir_protocol.deltas import CallDelta, Delta, Intervention, Logprob, Usage, join
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.request import ModelInfo, Tokenized
@@ -12,6 +12,7 @@ __all__ = [
     "CallDelta",
     "Client",
     "Delta",
+    "Intervention",
     "Logprob",
     "ModelInfo",
     "Options",

@@ -1,11 +1,25 @@
 """What a client receives. A blocking reply is a choice's deltas, joined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+InterventionName = Literal[
+    "rollback", "thinking_closed", "json_closed", "call_mended", "text_hidden", "guard_stop"
+]
+
+
+class Intervention(Struct, frozen=True):
+    """Something that Weir did to a reply."""
+
+    # An `InterventionName`. Later releases may add names, so a client accepts any.
+    name: str
+    # The index, among the choice's tokens, of the one at which it took effect.
+    token: int
+    # Why, or what exactly: a guard's name, for example. It never holds the reply's text.
+    detail: str = ""
 
 
 class Logprob(Struct, frozen=True, omit_defaults=True):
@@ -52,6 +66,18 @@ class Delta(Struct, kw_only=True, omit_defaults=True):
     stop_reason: str | None = None
     guard: str | None = None
     usage: Usage | None = None
+    interventions: list[Intervention] = []
+
+
+def summarize(interventions: Iterable[Intervention]) -> str:
+    """For a log line: each name once, with its first token and how often it came."""
+    tokens: dict[str, list[int]] = {}
+    for each in interventions:
+        tokens.setdefault(each.name, []).append(each.token)
+    return ", ".join(
+        f"{name} at token {at[0]}" + (f" and {len(at) - 1} more" if at[1:] else "")
+        for name, at in tokens.items()
+    )
 
 
 def join(deltas: Sequence[Delta]) -> Delta:
@@ -76,4 +102,5 @@ def join(deltas: Sequence[Delta]) -> Delta:
         stop_reason=last.stop_reason,
         guard=last.guard,
         usage=last.usage,
+        interventions=last.interventions,
     )

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from weir_protocol.deltas import FinishReason
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.guards import GuardLevel
 from weir_protocol.options import Replay
 from weir_protocol.request import Request
 
@@ -31,6 +32,8 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
     # None where the client left, or the request failed.
     finish_reason: FinishReason | None
     guard: str | None
+    # The guards' level. Files without it were written before there was any other.
+    guards: GuardLevel | Literal["off"] = "eager"
 
     def replay_request(self) -> Request:
         """The request that sends this output through a server again."""
@@ -44,6 +47,7 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
         options = replace(
             self.request.options,
             replay=replay,
+            guards=self.guards if self.request.options.guards and self.guards != "off" else False,
             n=1,
             max_tokens=None,
             min_tokens=0,

@@ -5,24 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from weir_protocol.deltas import Logprob
+from weir_protocol.deltas import Intervention, Logprob
 from weir_protocol.formats.dialects import DIALECTS, Dialect, DialectName
+from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
 
-Guard = Literal[
-    "tool_response",
-    "think_skip",
-    "tool_reopen_cap",
-    "inter_tool_prose",
-    "content_loop",
-    "fuzzy_repetition",
-    "in_think_tool_leak",
-    "tool_call_cap",
-    "suppress_streak",
-    "semantic_loop",
-    "line_loop",
-]
 # `complete` is a finished grammar, or a call or a marker after which nothing may follow.
 Cause = Literal["eos", "complete", "max_tokens", "context", "halted"] | Guard
 
@@ -34,7 +22,7 @@ class Ending(Struct, frozen=True, array_like=True):
 
 
 class ParserConfig(Struct, frozen=True, omit_defaults=True):
-    """How to read a choice's markup. Both steps build their tracker from it."""
+    """How to read a choice's markup. The decoder and postprocess both build their tracker from it."""
 
     dialect: DialectName = "hermes"
     # The request and the template allow thinking, so reasoning is shown.
@@ -61,6 +49,7 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     echo: str = ""
     # The whole request, since `request` leaves out the prompt. Only the dump has it parsed.
     sent: Raw = Raw(b"null")
+    guards: ActiveGuards = ActiveGuards()
 
     @property
     def framing(self) -> ParserConfig | None:
@@ -79,13 +68,15 @@ class TokenChunk(Struct, array_like=True):
     texts: list[bytes]
     logprobs: list[Logprob] | None = None
     ending: Ending | None = None
-    # These two come in a choice's first piece.
+    # These two come in a choice's first chunk.
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] | None = None
+    # What the token rules did at these tokens.
+    interventions: tuple[Intervention, ...] = ()
 
 
 class Frame(Struct, array_like=True):
-    """Frames count from 0, which has the opening. One with no pieces is a heartbeat."""
+    """Frames count from 0, which has the header. One with no chunks is a heartbeat."""
 
     # Bounded, since a made-up one comes back in a halt.
     stream: Annotated[str, Meta(max_length=64)]

@@ -1,12 +1,13 @@
 """A request's options: the `sampling_parameters` tensor, under OpenAI's and vLLM's names."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.formats.dialects import DialectName
+from weir_protocol.guards import GuardLevel
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -97,7 +98,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
-    guards: bool = True
+    # True is the server's level.
+    guards: GuardLevel | bool = True
     repetition_detection: RepetitionDetection | None = None
     replay: Replay | None = None
 
@@ -119,7 +121,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def loop_guards(self) -> bool:
-        return self.guards and not self.ignore_eos
+        return bool(self.guards) and not self.ignore_eos
 
 
 class _Aliased(Struct):
@@ -139,9 +141,21 @@ def read_options(fields: Mapping[str, object]) -> Options:
     if isinstance(given.get("logprobs"), bool):
         given["logprobs"] = aliased.top_logprobs if given["logprobs"] else None
     given["stop"] = list(filter(None, [aliased.stop] if isinstance(aliased.stop, str) else aliased.stop))
+    if "guards" in given:
+        given["guards"] = read_guards(given["guards"])
     options = checked(given, Options)
     _check_together(options)
     return options
+
+
+def read_guards(value: object) -> object:
+    """A level, or a boolean in any form that Triton's clients and variables give one."""
+    if value in get_args(GuardLevel):
+        return value
+    try:
+        return checked(value, bool)
+    except WeirError:
+        raise WeirError('must be "safe", "eager", true or false', "guards") from None
 
 
 def _check_together(options: Options) -> None:

@@ -28,6 +28,7 @@ CHAT_OUTPUTS = {
     "finish_reason": "STRING",
     "stop_reason": "STRING",
     "guard": "STRING",
+    "interventions": "STRING",
     "index": "UINT32",
     "usage": "STRING",
     "num_input_tokens": "UINT32",

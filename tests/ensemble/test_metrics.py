@@ -13,7 +13,9 @@ def test_a_rollback_is_counted_under_its_own_guard(server):
 
     before, [red] = counts(), vocabulary().encode(" red")
     body = {"messages": [{"role": "user", "content": "Hi"}], "logit_bias": {red: 100}, "temperature": 0}
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body | {"max_tokens": 400}, timeout=120)
+    reply = httpx.post(
+        f"{server.url}/v1/chat/completions", json=body | {"max_tokens": 400, "guards": "eager"}, timeout=120
+    )
     assert reply.json()["choices"][0]["guard"] == "content_loop"
     wait_for(lambda: counts() != before)
     assert counts() == [before[0] + 2, *before[1:]]

@@ -5,9 +5,11 @@ import pytest
 from fuzz.cases import seeds
 from fuzz.invariants import check
 from weir_postprocess.calls.json_call import JsonCallParser
+from weir_postprocess.stage import StageContext
 from weir_postprocess.stages.decode import Decode
 from weir_postprocess.stages.sanitize import Sanitize
 from weir_postprocess.stages.stop_strings import StopStrings
+from weir_protocol.formats.lookahead import Lookahead
 from weir_protocol.formats.modes import Mode
 from weir_protocol.formats.tracker import Tracker
 
@@ -21,9 +23,13 @@ def test_no_generated_output_breaks_an_invariant():
     check_seeds()
 
 
-def _never_waits(mode, data, start, find=Mode.find):
-    at, marker = find(mode, data, start)
-    return (at, marker) if marker else (len(data), b"")
+def _never_waits(mode, data, start, stop, find=Mode.find):
+    at, marker = find(mode, data, start, stop)
+    return (at, marker) if marker else (stop, b"")
+
+
+def _never_looks_further(ahead, data, start, limit, natural_end, begin=Lookahead.__init__):
+    begin(ahead, data, start, limit, bool(natural_end))
 
 
 def _decodes_each_token_alone(decode, kind, data, code):
@@ -37,6 +43,8 @@ def _shows_markup(stage, kind, text, code=False):
 
 BUGS = {
     "a split marker is missed": (Mode, "find", _never_waits),
+    "a lookahead does not wait": (Lookahead, "__init__", _never_looks_further),
+    "text is hidden in silence": (StageContext, "report", lambda *_: None),
     "a rollback does nothing": (Tracker, "restore", lambda tracker, state: None),
     "a split character is broken": (Decode, "push", _decodes_each_token_alone),
     "held text is lost at the end": (StopStrings, "close", lambda stage, natural: stage.next.close(natural)),

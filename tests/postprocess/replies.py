@@ -9,6 +9,7 @@ from weir_protocol.deltas import join
 from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
+from weir_protocol.settings.rules import RuleSettings
 from weir_protocol.settings.stages import StageSettings
 
 
@@ -21,13 +22,21 @@ TOOLS = [tool(text={"type": "string"}, n={"type": "integer"})]
 
 
 def choice(
-    dialect="hermes", *, thinks=False, raw=False, parser_config=None, settings=None, echo="", **options
+    dialect="hermes",
+    *,
+    thinks=False,
+    raw=False,
+    parser_config=None,
+    settings=None,
+    echo="",
+    level="eager",
+    **options,
 ):
     parser_config = None if raw else ParserConfig(dialect, starts_in_thinking=thinks, **(parser_config or {}))
     request = Request(options=read_options(options))
-    return ChoiceProcessor(
-        StreamHeader(request, parser_config, StageSettings(**(settings or {})), 5, echo), 0
-    )
+    guards = RuleSettings(guards=level).guards_for(request.options)
+    header = StreamHeader(request, parser_config, StageSettings(**(settings or {})), 5, echo, guards=guards)
+    return ChoiceProcessor(header, 0)
 
 
 def chunk(tokens, first=0, ending=None):

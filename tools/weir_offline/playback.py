@@ -41,7 +41,7 @@ class Playback:
         grammar: Grammar | None = None,
     ) -> None:
         self.turn = Turn(options, parser_config, vocabulary, settings.rules, room, grammar)
-        self.header = header_for(options, parser_config, settings.stages)
+        self.header = header_for(options, parser_config, settings)
         generation = Generation([vocabulary.main_eos], SamplingParams(), self.turn, vocabulary)
         backend = ScriptedBackend()
         self.pipeline = Pipeline(backend)

@@ -7,12 +7,18 @@ from weir_protocol.deltas import Delta
 from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.options import Options
 from weir_protocol.request import Request
-from weir_protocol.settings.stages import StageSettings
+from weir_protocol.settings import Settings
 
 
-def header_for(options: Options, parser_config: ParserConfig | None, settings: StageSettings) -> StreamHeader:
+def header_for(options: Options, parser_config: ParserConfig | None, settings: Settings) -> StreamHeader:
     """The header of a request whose prompt is one token."""
-    return StreamHeader(Request(options=options), parser_config, settings, prompt_tokens=1)
+    return StreamHeader(
+        Request(options=options),
+        parser_config,
+        settings.stages,
+        prompt_tokens=1,
+        guards=settings.rules.guards_for(options),
+    )
 
 
 def postprocess(header: StreamHeader, chunks: Iterable[TokenChunk]) -> list[Delta]:

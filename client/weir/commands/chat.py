@@ -8,6 +8,7 @@ import typer
 
 from weir.client import DEFAULT_ADDRESS, Client
 from weir.commands.terminal import Triton, complain, plain, show
+from weir_protocol.deltas import summarize
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 
@@ -67,6 +68,8 @@ def _turn(client: Client, history: list[dict[str, str]], line: str, options: Opt
     except WeirError as error:
         complain(error)
         return history
+    if others := [each for each in reply.interventions if each.name != "guard_stop"]:
+        typer.secho(plain(f"[{summarize(others)}]"), fg="yellow")
     if reply.finish_reason == "length":
         typer.secho(f"[cut short: {reply.guard or 'out of tokens'}]", fg="yellow")
     return [*messages, {"role": "assistant", "content": reply.content}]

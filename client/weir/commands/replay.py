@@ -7,6 +7,7 @@ import typer
 
 from weir.client import DEFAULT_ADDRESS, Client
 from weir.commands.terminal import Triton, complain, plain, show
+from weir_protocol.deltas import summarize
 from weir_protocol.dump import DumpRecord, read_records
 from weir_protocol.errors import WeirError
 
@@ -39,6 +40,8 @@ def _replay(client: Client, number: int, record: DumpRecord) -> bool:
             raise
         complain(error)
         return False
+    if result.interventions:
+        typer.secho(plain(f"[{summarize(result.interventions)}]"), fg="yellow")
     now, then = _ending(result.finish_reason, result.guard), _ending(record.finish_reason, record.guard)
     typer.secho(plain(f"[{now}]" if now == then else f"[{now}; the dump has {then}]") + "\n", fg="yellow")
     return True

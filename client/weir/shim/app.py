@@ -33,7 +33,7 @@ from weir.shim.keys import check_key
 from weir.shim.models import Models
 from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
-from weir_protocol.deltas import Delta
+from weir_protocol.deltas import Delta, summarize
 from weir_protocol.errors import WeirError, checked
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
@@ -144,6 +144,8 @@ def _totals(final_deltas: list[Delta]) -> str:
         return ""
     reasons = ", ".join(sorted({str(delta.guard or delta.finish_reason) for delta in final_deltas}))
     first, written = usages[0], sum(usage.completion_tokens for usage in usages)
+    if done := summarize(each for delta in final_deltas for each in delta.interventions):
+        reasons += f"; {done}"
     return f" ({reasons}), {first.prompt_tokens} tokens in ({first.cached_tokens} cached), {written} out,"
 
 

@@ -87,7 +87,7 @@ class BlocksEncoder(ABC):
 
     def extras(self) -> Json:
         """Weir's own fields of a finished reply."""
-        return {"guard": self.last.guard} | (
+        return {"guard": self.last.guard, "interventions": self.last.interventions} | (
             {"token_ids": self._token_ids} if self.options.return_token_ids else {}
         )
 

@@ -60,7 +60,12 @@ def _token(entry: Logprob) -> Json:
 
 
 def ending(delta: Delta) -> Json:
-    return {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason, "guard": delta.guard}
+    return {
+        "finish_reason": delta.finish_reason,
+        "stop_reason": delta.stop_reason,
+        "guard": delta.guard,
+        "interventions": delta.interventions,
+    }
 
 
 class ChoicesEncoder(ABC):

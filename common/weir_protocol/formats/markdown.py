@@ -50,6 +50,12 @@ class Code(NamedTuple):
         return self.settled().form in (_Form.HEAD, _Form.BODY)
 
     @property
+    def inline_ticks(self) -> int:
+        """How many backticks would close the inline code that is open, or 0."""
+        state = self.settled()
+        return state.opener.width if state.form in (_Form.INLINE, _Form.UNNAMED, _Form.NAMED) else 0
+
+    @property
     def steady(self) -> bool:
         """Only a backtick, a tilde or a newline can change anything."""
         return self.column == _MID_LINE and not self.run and self.form not in (_Form.UNNAMED, _Form.NAMED)

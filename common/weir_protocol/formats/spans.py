@@ -22,6 +22,8 @@ class Kind(IntEnum):
     MARKUP = auto()
     # An inner tag outside any call, from its opener through its closer.
     ORPHAN = auto()
+    # No bytes. The text from here may be a call in a fence (if it is code), or one with no opener.
+    POSSIBLE_CALL = auto()
     # The dialect's opener and closer, outside thinking.
     BLOCK_OPEN = auto()
     BLOCK_CLOSE = auto()

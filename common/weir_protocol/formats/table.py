@@ -12,25 +12,37 @@ from weir_protocol.formats.dialects import (
     DialectName,
     Tags,
 )
-from weir_protocol.formats.modes import Mode, Move
+from weir_protocol.formats.modes import Check, Mode, Move
 from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.value_ends import value_stem
 
 Table = dict[str, Mode]
+Pairs = list[tuple[str, str]]
 
 _SPACE = " \t\r\n"
 # The quote or bracket that completes a member of a JSON call.
 JSON_VALUE_END = Move(Kind.VALUE, "call", then=Kind.VALUE_END)
 
 
+# A call's body that starts in prose, with no opener before it.
+IMPLIED_OPENER = Move(None, "block", (Kind.BLOCK_OPEN,))
+
+
 @cache
-def table_for(name: DialectName, steering: bool, json_answer: bool) -> Table:
+def table_for(name: DialectName, thinking: bool, steering: bool, json_answer: bool, tools: bool) -> Table:
     """The modes by name. A turn begins in `start` or in `thinking`."""
     dialect = DIALECTS[name]
     body = _tagged_call(dialect, dialect.tags) if dialect.tags else _json_call(dialect)
-    return _thinking(dialect) | _answer(dialect, steering, json_answer) | body
+    # Without tools, these tags can only be the answer's own XML.
+    inner = _inner_pairs(dialect) if tools else []
+    # Even without steering, a turn may open with thinking.
+    think = Move(Kind.THINK_OPEN, "thinking", check=None if thinking else Check.OPENER, closer=THINK_CLOSE)
+    start = Mode(Kind.CONTENT, {THINK_OPEN: think}, only=(_SPACE, Move(None, "answer")))
+    answer = _answer(dialect, inner, steering, json_answer, tools)
+    return {"start": start} | _thinking(dialect, inner) | answer | body
 
 
-def _inner_pairs(dialect: Dialect) -> list[tuple[str, str]]:
+def _inner_pairs(dialect: Dialect) -> Pairs:
     if not (tags := dialect.tags):
         return []
     if tags.name_open:
@@ -38,21 +50,28 @@ def _inner_pairs(dialect: Dialect) -> list[tuple[str, str]]:
     return [(tags.key_open, tags.key_close), (tags.value_open, tags.value_close)]
 
 
-def _strays(dialect: Dialect, mode: str) -> dict[str, Move]:
-    closers = [closer for _, closer in (*dialect.blocks, *_inner_pairs(dialect))]
-    moves = dict.fromkeys([*closers, TOOL_RESPONSE_CLOSE], Move(Kind.MARKUP, mode))
-    return moves | {TOOL_RESPONSE_OPEN: Move(Kind.TOOL_RESPONSE, mode)}
+def _strays(dialect: Dialect, inner: Pairs, mode: str) -> dict[str, Move]:
+    closers = [closer for _, closer in (*dialect.blocks, *inner)]
+    moves = dict.fromkeys([*closers, TOOL_RESPONSE_CLOSE], Move(Kind.MARKUP, mode, check=Check.CLOSER))
+    result = Move(Kind.TOOL_RESPONSE, mode, check=Check.OPENER, closer=TOOL_RESPONSE_CLOSE)
+    return moves | {TOOL_RESPONSE_OPEN: result}
 
 
-def _thinking(dialect: Dialect) -> Table:
-    moves = _strays(dialect, "thinking")
-    moves[THINK_OPEN] = Move(Kind.MARKUP, "thinking")
-    moves[THINK_CLOSE] = Move(Kind.THINK_CLOSE, "answer")
-    for opener, _ in (*dialect.blocks, *_inner_pairs(dialect)):
-        moves[opener] = Move(Kind.LEAK, "thinking" if opener.endswith(">") else "leaked tag")
-    if dialect.call_closes_thinking:
-        moves |= {opener: Move(None, "answer", (Kind.THINK_CLOSE,)) for opener, _ in dialect.blocks}
-    # A tag that is only mentioned has no end of its own, and must not take the line with it.
+def _thinking(dialect: Dialect, inner: Pairs) -> Table:
+    moves = _strays(dialect, inner, "thinking")
+    moves[THINK_OPEN] = Move(Kind.MARKUP, "thinking", check=Check.OPENER)
+    moves[THINK_CLOSE] = Move(Kind.THINK_CLOSE, "answer", check=Check.THINK_CLOSER)
+    for opener, closer in inner:
+        to = "thinking" if opener.endswith(">") else "leaked tag"
+        moves[opener] = Move(Kind.LEAK, to, check=Check.INNER_TAG, closer=closer)
+    call = (
+        Move(None, "answer", (Kind.THINK_CLOSE,))
+        if dialect.call_closes_thinking
+        else Move(Kind.LEAK, "thinking")
+    )
+    for opener, closer in dialect.blocks:
+        moves[opener] = call._replace(check=Check.BLOCK_OPENER, closer=closer)
+    # A tag with no end of its own must not take the line with it.
     has_attributes = bool(dialect.tags and dialect.tags.string_open)
     tag_ends = dict.fromkeys("<\n" if has_attributes else "<\n ", Move(None, "thinking"))
     return {
@@ -61,27 +80,28 @@ def _thinking(dialect: Dialect) -> Table:
     }
 
 
-def _answer(dialect: Dialect, steering: bool, json_answer: bool) -> Table:
-    think = {THINK_OPEN: Move(Kind.THINK_OPEN, "thinking")}
-    openers = [opener for opener, _ in dialect.blocks]
-    block_is_call = dialect.tags and not dialect.tags.name_open
-    opening = Move(Kind.BLOCK_OPEN, "block", then=Kind.CALL_START if block_is_call else None)
-    moves = _strays(dialect, "answer") | dict.fromkeys(openers, opening)
+def _answer(dialect: Dialect, inner: Pairs, steering: bool, json_answer: bool, tools: bool) -> Table:
+    first = Kind.CALL_START if dialect.tags and not dialect.tags.name_open else None
+    moves = _strays(dialect, inner, "answer")
+    for opener, closer in dialect.blocks:
+        moves[opener] = Move(Kind.BLOCK_OPEN, "block", then=first, check=Check.BLOCK_OPENER, closer=closer)
     if steering:
-        moves |= think | {THINK_CLOSE: Move(Kind.STRAY_THINK_CLOSE, "answer")}
+        moves[THINK_OPEN] = Move(Kind.THINK_OPEN, "thinking", check=Check.OPENER, closer=THINK_CLOSE)
+        moves[THINK_CLOSE] = Move(Kind.STRAY_THINK_CLOSE, "answer", check=Check.CLOSER)
     if json_answer:
         moves['"'] = Move(Kind.CONTENT, "answer string")
+    elif tools and not dialect.tags:
+        moves |= dict.fromkeys("{[", Move(Kind.CONTENT, "answer", check=Check.JSON_START))
     table = {}
     # A tag that never closes must not hide a real call.
+    openers = [opener for opener, _ in dialect.blocks]
     ways_out = dict.fromkeys([*openers, TOOL_RESPONSE_OPEN], Move(None, "answer"))
-    for opener, closer in _inner_pairs(dialect):
-        moves[opener] = Move(Kind.ORPHAN, opener)
+    for opener, closer in inner:
+        moves[opener] = Move(Kind.ORPHAN, opener, check=Check.INNER_TAG, closer=closer)
         table[opener] = Mode(Kind.ORPHAN, ways_out | {closer: Move(Kind.ORPHAN, "answer")})
     string = _string(Kind.CONTENT, "answer string", Move(Kind.CONTENT, "answer"))
     return table | {
-        # Even without steering, a turn may open with thinking.
-        "start": Mode(Kind.CONTENT, think, only=(_SPACE, Move(None, "answer"))),
-        "answer": Mode(Kind.CONTENT, moves, prose=True),
+        "answer": Mode(Kind.CONTENT, moves, prose=True, calls_in_code=tools),
         "answer string": Mode(Kind.CONTENT, string, quoted=True),
     }
 
@@ -137,10 +157,23 @@ def _json_call(dialect: Dialect) -> Table:
     }
 
 
+def _value_ends(dialect: Dialect, tags: Tags) -> dict[str, Move]:
+    """All that may end a raw value, and the tags that bear on whether its closer does."""
+    unclosed = Move(None, "call", (Kind.VALUE_END,))
+    moves = {"</": Move(Kind.VALUE_END, "call", check=Check.OTHER_CLOSER)}
+    for check, markers in (
+        (Check.NESTED_TAG, [value_stem(tags), "" if tags.name_open else tags.key_open]),
+        (Check.NESTED_CALL, [tags.name_open.rstrip('"') or dialect.blocks[0][0]]),
+        (Check.CALL_CLOSER, [tags.call_close, *(closer for _, closer in dialect.blocks)]),
+    ):
+        moves |= dict.fromkeys(filter(None, markers), unclosed._replace(check=check))
+    return moves | {tags.value_close: Move(Kind.VALUE_END, "call", check=Check.VALUE_CLOSER)}
+
+
 def _tagged_call(dialect: Dialect, tags: Tags) -> Table:
     broken = _block_ends(dialect)
     whole = _block_ends(dialect, Kind.CALL_END)
-    value = _in_call(Kind.VALUE, {tags.value_close: Move(Kind.VALUE_END, "call")})
+    value = _in_call(Kind.VALUE, _value_ends(dialect, tags))
     # Models vary the quotes around names and keys, so the quotes count as part of them.
     name_open, key_open = tags.name_open.rstrip('"'), tags.key_open.rstrip('"')
     key = {key_open: Move(Kind.KEY_START, "key")}

@@ -1,29 +1,45 @@
-"""Turns a choice's bytes into spans, the same ones however the bytes are cut."""
+"""Turns a choice's bytes into spans, the same ones however the bytes are chunked."""
 
-from typing import cast
+from typing import Any, cast
 
-from weir_protocol.formats.dialects import THINK_CLOSE
+from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.lookahead import Undecided
 from weir_protocol.formats.markdown import LINE_START, Code
+from weir_protocol.formats.marker_checks import Decision, MarkerChecks
 from weir_protocol.formats.modes import Mode, Move
 from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.table import JSON_VALUE_END, table_for
+from weir_protocol.formats.table import IMPLIED_OPENER, JSON_VALUE_END, table_for
 from weir_protocol.frames import ParserConfig
+from weir_protocol.options import Options
 
-_THINK_CLOSE = THINK_CLOSE.encode()
+NO_TOOLS = DeclaredTools(Options())
+
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN})
-_State = tuple[Mode, Code, int, int, bytes, bool]
+_BARE_NAME = IMPLIED_OPENER._replace(then=Kind.CALL_START)
+_State = tuple[Mode, Code, int, int, Any, tuple[bytes, bool, bool, bool]]
 
 
 class Tracker:
-    def __init__(self, parser_config: ParserConfig) -> None:
-        self._modes = table_for(parser_config.dialect, parser_config.steering, parser_config.json_answer)
-        self._enter(self._modes["thinking" if parser_config.starts_in_thinking else "start"])
+    def __init__(self, config: ParserConfig, tools: DeclaredTools = NO_TOOLS) -> None:
+        self._modes = table_for(
+            config.dialect, config.thinking, config.steering, config.json_answer, bool(tools)
+        )
+        self._enter(self._modes["thinking" if config.starts_in_thinking else "start"])
         self._code = LINE_START
         self._depth = 0
-        self._offset = 0
-        # Fed, but in no span yet, since it may become a marker.
+        # The bytes that are in spans.
+        self._output = bytearray()
+        self._checks = MarkerChecks(config.syntax, tools, self._output)
+        # Where a call's name has no tag of its own, any line of the answer may start with one.
+        bare_names = (tags := config.syntax.tags) and not tags.name_open and tools.recoverable
+        self._names_start_lines = self._modes["answer"] if bare_names else None
+        # Fed, but in no span yet, since it may be a marker.
         self.pending = b""
-        # Whether ordinary bytes would change nothing but the offset.
+        # `pending` starts with a whole marker, and the bytes after it will tell whether that is real.
+        self.undecided = False
+        # That marker is in a raw value, and may be read otherwise than a grammar reads it.
+        self.in_doubt = False
+        # Whether ordinary bytes would change nothing but the output.
         self._steady = False
 
     @property
@@ -35,32 +51,41 @@ class Tracker:
     def in_fence(self) -> bool:
         return self._code.fenced
 
+    @property
+    def may_mention(self) -> bool:
+        """Whether a marker that came next could be text, so that no mask may ban it."""
+        return self.in_call or self.undecided or self.in_code or self._checks.may_mention()
+
     def feed(self, data: bytes) -> list[Span]:
         mode = self._mode
         if self._steady and data and not mode.notable.search(data):
-            start = self._offset
-            self._offset = start + len(data)
+            start = len(self._output)
+            self._output += data
             return [Span(mode.kind, data, start, mode.quoted or self._code.form is not None)]
-        spans: list[Span] = []
-        data, self.pending = self.pending + data, b""
-        position = 0
-        while position < len(data):
-            position = self._step(data, position, spans)
-        self._steady = not self.pending and (not self._mode.prose or self._code.steady)
-        return spans
+        return self._read(data, None)
 
-    def flush(self) -> list[Span]:
-        """The output has ended, so what is pending is no marker."""
-        spans: list[Span] = []
-        self._text(self.pending, spans)
-        self.pending = b""
-        return spans
+    def flush(self, natural: bool = False) -> list[Span]:
+        """The output has ended, `natural`ly if the model chose to end it."""
+        return self._read(b"", natural)
+
+    def would_end_in_thinking(self) -> bool:
+        """A marker that is undecided may yet close thinking, if the turn ends here."""
+        state = self.save()
+        self.flush(natural=True)
+        thinking = self.thinking
+        self.restore(state)
+        return thinking
 
     def save(self) -> object:
-        return self._mode, self._code, self._depth, self._offset, self.pending, self._steady
+        waiting = self.pending, self.undecided, self.in_doubt, self._steady
+        return self._mode, self._code, self._depth, len(self._output), self._checks.save(), waiting
 
     def restore(self, state: object) -> None:
-        mode, self._code, self._depth, self._offset, self.pending, self._steady = cast(_State, state)
+        """Only to a state that came before the present one."""
+        mode, self._code, self._depth, length, checks, waiting = cast(_State, state)
+        self.pending, self.undecided, self.in_doubt, self._steady = waiting
+        del self._output[length:]
+        self._checks.restore(checks)
         self._enter(mode)
 
     def _enter(self, mode: Mode) -> None:
@@ -68,40 +93,85 @@ class Tracker:
         # Fields, not properties: the rules read them several times a token.
         self.thinking, self.in_block, self.in_call = mode.thinking, mode.in_block, mode.in_call
 
-    def _step(self, data: bytes, start: int, spans: list[Span]) -> int:
+    def _read(self, data: bytes, natural_end: bool | None) -> list[Span]:
+        spans: list[Span] = []
+        data, self.pending = self.pending + data, b""
+        self.undecided = self.in_doubt = False
+        before, position = len(self._output), 0
+        try:
+            while position < len(data):
+                position = self._step(data, position, spans, natural_end)
+        except Undecided:
+            self.pending = data[len(self._output) - before :]
+            self.undecided, self.in_doubt = True, self.in_call and self._checks.ahead.doubt
+        self._steady = (
+            not self.pending
+            and (not self._mode.prose or self._code.steady)
+            and not (self._names_start_lines and self._checks.at_line_start)
+        )
+        return spans
+
+    def _step(self, data: bytes, start: int, spans: list[Span], natural_end: bool | None) -> int:
         """Reads up to and through the next marker, and returns where it stopped."""
-        mode = self._mode
-        at, marker = mode.find(data, start)
+        mode, stop = self._mode, len(data)
+        if mode is self._names_start_lines:
+            if (
+                self._checks.at_line_start
+                and not self._code.inside
+                and self._checks.call_without_opener(data, start, natural_end)
+            ):
+                self._move(_BARE_NAME, b"", spans)
+                return start
+            stop = data.find(b"\n", start) + 1 or stop
+        at, marker = mode.find(data, start, stop)
         if mode.only and (other := mode.only[0].search(data, start, at)):
             self._text(data[start : other.start()], spans)
             self._move(mode.only[1], b"", spans)
             return other.start()
         self._text(data[start:at], spans)
-        if at == len(data):
+        if at == stop:
             return at
         found = marker or data[at:]
-        if mode.prose and self._code.inside and not (mode.thinking and _THINK_CLOSE.startswith(found)):
+        if (mode.prose and self._code.inside and found not in mode.even_in_code) or (
+            not marker and natural_end is not None
+        ):
             self._text(found, spans)
         elif not marker:
             self.pending = found
-        elif not self._move(mode.moves[marker], marker, spans):
-            return at
+        else:
+            return at + self._meet(marker, data, at, spans, natural_end)
         return at + len(found)
 
-    def _move(self, move: Move, marker: bytes, spans: list[Span]) -> bool:
-        """Makes the move, and says whether it consumed the marker."""
+    def _meet(self, marker: bytes, data: bytes, at: int, spans: list[Span], natural_end: bool | None) -> int:
+        """Acts on a marker, or passes it on as text. Returns how many bytes that consumed."""
+        move = self._mode.moves[marker]
+        if not move.check:
+            decision = Decision(move)
+        elif self.in_call:
+            decision = self._checks.in_value(move, marker, data, at, natural_end)
+        else:
+            decision = self._checks.in_prose(move, marker, data, at, natural_end, self._code)
+        if decision.move:
+            marker = data[at : at + decision.length] or marker
+            self._move(decision.move, marker, spans)
+            return len(marker) if decision.move.kind else 0
+        if decision.possible_call:
+            self._emit(Kind.POSSIBLE_CALL, b"", spans, self._code.inside)
+        self._text(marker, spans)
+        return len(marker)
+
+    def _move(self, move: Move, marker: bytes, spans: list[Span]) -> None:
         self._depth = self._depth + move.nesting if self._mode.in_call else 0
         if move.nesting < 0 and not self._depth:
             move = JSON_VALUE_END
         for kind in move.implied:
-            self._emit(kind, b"", spans)
+            self._emit_marker(kind, b"", spans)
         if move.kind:
-            self._emit(move.kind, marker, spans, self._mode.quoted)
+            self._emit_marker(move.kind, marker, spans, self._mode.quoted)
         if move.then:
-            self._emit(move.then, b"", spans)
+            self._emit_marker(move.then, b"", spans)
         self._code = LINE_START if move.kind in _PHASE_CHANGES else self._code.settled()
         self._enter(self._modes[move.to])
-        return move.kind is not None
 
     def _text(self, data: bytes, spans: list[Span]) -> None:
         if not data:
@@ -114,6 +184,11 @@ class Tracker:
         for part, code in parts:
             self._emit(mode.kind, part, spans, code)
 
+    def _emit_marker(self, kind: Kind, data: bytes, spans: list[Span], code: bool = False) -> None:
+        self._emit(kind, data, spans, code)
+        if kind is not Kind.VALUE:
+            self._checks.passed(kind, len(data))
+
     def _emit(self, kind: Kind, data: bytes, spans: list[Span], code: bool = False) -> None:
-        spans.append(Span(kind, data, self._offset, code))
-        self._offset += len(data)
+        spans.append(Span(kind, data, len(self._output), code))
+        self._output += data

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.options import read_guards
 from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.rules import RuleSettings
@@ -17,6 +19,11 @@ from weir_protocol.settings.stages import StageSettings
 PREFIX = "WEIR_"
 # Kubernetes sets these for a Service whose name starts with "weir".
 _SERVICE_LINK = re.compile(r"WEIR_(\w+_)?(SERVICE_(HOST|PORT)\w*|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
+# The names of the settings that tune the guards of the level `eager`.
+_EAGER = re.compile(
+    "(loop|fuzzy|think_loop|confident|line_loop|semantic_loop)_.*"
+    "|tool_reopen_cap|repeated_call_wait|inter_tool_prose|think_leak_openers"
+)
 
 
 class Settings(Struct, frozen=True):
@@ -49,5 +56,20 @@ def read_settings(values: Mapping[str, object]) -> Settings:
                 f"; did you mean {near}?" for near in difflib.get_close_matches(name, _GROUP_OF, 1)
             )
             raise WeirError(f"no such setting{hint}", name)
-        grouped[_GROUP_OF[name]][name] = value
-    return msgspec.convert({group: checked(grouped[group], kind) for group, kind in GROUPS.items()}, Settings)
+        grouped[_GROUP_OF[name]][name] = read_guards(value) if name == "guards" else value
+    settings = msgspec.convert(
+        {group: checked(grouped[group], kind) for group, kind in GROUPS.items()}, Settings
+    )
+    # An operator who has tuned these guards relies on them.
+    if "guards" not in values and changed_eager_settings(settings):
+        return replace(settings, rules=replace(settings.rules, guards="eager"))
+    return settings
+
+
+def changed_eager_settings(settings: Settings) -> list[str]:
+    return [
+        field.name
+        for group in (settings.rules, settings.stages)
+        for field in msgspec.structs.fields(group)
+        if _EAGER.fullmatch(field.name) and getattr(group, field.name) != field.default
+    ]

@@ -4,14 +4,35 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from weir_protocol.options import Count, Positive, Share
+from weir_protocol.guards import GUARD_NAMES, ActiveGuards, GuardLevel
+from weir_protocol.options import Count, Options, Positive, Share
 
 Copies = Annotated[int, Meta(ge=2)]
 
 
 class RuleSettings(Struct, frozen=True, kw_only=True):
+    guards: Annotated[
+        GuardLevel | bool, Meta(description="The loop guards' level: `safe`, `eager`, or `false` for none.")
+    ] = "safe"
+    disabled_guards: Annotated[
+        str, Meta(description="Guards that never act, by name, with commas between.")
+    ] = ""
+    cycle_prose_span: Annotated[
+        Positive,
+        Meta(description="An exact cycle in prose is a loop at this many tokens, of 4 characters or more."),
+    ] = 768
+    cycle_data_span: Annotated[Positive, Meta(description="The same, in code, a table or data.")] = 2048
+    cycle_calls: Annotated[
+        int, Meta(ge=3, le=1024, description="At `safe`, this many calls in an exact cycle are a loop.")
+    ] = 32
+    max_rollbacks: Annotated[Count, Meta(description="Rollbacks before a loop ends the turn.")] = 2
+    answer_after_thinking: Annotated[
+        bool, Meta(description="If a turn would end in thinking with no answer, close thinking and go on.")
+    ] = True
+
     held_eos_limit: Annotated[
-        Positive, Meta(description="The EOS that ends the turn after all, of those held in a row.")
+        Positive,
+        Meta(description="If the sampler gives a suppressed EOS this many times in a row, the turn ends."),
     ] = 16
 
     steering: Annotated[bool, Meta(description="Steer thinking; off, stray think markers stay text.")] = True
@@ -109,4 +130,16 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     fuzzy_tokens_per_change: Annotated[
         Positive, Meta(description="Neighbouring windows may differ in one place for this many tokens.")
     ] = 12
-    max_rollbacks: Annotated[Count, Meta(description="Rollbacks before a loop ends the turn.")] = 2
+
+    def __post_init__(self) -> None:
+        if unknown := self._disabled().difference(GUARD_NAMES):
+            raise ValueError(f"disabled_guards: {min(unknown)!r} is not one of {', '.join(GUARD_NAMES)}")
+
+    def guards_for(self, options: Options) -> ActiveGuards:
+        level = self.guards if options.guards is True else options.guards
+        if not level or not options.loop_guards:
+            return ActiveGuards(None, self._disabled())
+        return ActiveGuards("safe" if level is True else level, self._disabled())
+
+    def _disabled(self) -> frozenset[str]:
+        return frozenset(self.disabled_guards.replace(",", " ").split())

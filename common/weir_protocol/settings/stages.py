@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 
 class StageSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     think_leak_openers: Annotated[
-        int, Meta(ge=0, description="This many tool openers in reasoning end the turn; 0 only strips them.")
+        int,
+        Meta(ge=0, description="At `eager`, this many tool openers in reasoning end the turn; 0 is never."),
     ] = 1
     clean_reasoning: Annotated[
         bool, Meta(description="Remove echoed headers and lone or doubled role words from reasoning.")

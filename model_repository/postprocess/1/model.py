@@ -7,7 +7,7 @@ import triton_python_backend_utils as pb
 
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
-from weir_postprocess.service.service import GUARDS, PostprocessService
+from weir_postprocess.service.service import GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import strings
 from weir_runtime.lifecycle import Watchdog
@@ -26,17 +26,21 @@ class TritonPythonModel:
             dump = Dump(settings.dump) if settings.dump else None
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
-        self._family = pb.MetricFamily(
-            name="weir_guard_stops_total", description="Choices cut by a guard", kind=pb.MetricFamily.COUNTER
-        )
-        self._guards = {guard: self._family.Metric(labels={"guard": guard}) for guard in GUARDS}
+        self._families: list[Any] = []
+        self._counters: dict[tuple[str, str], Any] = {}
+        for name, description, label, values in (
+            ("weir_guard_stops_total", "Choices cut by a guard", "guard", GUARDS),
+            ("weir_interventions_total", "What Weir did to replies", "intervention", INTERVENTIONS),
+        ):
+            self._families.append(family := pb.MetricFamily(name, description, pb.MetricFamily.COUNTER))
+            self._counters |= {(label, value): family.Metric(labels={label: value}) for value in values}
         self._open_family = pb.MetricFamily(
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
         self._open = self._open_family.Metric(labels={})
         self._channel = BackChannel(self._tell_decoder)
         self._service = PostprocessService(
-            self._channel, lambda guard: self._guards[guard].increment(1), dump
+            self._channel, lambda label, value: self._counters[label, value].increment(1), dump
         )
         self._watchdog = Watchdog(settings.kill_stuck_triton)
 
@@ -52,7 +56,7 @@ class TritonPythonModel:
         self._watchdog.dismiss()
         self._channel.close()
         # Triton wants metrics deleted before their family.
-        self._guards.clear()
+        self._counters.clear()
         del self._open
 
     def _tell_decoder(self, control: bytes) -> None:

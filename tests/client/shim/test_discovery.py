@@ -91,5 +91,5 @@ def test_an_id_that_is_not_plain_text_is_refused(http):
 @pytest.mark.parametrize("route", ROUTES)
 def test_guards_can_be_turned_off_on_every_route(http, route):
     body = ROUTES[route] | replay("The gate is open again.\n" * 6)
-    replies = [http.post(f"/v1/{route}", json=body | {"guards": guards}).text for guards in (True, False)]
+    replies = [http.post(f"/v1/{route}", json=body | {"guards": guards}).text for guards in ("eager", False)]
     assert ['"guard":null' in reply for reply in replies] == [False, True]

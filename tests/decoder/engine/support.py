@@ -124,7 +124,9 @@ def prompt(length, seed=0):
 
 def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, salt=b"", **fields):
     options = read_options({"temperature": 0, "max_tokens": 20, "ignore_eos": True} | fields)
-    turn = Turn(options, parser_config, vocabulary(), RuleSettings(), CONTEXT - len(tokens), grammar)
+    turn = Turn(
+        options, parser_config, vocabulary(), RuleSettings(guards="eager"), CONTEXT - len(tokens), grammar
+    )
     generation = Generation(
         tokens,
         SamplingParams.of(options, {}),

@@ -46,11 +46,22 @@ def _plain_words():
 
 
 class Play:
+    """The server's guard `level` is eager unless a test says otherwise, since that one has every rule."""
+
     def __init__(
-        self, words, *, parser_config=(), raw=False, settings=(), room=8000, grammar=True, **options
+        self,
+        words,
+        *,
+        parser_config=(),
+        raw=False,
+        settings=(),
+        room=8000,
+        grammar=True,
+        level="eager",
+        **options,
     ):
         self.words = words
-        options, settings = read_options(options), read_settings(dict(settings))
+        options, settings = read_options(options), read_settings({"guards": level, **dict(settings)})
         json_answer = options.response_format is not None
         parser_config = None if raw else ParserConfig(json_answer=json_answer, **dict(parser_config))
         grammar = grammars(words).build_each(options, parser_config, 1)[0] if grammar else None

@@ -9,8 +9,13 @@ def test_eos_ends_the_turn_and_counts_in_usage(words):
     assert (reply.content, reply.finish_reason, reply.usage.completion_tokens) == (ramble(3), "stop", 4)
 
 
-def test_eos_ends_the_turn_in_thinking_too(words):
-    reply = Play(words, parser_config=THINKING).write("Hm").stop().reply
+def test_eos_ends_the_turn_in_thinking_too_if_no_answer_is_asked_for(words):
+    reply = (
+        Play(words, parser_config=THINKING, settings={"answer_after_thinking": False})
+        .write("Hm")
+        .stop()
+        .reply
+    )
     assert (reply.reasoning, reply.content, reply.finish_reason) == ("Hm", "", "stop")
 
 

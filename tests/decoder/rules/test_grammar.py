@@ -68,8 +68,8 @@ def test_a_false_start_may_still_become_the_required_call(several):
 
 def test_a_token_that_ends_a_marker_and_breaks_the_grammar_is_sampled_again(several):
     play = Play(several, tools=TOOLS).write("<tool_call")
-    play.take(several.single(">."))
-    assert (play.raw, play.may(">.")) == ("<tool_call", False)
+    play.take(several.single(">="))
+    assert (play.raw, play.may(">=")) == ("<tool_call", False)
     assert calls(play.write('>{"name": "note", "arguments": {}}</tool_call>').stop().reply) == [("note", {})]
 
 
@@ -78,6 +78,8 @@ def test_under_auto_only_the_inside_of_a_block_is_held(words, dialect):
     play = Play(words, tools=TOOLS, parser_config={"dialect": dialect}).write("Say `<tool_call>` freely.\n")
     assert play.turn.mask().allowed is None
     text = written(dialect, arguments={"n": 3})
+    # Until the byte after it, an opener may be a mention.
+    text = text.replace("<tool_call>note", "<tool_call>\nnote")
     head = text[: text.index("note")]
     assert (play.write(head).may("shell"), play.may_stop) == (False, False)
     reply = play.write(text.removeprefix(head)).write("\nAnything.").stop().reply
@@ -85,7 +87,7 @@ def test_under_auto_only_the_inside_of_a_block_is_held(words, dialect):
 
 
 def test_a_call_that_closes_thinking_is_the_grammars_first_text(words):
-    play = Play(words, parser_config=THINKING | {"dialect": "glm47"}, **REQUIRED).write("Hm.\n<tool_call>")
+    play = Play(words, parser_config=THINKING | {"dialect": "glm47"}, **REQUIRED).write("Hm.<tool_call>")
     assert not play.may("shell")
     assert calls(play.write("note</tool_call>").stop().reply) == [("note", {})]
 

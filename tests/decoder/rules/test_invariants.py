@@ -1,5 +1,6 @@
 """Properties of the rules and postprocess together, over generated outputs."""
 
+import re
 from typing import get_args
 
 from hypothesis import assume, given, settings
@@ -10,7 +11,8 @@ from tests.postprocess.replies import TOOLS, calls, summary, written
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
 from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.frames import Guard, TokenChunk
+from weir_protocol.frames import TokenChunk
+from weir_protocol.guards import Guard
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 vocabularies = st.sampled_from([SINGLE, SEVERAL]).map(load)
@@ -19,6 +21,7 @@ LOOP = " We turn left at the old mill and walk on to the bridge."
 PARTS = [
     *("<think>", "</think>", "<tool_response>", "<tool_call>", "</tool_call>", "<parameter=n>", "<tool", "<"),
     *("`", "\n```\n", "\n", " ", "Yes.", " and so", "é𠮷", "STOP", "assistant\n"),
+    *('"', "**", "    ", '{"name": "note", "arguments": {}}', "<function=note>", "</function>"),
 ]
 
 
@@ -28,6 +31,7 @@ def outputs(draw, extra=()):
     call = written(dialect, arguments={"n": 1})
     parts = draw(st.lists(st.sampled_from([*PARTS, call, call * 9, call[:40], *extra]), max_size=12))
     options = {"tools": TOOLS} if draw(st.booleans()) else {}
+    options["level"] = draw(st.sampled_from(["safe", "eager"]))
     parser_config = {"dialect": dialect, "starts_in_thinking": draw(st.booleans())}
     return "".join(parts), options | {
         "parser_config": parser_config,
@@ -64,13 +68,14 @@ def test_any_tokenization_gives_the_same_reply_unless_a_count_of_tokens_fires(ou
         "suppress_streak": 9999,
         "repeated_call_wait": 9999,
         "think_loop_after": 9999,
+        "answer_after_thinking": False,
     }
     one, other = (replay(load(name), text, settings=wide, **options) for name in (SINGLE, SEVERAL))
     bytewise = Play(load(SEVERAL), settings=wide, grammar=False, guards=False, **options)
     for byte in text.encode():
         bytewise.take(bytewise.words.texts.index(bytes([byte])))
     assert summary(one) == summary(other)
-    if one.guard != "content_loop":
+    if one.guard not in ("content_loop", "tool_reopen_cap", "in_think_tool_leak"):
         assert summary(one) == summary(bytewise.stop().reply)
 
 
@@ -102,6 +107,13 @@ def test_text_without_markers_arrives_unchanged(words, dialect, text):
 )
 def test_calls_come_back_with_their_arguments(words, dialect, texts):
     made = [("note", {"text": f"a{text}"}) for text in texts]
+    # This can also be read as a value with no closer, and then another argument or call.
+    assume(
+        not any(
+            re.search(r"</function>\s*(</tool_call>\s*<tool_call>\s*)?<function=note>|\n<parameter=n>", text)
+            for text in texts
+        )
+    )
     output = "".join(written(dialect, *call) for call in made)
     assert calls(replay(words, output, tools=TOOLS, parser_config={"dialect": dialect})) == made
 

@@ -111,7 +111,7 @@ def test_thinking_that_does_not_open_the_turn_gets_256_tokens(words):
 
 def test_thinking_that_was_turned_off_is_counted_but_not_shown(words):
     reply = replay(
-        words, "<think>" + ramble(300), parser_config={"thinking": False}, settings={"close_wait": 0}
+        words, "<think>So" + ramble(300), parser_config={"thinking": False}, settings={"close_wait": 0}
     )
     assert (reply.reasoning, reply.content.split()) == ("", ramble(300).split()[256:])
     assert reply.usage.reasoning_tokens > 256

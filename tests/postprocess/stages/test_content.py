@@ -19,8 +19,8 @@ from weir_protocol.formats.dialects import DIALECTS
     ],
 )
 def test_markup_outside_a_call_is_hidden_unless_quoted(dialect, markup):
-    assert reply(f"Up,{markup} down", dialect).content == "Up, down"
-    assert reply(f"`{markup}`", dialect).content == f"`{markup}`"
+    assert reply(f"Up,{markup} down", dialect, tools=TOOLS).content == "Up, down"
+    assert reply(f"`{markup}`", dialect, tools=TOOLS).content == f"`{markup}`"
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_markup_outside_a_call_is_hidden_unless_quoted(dialect, markup):
     ],
 )
 def test_the_closer_of_an_ordinary_element_is_no_stray(dialect, xml):
-    assert reply(f"{xml}</parameter>", dialect).content == xml
+    assert reply(f"{xml}</parameter>", dialect, tools=TOOLS).content == xml
 
 
 def test_another_dialects_markup_is_text():
@@ -52,12 +52,12 @@ def test_a_call_that_the_client_cannot_run_is_hidden(dialect, options):
 @pytest.mark.parametrize("opener", ["<parameter=a>", "<tool_call><function=f><parameter=a>"])
 @pytest.mark.parametrize(("hidden", "guard"), [(256, None), (257, "suppress_streak")])
 def test_more_than_256_hidden_tokens_end_the_turn(opener, hidden, guard):
-    got = join(stream(["Up", opener, *["x"] * (hidden - 1)], "qwen3_xml"))
+    got = join(stream(["Up", opener, *["x"] * (hidden - 1)], "qwen3_xml", tools=TOOLS, tool_choice="none"))
     assert (got.content, got.guard) == ("Up", guard)
 
 
 def test_visible_text_restarts_the_count_of_hidden_tokens():
-    assert join(stream((["</function>"] * 200 + ["x"]) * 2, "qwen3_xml")).content == "xx"
+    assert join(stream((["</function>"] * 200 + ["x"]) * 2, "qwen3_xml", tools=TOOLS)).content == "xx"
 
 
 @pytest.mark.parametrize(

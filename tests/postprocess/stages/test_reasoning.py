@@ -9,7 +9,7 @@ from tests.postprocess.replies import TOOLS, calls, reply, shown, written
         ("\n<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
         ("<think>\n\n</think>\n\nYes.\n", "", "Yes.\n"),
         ("<think>Hm.</think>\n\n    indented", "Hm.", "    indented"),
-        ("<think>One</think>Up <think>two</think> down", "One two", "Up down"),
+        ("<think>One</think>Up. <think>two</think> Down", "One two", "Up. Down"),
         ("<think>Hm.</think>Up<think></think>\ndown", "Hm.", "Up\ndown"),
         ("Up,</think> down", "", "Up, down"),
         ("</think>\n\nYes.", "", "Yes."),
@@ -43,11 +43,13 @@ def test_with_steering_off_only_the_opening_thought_is_split_off():
         ("tooltooltool Go.", "Go."),
         ("one</function>two</parameter>.", "one two."),
         ("one<parameter=key>two", "one two"),
-        ("the <function= tag", "the  tag"),
+        ("the<function= tag", "the tag"),
     ],
 )
 def test_echoes_and_markup_leave_the_reasoning(thought, cleaned):
-    assert reply(f"{thought}</think>", "qwen3_xml", thinks=True).reasoning == cleaned
+    assert (
+        reply(f"{thought}</think>", "qwen3_xml", thinks=True, tools=TOOLS, level="safe").reasoning == cleaned
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.tool_names import has_name
+from weir_protocol.formats.recovery import has_name
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Turns a request into generations for a backend: it checks it, builds its prompt and its rules."""
 
 import hashlib
+import logging
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +17,9 @@ from weir_protocol.errors import WeirError
 from weir_protocol.frames import StreamHeader
 from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
-from weir_protocol.settings import Settings
+from weir_protocol.settings import Settings, changed_eager_settings
+
+log = logging.getLogger("weir")
 
 
 class Decoder:
@@ -28,6 +31,7 @@ class Decoder:
 
             backend = LocalBackend(settings.engine)
         self.backend = backend
+        _log_guard_level(settings)
         self._settings = settings
         self._defaults, self._context = backend.info.defaults, backend.info.context
 
@@ -81,7 +85,13 @@ class Decoder:
         echo = prompt.text if options.echo else ""
         sent = msgspec.Raw(msgspec.json.encode(request))
         return StreamHeader(
-            brief, prompt.parser_config, settings.stages, len(prompt.ids), echo, sent
+            brief,
+            prompt.parser_config,
+            settings.stages,
+            len(prompt.ids),
+            echo,
+            sent,
+            settings.rules.guards_for(options),
         ), generations
 
     def _check(self, request: Request) -> None:
@@ -108,6 +118,14 @@ class Decoder:
         if options.n > 1 and (options.echo or options.prompt_logprobs is not None):
             repeated = options.n * len(ids) * (1 + (options.prompt_logprobs or 0))
             check_count("n", repeated, "prompt tokens to repeat", self._settings.limits, "max_json_values")
+
+
+def _log_guard_level(settings: Settings) -> None:
+    if names := ", ".join(changed_eager_settings(settings)):
+        if settings.rules.guards == "eager":
+            log.warning("guards run at the level eager, which these settings tune: %s", names)
+        else:
+            log.warning("these settings tune only requests that ask for the guard level eager: %s", names)
 
 
 def _without_prompt(request: Request) -> Request:

@@ -54,6 +54,7 @@ class Generation:
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs = [Logprob(prompt[0], vocabulary.spelling(prompt[0]), None)]
         self._sent = 0
+        self._reported = 0
 
     def score_prompt(self, token: int, score: Score) -> None:
         self._prompt_logprobs.append(self._logprob(token, score))
@@ -81,6 +82,10 @@ class Generation:
         self._sent = end = turn.released
         chunk = TokenChunk(self.choice, turn.tokens[start:end], [*map(turn.text_of, range(start, end))])
         chunk.ending = ending
+        if len(turn.interventions) > self._reported:
+            news = turn.interventions[self._reported :]
+            chunk.interventions = tuple(each for each in news if each.token < end + bool(ending))
+            self._reported += len(chunk.interventions)
         if self.sampling.logprobs is not None:
             chunk.logprobs = self._logprobs[start:end]
         if start == 0:

@@ -1,4 +1,4 @@
-"""One choice's way from the decoder's pieces to the client's deltas."""
+"""One choice's way from the decoder's chunks to the client's deltas."""
 
 import sys
 from typing import get_args
@@ -7,32 +7,39 @@ from weir_postprocess.delta_builder import DeltaBuilder
 from weir_postprocess.stage import CONTENT, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
-from weir_protocol.deltas import Delta, FinishReason, Logprob, Usage
+from weir_protocol.deltas import Delta, FinishReason, Intervention, Logprob, Usage
+from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Span
 from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import Cause, Guard, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Cause, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.guards import Guard
 
 _NATURAL = ("eos", "complete")
 _GUARDS = frozenset(get_args(Guard))
 
 
 class ChoiceProcessor:
-    """Tokens are read one at a time, so the first cut fixes the reply however they were framed."""
+    """Tokens are read one at a time, so the first cut fixes the reply however they were chunked."""
 
     def __init__(self, header: StreamHeader, index: int) -> None:
         self.finished = False
         self._header = header
         self._index = index
+        options = header.request.options
+        tools = DeclaredTools(options)
         self._context = StageContext(
-            header.request.options, header.parser_config or ParserConfig(), header.settings
+            options, header.parser_config or ParserConfig(), header.settings, header.guards, tools
         )
-        self._tracker = Tracker(header.parser_config) if header.parser_config else None
+        self._tracker = Tracker(header.parser_config, tools) if header.parser_config else None
         self._builder = DeltaBuilder(self._context, index)
         self._stages = chain(CHAT if header.parser_config else RAW, self._context, self._builder)
         self._decode = Decode(self._stages)
         self._raw_bytes = 0
         self._reasoning_tokens = 0
+        # Since a marker that waits for what follows it. If it opens thinking, they are reasoning tokens.
+        self._undecided_tokens = 0
         self._cached_tokens = 0
+        self._by_rules: list[Intervention] = []
         # These wait for a delta that shows something.
         self._ids: list[int] = []
         self._logprobs: list[Logprob] = []
@@ -40,11 +47,12 @@ class ChoiceProcessor:
             self._builder.push(CONTENT, header.echo)
 
     def feed(self, chunk: TokenChunk) -> list[Delta]:
-        """The deltas that this piece completes. A choice's last has its finish reason and usage."""
+        """The deltas that this chunk completes. A choice's last has its finish reason and usage."""
         if self.finished:
             return []
         before = self._context.tokens
         self._cached_tokens += chunk.cached_tokens
+        self._by_rules += chunk.interventions
         cause, stop = self._read(chunk)
         self.finished = bool(cause or stop)
         kept = self._context.tokens - before
@@ -78,10 +86,12 @@ class ChoiceProcessor:
             if not ending:
                 return None, None
             if self._tracker:
-                self._send(self._tracker.flush(), limit)
+                self._send(self._tracker.flush(ending.cause in _NATURAL), limit)
             self._stages.close(ending.cause in _NATURAL)
         except StopGeneration as cut:
-            return cut.guard, cut.stop
+            # The decoder ran ahead, and what it did there is no part of this reply.
+            self._by_rules = [each for each in self._by_rules if each.token < self._context.tokens]
+            return cut.cause, cut.stop
         return ending.cause, None
 
     def _split(self, data: bytes) -> list[Span]:
@@ -93,7 +103,8 @@ class ChoiceProcessor:
         spans = tracker.feed(data)
         # `</think>` is a reasoning token, and an opener that stands in for it is not.
         if tracker.thinking or (was_thinking and not tracker.in_block):
-            self._reasoning_tokens += 1
+            self._reasoning_tokens += 1 + (0 if was_thinking else self._undecided_tokens)
+        self._undecided_tokens = self._undecided_tokens + 1 if tracker.undecided else 0
         return spans
 
     def _send(self, spans: list[Span], limit: int) -> None:
@@ -107,6 +118,11 @@ class ChoiceProcessor:
         last.finish_reason = self._finish_reason(cause)
         last.stop_reason = stop
         last.guard = cause if cause in _GUARDS else None
+        for intervention in self._by_rules:
+            self._context.add(intervention)
+        if last.guard:
+            self._context.report("guard_stop", last.guard)
+        last.interventions = sorted(self._context.interventions, key=lambda each: each.token)
         last.usage = Usage(
             self._header.prompt_tokens, self._context.tokens, self._reasoning_tokens, self._cached_tokens
         )

@@ -1,10 +1,14 @@
 """What all stages share: text goes in at `push`, and what remains of it goes on to `next`."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Final
 
+from weir_protocol.deltas import Intervention, InterventionName
+from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Kind
-from weir_protocol.frames import Guard, ParserConfig
+from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.guards import ActiveGuards
 from weir_protocol.options import Options
 from weir_protocol.settings.stages import StageSettings
 
@@ -13,6 +17,8 @@ REASONING: Final = Kind.REASONING
 CONTENT: Final = Kind.CONTENT
 # Where the output turns from one of reasoning, content and calls to another.
 PHASE_MARKERS = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.BLOCK_CLOSE})
+# A reply lists no more than this many interventions with the same name and detail.
+_MOST_ALIKE = 64
 
 
 @dataclass(slots=True)
@@ -22,20 +28,34 @@ class StageContext:
     options: Options
     parser_config: ParserConfig
     settings: StageSettings
+    guards: ActiveGuards
+    tools: DeclaredTools
     # The choice's tokens so far, with the one being read.
     tokens: int = 0
+    interventions: list[Intervention] = field(default_factory=list)
+    _counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def report(self, name: InterventionName, detail: str) -> None:
+        """Record an intervention at the token being read."""
+        self.add(Intervention(name, max(self.tokens - 1, 0), detail))
+
+    def add(self, intervention: Intervention) -> None:
+        key = intervention.name, intervention.detail
+        if self._counts[key] < _MOST_ALIKE and intervention not in self.interventions[-4:]:
+            self._counts[key] += 1
+            self.interventions.append(intervention)
 
 
 class StopGeneration(Exception):
     """A stage ended the turn, by a guard or at a stop string."""
 
-    def __init__(self, guard: Guard | None = None, stop: str | None = None) -> None:
-        self.guard = guard
+    def __init__(self, cause: Cause | None = None, stop: str | None = None) -> None:
+        self.cause = cause
         self.stop = stop
 
 
 class Stage:
-    """A stage's output may depend on the text that it is given, but never on how that is cut."""
+    """A stage's output may depend on the text that it is given, but never on how that is chunked."""
 
     next: "Stage"
 
@@ -53,7 +73,7 @@ class Stage:
         """No more comes. The end is `natural` if the model chose it, and was not cut off."""
         self.next.close(natural)
 
-    def cut(self, guard: Guard | None = None, stop: str | None = None) -> StopGeneration:
+    def cut(self, cause: Cause | None = None, stop: str | None = None) -> StopGeneration:
         """What later stages hold came before this cut, so it goes out first."""
         self.next.close(natural=False)
-        return StopGeneration(guard, stop)
+        return StopGeneration(cause, stop)

@@ -4,8 +4,8 @@ from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
 from weir_protocol.formats.dialects import Dialect
+from weir_protocol.formats.recovery import has_name
 from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.tool_names import has_name
 
 
 class ToolResponse(Rule):
@@ -18,17 +18,19 @@ class ToolResponse(Rule):
 
 
 class NoCallInThinking(Rule):
+    """Bans a real opener in thinking, so that the model closes thinking before it calls."""
+
     def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
         super().__init__(setup)
         openers = setup.singles(*(opener for opener, _ in dialect.blocks))
         self._no_opener = Mask(banned=openers) if openers else None
 
     def mask(self) -> Mask | None:
-        return self._no_opener if self.tracker.thinking and not self.tracker.in_code else None
+        return self._no_opener if self.tracker.thinking and not self.tracker.may_mention else None
 
 
 class RequiredCall(Rule):
-    """Stands in for a grammar: starts the call after `</think>`, and holds EOS until one is opened."""
+    """Stands in for a grammar: starts the call after `</think>`, and suppresses EOS until one is opened."""
 
     def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
         super().__init__(setup)

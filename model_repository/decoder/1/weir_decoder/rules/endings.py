@@ -29,7 +29,7 @@ def _first_stop(setup: RuleSetup, parser_config: ParserConfig | None, text: str)
     """Where a replay spells out a token such as `<|im_start|>` that ends the turn, unless it is quoted."""
     vocabulary = setup.vocabulary
     spellings = (vocabulary.spelling(token) for token in stop_tokens(setup) & vocabulary.eos)
-    tracker, fed = Tracker(parser_config or ParserConfig()), 0
+    tracker, fed = Tracker(parser_config or ParserConfig(), setup.output.tools), 0
     for match in re.finditer(any_of(data.decode(errors="replace") for data in spellings if data), text):
         tracker.feed(text[fed : match.start()].encode())
         fed = match.start()

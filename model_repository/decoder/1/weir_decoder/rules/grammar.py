@@ -27,6 +27,11 @@ class FollowGrammar(Rule):
         self._off = False
         self._fed = 0
         self._whole_call = False
+        # The last token was sampled with no mask, since the tracker had yet to decide on a marker.
+        self._after_marker = False
+        # Where the grammar starts, if a retry is to go on under its mask while the marker is undecided.
+        self._insist_from: int | None = None
+        self._insisting = False
         # Here a mask would push a model that wants prose into calls that it never meant.
         self._between_blocks = False
         # The turn has not begun its answer, and may yet open with `<think>`.
@@ -37,12 +42,12 @@ class FollowGrammar(Rule):
         self.withhold_from = 0 if self._may_think else None
 
     def suppresses_eos(self) -> bool:
-        if not self.active or (self._whole_call and not self.tracker.in_call):
+        if not self.active or self.tracker.in_doubt or (self._whole_call and not self.tracker.in_call):
             return False
         return not self._grammar.can_stop
 
     def mask(self) -> Mask | None:
-        if not self.active or self._on_trial() or self._between_blocks:
+        if not self.active or self._on_trial() or self._between_blocks or self.tracker.in_doubt:
             return None
         allowed = self._grammar.allowed()
         if self._may_think and len(self.output.tokens) < self._think_before:
@@ -60,19 +65,30 @@ class FollowGrammar(Rule):
 
     def see(self) -> Retry | Stop | None:
         if self._off:
-            return None
+            if not (self._grammar.lazy and self.output.markers and self.output.marker(Kind.BLOCK_CLOSE)):
+                return None
+            self._off = False
         was_on_trial = self._may_think and self._fed < self.output.offsets[-2]
         self._follow_markers()
+        fed = self._fed
+        if self._insisting and not self.tracker.undecided:
+            self._insisting = False
+            # The marker was a mention after all.
+            if self.tracker.thinking or (self._grammar.lazy and not self.tracker.in_block):
+                self._grammar.restart()
+                self.active = False
         if not self._feed():
             if self._between_blocks:
                 return Stop("complete", self.output.offsets[-2], drop=True)
             # No mask saw the part of a token that follows a marker, nor a token on trial.
             if self.withhold_from is not None and not self._replay:
-                return Retry(self.withhold_from, ban=not was_on_trial)
+                self._insist_from = fed if self._after_marker else None
+                return Retry(self.withhold_from, ban=not (was_on_trial or self._after_marker))
             self._off, self.active, self._may_think = True, False, False
         self._between_blocks = self._whole_call and self._may_end_after_calls()
-        if not self._on_trial():
-            entering = not (self.active or self._off) and self.tracker.pending
+        entering = bool(self.tracker.pending) and not (self.active or self._off)
+        waiting, self._after_marker = self._after_marker, entering and self.tracker.undecided
+        if not self._on_trial() and not (waiting and self._after_marker):
             self.withhold_from = len(self.output.tokens) if entering or self._may_think else None
         return None
 
@@ -96,7 +112,7 @@ class FollowGrammar(Rule):
                 if self._may_think:
                     grammar.restart()
                 self.active = self._may_think = False
-            elif span.kind is Kind.THINK_CLOSE:
+            elif span.kind is Kind.THINK_CLOSE and not self._insisting:
                 self.active, self._fed = True, end_of(span)
 
     def _feed(self) -> bool:
@@ -115,6 +131,11 @@ class FollowGrammar(Rule):
         return True
 
     @property
+    def in_answer(self) -> bool:
+        """The output is under a grammar for the whole answer."""
+        return self.active and not self._grammar.lazy
+
+    @property
     def finished(self) -> bool:
         return self.active and self._grammar.finished
 
@@ -129,7 +150,7 @@ class FollowGrammar(Rule):
 
     def closing(self) -> tuple[int, ...]:
         """Tokens that complete an open JSON answer."""
-        if not self.active or self._grammar.lazy or self._on_trial():
+        if not self.in_answer or self._on_trial():
             return ()
         ending = self._grammar.closing() or b""
         vocabulary = self.setup.vocabulary
@@ -144,11 +165,23 @@ class FollowGrammar(Rule):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        insist_from = self._insist_from
         super().restore(state)
         if (place := vars(self).pop("_place")) is not None:
             self._grammar.restore(place)
         # A turn gets one try at opening `<think>`, or greedy decoding would try for ever.
         self._may_think = False
+        if insist_from is not None:
+            self._insist(insist_from)
+
+    def _insist(self, start: int) -> None:
+        """What the model wrote made the marker real and broke the grammar, so now the mask applies."""
+        if self._grammar.lazy:
+            self._grammar.restart()
+        self.active = self._insisting = True
+        self._after_marker, self._fed = False, min(start, len(self.output.text))
+        if not self._feed():
+            self._off, self.active, self._insisting = True, False, False
 
 
 class FinishedGrammar(Rule):

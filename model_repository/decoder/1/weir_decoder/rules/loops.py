@@ -1,4 +1,4 @@
-"""The rules of loops in the answer. They withhold what may be one, so that it can be taken back."""
+"""The loop guards of the level `eager`. They withhold what may be one, so that it can be taken back."""
 
 import re
 from collections.abc import Iterator
@@ -9,13 +9,14 @@ from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose, near_copies, without_list_numbers
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup
 from weir_protocol.formats.spans import Kind
-from weir_protocol.frames import Guard
+from weir_protocol.guards import Guard
 
 _FOLD_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 # A bullet, or a name that is quoted or has a digit in it: signs of a list, whose items are meant to be alike.
 _LIST_ITEM = re.compile(r"""\n[ \t]*(?:[-*•]|\d+[.)])\s|(["'`])[\w.-]+\1|[A-Za-z]\d""")
 # The dot of `example.org` or of `3.12` ends no sentence.
 _INSIDE_NAME = re.compile(rb"\.[a-z0-9]")
+_FENCE = b"```"
 _NUMBER = re.compile(r"\d+")
 
 
@@ -138,6 +139,8 @@ class RepeatedText(_AnswerRule):
         )
         self._windows = range(settings.fuzzy_min_window, settings.fuzzy_max_window + 1)
         self._tail = Tail(0)
+        # The index of the last token that was checked inside a fence.
+        self._fenced_at = -1
 
     def see(self) -> Loop | None:
         output, settings = self.output, self.settings
@@ -149,7 +152,11 @@ class RepeatedText(_AnswerRule):
         tail = self._tail if self._tail.end > self.start else Tail(self.start)
         self._tail = tail.extended(output, self._keep)
         forming = False
+        if self.tracker.in_fence:
+            self._fenced_at = now
         for repeat in self._repeats():
+            if not self.setup.guards.at_any_level(repeat.guard):
+                continue
             if repeat.span >= repeat.needed:
                 return Loop(repeat.guard)
             forming |= repeat.needed - repeat.span <= max(repeat.period, settings.loop_lookahead)
@@ -166,7 +173,7 @@ class RepeatedText(_AnswerRule):
             yield _Repeat(
                 "content_loop", period, span, max(period * pattern.copies, self._least_span(period))
             )
-        if self.tracker.in_fence:
+        if self.tracker.in_fence or self.setup.guards.level != "eager":
             return
         merged = tail.merged()
         for period, span in pattern.find(merged, least) if merged != tail.exact else ():
@@ -215,7 +222,11 @@ class RepeatedText(_AnswerRule):
         return None if _LIST_ITEM.search(self._last(2 * width)) else self.settings.loop_varied_copies
 
     def _in_prose(self, period: int) -> bool:
-        data = self.output.since(self._tail.end - period)
+        end = self._tail.end
+        data = self.output.since(end - period)
+        # The code above a closing fence is still code, unless each copy has a fence of its own.
+        if end - 2 * period < self._fenced_at < end or _FENCE in data:
+            return _FENCE in self.output.since(max(end - 2 * period, 0))[: -len(data)]
         return is_prose(data, self.tracker.in_fence, self.settings.loop_data_share)
 
     def _last(self, tokens: int) -> str:

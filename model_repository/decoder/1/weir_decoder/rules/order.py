@@ -1,5 +1,6 @@
 """Which rules a choice has, in the order in which they judge a token."""
 
+from weir_decoder.rules.answer import AnswerAfterThinking
 from weir_decoder.rules.calls import (
     LastCall,
     NoCallInThinking,
@@ -8,6 +9,7 @@ from weir_decoder.rules.calls import (
     RequiredCall,
     ToolResponse,
 )
+from weir_decoder.rules.cycles import CallCycle, TokenCycle
 from weir_decoder.rules.endings import MaxTokens, MinTokens
 from weir_decoder.rules.grammar import FinishedGrammar, FollowGrammar
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
@@ -27,27 +29,34 @@ def ordered_rules(
         return [rule for rule in (min_tokens, grammar, budget, finished) if rule]
 
     dialect, steering = parser_config.syntax, parser_config.steering
-    tools, guards = bool(options.callable_tools), options.loop_guards
+    tools, guards = bool(options.callable_tools), setup.guards
     no_thinking = steering and not parser_config.thinking and setup.settings.think_marker_ends_turn
+    # A request that describes its own loops has them sought at either level.
+    own_pattern = bool(options.repetition_detection and options.repetition_detection.max_pattern_size)
+    sought = guards.at_any_level if own_pattern else guards.when_eager
+    repeats = sought("content_loop") or guards.when_eager("fuzzy_repetition")
     thinking = ThinkBudget(setup, parser_config)
     rules = [
-        ToolResponse(setup),
+        ToolResponse(setup) if guards.always("tool_response") else None,
         min_tokens,
         UnwantedThinking(setup) if no_thinking else None,
-        StrayCloses(setup) if steering else None,
+        StrayCloses(setup) if steering and guards.always("think_skip") else None,
         ThinkMarkers(setup) if steering else None,
         NoCallInThinking(setup, dialect) if not (dialect.call_closes_thinking and tools) else None,
         grammar,
         thinking,
-        ThinkLoop(setup, thinking) if steering and guards else None,
+        AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None,
+        ThinkLoop(setup, thinking) if steering and sought("think_loop") else None,
         RequiredCall(setup, dialect) if options.call_required and not grammar else None,
-        RepeatedCalls(setup) if tools else None,
+        RepeatedCalls(setup) if tools and guards.when_eager("tool_reopen_cap") else None,
+        CallCycle(setup) if guards.at_any_level("tool_reopen_cap") else None,
         LastCall(setup, dialect) if not (tools and options.parallel_tool_calls) else None,
-        ProseAfterCall(setup) if tools and guards else None,
+        ProseAfterCall(setup) if tools and guards.when_eager("inter_tool_prose") else None,
         budget,
         finished,
-        BlankRun(setup, grammar) if guards else None,
-        RepeatedText(setup, grammar) if guards else None,
-        RepeatedSentence(setup, grammar) if guards else None,
+        BlankRun(setup, grammar) if guards.when_eager("content_loop") else None,
+        RepeatedText(setup, grammar) if repeats else None,
+        RepeatedSentence(setup, grammar) if repeats else None,
+        TokenCycle(setup, thinking) if guards.level else None,
     ]
     return [rule for rule in rules if rule]

@@ -4,6 +4,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from weir_protocol.deltas import Intervention, InterventionName
+from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import ParserConfig
@@ -18,6 +20,7 @@ _MARKERS = {
     Kind.CALL_START,
     Kind.CALL_END,
     Kind.ORPHAN,
+    Kind.LEAK,
 }
 _STOPS = "\n.!?。！？"
 _CLOSERS = "\"')]}”’»）」』"
@@ -28,12 +31,15 @@ _BOUNDARY_LAST_BYTES = frozenset(letter.encode()[-1] for letter in _STOPS + _CLO
 class Output:
     """Tokens, their bytes, and what the tracker makes of them. A raw prompt's has no markup."""
 
-    def __init__(self, parser_config: ParserConfig | None) -> None:
+    def __init__(self, parser_config: ParserConfig | None, tools: DeclaredTools) -> None:
         self.tokens: list[int] = []
         self.text = bytearray()
         # Token i is text[offsets[i] : offsets[i + 1]].
         self.offsets = [0]
-        self.tracker = Tracker(parser_config or ParserConfig())
+        self.tools = tools
+        self.tracker = Tracker(parser_config or ParserConfig(), tools)
+        # In the order of their tokens.
+        self.interventions: list[Intervention] = []
         self._raw = parser_config is None
         # The rest describe the newest token.
         self.data = b""
@@ -55,6 +61,10 @@ class Output:
         self.boundary = (
             bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and bool(_BOUNDARY.search(self._last_letters()))
         )
+
+    def report(self, name: InterventionName, detail: str = "") -> None:
+        """Record an intervention that takes effect at the next token."""
+        self.interventions.append(Intervention(name, len(self.tokens), detail))
 
     def marker(self, kind: Kind) -> Span | None:
         """The marker of this kind that the newest token completed."""
@@ -87,6 +97,12 @@ class Output:
         del self.tokens[length:], self.offsets[length + 1 :]
         del self.text[self.offsets[-1] :]
         self.tracker.restore(tracker)
+        # What was done to the tokens taken back no longer shows, but an earlier rollback still happened.
+        self.interventions[:] = [
+            Intervention(each.name, min(each.token, length), each.detail)
+            for each in self.interventions
+            if each.token <= length or each.name == "rollback"
+        ]
 
 
 def end_of(span: Span) -> int:

@@ -11,7 +11,6 @@ from weir_protocol.options import Options
 _NUMBER = "\U0010ffff"
 _LONG_NUMBER = re.compile(f"{_NUMBER}{{2,}}")
 _DIGIT = re.compile(rb"\d")
-_PROBE = 8
 _LIST_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)]")
 _SYMBOL = re.compile(r"""\d+|[{}\[\]()<>=_/\\#$@;+~^%&\t]|[,.:"](?=[^\s*"”])""")
 # Three dots are punctuation, unless they follow a number. More of them lead to a page number.
@@ -62,9 +61,9 @@ class Pattern(NamedTuple):
             return self
         return type(self)(max(wanted.min_pattern_size, 1), wanted.max_pattern_size, wanted.min_count)
 
-    def find(self, tail: str, least_span: int) -> Iterator[tuple[int, int]]:
+    def find(self, tail: str, least_span: int, longest_probe: int = 8) -> Iterator[tuple[int, int]]:
         """Each period of which the tail ends in two copies or more, with the tokens that they span."""
-        probe = tail[-max(1, min(_PROBE, least_span // 2)) :]
+        probe = tail[-max(1, min(longest_probe, least_span // 2)) :]
         origin = len(tail) - len(probe)
         period = self.shortest
         while (

@@ -6,7 +6,8 @@ from typing import Any
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import Output
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Cause, Guard
+from weir_protocol.frames import Cause
+from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
 
@@ -19,6 +20,7 @@ class RuleSetup:
     settings: RuleSettings
     # The request's, clamped to the room in the context.
     max_tokens: int
+    guards: ActiveGuards
 
     def singles(self, *markers: str) -> frozenset[int]:
         """Those of these markers that are one token, and so can be masked."""
@@ -57,8 +59,8 @@ Verdict = Stop | Loop | Retry
 class Rule:
     """A rule rebinds its fields and never changes a value in place, so a shallow copy saves it."""
 
-    # The index of the first token that it withholds while awake. The turn can return to a place that
-    # was named here before its token came.
+    # The index of the first token that it withholds while awake. A rollback can return to an index only
+    # if it was set here before that token was sampled.
     withhold_from: int | None = None
     # Tokens that must come next, in a replay too.
     forced_tokens: tuple[int, ...] = ()
@@ -74,6 +76,10 @@ class Rule:
         return None
 
     def suppresses_eos(self) -> bool:
+        return False
+
+    def refuses_eos(self) -> bool:
+        """Called when the model ends its turn. A rule that returns True has arranged how it goes on."""
         return False
 
     def awake(self) -> bool:

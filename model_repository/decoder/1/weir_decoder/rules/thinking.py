@@ -9,7 +9,7 @@ from weir_protocol.frames import ParserConfig
 
 
 class ThinkMarkers(Rule):
-    """Bans `</think>` inside a word, and both markers from then until a call has been made."""
+    """Bans `</think>` inside a word, and real think markers from then until a call has been made."""
 
     def __init__(self, setup: RuleSetup) -> None:
         super().__init__(setup)
@@ -21,8 +21,10 @@ class ThinkMarkers(Rule):
     def mask(self) -> Mask | None:
         tracker = self.tracker
         if tracker.thinking:
-            return self._no_closer if self._no_closer and self.output.in_word() else None
-        return self._neither if self._has_thought and not (tracker.in_code or tracker.in_call) else None
+            return (
+                self._no_closer if self._no_closer and self.output.in_word() and not tracker.in_code else None
+            )
+        return self._neither if self._has_thought and not tracker.may_mention else None
 
     def see(self) -> None:
         for span in self.output.markers:
@@ -72,6 +74,7 @@ class ThinkBudget(Rule):
         self.deadline: int | None = None
         self.opened_at: int | None = None
         self._loops = 0
+        self._reason = "budget"
         if parser_config.starts_in_thinking:
             self._open(asked_for=parser_config.thinking)
 
@@ -94,8 +97,29 @@ class ThinkBudget(Rule):
     def looped(self) -> None:
         """Thinking goes in circles, so what is left of its budget is forfeit."""
         self._loops += 1
+        self._reason = "think_loop"
         self._spent_at = len(self.output.tokens)
         self._close_when_due(self.output.boundary)
+
+    def close_now(self, reason: str) -> bool:
+        """Force the closer, unless that would leave no room for an answer."""
+        if len(self.output.tokens) > self._last_chance:
+            return False
+        self._force_closer(reason)
+        return True
+
+    def _force_closer(self, reason: str) -> None:
+        tracker, closer = self.tracker, self._closer
+        # In inline code the closer might be read as a mention, and a newline ends that code.
+        if tracker.in_code and not tracker.in_fence:
+            newline = tuple(self.setup.vocabulary.encode("\n"))
+            if tracker.pending.startswith(THINK_CLOSE.encode()):
+                self.forced_tokens = newline
+                return
+            if len(self.output.tokens) + len(newline) <= self._last_chance:
+                closer = newline + closer
+        self.forced_tokens = closer
+        self.output.report("thinking_closed", reason)
 
     def _opens_turn(self, offset: int) -> bool:
         # An echoed header is dropped from the answer, so it does not count as its start.
@@ -104,6 +128,7 @@ class ThinkBudget(Rule):
 
     def _open(self, asked_for: bool) -> None:
         now = self.opened_at = len(self.output.tokens)
+        self._reason = "budget"
         budget = self._requested() if asked_for or not self._parser_config.steering else self._spontaneous()
         self._spent_at = min(int(self.settings.think_share * self.setup.max_tokens), self._last_chance)
         if budget is not None:
@@ -137,8 +162,8 @@ class ThinkBudget(Rule):
         # A close must not split a character or a marker, if a few more tokens will finish it.
         may_wait = now < min(self.deadline + len(THINK_CLOSE), self._last_chance)
         splits = may_wait and (self.tracker.pending.startswith(b"<") or self.output.in_letter())
-        if due and not splits and len(self._closer) <= left:
-            self.forced_tokens = self._closer
+        if due and not splits and not self.forced_tokens and len(self._closer) <= left:
+            self._force_closer(self._reason)
 
 
 class ThinkLoop(Rule):

@@ -10,7 +10,9 @@ from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
 from weir_decoder.rules.rule import Loop, Retry, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Cause, Ending, Guard, ParserConfig
+from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.frames import Cause, Ending, ParserConfig
+from weir_protocol.guards import Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
 
@@ -36,15 +38,16 @@ class Turn:
         room: int,
         grammar: Grammar | None,
     ) -> None:
-        self._output = output = Output(parser_config)
+        self._output = output = Output(parser_config, DeclaredTools(options))
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
-        setup = RuleSetup(output, options, vocabulary, settings, max_tokens)
+        setup = RuleSetup(output, options, vocabulary, settings, max_tokens, settings.guards_for(options))
         # Exactly the model's context after the prompt.
         self.tokens = output.tokens
         # tokens[:released] may be sent. It never falls.
         self.released = 0
         # Once it is set, tokens[:released] is the whole output.
         self.ending: Ending | None = None
+        self.interventions = output.interventions
         # The guard behind each rollback.
         self.rolled_back: list[Guard] = []
         # A loop is not rolled back to fewer tokens than this, since the model's state there is gone.
@@ -53,9 +56,10 @@ class Turn:
         self._settings = settings
         self._texts = vocabulary.texts
         self._stops = stop_tokens(setup)
+        self._eos = vocabulary.eos
         self._no_stop = Mask(banned=self._stops)
         self._suppressed_stops = 0
-        self._wants_probability = bool(settings.confident_run and options.loop_guards)
+        self._wants_probability = bool(settings.confident_run) and setup.guards.when_eager("think_loop")
         self._replay = ReplayTokens(setup, parser_config, options.replay) if options.replay else None
         self._grammar = FollowGrammar(setup, parser_config, grammar) if grammar else None
         self._budget = MaxTokens(setup, self._grammar, self._replay)
@@ -64,6 +68,8 @@ class Turn:
         self._eos_suppressors = [
             rule for rule in rules if type(rule).suppresses_eos is not Rule.suppresses_eos
         ]
+        # How many of the earlier tokens the current `take` has kept.
+        self._kept = 0
         self._forced: tuple[int, ...] = ()
         self._rollback_points: list[_RollbackPoint] = []
         # By index, the tokens that were taken back there.
@@ -92,8 +98,8 @@ class Turn:
         return combine(masks)
 
     def take(self, token: int, probability: float = 0.0) -> int:
-        """Judge a sampled token. Returns how many of the tokens from before it still stand."""
-        before = len(self.tokens)
+        """Judge a sampled token. Returns how many of the earlier tokens are kept."""
+        before = self._kept = len(self.tokens)
         if self.ending:
             return before
         if self._replay and not self._forced:
@@ -110,7 +116,7 @@ class Turn:
         for rule in self._rules if marked else self._awake:
             if verdict := rule.see():
                 self._obey(verdict)
-                return min(before, len(self.tokens))
+                return self._kept
         if marked:
             self._wake()
         self._settle()
@@ -140,18 +146,24 @@ class Turn:
 
     def _take_stop(self, token: int) -> None:
         self._suppressed_stops += 1
-        # The mask bans a held EOS. If it comes all the same, the sampler may have nothing else to give.
+        # The mask bans a suppressed EOS. If it comes all the same, the sampler may have nothing else to give.
         if not self._suppresses_eos() or (
             self._suppressed_stops >= self._settings.held_eos_limit and not self._replay
         ):
-            self._output.push(token, b"")
-            self._end("eos", len(self.tokens))
+            self._end_at_eos(token)
 
     def _end_replay(self, eos: int, cut: bool) -> None:
         if cut:
             self._obey(self._budget.stop("max_tokens"))
         else:
-            self._output.push(eos, b"")
+            self._end_at_eos(eos)
+
+    def _end_at_eos(self, token: int) -> None:
+        if token in self._eos and any(rule.refuses_eos() for rule in self._rules):
+            self._wake()
+            self._settle()
+        else:
+            self._output.push(token, b"")
             self._end("eos", len(self.tokens))
 
     def _wake(self) -> None:
@@ -180,6 +192,8 @@ class Turn:
     def _obey(self, verdict: Verdict) -> None:
         match verdict:
             case Stop(cause, offset, closing, drop):
+                if closing:
+                    self._output.report("json_closed", cause)
                 for token in closing:
                     self._output.push(token, self._texts[token])
                 kept = self._output.token_at(offset - 1) + 1 if drop and offset else len(self.tokens)
@@ -192,6 +206,12 @@ class Turn:
                 if points and not self._replay and len(self.rolled_back) < self._settings.max_rollbacks:
                     self.rolled_back.append(guard)
                     self._rewind(points[0], ban=True)
+                    self._output.report("rollback", guard)
+                elif self._grammar and self._grammar.in_answer:
+                    # The withheld tokens go, and what is left still fits its schema.
+                    if self._rollback_points:
+                        self._rewind(self._rollback_points[0], ban=False)
+                    self._obey(Stop(guard, closing=self._grammar.closing()))
                 else:
                     self._end(guard, self.released)
 
@@ -200,6 +220,7 @@ class Turn:
             banned = self._taken_back.get(point.length, frozenset())
             self._taken_back[point.length] = banned | {self.tokens[point.length]}
         self._rollback_points = [other for other in self._rollback_points if other.length <= point.length]
+        self._kept = min(self._kept, point.length)
         self._output.rewind(point.length, point.tracker)
         for rule, state in zip(self._rules, point.rules, strict=True):
             rule.restore(state)

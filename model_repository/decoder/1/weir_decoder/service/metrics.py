@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from weir_protocol.errors import Code
-from weir_protocol.frames import Guard
+from weir_protocol.guards import Guard
 
 log = logging.getLogger("weir")
 

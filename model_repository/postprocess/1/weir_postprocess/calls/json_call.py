@@ -1,11 +1,15 @@
-"""A call written as a JSON object, whose arguments go out as the model wrote them."""
+"""A call written as a JSON object, whose arguments go out as the model wrote them, bar slips."""
 
-from weir_postprocess.calls.parser import CallParser, parsed, quoted
+import re
+
+from weir_postprocess.calls.near_json import ESCAPES, PYTHON_WORDS
+from weir_postprocess.calls.parser import CallParser, parsed
 from weir_protocol.formats.spans import Kind
 
 _ARGUMENTS = ("arguments", "parameters")
-# Models write real newlines and tabs in strings, which no JSON reader accepts.
-_ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}
+# Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
+_SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")
+_SLIP_SO_FAR = re.compile(r"(?:,\s{0,64}|T(?:ru?)?|F(?:a(?:ls?)?)?|N(?:on?)?)\Z")
 
 
 class JsonCallParser(CallParser):
@@ -14,23 +18,32 @@ class JsonCallParser(CallParser):
         # The key or the value under way, unless it is being streamed.
         self._parts: list[str] = []
         self._key: object = ""
-        self._streaming = False
+        self._in_value = self._streaming = False
+        # The end of the streamed arguments, while it may be the start of a slip.
+        self._unsure = ""
         self._has_arguments = False
         self._taken: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         if kind is Kind.VALUE:
-            self._value(text.translate(_ESCAPES) if code else text)
+            self._value(text, code)
         elif kind is Kind.KEY:
             self._parts.append(text)
         elif kind is Kind.KEY_START:
             self._parts.clear()
         elif kind is Kind.VALUE_START:
-            self._key = parsed(f'"{self._joined()}"')
+            self._key, self._in_value = parsed(f'"{self._joined()}"'), True
         elif kind is Kind.VALUE_END:
             self._end_value(self._joined())
-        elif kind is Kind.CALL_END and not self._has_arguments:
-            self._json.append("{}")
+        elif kind is Kind.CALL_END:
+            if not text:
+                self.mends["brace"] = None
+            if not self._has_arguments:
+                self._json.append("{}")
+
+    def whole_without_closer(self) -> bool:
+        """Only the call's own last brace is missing."""
+        return bool(self.name) and self._has_arguments and not self._in_value
 
     def take(self) -> str:
         self._taken.append(super().take())
@@ -44,21 +57,34 @@ class JsonCallParser(CallParser):
         self._parts.clear()
         return text
 
-    def _value(self, text: str) -> None:
+    def _value(self, text: str, code: bool) -> None:
+        if code and (escaped := text.translate(ESCAPES)) != text:
+            text, self.mends["near_json"] = escaped, None
         if not self._streaming and not self._parts:
             text = text.lstrip()
             if text.startswith("{") and self._key in _ARGUMENTS and not self._has_arguments:
                 self._streaming = self._has_arguments = True
-        if text:
-            (self._json if self._streaming else self._parts).append(text)
+        if self._streaming:
+            self._json.append(text if code else self._without_slips(text))
+        elif text:
+            self._parts.append(text)
+
+    def _without_slips(self, more: str) -> str:
+        text = self._unsure + more
+        end = match.start() if (match := _SLIP_SO_FAR.search(text)) else len(text)
+        mended = _SLIP.sub(lambda slip: PYTHON_WORDS.get(slip[0], ""), text[:end])
+        if mended != text[:end]:
+            self.mends["near_json"] = None
+        self._unsure = text[end:]
+        return mended
 
     def _end_value(self, text: str) -> None:
-        self._streaming = False
+        self._in_value = self._streaming = False
         if self._key == "name" and not self.name:
             name = parsed(text)
             self.name = name.strip() if isinstance(name, str) else ""
         elif self._key in _ARGUMENTS and not self._has_arguments:
-            value = parsed(text.translate(_ESCAPES) if text.startswith('"') else text)
+            value = parsed(text.translate(ESCAPES) if text.startswith('"') else text)
             # A string holds the arguments' JSON. Null and empty values mean that there are none.
             arguments = value.strip() if isinstance(value, str) else text if value else ""
             self._has_arguments = bool(arguments)

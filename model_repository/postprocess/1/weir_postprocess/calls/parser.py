@@ -25,6 +25,8 @@ class CallParser:
     def __init__(self) -> None:
         # Empty until it is known.
         self.name = ""
+        # What had to be mended to read it, each kind once.
+        self.mends: dict[str, None] = {}
         self._json: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:

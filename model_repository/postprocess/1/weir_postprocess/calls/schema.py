@@ -1,11 +1,16 @@
 """The JSON types that a tool's schema allows for an argument. A schema may be malformed in any way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
 Schema = dict[str, Any]
 
+_MOST_PATTERNS = 16
 _NAMES = {
     str: "string",
     int: "integer",
@@ -25,19 +30,50 @@ def type_name(value: object) -> str:
     return _NAMES[type(value)]
 
 
-def types_of(root: Schema | None, key: str) -> frozenset[str]:
-    """An argument that the tool does not have is a string; one that it leaves open may be anything."""
-    if root is None:
-        return STRING
-    objects = list(_branches([root], root))
+def member_schemas(parents: list[Any], key: str, root: Schema) -> list[Any] | None:
+    """The schemas of one member of an object. None if the object has members, and this is not one."""
+    objects = list(_branches(parents, root))
     declared = [node["properties"] for node in objects if isinstance(node.get("properties"), dict)]
-    schemas = [properties[key] for properties in declared if key in properties]
-    schemas = schemas or [
-        node["additionalProperties"] for node in objects if node.get("additionalProperties")
+    patterns = (
+        item
+        for node in objects
+        if isinstance(node.get("patternProperties"), dict)
+        for item in node["patternProperties"].items()
+    )
+    schemas = (
+        [properties[key] for properties in declared if key in properties]
+        or [schema for pattern, schema in islice(patterns, _MOST_PATTERNS) if _matcher(pattern)(key)]
+        or [node["additionalProperties"] for node in objects if node.get("additionalProperties")]
+    )
+    return None if declared and not schemas else schemas
+
+
+def item_schemas(parents: list[Any], root: Schema) -> list[list[Any]]:
+    """The schemas of an array's items by position. The last entry is for all later items too."""
+    arrays = list(_branches(parents, root))
+    tuples = [
+        node[keyword]
+        for node in arrays
+        for keyword in ("prefixItems", "items")
+        if isinstance(node.get(keyword), list)
     ]
-    if declared and not schemas:
-        return STRING
+    rest = [node["items"] for node in arrays if isinstance(node.get("items"), dict)]
+    longest = max(map(len, tuples), default=0)
+    return [[each[at] for each in tuples if at < len(each)] for at in range(longest)] + [rest]
+
+
+def types_of(schemas: list[Any], root: Schema) -> frozenset[str]:
+    """A schema that leaves the type open allows any."""
     return frozenset(name for node in _branches(schemas, root) for name in _own_types(node)) or ANY
+
+
+@lru_cache(maxsize=256)
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    """Pydantic's engine takes linear time, where `re` could be made to hold up every stream."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+    except SchemaError:
+        return lambda key: False
 
 
 def _branches(schemas: list[Any], root: Schema) -> Iterator[Schema]:

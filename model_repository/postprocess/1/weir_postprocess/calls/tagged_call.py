@@ -1,16 +1,13 @@
 """A call written in tags, whose raw values become JSON."""
 
-import re
 from collections.abc import Mapping
 
 from weir_postprocess.calls.parser import CallParser, quoted
-from weir_postprocess.calls.schema import ANY, STRING, Schema, types_of
+from weir_postprocess.calls.schema import ANY, STRING, Schema, member_schemas, types_of
 from weir_postprocess.calls.value import ValueParser
 from weir_protocol.formats.dialects import Tags
 from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.tool_names import tagged_name, unquoted
-
-_STRING_ATTRIBUTE = re.compile(r"""\sstring=["']?(true|false)["']?\Z""")
+from weir_protocol.formats.tool_names import argument_key, tagged_name, unquoted
 
 
 class TaggedCallParser(CallParser):
@@ -37,7 +34,9 @@ class TaggedCallParser(CallParser):
         elif kind is Kind.VALUE_START:
             self._start_value("".join(self._parts).strip())
         elif kind is Kind.VALUE_END and self._value:
-            self._json.append(self._value.end())
+            self._json.append(self._value.end(closed=bool(text)))
+            if text != self._tags.value_close:
+                self.mends["value_closer"] = None
             self._in_argument = False
         elif kind is Kind.CALL_END:
             self._json.append("}" if self._started else "{}")
@@ -47,13 +46,16 @@ class TaggedCallParser(CallParser):
             return False
         return bool(self.name) or (not self._started and "".join(self._parts).strip() in self._schemas)
 
-    def _start_value(self, key: str) -> None:
-        attribute = _STRING_ATTRIBUTE.search(key) if self._tags.string_open else None
-        key = unquoted(key[: attribute.start()] if attribute else key)
-        if attribute:
-            types = STRING if attribute[1] == "true" else ANY - STRING
-        else:
-            types = types_of(self._schemas.get(self.name), key)
-        self._value = ValueParser(types, self._tags.framed)
+    def _start_value(self, tag: str) -> None:
+        key, is_string = argument_key(tag) if self._tags.string_open else (unquoted(tag), None)
+        root = self._schemas.get(self.name)
+        schemas = None if root is None else member_schemas([root], key, root)
+        # An argument that the tool does not have is a string.
+        types = STRING if schemas is None else types_of(schemas, root or {})
+        if is_string is False:
+            types = ANY - STRING
+        elif is_string and "string" in types:
+            types = STRING
+        self._value = ValueParser(types, schemas or [], root or {}, self._tags.framed, self.mends)
         self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
         self._started = True

@@ -1,7 +1,13 @@
 """One raw value as JSON. A string streams; a value of another type waits for its end."""
 
+from typing import Any
+
+import msgspec
+
+from weir_postprocess.calls.coercion import coerced, fits
+from weir_postprocess.calls.near_json import near_json
 from weir_postprocess.calls.parser import INVALID, parsed, quoted
-from weir_postprocess.calls.schema import STRING, type_name
+from weir_postprocess.calls.schema import STRING, Schema
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
 _FIRST = {"{": {"object"}, "[": {"array"}} | {char: {"integer", "number"} for char in "-0123456789"}
@@ -12,7 +18,11 @@ _SPELLINGS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 class ValueParser:
     """One framing newline a side is dropped: always if `framed`, else if the value starts with one."""
 
-    def __init__(self, types: frozenset[str], framed: bool) -> None:
+    def __init__(
+        self, types: frozenset[str], schemas: list[Any], root: Schema, framed: bool, mends: dict[str, None]
+    ) -> None:
+        """`schemas` are the value's own, within `root`. What it mends is added to `mends`."""
+        self._schemas, self._root, self._mends = schemas, root, mends
         self._types = types
         self._framed = framed
         self._at_start = True
@@ -31,17 +41,19 @@ class ValueParser:
         self._streaming = True
         return quoted("".join(self._parts))[:-1]
 
-    def end(self) -> str:
+    def end(self, closed: bool) -> str:
+        """Without its own closer, a last newline belongs to the call's layout."""
+        newline = self._newline if closed and not self._framed else ""
         if self._streaming:
-            return '"'
-        text = "".join(self._parts)
+            return quoted(newline)[1:]
+        text = "".join(self._parts) + newline
         return self._converted(text.strip()) or quoted(text)
 
     def _unframed(self, text: str) -> str:
         if self._at_start and text.startswith("\n"):
             self._framed, text = True, text[1:]
         self._at_start = False
-        if not self._framed or not text:
+        if not text:
             return text
         whole = self._newline + text
         self._newline = "\n" if text.endswith("\n") else ""
@@ -54,14 +66,29 @@ class ValueParser:
         return any(word.startswith(text) and kind in self._types for word, kind in _WORDS.items())
 
     def _converted(self, text: str) -> str | None:
-        if "string" not in self._types:
-            text = _SPELLINGS.get(text.lower(), text)
-        value = parsed(text)
+        """JSON for the value, unless it can only be a string."""
+        may_be_string = "string" in self._types
+        spelled = text if may_be_string else _SPELLINGS.get(text.lower(), text)
+        value = parsed(spelled)
+        if value is INVALID and not may_be_string and text.startswith(("{", "[", "(", "'")):
+            value = near_json(text)
+            spelled = "" if value is INVALID else _dumped(value)
         if value is INVALID:
             return None
         if isinstance(value, float) and value.is_integer() and "number" not in self._types:
-            value, text = int(value), str(int(value))
-        kind = type_name(value)
-        fits = kind in self._types - STRING or (kind == "integer" and "number" in self._types)
+            value, spelled = int(value), str(int(value))
+        elif spelled != text:
+            self._mends["near_json"] = None
+        if isinstance(value, str | list | dict) and not (may_be_string and isinstance(value, str)):
+            before = _dumped(value)
+            [value] = coerced([value], self._schemas, self._root)
+            if (after := _dumped(value)) != before:
+                spelled, self._mends["quoted_value"] = after, None
         # Where no string is allowed, null or a quoted string cannot be meant as raw text.
-        return text if fits or (kind in ("null", "string") and "string" not in self._types) else None
+        if fits(value, self._types - STRING) or (not may_be_string and isinstance(value, str | None)):
+            return spelled
+        return None
+
+
+def _dumped(value: object) -> str:
+    return msgspec.json.encode(value).decode()

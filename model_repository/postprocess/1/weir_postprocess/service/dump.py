@@ -37,6 +37,7 @@ class Dump:
             ending=ending.cause if ending else "halted",
             finish_reason=last.finish_reason if last else None,
             guard=last.guard if last else None,
+            guards=header.guards.level or "off",
         )
         try:
             self._append(msgspec.json.encode(record) + b"\n")

@@ -38,6 +38,7 @@ class PlainTensors:
             "finish_reason": _texts([row.finish_reason for row in rows]),
             "stop_reason": _texts([row.stop_reason for row in rows]),
             "guard": _texts([row.guard for row in rows]),
+            "interventions": _json([row.interventions for row in rows]),
             "usage": _json([row.usage for row in rows]),
             "index": np.arange(len(rows), dtype=np.uint32),
             "num_input_tokens": np.array([self._prompt_tokens], np.uint32),

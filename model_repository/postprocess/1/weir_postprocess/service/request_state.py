@@ -12,14 +12,17 @@ from weir_protocol.tensors import Tensors
 
 
 class RequestState:
-    def __init__(self, header: StreamHeader, delta_only: bool, dump: Dump | None) -> None:
+    def __init__(
+        self, header: StreamHeader, delta_only: bool, dump: Dump | None, logged_by_caller: bool
+    ) -> None:
+        self.logged_by_caller = logged_by_caller
         # Only the dump needs the prompt, which may be megabytes.
         self.header = header = header if dump else replace(header, sent=Raw(b"null"))
         self.next_number = 0
         self._dump = dump
         self._render = delta_tensor if delta_only else PlainTensors(header).render
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
-        # A blocking reply's deltas, and the pieces for the dump.
+        # A blocking reply's deltas, and the chunks for the dump.
         self._held: list[list[Delta]] = [[] for _ in self._open]
         self._chunks: list[list[TokenChunk]] = [[] for _ in self._open]
 

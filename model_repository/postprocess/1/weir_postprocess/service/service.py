@@ -11,16 +11,18 @@ import msgspec
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.request_state import RequestState
-from weir_protocol.deltas import Delta
+from weir_protocol.deltas import Delta, InterventionName, summarize
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.frames import Frame, Guard
-from weir_protocol.tensors import DELTA_ONLY, Tensors
+from weir_protocol.frames import Frame
+from weir_protocol.guards import Guard
+from weir_protocol.tensors import DELTA_ONLY, LOGGED_BY_CALLER, Tensors
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
 
 log = logging.getLogger("weir")
 
 GUARDS: tuple[str, ...] = get_args(Guard)
+INTERVENTIONS: tuple[str, ...] = get_args(InterventionName)
 # Seconds of silence after which a stream is forgotten. A live one has a frame each second.
 FORGET = 120.0
 
@@ -33,12 +35,13 @@ class PostprocessService:
     def __init__(
         self,
         channel: BackChannel,
-        count_guard: Callable[[str], None],
+        count: Callable[[str, str], None],
         dump: Dump | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`count` adds one to a counter: `guard` or `intervention`, with its label."""
         self._channel = channel
-        self._count_guard = count_guard
+        self._count = count
         self._dump = dump
         self._clock = clock
         self._states: dict[str, RequestState] = {}
@@ -73,8 +76,11 @@ class PostprocessService:
     def _answer(self, frame: Frame, parameters: Callable[[], str], responder: Responder) -> list[Tensors]:
         known = self._hear(frame.stream)
         if frame.header and not known:
-            delta_only = checked(msgspec.json.decode(parameters()).get(DELTA_ONLY, False), bool, DELTA_ONLY)
-            self._states[frame.stream] = RequestState(frame.header, delta_only, self._dump)
+            given = msgspec.json.decode(parameters())
+            delta_only = checked(given.get(DELTA_ONLY, False), bool, DELTA_ONLY)
+            self._states[frame.stream] = RequestState(
+                frame.header, delta_only, self._dump, given.get(LOGGED_BY_CALLER) is True
+            )
         state = self._states.get(frame.stream)
         if (known and state is None) or frame.failed or responder.cancelled():
             self._abandon(frame.stream)
@@ -95,13 +101,22 @@ class PostprocessService:
             if fresh and fresh[-1].finish_reason:
                 if not chunk.ending:
                     self._channel.halt(frame.stream, chunk.choice)
-                if guard := fresh[-1].guard:
-                    self._count_guard(guard)
-                    request_id = state.header.request.request_id
-                    log.warning("guard %s cut choice %d of request %r", guard, chunk.choice, request_id)
+                self._report(state, fresh[-1])
         if state.finished:
             del self._states[frame.stream]
         return deltas
+
+    def _report(self, state: RequestState, last: Delta) -> None:
+        request_id = state.header.request.request_id
+        if last.guard:
+            self._count("guard", last.guard)
+            log.warning("guard %s cut choice %d of request %r", last.guard, last.index, request_id)
+        # Only a made-up frame has other names.
+        known = [each for each in last.interventions if each.name in INTERVENTIONS]
+        for intervention in known:
+            self._count("intervention", intervention.name)
+        if known and not state.logged_by_caller:
+            log.info("request %r, choice %d: %s", request_id, last.index, summarize(known))
 
     def _hear(self, stream: str) -> bool:
         """Note a sign of life, and say whether it is not the first."""

@@ -2,7 +2,7 @@
 
 from weir_postprocess.stage import Stage, StageContext
 from weir_postprocess.stages.clean_reasoning import CleanReasoning, HideReasoning
-from weir_postprocess.stages.leak import LeakInThinking
+from weir_postprocess.stages.recover_calls import LeakInThinking, RecoverCalls
 from weir_postprocess.stages.role_words import EchoedHeader, RoleLines
 from weir_postprocess.stages.sanitize import Sanitize
 from weir_postprocess.stages.stop_strings import StopStrings
@@ -12,6 +12,7 @@ from weir_postprocess.stages.white_space import SpaceAfterMarker, SpaceBeforeMar
 
 CHAT: tuple[type[Stage], ...] = (
     LeakInThinking,
+    RecoverCalls,
     HideReasoning,
     CleanReasoning,
     ToolCalls,

@@ -19,12 +19,18 @@ _MARKUP = frozenset({Kind.LEAK, Kind.MARKUP})
 class HideReasoning(Stage):
     """With thinking off, a model that thinks anyway is not shown."""
 
+    _hiding = False
+
     def wanted(self) -> bool:
         return not self.context.parser_config.thinking
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is not REASONING:
+            self._hiding = self._hiding and kind is not Kind.THINK_CLOSE
             self.next.push(kind, text, code)
+        elif not self._hiding and not text.isspace():
+            self._hiding = True
+            self.context.report("text_hidden", "reasoning")
 
 
 class CleanReasoning(Removal):
@@ -36,12 +42,16 @@ class CleanReasoning(Removal):
         self._thinking = context.parser_config.starts_in_thinking
         self._last_sent = " "
         self._gap = False
+        self._in_markup = False
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if self._thinking and kind in _MARKUP:
             self.settle(" ")
-            self.removed()
+            if not self._in_markup:
+                self.context.report("text_hidden", "markup")
+            self._gap = self._in_markup = True
             return
+        self._in_markup = False
         if kind is Kind.THINK_OPEN or kind is Kind.THINK_CLOSE:
             self._thinking = kind is Kind.THINK_OPEN
             # Two thoughts are joined in one field.
@@ -57,4 +67,5 @@ class CleanReasoning(Removal):
         self.next.push(REASONING, text, code)
 
     def removed(self) -> None:
+        super().removed()
         self._gap = True

@@ -58,6 +58,7 @@ class Removal(Stage):
 
     def removed(self) -> None:
         """Text was taken out at this point."""
+        self.context.report("text_hidden", "role_word")
 
     def settle(self, follower: str) -> None:
         """Decides on the held text as if `follower` came next."""

@@ -28,6 +28,8 @@ class EchoedHeader(Stage):
             self._read(text, code)
             return
         if self._at_start and kind in PHASE_MARKERS:
+            if self._header:
+                self.context.report("text_hidden", "role_word")
             self._header.clear()
             self._at_start = not self._word and kind is not Kind.BLOCK_OPEN
             self._release()
@@ -63,6 +65,7 @@ class EchoedHeader(Stage):
             return
         self._at_start = False
         header, self._header = self._header, []
+        self.context.report("text_hidden", "role_word")
         self.next.push(Kind.MARKUP, header[0])
         if space := "".join(header[1:]):
             self.next.push(CONTENT, space)

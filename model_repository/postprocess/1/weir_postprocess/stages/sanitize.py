@@ -8,6 +8,8 @@ from weir_protocol.formats.spans import Kind
 
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
 _CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
+# These go on as they are, since they bear on white space, and the last stage leaves them out.
+_DROPPED = frozenset({Kind.STRAY_THINK_CLOSE, Kind.TOOL_RESPONSE})
 # Ordinary XML that shares its closer with a dialect's tag. The tracker hands such a start over whole.
 _ELEMENT = re.compile(r"<(function|parameter|invoke)[ >]")
 
@@ -18,6 +20,7 @@ class Sanitize(Stage):
         self._hidden = _STRAY if context.options.callable_tools else _STRAY | _CALL
         # The number of the token at which the hiding began, or 0.
         self._since = 0
+        self._dropping = False
         self._closers_due = Counter[str]()
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
@@ -27,11 +30,19 @@ class Sanitize(Stage):
         elif kind is Kind.MARKUP and self._closers_due[text]:
             self._closers_due[text] -= 1
             kind = CONTENT
+        elif kind in _DROPPED and not self._dropping:
+            self.context.report("text_hidden", "markup")
+        self._dropping = kind in _DROPPED
         if kind not in self._hidden:
             self._since = 0
             self.next.push(kind, text, code)
             return
-        self._since = self._since or self.context.tokens
-        if self.context.tokens - self._since >= self.context.settings.suppress_streak:
+        context = self.context
+        if not self._since:
+            self._since = context.tokens
+            context.report("text_hidden", "call" if kind in _CALL else "markup")
+        if context.tokens - self._since >= context.settings.suppress_streak and context.guards.always(
+            "suppress_streak"
+        ):
             raise self.cut("suppress_streak")
         self.next.push(Kind.MARKUP, text)

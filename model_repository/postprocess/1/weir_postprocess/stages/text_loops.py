@@ -79,7 +79,7 @@ class TextLoops(Stage):
         self._stop = ""
 
     def wanted(self) -> bool:
-        return self.context.options.loop_guards and not self.context.parser_config.json_answer
+        return self.context.guards.level == "eager" and not self.context.parser_config.json_answer
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is CONTENT:
@@ -112,7 +112,9 @@ class TextLoops(Stage):
         if sentence.endswith("\n"):
             line = "".join(self._line)
             self._line.clear()
-            if self._lines.loops(line, prose):
+            if self._lines.loops(line, prose) and self.context.guards.when_eager("line_loop"):
                 raise self.cut("line_loop")
-        if self._sentences.loops(sentence, prose and not in_list):
+        if self._sentences.loops(sentence, prose and not in_list) and self.context.guards.when_eager(
+            "semantic_loop"
+        ):
             raise self.cut("semantic_loop")

@@ -31,6 +31,8 @@ class ToolCalls(Stage):
             return
         if self._unnamed:
             self._unnamed.append(text)
+        if kind is Kind.FILLER and "}" in text and not self._call and not self._unnamed and not self._tags:
+            self.context.report("call_mended", "brace")
         if kind is Kind.BLOCK_CLOSE:
             no_closer = bool(self._tags and not self._tags.call_close and not text)
             self._ended_by_prose = no_closer and not self._unnamed
@@ -48,12 +50,15 @@ class ToolCalls(Stage):
         if natural and self._in_block:
             self._end_block()
         elif self._unnamed:
+            self.context.report("text_hidden", "call")
             self.next.push(Kind.BLOCK_OPEN, "")
         self.next.close(natural)
 
     def _outside(self, kind: Kind, text: str, code: bool) -> None:
         if kind is Kind.BLOCK_OPEN:
             self._in_block, self._unnamed = True, [text]
+            if not text:
+                self.context.report("call_mended", "no_opener")
             return
         if kind is Kind.ORPHAN and self._ended_by_prose:
             self._ended_by_prose = False
@@ -72,6 +77,8 @@ class ToolCalls(Stage):
         if kind is Kind.CALL_END:
             self._call = None
             if call.can_be_run():
+                for mend in call.mends:
+                    self.context.report("call_mended", mend)
                 self.next.push(Kind.CALL_END, "")
 
     def _announce(self, name: str) -> None:
@@ -80,7 +87,11 @@ class ToolCalls(Stage):
             self.next.push(Kind.BLOCK_OPEN, "")
         self._announced, self._unnamed = True, []
         self._count += 1
-        if self._count > self.context.settings.tool_call_cap:
+        # The decoder ends the turn after one call itself, unless it could not see that call.
+        if self._count > 1 and not self.context.options.parallel_tool_calls:
+            self.context.report("text_hidden", "call")
+            raise self.cut("complete")
+        if self._count > self.context.settings.tool_call_cap and self.context.guards.always("tool_call_cap"):
             raise self.cut("tool_call_cap")
         self.next.push(Kind.CALL_START, name)
 

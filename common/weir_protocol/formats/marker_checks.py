@@ -1,0 +1,162 @@
+"""Runs the check that a marker's move asks for, and keeps what later checks need to know."""
+
+from typing import NamedTuple
+
+from weir_protocol.formats import prose_markers, value_ends
+from weir_protocol.formats.call_starts import CallStarts
+from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.dialects import Dialect
+from weir_protocol.formats.lookahead import Lookahead
+from weir_protocol.formats.markdown import Code
+from weir_protocol.formats.mentions import Place, Prose, stands_alone
+from weir_protocol.formats.modes import Check, Move
+from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.table import IMPLIED_OPENER
+from weir_protocol.formats.tool_names import argument_key, unquoted
+from weir_protocol.formats.value_ends import OpenCall, ValueEnds, value_stem
+
+_IN_QUOTES = (Place.QUOTED, Place.OPEN_QUOTE)
+
+
+class Decision(NamedTuple):
+    """With no move, the marker is text."""
+
+    move: Move | None = None
+    # The marker's length, where it is not the one that was matched.
+    length: int = 0
+    # The text from here may turn out to be a call.
+    possible_call: bool = False
+
+
+TEXT = Decision()
+
+
+class MarkerChecks:
+    """A check raises `Undecided`, and changes nothing, while the bytes that settle it have not come."""
+
+    def __init__(self, dialect: Dialect, tools: DeclaredTools, output: bytearray) -> None:
+        """`output` is the tracker's own, and holds all that comes before the marker."""
+        self._tools, self._output = tools, output
+        self._starts = CallStarts(dialect, tools)
+        self._ends = ValueEnds(dialect, dialect.tags, tools, self._starts) if dialect.tags else None
+        self._stem = value_stem(dialect.tags).encode() if dialect.tags else b""
+        self._calls_have_closers = bool(dialect.tags and dialect.tags.call_close)
+        self._prose = Prose()
+        # The closers whose openers were mentioned.
+        self._mentioned: frozenset[bytes] = frozenset()
+        self._call = OpenCall()
+        # False only if the last look found no quotation or indented code.
+        self._was_quoted = False
+        # The lookahead of the last check.
+        self.ahead = Lookahead(b"", 0, 1, None)
+
+    def save(self) -> tuple[Prose, frozenset[bytes], OpenCall]:
+        return self._prose, self._mentioned, self._call
+
+    def restore(self, state: tuple[Prose, frozenset[bytes], OpenCall]) -> None:
+        self._prose, self._mentioned, self._call = state
+        self._was_quoted = True
+
+    def passed(self, kind: Kind, length: int) -> None:
+        """A real marker of this length has just been added to the output."""
+        end, call = len(self._output), self._call
+        self._prose, self._mentioned = Prose(end, end, end), frozenset()
+        if not self._ends:
+            return
+        if kind is Kind.CALL_START:
+            self._call = OpenCall(start=end)
+        elif kind is Kind.BLOCK_CLOSE:
+            self._call = OpenCall(interrupted=not (length or self._calls_have_closers))
+        elif kind is Kind.KEY_START:
+            self._call = call._replace(start=end)
+        elif kind in (Kind.NAME_END, Kind.VALUE_START):
+            text = self._output[call.start : end - length].decode(errors="replace")
+            if kind is Kind.NAME_END:
+                self._call = call._replace(name=unquoted(text).encode())
+                return
+            key = argument_key(text.partition("<")[0])[0].encode()
+            keys = call.keys | {key} if self._tools.has_argument(call.name, key) else call.keys
+            self._call = OpenCall(call.name, keys, key, end)
+
+    @property
+    def at_line_start(self) -> bool:
+        return len(self._output) == self._prose.start or self._output.endswith(b"\n")
+
+    def may_mention(self) -> bool:
+        """Whether a marker that came next would be text, unless a call's body followed it."""
+        output = self._output
+        # Most tokens end in a letter, and this is asked for each.
+        if output[-1:].isalnum() and not (self._was_quoted or self._mentioned or b'"' in output[-16:]):
+            return False
+        place = self._place()
+        self._was_quoted = place in _IN_QUOTES
+        return self._was_quoted or place is Place.WORD or bool(self._mentioned)
+
+    def call_without_opener(self, data: bytes, at: int, natural_end: bool | None) -> bool:
+        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        return self._starts.recoverable_call(ahead)
+
+    def in_prose(
+        self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None, code: Code
+    ) -> Decision:
+        self.ahead = ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
+        if move.check is Check.THINK_CLOSER:
+            width = code.inline_ticks
+            return TEXT if width and prose_markers.ticks_close_on_this_line(ahead, width) else Decision(move)
+        if code.fenced:
+            return Decision(possible_call=bool(self._tools.recoverable) and self._starts.body_follows(ahead))
+        place = self._place()
+        if code.inside:
+            place = Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
+        if move.check is Check.JSON_START:
+            return Decision(
+                possible_call=place not in _IN_QUOTES and self.call_without_opener(data, at, natural_end)
+            )
+        if move.check is Check.CLOSER:
+            if marker not in self._mentioned:
+                return Decision(move if prose_markers.closer_is_real(place, ahead) else None)
+            self._mentioned -= {marker}
+            return TEXT
+        if move.check is Check.BLOCK_OPENER:
+            real = prose_markers.block_opener_is_real(place, ahead, self._starts)
+        elif move.check is Check.OPENER:
+            real = prose_markers.opener_is_real(place, ahead)
+        elif place not in _IN_QUOTES and self.call_without_opener(data, at, natural_end):
+            return Decision(move if move.kind is Kind.LEAK else IMPLIED_OPENER)
+        else:
+            real = self._call.interrupted or prose_markers.inner_tag_is_real(place, ahead, marker)
+        if real:
+            return Decision(move)
+        if not code.inside and not stands_alone(ahead.rewind()):
+            self._mentioned |= {move.closer.encode()}
+        return TEXT
+
+    def in_value(self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None) -> Decision:
+        call, output, ends, check = self._call, self._output, self._ends, move.check
+        assert ends
+        closer = check is Check.VALUE_CLOSER
+        self.ahead = ahead = Lookahead(data, at + closer * len(marker), value_ends.LOOKAHEAD, natural_end)
+        if self._tools.is_strict(call.name):
+            # The grammar that enforces its schema ends a value at its first closer, and nowhere else.
+            if marker == b"</":
+                ends.wait_for_tag(ahead)
+            return Decision(move if closer else None)
+        if closer:
+            if ends.closer_ends(call, output, ahead):
+                return Decision(move)
+            self._call = call._replace(nested=max(call.nested - 1, 0))
+        elif check is Check.NESTED_TAG:
+            if ends.next_key_ends(call, output, ahead):
+                return Decision(move)
+            self._call = call._replace(nested=call.nested + (marker == self._stem))
+        elif check is Check.NESTED_CALL:
+            self._call = call._replace(quotes_call=call.quotes_call or ends.example_starts(ahead))
+        elif check is Check.CALL_CLOSER:
+            return Decision(move if ends.call_end_ends(call, output, ahead) else None)
+        elif length := ends.misspelt_closer(call, output, ahead):
+            return Decision(move, length)
+        return TEXT
+
+    def _place(self) -> Place:
+        self._prose = self._prose.caught_up(self._output)
+        return self._prose.place(self._output)

@@ -1,0 +1,45 @@
+"""Unquotes the numbers and booleans that a model wrote as strings where the schema allows no string."""
+
+from typing import Any
+
+from weir_postprocess.calls.parser import INVALID, parsed
+from weir_postprocess.calls.schema import Schema, item_schemas, member_schemas, type_name, types_of
+
+_DEEPEST = 32
+
+
+def fits(value: object, types: frozenset[str]) -> bool:
+    kind = type_name(value)
+    return kind in types or (kind == "integer" and "number" in types)
+
+
+def coerced(values: list[Any], schemas: list[Any], root: Schema, depth: int = 0) -> list[Any]:
+    """Values that share their schemas go together, so a long array costs one look at the schema."""
+    if not schemas or depth > _DEEPEST:
+        return values
+    types = types_of(schemas, root)
+    values = [_unquoted(value, types) if isinstance(value, str) else value for value in values]
+    # The places of the values one level down, by the key or position that selects their schemas.
+    members: dict[str, list[tuple[Any, Any]]] = {}
+    items: dict[int, list[tuple[Any, Any]]] = {}
+    by_position = item_schemas(schemas, root)
+    for value in values:
+        if isinstance(value, dict):
+            for key in value:
+                members.setdefault(key, []).append((value, key))
+        elif isinstance(value, list):
+            for at in range(len(value)):
+                items.setdefault(min(at, len(by_position) - 1), []).append((value, at))
+    groups = [(places, member_schemas(schemas, key, root) or []) for key, places in members.items()]
+    for places, inner in groups + [(places, by_position[at]) for at, places in items.items()]:
+        results = coerced([parent[key] for parent, key in places], inner, root, depth + 1)
+        for (parent, key), result in zip(places, results, strict=True):
+            parent[key] = result
+    return values
+
+
+def _unquoted(text: str, types: frozenset[str]) -> object:
+    if "string" in types:
+        return text
+    value = parsed(text)
+    return value if value is not INVALID and value is not None and fits(value, types) else text

@@ -1,0 +1,34 @@
+"""Reads JSON as models almost write it: Python's literals, single quotes, trailing commas, raw newlines."""
+
+import json
+import re
+
+import pyjson5
+
+from weir_postprocess.calls.parser import INVALID, parsed, quoted
+
+# No JSON reader accepts real newlines and tabs in strings.
+ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+_TUPLES = {"(": "[", ")": "]"}
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|\b(?:True|False|None)\b|[()]""", re.DOTALL)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_KNOWN_ESCAPES = frozenset("\"'\\/bfnrtux")
+_DEEPEST = 128
+
+
+def near_json(text: str) -> object:
+    """The value of `text`, or INVALID. Nothing that is missing is filled in."""
+    # JSON5 would drop the backslash of `\d`, and Python would keep it.
+    if not _KNOWN_ESCAPES.issuperset(_ESCAPE.findall(text)):
+        return INVALID
+    try:
+        value = pyjson5.decode(_TOKEN.sub(_as_json5, text), _DEEPEST)
+        return parsed(json.dumps(value, allow_nan=False))
+    except (pyjson5.Json5Exception, ValueError):
+        return INVALID
+
+
+def _as_json5(token: re.Match[str]) -> str:
+    return PYTHON_WORDS.get(token[0]) or _TUPLES.get(token[0]) or token[0].translate(ESCAPES)

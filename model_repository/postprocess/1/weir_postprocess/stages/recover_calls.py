@@ -1,0 +1,152 @@
+"""Finds the calls that only later text shows to be calls: in thinking, in an open fence, or as bare JSON."""
+
+from enum import Enum, auto
+from itertools import takewhile
+
+from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
+from weir_postprocess.stages.decode import Decode
+from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
+from weir_protocol.formats.spans import Kind, Span
+
+_THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
+
+
+class LeakInThinking(Stage):
+    """At the level `eager`, a model that starts a call while it thinks has lost its way."""
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self._left = context.settings.think_leak_openers
+
+    def wanted(self) -> bool:
+        context = self.context
+        can_leak = context.options.callable_tools and not context.parser_config.syntax.call_closes_thinking
+        return bool(can_leak and self._left) and context.guards.when_eager("in_think_tool_leak")
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if kind is Kind.LEAK:
+            self._left -= 1
+            if not self._left:
+                raise self.cut("in_think_tool_leak")
+        self.next.push(kind, text, code)
+
+
+class _Where(Enum):
+    in_thinking = auto()
+    in_open_fence = auto()
+    no_opener = auto()
+
+
+class RecoverCalls(Stage):
+    """Holds text from where a call may start, and passes it on as it was unless it turns out to be one."""
+
+    def __init__(self, context: StageContext) -> None:
+        super().__init__(context)
+        self._probe: CallProbe | None = None
+        self._where = _Where.in_thinking
+        self._held: list[tuple[Kind, str, bool]] = []
+        self._has_content = False
+        # The last characters outside the held calls' values, since a fence may be split between tokens.
+        self._outside = b""
+
+    def wanted(self) -> bool:
+        return bool(self.context.tools.recoverable)
+
+    def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if not self._probe:
+            if kind is Kind.LEAK:
+                self._start(_Where.in_thinking)
+            elif kind is Kind.POSSIBLE_CALL:
+                self._start(_Where.in_open_fence if code else _Where.no_opener)
+            else:
+                self._pass_on(kind, text, code)
+                return
+        assert self._probe
+        self._held.append((kind, text, code))
+        if self._where is _Where.in_thinking:
+            self._read_thought(self._probe, kind, text)
+        elif kind is Kind.BLOCK_OPEN:
+            self._release()
+        elif self._where is _Where.in_open_fence:
+            self._read_fence(self._probe.feed(text.encode()))
+        else:
+            self._read_json(self._probe, kind, text, code)
+
+    def close(self, natural: bool) -> None:
+        if (probe := self._probe) and natural:
+            last = probe.finish()
+            if self._where is _Where.in_open_fence:
+                self._read_fence(last)
+            # A result that the model made up after its call is no part of the reply.
+            spans = list(takewhile(lambda span: span.kind is not Kind.TOOL_RESPONSE, probe.spans))
+            if self._probe and self._ends_turn_as_calls(probe, spans):
+                self._deliver(spans)
+                if len(spans) < len(probe.spans):
+                    self.context.report("text_hidden", "markup")
+        self._release()
+        self.next.close(natural)
+
+    def _ends_turn_as_calls(self, probe: CallProbe, spans: list[Span]) -> bool:
+        # A later call that never ends may have swallowed the fence's closer.
+        if not (probe.calls() and (calls := probe.calls(spans))):
+            return False
+        if self._where is _Where.no_opener:
+            return not (self._has_content or probe.has_prose) and all(map(is_bare_call, calls))
+        return self._where is _Where.in_open_fence or not probe.has_prose
+
+    def _start(self, where: _Where) -> None:
+        context = self.context
+        self._probe = CallProbe(context.parser_config, context.tools, opener=where is _Where.no_opener)
+        self._where, self._outside = where, b""
+
+    def _read_thought(self, probe: CallProbe, kind: Kind, text: str) -> None:
+        if kind in _THOUGHT:
+            probe.feed(text.encode())
+        elif kind is not Kind.THINK_CLOSE and not (kind is CONTENT and text.isspace()):
+            self._release()
+        if probe.has_prose:
+            self._release()
+
+    def _read_fence(self, spans: list[Span]) -> None:
+        """A call in a fence that closes is a quotation. A fence inside one of its values closes nothing."""
+        for span in spans:
+            self._outside = self._outside[-2:] + span.data if span.kind is not Kind.VALUE else b""
+            if b"```" in self._outside or b"~~~" in self._outside:
+                self._release()
+                return
+
+    def _read_json(self, probe: CallProbe, kind: Kind, text: str, code: bool) -> None:
+        """With its closer, JSON is a call at once. Without one, it must be the whole answer."""
+        spans = probe.feed(text.encode())
+        for at, span in enumerate(spans):
+            if span.kind is Kind.BLOCK_CLOSE and span.data:
+                block = probe.spans[: len(probe.spans) - len(spans) + at + 1]
+                if not probe.calls(block):
+                    break
+                held = "".join(part for _, part, _ in self._held).encode()
+                self._deliver(block)
+                if rest := held[sum(len(each.data) for each in block[1:]) :]:
+                    self._pass_on(kind, rest.decode(), code)
+                return
+            if span.kind is Kind.BLOCK_CLOSE or is_prose(span):
+                break
+        else:
+            return
+        self._release()
+
+    def _deliver(self, spans: list[Span]) -> None:
+        self._probe, self._held = None, []
+        self.context.report("call_mended", self._where.name)
+        decode = Decode(self.next)
+        for span in spans:
+            decode.push(span.kind, span.data, span.code)
+
+    def _release(self) -> None:
+        held, self._held, self._probe = self._held, [], None
+        for part in held:
+            self._pass_on(*part)
+
+    def _pass_on(self, kind: Kind, text: str, code: bool) -> None:
+        if kind is CONTENT and not self._has_content:
+            self._has_content = not text.isspace()
+        self.next.push(kind, text, code)
