@@ -69,7 +69,7 @@ bench-hybrid: install
 	$(BIN)/python -m bench.hybrid $(ARGS)
 
 bench-rules: install
-	for name in harm loops schemas rule_cost; do $(BIN)/python -m bench.$$name || exit; done
+	for name in harm loops schemas rule_cost answers; do $(BIN)/python -m bench.$$name || exit; done
 
 bench-gpu: install
 	$(BIN)/python -m bench.gpu $(ARGS)

@@ -54,6 +54,12 @@ def test_the_readmes_python_examples_print_an_answer(real_server, capsys, module
     assert capsys.readouterr().out.strip()
 
 
+def test_the_offline_example_runs_with_no_server(capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)
+    exec(example, {})
+    assert capsys.readouterr().out == "Easy. Yes.\n"
+
+
 def test_every_link_leads_somewhere():
     broken = []
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):

@@ -29,7 +29,7 @@ def test_smollm3_thinks_calls_a_tool_and_answers_from_its_result():
             print(choice.message.model_dump_json(exclude_none=True, indent=2))
             return choice
 
-        # Without such a line this model often thinks about the result and then says nothing, or calls again.
+        # Without such a line this model may call again.
         system = "Call a tool when you need facts. Once you have its result, tell the user the answer."
         messages = [
             {"role": "system", "content": system},

@@ -10,7 +10,7 @@ from weir_protocol.settings.limits import LimitSettings
 
 # A request of at most this many bytes takes a few milliseconds to read, whatever is in it.
 SMALL_BYTES = 64 << 10
-# A key, a list or an object is about this much dearer than a number or a string.
+# A key, a list or an object costs about this many times as much memory as a number or a string.
 _NESTING_COST = 4
 
 
@@ -25,7 +25,7 @@ def check_count(field: str, count: int, unit: str, limits: LimitSettings, settin
 
 
 def read_json(text: bytes, field: str, most_values: int) -> object:
-    """Values are counted first, since parsing holds the GIL and makes sixty bytes of three."""
+    """Values are counted first, since parsing holds the GIL and turns three bytes into sixty."""
     if len(text) * _NESTING_COST > most_values and _count_values(text) > most_values:
         message = f"is over the limit of {most_values:,} JSON values (max_json_values)"
         raise WeirError(message, field, "too_large")

@@ -67,6 +67,7 @@ def test_each_query_draws_a_line_with_the_labels_of_its_legend(query, target):
         "Prefix cache hit rate A",
         "Draft acceptance A",
         "Stops by guard A",
+        "Interventions A",
     ],
 )
 def test_traffic_shows_on_the_dashboard(query, name):

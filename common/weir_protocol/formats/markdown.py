@@ -31,7 +31,7 @@ class _Run(NamedTuple):
     column: int
 
 
-class Code(NamedTuple):
+class CodeState(NamedTuple):
     """The state after some text. It never changes, so saving it costs nothing."""
 
     form: _Form | None = None
@@ -60,7 +60,7 @@ class Code(NamedTuple):
         """Only a backtick, a tilde or a newline can change anything."""
         return self.column == _MID_LINE and not self.run and self.form not in (_Form.UNNAMED, _Form.NAMED)
 
-    def read(self, text: bytes) -> tuple["Code", list[tuple[bytes, bool]]]:
+    def read(self, text: bytes) -> tuple["CodeState", list[tuple[bytes, bool]]]:
         """The state after `text`, and its parts, each with whether it is code."""
         state = self
         parts = []
@@ -71,16 +71,16 @@ class Code(NamedTuple):
             if first in (_TICK, _TILDE):
                 run = state.run or _Run(first, 0, state.column)
                 run = _Run(first, run.width + len(lexeme), run.column)
-                state = Code(state.form, state.opener, run, _MID_LINE)
+                state = CodeState(state.form, state.opener, run, _MID_LINE)
             elif first == _NEWLINE:
                 stays = state.form in (_Form.NAMED, _Form.HEAD, _Form.BODY)
-                state = Code(_Form.BODY, state.opener) if stays else LINE_START
+                state = CodeState(_Form.BODY, state.opener) if stays else LINE_START
             else:
                 state = state._after_words(lexeme)
             parts.append((lexeme, state.form is not None or first == _TICK))
         return state, parts
 
-    def settled(self, before_word: bool = False) -> "Code":
+    def settled(self, before_word: bool = False) -> "CodeState":
         """The state once the run at the end has stopped growing."""
         run, opener, form = self.run, self.opener, self.form
         if run is None:
@@ -94,9 +94,9 @@ class Code(NamedTuple):
                 form = None
         elif run.char == opener.char == _TICK and run.width == opener.width:
             form = None
-        return Code(form, opener, None, _MID_LINE)
+        return CodeState(form, opener, None, _MID_LINE)
 
-    def _after_words(self, text: bytes) -> "Code":
+    def _after_words(self, text: bytes) -> "CodeState":
         if self.steady:
             return self
         form = self.form
@@ -104,7 +104,7 @@ class Code(NamedTuple):
             form = _Form.NAMED if _LANGUAGE.fullmatch(text) else _Form.INLINE
         margin = _CLOSING_MARGIN if form else _OPENING_MARGIN
         in_margin = self.column != _MID_LINE and not text.strip(margin)
-        return Code(form, self.opener, None, self.column + len(text) if in_margin else _MID_LINE)
+        return CodeState(form, self.opener, None, self.column + len(text) if in_margin else _MID_LINE)
 
 
 def _opened_by(run: _Run) -> _Form | None:
@@ -115,4 +115,4 @@ def _opened_by(run: _Run) -> _Form | None:
     return _Form.UNNAMED if run.width >= 3 else _Form.INLINE
 
 
-LINE_START = Code()
+LINE_START = CodeState()

@@ -7,7 +7,7 @@ from weir_protocol.formats.call_starts import CallStarts
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.dialects import Dialect
 from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markdown import Code
+from weir_protocol.formats.markdown import CodeState
 from weir_protocol.formats.mentions import Place, Prose, stands_alone
 from weir_protocol.formats.modes import Check, Move
 from weir_protocol.formats.spans import Kind
@@ -97,7 +97,7 @@ class MarkerChecks:
         return self._starts.recoverable_call(ahead)
 
     def in_prose(
-        self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None, code: Code
+        self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None, code: CodeState
     ) -> Decision:
         self.ahead = ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
         if move.check is Check.THINK_CLOSER:

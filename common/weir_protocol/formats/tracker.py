@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Undecided
-from weir_protocol.formats.markdown import LINE_START, Code
+from weir_protocol.formats.markdown import LINE_START, CodeState
 from weir_protocol.formats.marker_checks import Decision, MarkerChecks
 from weir_protocol.formats.modes import Mode, Move
 from weir_protocol.formats.spans import Kind, Span
@@ -16,7 +16,7 @@ NO_TOOLS = DeclaredTools(Options())
 
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN})
 _BARE_NAME = IMPLIED_OPENER._replace(then=Kind.CALL_START)
-_State = tuple[Mode, Code, int, int, Any, tuple[bytes, bool, bool, bool]]
+_State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool, bool]]
 
 
 class Tracker:

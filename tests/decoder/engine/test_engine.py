@@ -227,3 +227,11 @@ def test_nan_logits_fail_their_own_request_only(rig, monkeypatch, temperature):
     assert isinstance(events[broken][-1], WeirError)
     assert len(sound.turn.tokens) == 20
     rig.assert_greedy([sound])
+
+
+def test_a_prompt_that_is_being_scored_survives_a_step_that_fails_once(rig, monkeypatch):
+    engine = rig.engine()
+    monkeypatch.setattr(engine, "_sample", lambda *_: (monkeypatch.undo(), 1 / 0))
+    scored, other = sequence(prompt(20), max_tokens=0, prompt_logprobs=0), sequence(prompt(2, 1))
+    [chunk] = run(engine, [scored, other])[scored]
+    assert len(chunk.prompt_logprobs) == 20

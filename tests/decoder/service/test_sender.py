@@ -56,7 +56,7 @@ class Bench:
     def open(self, name="a", choices=1, acknowledged=False):
         client = Client(choices)
         stats = Mock(arrived=self.now, started_at=self.now)
-        with self.sender.opening(
+        with self.sender.registering(
             Stream(name, client.sequences, client, client, stats, acknowledged, self.now)
         ):
             pass

@@ -137,3 +137,20 @@ def test_only_the_engines_thread_touches_the_backend(service, decoder, monkeypat
     service.submit(TritonRequest({"control": control}, "{}", "", frozenset()), Client(0))
     wait_for(lambda: client.ends and "abort" in callers)
     assert list(callers.values()) == [{"weir-engine"}] * 6
+
+
+def test_a_request_that_waits_for_a_worker_is_refused_at_once_when_streams_end(
+    service, ask, decoder, monkeypatch
+):
+    step, go_on, stepping = decoder.backend.step, threading.Event(), threading.Event()
+    monkeypatch.setattr(decoder.backend, "step", lambda: stepping.set() or (go_on.wait(60) and step()))
+    ask(wait=False)
+    stepping.wait(60)
+    queued = []
+    monkeypatch.setattr(service._workers, "submit", lambda *work: queued.append(work))
+    client = ask(wait=False)
+    service.end_streams()
+    [(work, *arguments)] = queued
+    work(*arguments)
+    go_on.set()
+    assert (client.frames, client.ends) == ([], ["the server is stopping"])

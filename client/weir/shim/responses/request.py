@@ -32,7 +32,7 @@ class ReasoningItem(Struct):
     summary: list[Json] = []
 
 
-class ToolCall(Named):
+class FunctionCallItem(Named):
     call_id: str
     arguments: str = ""
     input: str = ""
@@ -104,7 +104,7 @@ def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) ->
             text = _text(thought.content, f"{field}.content") or _text(thought.summary, f"{field}.summary")
             _turn(messages).setdefault("reasoning_content", []).append(text)
         case "function_call" | "custom_tool_call" as kind:
-            call = checked(item, ToolCall, field)
+            call = checked(item, FunctionCallItem, field)
             arguments = call.arguments if kind == "function_call" else encode({"input": call.input}).decode()
             function = {"name": call.flat_name, "arguments": arguments}
             calls = _turn(messages).setdefault("tool_calls", [])

@@ -109,7 +109,7 @@ class Decoder:
 
     def _check_prompt(self, request: Request, ids: list[int]) -> None:
         options, field = request.options, "prompt" if request.raw else "messages"
-        # A tokenizer may know more tokens than its model. On a card, one such id ends every request.
+        # A tokenizer may know more tokens than its model. On a GPU, one such id ends every request.
         if (highest := max(ids)) >= self.vocabulary.size:
             name = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
             raise WeirError(f"{name} is a token of the tokenizer that the model does not have", field)

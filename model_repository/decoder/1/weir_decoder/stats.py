@@ -11,7 +11,7 @@ class Stats:
     running: int = 0
     waiting: int = 0
     # How many more sequences may run at once.
-    free_seats: int = 0
+    spare_sequences: int = 0
     blocks_used: int = 0
     blocks_total: int = 0
     states_used: int = 0

@@ -15,7 +15,7 @@ UNLIMITED = BackendInfo(vocab_size=None, context=sys.maxsize, defaults={})
 
 
 @dataclass(slots=True)
-class Script:
+class GivenTokens:
     """What is still to be written for one choice."""
 
     tokens: deque[tuple[int, Score]] = field(default_factory=deque)
@@ -36,7 +36,7 @@ class ScriptedBackend:
     def __init__(self, info: BackendInfo = UNLIMITED) -> None:
         self.info = info
         # Of the choices that have not ended.
-        self.scripts: dict[Generation, Script] = {}
+        self.scripts: dict[Generation, GivenTokens] = {}
 
     def has_work(self) -> bool:
         return any(
@@ -51,7 +51,7 @@ class ScriptedBackend:
     def add(self, choices: list[Generation]) -> None:
         for choice in choices:
             choice.started_at = time.monotonic()
-            self.scripts[choice] = Script()
+            self.scripts[choice] = GivenTokens()
 
     def abort(self, choice: Generation) -> None:
         choice.turn.halt()
@@ -78,10 +78,10 @@ class ScriptedBackend:
         return results
 
     def stats(self) -> Stats:
-        return Stats(running=len(self.scripts), free_seats=sys.maxsize)
+        return Stats(running=len(self.scripts), spare_sequences=sys.maxsize)
 
 
-def _advance(choice: Generation, script: Script) -> None:
+def _advance(choice: Generation, script: GivenTokens) -> None:
     if choice.unscored:
         raise WeirError("needs a model to compute", "prompt_logprobs")
     if choice.turn.ending or choice.prompt_only:

@@ -7,7 +7,7 @@ import torch
 from msgspec import Struct
 
 from weir_decoder.engine.logits import LogitsRow, adjust
-from weir_decoder.engine.transfer import Download, upload
+from weir_decoder.engine.transfer import CopyToHost, upload
 from weir_decoder.generation import Score
 from weir_decoder.sampling_params import uniforms
 
@@ -40,7 +40,7 @@ class SampledBatch:
         if self._scored:
             most = min(max(row.top or 0 for row in rows), logits.shape[1])
             results += [logprobs.gather(1, self.tokens[scored, None])[:, 0], *logprobs.topk(most)]
-        self._download = Download(results)
+        self._download = CopyToHost(results)
 
     def read(self) -> list[Sample]:
         tokens, peaks, *scoring = (tensor.tolist() for tensor in self._download.wait())

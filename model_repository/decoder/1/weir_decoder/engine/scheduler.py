@@ -117,6 +117,8 @@ class Scheduler:
             return []
         planned = {segment.sequence for segment in decodes}
         pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
+        # A failed step frees blocks, and `_decodes` does not get them back for a prompt that is being scored.
+        pending = [s for s in pending if self.cache.extend(s.block_table, len(s.tokens))]
         if not pending:
             return []
         if any(sequence.generation.unscored for sequence in pending):

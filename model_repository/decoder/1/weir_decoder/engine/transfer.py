@@ -11,7 +11,7 @@ def upload(values: ArrayLike, dtype: DTypeLike, device: torch.device) -> torch.T
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
-class Download:
+class CopyToHost:
     """An asynchronous copy to the host. Kernels that are queued later do not delay it."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:

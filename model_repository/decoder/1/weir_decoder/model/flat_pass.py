@@ -50,7 +50,7 @@ class Attend(Protocol):
         ...
 
 
-class Past(NamedTuple):
+class RecurrentInputs(NamedTuple):
     """The recurrent states. Such layers need a rectangular batch: `sequences` of equal length."""
 
     cache: Cache
@@ -139,7 +139,7 @@ def transformers_logits(
     positions: Tensor,
     wanted: Tensor,
     attend: Attend,
-    past: Past | None = None,
+    past: RecurrentInputs | None = None,
 ) -> Tensor:
     """Float32 logits, (wanted, vocab), for the flat rows `tokens` at `positions`."""
     forward, sequences = type(model).forward, past.sequences if past else 1
@@ -165,7 +165,7 @@ def transformers_logits(
 
 
 def trace(
-    model: PreTrainedModel, tokens: list[int], positions: list[int], past: Past | None = None
+    model: PreTrainedModel, tokens: list[int], positions: list[int], past: RecurrentInputs | None = None
 ) -> tuple[list[AttentionInputs], Tensor]:
     """The attention calls and the logits of a pass in which every row attends to itself alone."""
     calls: list[AttentionInputs] = []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.flat_pass import Past, UnservableError, trace
+from weir_decoder.model.flat_pass import RecurrentInputs, UnservableError, trace
 from weir_decoder.model.recurrent import STATE_KINDS, StateCache
 
 
@@ -34,10 +34,10 @@ def probe_states(model: PreTrainedModel) -> None:
     Both checks are exact, since in 16 bits the effect of a lost state can be smaller than rounding error.
     """
     saved = StateCache(config=model.config)
-    _check_finite(trace(model, [11, 23], [0, 1], Past(saved, 1))[1])
+    _check_finite(trace(model, [11, 23], [0, 1], RecurrentInputs(saved, 1))[1])
 
     def resume(cache: StateCache, count: int) -> Tensor:
-        return trace(model, [37, 41][:count], [2, 3][:count], Past(cache, 1))[1]
+        return trace(model, [37, 41][:count], [2, 3][:count], RecurrentInputs(cache, 1))[1]
 
     if not resume(copy.deepcopy(saved), 1).equal(resume(copy.deepcopy(saved), 1)):
         raise UnservableError("it keeps a recurrent state outside transformers' cache")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from weir_decoder.model.flat_pass import Past, trace
+from weir_decoder.model.flat_pass import RecurrentInputs, trace
 from weir_decoder.model.runner import BLANK_STATE, Batch
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
@@ -58,7 +58,7 @@ class States:
         self._device = model.device
         cache = StateCache(config=model.config)
         # The layers learn their states' shapes from a first pass.
-        trace(model, [0, 0], [0, 1], Past(cache, 1))
+        trace(model, [0, 0], [0, 1], RecurrentInputs(cache, 1))
         self._layer_of: dict[int, object] = {}
         self._kinds: list[_Gathered] = []
         for layer, name in itertools.product(cache.layers, STATE_KINDS):
@@ -68,7 +68,7 @@ class States:
                 setattr(layer, name, kind)
         self._slot_bytes = sum(state.nbytes for kind in self._kinds for state in kind.pools.values())
         # What the model is given in the pass that is running.
-        self.past = Past(cache, 1)
+        self.past = RecurrentInputs(cache, 1)
         self._fetched: list[tuple[_Gathered, int]] = []
         self._allocate(_FEWEST_SLOTS)
 
@@ -87,7 +87,7 @@ class States:
         for part in _passes(batch):
             assert part.states is not None
             self._sources, self._targets = torch.from_numpy(part.states).to(self._device, torch.int64).T
-            self.past = Past(self.past.cache, len(part.lengths))
+            self.past = RecurrentInputs(self.past.cache, len(part.lengths))
             try:
                 logits.append(forward(part))
             finally:

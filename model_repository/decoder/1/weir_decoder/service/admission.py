@@ -18,9 +18,9 @@ class AdmissionControl:
         self._requests = 0
         self._bytes = 0
 
-    def enter(self, size: int, waiting: int, free_seats: int) -> None:
+    def enter(self, size: int, waiting: int, spare_sequences: int) -> None:
         with self._lock:
-            self.check(waiting + max(self._requests - free_seats, 0))
+            self.check(waiting + max(self._requests - spare_sequences, 0))
             if self._bytes + size > _MOST_BODIES * self._limits.max_body_bytes:
                 raise WeirError("too many large requests are waiting; try again", code="overloaded")
             self._requests += 1

@@ -1,4 +1,4 @@
-"""Tells a fault of one request from a fault of the engine, such as a card that has failed."""
+"""Tells a fault of one request from a fault of the engine, such as a GPU that has failed."""
 
 import threading
 import time
@@ -9,12 +9,12 @@ from weir_protocol.frames import TokenChunk
 
 # The stream of the service's own request for one token. No client's has this name.
 PROBE = "probe"
-# Seconds. A step is sized to take one at most, though a first one on a card may compile a kernel.
+# Seconds. A step is sized to take at most a second, though the first on a GPU may compile a kernel.
 STUCK = 120.0
 
 
 class Health:
-    """After a sequence fails, `send_probe` puts a plain one to the engine. If that fails too, all would."""
+    """After a sequence fails, `send_probe` submits a trivial one. If that fails too, the engine is broken."""
 
     def __init__(self, send_probe: Callable[[], None]) -> None:
         # When the step under way began.
@@ -32,7 +32,7 @@ class Health:
             self._probing.release()
 
     def check(self) -> None:
-        """Raises while the engine is broken, and tries it again, since no balancer will."""
+        """Raises while the engine is broken, and probes it again, since a balancer sends it nothing."""
         if (since := self.stepping_since) and time.monotonic() - since > STUCK:
             raise WeirError(f"the engine has been in one step for {STUCK:g} s", code="unavailable")
         if fault := self._fault:

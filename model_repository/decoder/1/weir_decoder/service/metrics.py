@@ -21,7 +21,7 @@ class Metric(NamedTuple):
     values: tuple[str, ...] = ("",)
 
 
-# Of every histogram, in seconds: from a card's step to a long wait on a CPU.
+# Of every histogram, in seconds: from a GPU's step to a long wait on a CPU.
 BUCKETS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.2, 0.4, 0.7, 1, 2, 4, 7, 10, 20, 40, 100, 300]
 
 # By the field of the engine's `Stats`.

@@ -22,7 +22,8 @@ class RequestStats:
         self.started_at = math.inf
         self._choices = 0
         self._prompt_tokens = 0
-        self._cached_tokens = 0
+        # Known from the first choice's first chunk.
+        self._cached_tokens: int | None = None
         self._last_token: float | None = None
         self._tokens = 0
         self._causes: list[str] = []
@@ -33,7 +34,10 @@ class RequestStats:
 
     def see(self, frame: Frame, now: float) -> None:
         self._causes += [chunk.ending.cause for chunk in frame.chunks if chunk.ending]
-        self._cached_tokens += sum(chunk.cached_tokens for chunk in frame.chunks if not chunk.choice)
+        if self._cached_tokens is None:
+            self._cached_tokens = next(
+                (chunk.cached_tokens for chunk in frame.chunks if not chunk.choice), None
+            )
         counts = [len(chunk.ids) for chunk in frame.chunks]
         if not any(counts):
             return
@@ -56,5 +60,6 @@ class RequestStats:
         if self._causes:
             outcome += f" ({', '.join(sorted(set(self._causes)))})"
         if self._choices:
-            outcome += f", {self._prompt_tokens} tokens in ({self._cached_tokens} cached), {self._tokens} out"
+            cached = "" if self._cached_tokens is None else f" ({self._cached_tokens} cached)"
+            outcome += f", {self._prompt_tokens} tokens in{cached}, {self._tokens} out"
         log.info("request %r: %s, %.2f s", self._id, outcome, time.monotonic() - self.arrived)

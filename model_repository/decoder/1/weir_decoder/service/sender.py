@@ -22,11 +22,11 @@ from weir_runtime.logs import describe
 
 log = logging.getLogger("weir")
 
-# All in seconds. A tick pushes the metrics and looks after the quiet streams.
+# All in seconds. A tick pushes the metrics and checks every stream for lag, silence and its deadline.
 TICK = 0.1
 # Postprocess sees a cancel only on a frame, so silence lasts no longer than this.
 HEARTBEAT = 1.0
-# A frame that stays unseen first holds back the next one, then pauses its stream, then ends it.
+# A frame that postprocess does not acknowledge first delays the next, then pauses its stream, then ends it.
 BEHIND = 0.5
 LAGGING = 1.0
 LOST = 30.0
@@ -38,8 +38,8 @@ _CEILING = 1500
 _CEILING_A_CORE = 350
 # Heartbeats a second, so that a long queue leaves the CPU to the streams that run.
 _MOST_HEARTBEATS = 256
-# A burst from more streams than this would queue for longer than it saves.
-_MOST_ON_A_BEAT = 64
+# With more streams than this, flushing together would add more delay than it saves CPU.
+_MOST_FLUSHED_TOGETHER = 64
 
 
 class StreamResult(NamedTuple):
@@ -55,13 +55,13 @@ def frame_tensors(frame: Frame) -> Tensors:
     return {"frame": strings(msgspec.json.encode(frame))}
 
 
-def _next_beat(after: float, gap: float) -> float:
-    """Streams send on one beat: a burst of frames finds the caches warm, and disturbs the model once."""
+def _next_flush(after: float, gap: float) -> float:
+    """All streams flush together, which saves CPU: a burst of frames interrupts the model only once."""
     return (after // gap + 1) * gap if gap else after
 
 
 class FrameSender:
-    """Any thread may hand things in. `report` pushes the metrics."""
+    """The methods are for any thread. `report` pushes the metrics."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class FrameSender:
         self._report = report
         self._clock = clock
         self._lock = threading.Lock()
-        self._news = threading.Event()
+        self._wake_up = threading.Event()
         self._caught_up = threading.Event()
         self._streams: dict[str, Stream] = {}
         # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
@@ -86,7 +86,7 @@ class FrameSender:
         self._closed = False
 
     @contextmanager
-    def opening(self, stream: Stream) -> Iterator[None]:
+    def registering(self, stream: Stream) -> Iterator[None]:
         """Send frame 0 inside this block. The stream can already be halted, and its later frames wait."""
         with self._lock:
             self._streams[stream.name] = stream
@@ -106,7 +106,7 @@ class FrameSender:
         """One step's results, by stream."""
         streams = len({result.stream for result in results})
         gap = self._gap(streams)
-        later = _next_beat if streams <= _MOST_ON_A_BEAT else operator.add
+        later = _next_flush if streams <= _MOST_FLUSHED_TOGETHER else operator.add
         with self._lock:
             now = self._clock()
             for name, result, started_at in results:
@@ -148,26 +148,26 @@ class FrameSender:
     def tick_now(self) -> None:
         with self._lock:
             self._tick = self._clock()
-        self._news.set()
+        self._wake_up.set()
 
     def close(self) -> None:
         """Make `run` return, once it has sent what is due."""
         self._closed = True
-        self._news.set()
+        self._wake_up.set()
 
     def run(self) -> None:
         while not self._closed:
-            self._news.clear()
+            self._wake_up.clear()
             wait = self.flush() - self._clock()
             if not self._closed:
-                self._news.wait(None if wait == math.inf else wait)
+                self._wake_up.wait(None if wait == math.inf else wait)
         self.flush()
 
     def flush(self) -> float:
         """Do all that is due, and return the time when more will be."""
         while True:
             if self._clock() >= self._tick:
-                self._look_round()
+                self._on_tick()
             with self._lock:
                 due = self._take_due(self._clock())
                 if due is None:
@@ -185,7 +185,7 @@ class FrameSender:
             stream.due = due
             # The sender is woken only if it would otherwise sleep past this.
             if due < self._tick and (not self._queue or due < self._queue[0][0]):
-                self._news.set()
+                self._wake_up.set()
             heapq.heappush(self._queue, (due, stream.name))
 
     def _halt(self, stream: Stream, choice: int | None, now: float) -> None:
@@ -215,11 +215,11 @@ class FrameSender:
         try:
             if not last:
                 responder.send(frame_tensors(frame))
-                # Through the ensemble, postprocess sees the cancel. To ask costs a round trip.
+                # Through the ensemble, postprocess sees the cancel. Asking Triton here costs a round trip.
                 if not (stream.acknowledged and frame.chunks) and responder.cancelled():
                     self.control(Control(halts=[(stream.name, None)]))
                 return
-            # A client that has its answer finds it counted.
+            # Metrics first, so that they already count a request whose client has its answer.
             stream.stats.end(stream.error)
             self._report()
             if stream.error:
@@ -238,7 +238,7 @@ class FrameSender:
                 ]
             )
 
-    def _look_round(self) -> None:
+    def _on_tick(self) -> None:
         with self._lock:
             now = self._clock()
             self._tick = now + TICK if self._streams else math.inf

@@ -47,7 +47,8 @@ class DecoderService:
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
         self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
-        self._draining = threading.Event()
+        # While draining, requests that were admitted run on. Once stopped, they are refused too.
+        self._draining, self._stopped = threading.Event(), threading.Event()
         self._loop = EngineLoop(load, self._sender)
         self._decoder = self._loop.decoder
         # Loading leaves a million objects, and a collection that walks them stalls every stream.
@@ -69,7 +70,7 @@ class DecoderService:
             self._check_open()
             check_size(request.size, self._limits.max_body_bytes)
             load = self._loop.stats
-            self._admission.enter(request.size, load.waiting, load.free_seats)
+            self._admission.enter(request.size, load.waiting, load.spare_sequences)
         except WeirError as error:
             self._refuse(responder, stats, error)
         else:
@@ -82,6 +83,7 @@ class DecoderService:
 
     def end_streams(self) -> None:
         self._draining.set()
+        self._stopped.set()
         self._loop.stop(_STOPPING)
         self._sender.fail_all(_STOPPING)
 
@@ -111,7 +113,7 @@ class DecoderService:
                 control = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
                 self._sender.control(checked(control, Control, "control"))
                 answer = None
-            elif fault := self._loop.fault:
+            elif fault := _STOPPING if self._stopped.is_set() else self._loop.fault:
                 raise WeirError(fault.message, code="unavailable")
             elif stats:
                 self._open(request, responder, stats)
@@ -157,7 +159,7 @@ class DecoderService:
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs
         stream = Stream(name, choices, self._loop, responder, stats, acknowledged, time.monotonic())
-        with self._sender.opening(stream):
+        with self._sender.registering(stream):
             responder.send(frame_tensors(Frame(name, 0, header=header)))
             # Admission control counts the request until the backend does.
             self._loop.add(choices, then=partial(self._admission.leave, request.size))
