@@ -32,7 +32,10 @@ class CallStarts:
         ahead.run()
         if name and ahead.take(self._key_open):
             return True
-        return name in self._tools and (bool(ahead.take(*self._closers)) or ahead.at_eos())
+        if name in self._tools and ahead.take(*self._closers):
+            return True
+        # No grammar can check a call that only the end of the turn makes real.
+        return name in self._tools.recoverable and ahead.at_eos()
 
     def recoverable_call(self, ahead: Lookahead) -> bool:
         """Whether a call to a recoverable tool starts right here."""
@@ -57,7 +60,8 @@ class CallStarts:
             return False
         if ahead.take(b'"arguments"'):
             return True
-        for literal in (b'"name"', b":", b'"'):
+        typed = (b":", b'"function"', b",") if ahead.take(b'"type"') else ()
+        for literal in (*typed, b'"name"', b":", b'"'):
             ahead.run()
             if not ahead.take(literal):
                 return False

@@ -15,7 +15,7 @@ _MID_LINE = -1
 
 class _Form(Enum):
     INLINE = auto()
-    # Three ticks in mid-line. Models open fences so, but only a language's name tells that they did.
+    # Three ticks in mid-line. Models open fences so, if at most a language's name follows on the line.
     UNNAMED = auto()
     NAMED = auto()
     # A fence's first line, on which it may still turn out to be inline code.
@@ -73,7 +73,7 @@ class CodeState(NamedTuple):
                 run = _Run(first, run.width + len(lexeme), run.column)
                 state = CodeState(state.form, state.opener, run, _MID_LINE)
             elif first == _NEWLINE:
-                stays = state.form in (_Form.NAMED, _Form.HEAD, _Form.BODY)
+                stays = state.form not in (None, _Form.INLINE)
                 state = CodeState(_Form.BODY, state.opener) if stays else LINE_START
             else:
                 state = state._after_words(lexeme)

@@ -96,6 +96,16 @@ class MarkerChecks:
         ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
         return self._starts.recoverable_call(ahead)
 
+    def _call_starts_here(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
+        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        if place in _IN_QUOTES or not self._starts.recoverable_call(ahead):
+            return False
+        # In the middle of a sentence it is an example, unless it is laid out on lines as a real one is.
+        in_sentence = (
+            place is Place.WORD and self._output[-2:] not in (b": ", b"  ") and self._output[-1:].isascii()
+        )
+        return not in_sentence or b"\n" in data[at : at + ahead.position]
+
     def in_prose(
         self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None, code: CodeState
     ) -> Decision:
@@ -109,9 +119,7 @@ class MarkerChecks:
         if code.inside:
             place = Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
         if move.check is Check.JSON_START:
-            return Decision(
-                possible_call=place not in _IN_QUOTES and self.call_without_opener(data, at, natural_end)
-            )
+            return Decision(possible_call=self._call_starts_here(place, data, at, natural_end))
         if move.check is Check.CLOSER:
             if marker not in self._mentioned:
                 return Decision(move if prose_markers.closer_is_real(place, ahead) else None)
@@ -121,7 +129,7 @@ class MarkerChecks:
             real = prose_markers.block_opener_is_real(place, ahead, self._starts)
         elif move.check is Check.OPENER:
             real = prose_markers.opener_is_real(place, ahead)
-        elif place not in _IN_QUOTES and self.call_without_opener(data, at, natural_end):
+        elif self._call_starts_here(place, data, at, natural_end):
             return Decision(move if move.kind is Kind.LEAK else IMPLIED_OPENER)
         else:
             real = self._call.interrupted or prose_markers.inner_tag_is_real(place, ahead, marker)

@@ -10,6 +10,8 @@ from weir_protocol.formats.lookahead import Lookahead
 class Place(Enum):
     # Right after a word, a sentence or another marker.
     GLUED = auto()
+    # Right after a colon, a hyphen or a full stop that takes no space. Only an opener may be a word there.
+    PUNCTUATION = auto()
     # At the start of a line or of a sentence.
     START = auto()
     # Where a word would stand in a sentence, a list item or an indented line.
@@ -21,19 +23,24 @@ class Place(Enum):
 
 
 # Each pattern ends on the mark's last byte, so a scan may stop and resume inside a character.
+# German quotes open with the marks that close others, so most marks only toggle.
 _QUOTE_MARKS = re.compile(
     rb'(?P<plain>(?<![^\\]\\)")'
-    rb"|(?P<opens>(?<=\xe2\x80)\x9c|(?<=\xc2)\xab|(?<=\xe3\x80)\x8c)"
-    rb"|(?<=\xe2\x80)\x9d|(?<=\xc2)\xbb|(?<=\xe3\x80)\x8d"
+    rb"|(?P<closes>(?<=\xe2\x80)\x9d|(?<=\xe3\x80)\x8d)"
+    rb"|(?<=\xe2\x80)[\x9c\x9e]|(?<=\xc2)[\xab\xbb]|(?<=\xe3\x80)\x8c"
 )
+# A quote after this means inches, or closes a quotation from an earlier line. `r"` and `f"` open strings.
+_WORD_END = re.compile(rb"(?:[A-Za-z0-9]{3}|[ac-eg-qstv-zA-Z0-9]|[A-Za-z0-9](?<![rbf])[rbfu])\Z")
 _INK = re.compile(rb"\S")
-_INDENT = re.compile(rb" {4}| {0,3}\t")
+_INDENTED_CODE = re.compile(rb"(?: {4}| {0,3}\t)(?![ \t]{0,32}(?:[-*+]|\d{1,3}[.)]) )")
 _BLANK_OR_INDENTED = re.compile(rb"[ \t\r]*\n| {4}|\t")
 # These read the last characters before a marker.
-_OPENING_MARK = re.compile(r"""(?:(?<![A-Za-z0-9.,!?*_])(?:[*_]+|'|\\?")|[“‘«「『])\Z""")
+_EMPHASIS = re.compile(r"""(?:[*_]+|'|‘|『)\Z""")
+_BEFORE_EMPHASIS = re.compile(r"""(?:\A|[\s(\[{=|"])[rbfu]{0,2}\Z""")
 _SENTENCE_END = re.compile(r"""(?:[^\d\s.]{2}[.!?]["')”]* +|[。！？] +)\Z""")
-_WORD_GAP = re.compile(r"[\s(\[{/=|>]\Z|[^\x00-\x7f。！？”’»」』]\Z")
-_LOOK_BEHIND = 24
+_WORD_GAP = re.compile(r"(?:[\s(\[{/=|>]|>[,;])\Z|[^\x00-\x7f。！？”’»」』]\Z")
+_LOOK_BEHIND = 96
+_TAIL = 8
 
 _PUNCTUATION = re.compile(rb"""[,.:;!?)\]*_"'|/]*""")
 _SPACES = re.compile(rb"[ \t]*")
@@ -62,34 +69,53 @@ class Prose(NamedTuple):
             in_quote = False
         for mark in _QUOTE_MARKS.finditer(output, scanned):
             if mark.lastgroup == "plain":
-                # After a digit or a letter it means inches, or closes a quotation from an earlier line.
-                in_quote = not in_quote and not output[max(mark.start() - 1, 0) : mark.start()].isalnum()
+                in_quote = not in_quote and not _WORD_END.search(
+                    output, max(mark.start() - 3, 0), mark.start()
+                )
             else:
-                in_quote = mark.lastgroup == "opens"
+                in_quote = not in_quote and mark.lastgroup != "closes"
         return Prose(start, len(output), line, after_text, after_gap, in_quote)
 
     def place(self, output: bytearray) -> Place:
         """Of a marker that would come next. The summary must have caught up."""
-        if self.after_text and self.after_gap and _INDENT.match(output, self.line):
-            return Place.QUOTED
         before = output[max(self.line, len(output) - _LOOK_BEHIND) :].decode(errors="ignore")
-        if not before.strip(" \t\r"):
+        margin = not before.strip(" \t\r")
+        if self.after_text and (self.after_gap or margin) and _INDENTED_CODE.match(output, self.line):
+            return Place.QUOTED
+        if margin:
             if len(output) == self.start > 0:
                 return Place.GLUED
             return Place.WORD if self.after_text and len(before) > 1 else Place.START
-        if _OPENING_MARK.search(before) and (before[-1] != '"' or self.in_quote or before[-2:-1] in " ([{"):
+        end = before[-_TAIL:]
+        if _opens_emphasis(before) or (self.in_quote and end[-1] in '"“„«»「') or end.endswith((' "', '("')):
             return Place.QUOTED
         if self.in_quote:
             return Place.OPEN_QUOTE
-        if _SENTENCE_END.search(before):
+        if _SENTENCE_END.search(end):
             return Place.START
-        return Place.WORD if _WORD_GAP.search(before) else Place.GLUED
+        if _WORD_GAP.search(end):
+            return Place.WORD
+        return Place.PUNCTUATION if end[-1] in ":-。！？" else Place.GLUED
 
 
-def sentence_goes_on(ahead: Lookahead) -> bool:
-    """Whether the marker before these bytes is the first word of a sentence."""
+def _opens_emphasis(before: str) -> bool:
+    """Whether this text ends in a mark that opens emphasis or single quotes, and not in one that closes."""
+    if not (mark := _EMPHASIS.search(before[-_TAIL:])):
+        return False
+    earlier = before[: -len(mark[0])]
+    if _BEFORE_EMPHASIS.search(earlier[-_TAIL:]):
+        return True
+    # Some scripts put no space before it.
+    return not earlier[-1].isascii() and earlier.count(mark[0]) % 2 == 0
+
+
+def sentence_goes_on(ahead: Lookahead, unspaced: bool = True) -> bool:
+    """Whether the marker before these bytes is the first word of a sentence.
+
+    With `unspaced`, a letter of a script that puts no space between words shows that too.
+    """
     if (first := ahead.peek()) != b" ":
-        return bool(first) and first in b",.:;!?)"
+        return bool(first) and (first in b",.:;!?)" or (unspaced and not first.isascii()))
     ahead.run(_SPACES)
     following = ahead.peek()
     return bool(following) and not following.isupper() and following not in b"\r\n<{["

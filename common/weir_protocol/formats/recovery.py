@@ -75,13 +75,18 @@ def is_bare_call(members: dict[str, str]) -> bool:
     others = members.keys() - {"name", "id", "type"}
     if others not in ({"arguments"}, {"parameters"}):
         return False
+    key = others.pop()
     try:
-        arguments = msgspec.json.decode(members[others.pop()])
+        arguments = msgspec.json.decode(members[key])
+        arguments = msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):
         return False
-    return isinstance(arguments, dict | str) and not (
-        isinstance(arguments, dict) and arguments.get("type") == "object" and "properties" in arguments
+    if not isinstance(arguments, dict):
+        return False
+    is_schema = (arguments.get("type") == "object" and "properties" in arguments) or any(
+        isinstance(value, dict) and "type" in value for value in arguments.values()
     )
+    return key == "arguments" or not is_schema
 
 
 def has_name(call: bytes, dialect: Dialect, declared: Container[str]) -> bool:

@@ -15,8 +15,8 @@ LOOKAHEAD = 1024
 _KEY = re.compile(rb"""[^"'<>\n]*""")
 _TAG_NAME = re.compile(rb"[^<>\n]{0,64}")
 _SEPARATORS = re.compile(rb"[ \t\r\n,]*")
-# After one of these, a tag is more likely written about than used.
-_MENTIONING = b" \t`\"'"
+# After a space or an opening quote, a tag is more likely written about than used.
+_MENTIONING = re.compile(rb"""(?:[ \t`]|[\s(\[=>]["'])\Z""")
 _MISSPELLING = 0.6
 
 
@@ -41,6 +41,10 @@ def value_stem(tags: Tags) -> str:
     return tags.value_close.replace("/", "").rstrip(">")
 
 
+def _mentioned(output: bytearray) -> bool:
+    return bool(_MENTIONING.search(output[-2:]))
+
+
 class ValueEnds:
     """Each method is asked about a tag in a value, with the output before it and the bytes after it."""
 
@@ -55,12 +59,10 @@ class ValueEnds:
 
     def closer_ends(self, call: OpenCall, output: bytearray, ahead: Lookahead) -> bool:
         """The value's own closer."""
-        ahead.doubt = doubt = (
-            bool(call.nested) or self._off_its_line(call, output) or output[-1] in _MENTIONING
-        )
+        ahead.doubt = doubt = bool(call.nested) or self._off_its_line(call, output) or _mentioned(output)
         ahead.run(_SEPARATORS)
         if ahead.take(self._key_open):
-            return not call.nested or self._is_new_key(call, ahead)
+            return not call.nested or self._is_new(call, self._key(ahead))
         if ahead.take(self._call_close, self._name_open, *self._closers, *self._openers):
             return not (call.nested and call.quotes_call) or self._no_closer_until_eos(ahead)
         if not ahead.peek() or (not call.nested and ahead.take(self._value_close)):
@@ -76,22 +78,24 @@ class ValueEnds:
 
     def next_key_ends(self, call: OpenCall, output: bytearray, ahead: Lookahead) -> bool:
         """A tag that may start the next argument. `ahead` starts with it."""
-        if call.nested or call.quotes_call or output[-1] in _MENTIONING:
+        if call.nested or call.quotes_call or _mentioned(output):
             return False
-        if self._off_its_line(call, output) or not (
-            ahead.take(self._key_open) and self._is_new_key(call, ahead)
-        ):
+        if self._off_its_line(call, output) or not ahead.take(self._key_open):
             return False
-        # If more text follows that argument's closer, all of it is an example inside this value.
+        if not self._is_new(call, key := self._key(ahead)):
+            return False
+        # If text or the same argument follows that argument's closer, the tag is part of this value.
         ahead.doubt = True
         if not ahead.skip_past(self._value_close):
             return True
         ahead.run(_SEPARATORS)
-        return bool(ahead.take(self._key_open, self._call_close, *self._closers)) or not ahead.peek()
+        if ahead.take(self._key_open):
+            return self._key(ahead) != key
+        return bool(ahead.take(self._call_close, *self._closers)) or not ahead.peek()
 
     def call_end_ends(self, call: OpenCall, output: bytearray, ahead: Lookahead) -> bool:
         """The closer of the call or of its block. `ahead` starts with it."""
-        return not call.quotes_call and self._call_ends(ahead, mentioned=output[-1] in _MENTIONING)
+        return not call.quotes_call and self._call_ends(ahead, mentioned=_mentioned(output))
 
     def misspelt_closer(self, call: OpenCall, output: bytearray, ahead: Lookahead) -> int:
         """The length of a closing tag that stands in for the value's, or 0. `ahead` starts with its `</`."""
@@ -104,7 +108,11 @@ class ValueEnds:
             return 0
         ahead.doubt = True
         ahead.run()
-        ends = self._is_new_key(call, ahead) if ahead.take(self._key_open) else self._call_ends(ahead, False)
+        ends = (
+            self._is_new(call, self._key(ahead))
+            if ahead.take(self._key_open)
+            else self._call_ends(ahead, False)
+        )
         # In `<text>Hi</text>`, it closes an element of the value.
         return length if ends and output.find(b"<" + name, call.start) < 0 else 0
 
@@ -126,9 +134,11 @@ class ValueEnds:
         """Whether a tag here would be in mid-line, in a call whose tags have lines of their own."""
         return self._framed and output[call.start : call.start + 1] == b"\n" and output[-1:] != b"\n"
 
-    def _is_new_key(self, call: OpenCall, ahead: Lookahead) -> bool:
+    def _key(self, ahead: Lookahead) -> bytes:
         ahead.take(b'"', b"'")
-        key = ahead.run(_KEY).strip()
+        return ahead.run(_KEY).strip()
+
+    def _is_new(self, call: OpenCall, key: bytes) -> bool:
         return key not in call.keys and self._tools.has_argument(call.name, key)
 
     def _call_ends(self, ahead: Lookahead, mentioned: bool) -> bool:

@@ -109,10 +109,27 @@ def test_a_real_opener_with_a_wrong_first_token_is_sampled_again_under_the_gramm
     assert calls(play.write(written(dialect).removeprefix("<tool_call>")).stop().reply) == [("note", {})]
 
 
-def test_an_answer_after_a_stray_backtick_is_still_held_to_its_grammar(single):
-    play = thinking(single, response_format={"type": "json_object"}).write("A ` tick.</think>Sure\n")
-    assert (play.raw, play.may("Sure")) == ("A ` tick.</think>", False)
-    assert play.write('{"a": 1}').reply.content == '{"a": 1}'
+@pytest.mark.parametrize("attempt", ["Sure thing", '{"a'])
+def test_an_answer_after_a_stray_backtick_is_still_held_to_its_grammar(words, attempt):
+    play = thinking(words, response_format={"type": "json_object"}).write("A ` tick.</think>")
+    assert not play.may_stop
+    play.write(attempt).obey()
+    assert (play.raw, play.may("Sure"), play.may_stop) == ("A ` tick.</think>\n", False, False)
+    assert play.write('{"a": "`x`"}').reply.content == '{"a": "`x`"}'
+
+
+def test_thinking_under_a_grammar_may_still_quote_its_closer(words):
+    play = thinking(words, response_format={"type": "json_object"}).write("Cut at `</think>` so.</think>{}")
+    assert (play.reply.reasoning, play.reply.content) == ("Cut at `</think>` so.", "{}")
+
+
+def test_a_strict_call_in_a_sentence_cannot_skip_its_arguments(single):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    options = {"tools": [{"function": {"name": "note", "strict": True, "parameters": schema}}]}
+    options["parser_config"] = {"dialect": "glm47"}
+    assert Play(single, **options).write("I call <tool_call>note").stop().reply.calls == []
+    play = Play(single, **options).write("I call <tool_call>note</tool_call>")
+    assert (play.raw, play.write("note").may("</tool_call>")) == ("I call <tool_call>", False)
 
 
 @pytest.mark.parametrize("dialect", ["qwen3_xml", "minimax"])

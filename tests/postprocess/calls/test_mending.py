@@ -245,3 +245,57 @@ def test_a_typed_value_is_read_as_it_was_meant(schema, raw, value):
 def test_a_type_is_found_behind_patterns_and_alternatives(schema, value):
     key, tools = "a" * 60 + "!", [{"function": {"name": "note", "parameters": schema}}]
     assert calls(read(written("glm47", arguments={key: 4}), "glm47", tools)) == [("note", {key: value})]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        ("qwen3_xml", "For example <function=note></function> would call it."),
+        ("hermes", f"It wrote {BARE} and no tags."),
+        ("hermes", '{"name": "note", "parameters": "takes a text"}'),
+        ("hermes", '{"name": "note", "parameters": {"text": {"type": "string"}}}'),
+    ],
+)
+def test_an_example_or_a_definition_is_not_run(dialect, text):
+    got = read(text, dialect)
+    assert (got.content, got.calls) == (text, [])
+
+
+def test_a_call_that_runs_on_past_its_fence_is_not_run():
+    text = '```\n<minimax:tool_call><invoke name=note><parameter name=text>a\n```\nx</parameter></invoke>'
+    assert read(text, "minimax").calls == []
+
+
+@tagged
+def test_a_value_may_hold_the_tag_of_the_next_argument(dialect):
+    tags = DIALECTS[dialect].tags
+    arguments = {"text": f"a\n{tags.key_open}n{tags.key_close}{tags.value_open}\nb", "n": 1}
+    assert calls(read(written(dialect, arguments=arguments), dialect)) == [("note", arguments)]
+
+
+def test_a_closer_may_be_missing_after_a_quotation():
+    output = written("glm47", arguments={"text": "echo 'x'", "n": 1}).replace("</arg_value>", "", 1)
+    assert calls(read(output, "glm47")) == [("note", {"text": "echo 'x'", "n": 1})]
+
+
+def test_single_quotes_in_json_arguments_are_mended():
+    got = read("""<tool_call>{"name": "note", "arguments": {"n": 1, 'text': 'a, True', 'x': [None,]}}""")
+    assert calls(got) == [("note", {"n": 1, "text": "a, True", "x": [None]})]
+
+
+def test_a_call_whose_arguments_closed_early_is_not_run_with_half_of_them():
+    got = read('<tool_call>{"name": "note", "arguments": {"text": "a"}, "n": 3}}</tool_call>')
+    assert got.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "inside"),
+    [
+        ("hermes", '{"name": "note", "n": 1}'),
+        ("hermes", 'So: {"name": "note"}'),
+        ("qwen3_xml", "<function=note>ls</function>"),
+    ],
+)
+def test_what_a_block_holds_beside_its_call_is_reported_as_hidden(dialect, inside):
+    got = read(f"<tool_call>{inside}</tool_call>", dialect)
+    assert [each.name for each in got.interventions] == ["text_hidden"]

@@ -36,6 +36,10 @@ CALL = written("hermes")
         "Type **{}** or _{}_ there.",
         '{{"a": "x{}y", "b": "\\"{}"}}',
         "Like so:\n\n    {}\n    more\n\nDone.",
+        "Like so:\n    {}\nDone.",
+        're.sub(r"{}.*", "", text)',
+        "re.sub(r'{}.*', '', text)",
+        "Tags: <b>,{},<i>.",
         "Like so:\n\n\tprint(x{})\n",
     ],
 )
@@ -50,6 +54,9 @@ def test_a_mention_arrives_as_it_was_written(form, marker):
     [
         "It writes <think>its reasoning</think> first.",
         "It writes <think>...</think> first.",
+        "有两个标签。<tool_response>标签用于返回结果。",
+        "Tag:<think> is used, in a pre-<tool_response> part.",
+        f"Example: ```\n{CALL}\n```\nDone.",
         "模型以<think>开头，以</think>结束。",
         "Results come as <tool_response>text</tool_response> in a user turn.",
         "Write <tool_call>{...}</tool_call> for that.",
@@ -65,7 +72,21 @@ def test_an_example_keeps_its_closer_and_is_not_run(text):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
-    "before", ["I will use ", "Steps:\n- ", 'The 5" pipe.', "**Now.**", "好的。", "Go\n  "]
+    "before",
+    [
+        "I will use ",
+        "Steps:\n- ",
+        'The 5" pipe.',
+        "**Now.**",
+        "**Checking:**",
+        "**查询天气**",
+        "Ich suche „Rom“. ",
+        "Ich suche »Rom«. ",
+        'He said "go. ',
+        "- a\n    - b\n    - Go.",
+        "好的。",
+        "Go\n  ",
+    ],
 )
 def test_an_opener_with_a_body_is_real_in_a_sentence(dialect, before):
     got = reply(before + written(dialect, arguments={"n": 1}), dialect, tools=TOOLS)

@@ -12,7 +12,7 @@ from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
 
-_OPENER = THINK_OPEN.encode()
+_OPENER, _CLOSER = THINK_OPEN.encode(), THINK_CLOSE.encode()
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -32,6 +32,8 @@ class FollowGrammar(Rule):
         # Where the grammar starts, if a retry is to go on under its mask while the marker is undecided.
         self._insist_from: int | None = None
         self._insisting = False
+        # A retry is to start with a newline, which ends inline code.
+        self._end_line = False
         # Here a mask would push a model that wants prose into calls that it never meant.
         self._between_blocks = False
         # The turn has not begun its answer, and may yet open with `<think>`.
@@ -42,6 +44,9 @@ class FollowGrammar(Rule):
         self.withhold_from = 0 if self._may_think else None
 
     def suppresses_eos(self) -> bool:
+        # The end of the turn would make the marker real, with nothing after it for the grammar.
+        if self._after_marker and not self._grammar.lazy:
+            return True
         if not self.active or self.tracker.in_doubt or (self._whole_call and not self.tracker.in_call):
             return False
         return not self._grammar.can_stop
@@ -68,6 +73,11 @@ class FollowGrammar(Rule):
             if not (self._grammar.lazy and self.output.markers and self.output.marker(Kind.BLOCK_CLOSE)):
                 return None
             self._off = False
+        self.forced_tokens = ()
+        if self._answer_began_unmasked():
+            assert self.withhold_from is not None
+            self._end_line = True
+            return Retry(self.withhold_from, ban=False)
         was_on_trial = self._may_think and self._fed < self.output.offsets[-2]
         self._follow_markers()
         fed = self._fed
@@ -92,6 +102,18 @@ class FollowGrammar(Rule):
             self.withhold_from = len(self.output.tokens) if entering or self._may_think else None
         return None
 
+    def _answer_began_unmasked(self) -> bool:
+        """After a stray backtick, `</think>` waits for another. Under a grammar it must come at once."""
+        tracker = self.tracker
+        if (
+            self._grammar.lazy
+            or self._replay
+            or not (self._after_marker and tracker.thinking and tracker.undecided)
+        ):
+            return False
+        after = tracker.pending.removeprefix(_CLOSER)
+        return after != tracker.pending and bool(after.strip(b"`"))
+
     def _may_end_after_calls(self) -> bool:
         options = self.setup.options
         must_go_on = self._replay or options.ignore_eos or len(self.output.tokens) < options.min_tokens
@@ -107,6 +129,10 @@ class FollowGrammar(Rule):
                     grammar.restart()
                     self.active, self._fed = True, end_of(span)
                 elif span.kind is Kind.BLOCK_CLOSE:
+                    # A block that was undecided until its closer has been under no mask.
+                    unseen = bytes(self.output.text[self._fed : end_of(span)])
+                    if self._after_marker and self.active and not grammar.advance(unseen):
+                        return
                     self.active = False
             elif span.kind is Kind.THINK_OPEN:
                 if self._may_think:
@@ -165,13 +191,15 @@ class FollowGrammar(Rule):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        insist_from = self._insist_from
+        insist_from, end_line = self._insist_from, self._end_line
         super().restore(state)
         if (place := vars(self).pop("_place")) is not None:
             self._grammar.restore(place)
         # A turn gets one try at opening `<think>`, or greedy decoding would try for ever.
         self._may_think = False
-        if insist_from is not None:
+        if end_line:
+            self.forced_tokens = tuple(self.setup.vocabulary.encode("\n"))
+        elif insist_from is not None:
             self._insist(insist_from)
 
     def _insist(self, start: int) -> None:

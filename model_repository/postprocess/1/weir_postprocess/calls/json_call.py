@@ -2,14 +2,22 @@
 
 import re
 
-from weir_postprocess.calls.near_json import ESCAPES, PYTHON_WORDS
-from weir_postprocess.calls.parser import CallParser, parsed
+from weir_postprocess.calls.near_json import ESCAPES, PYTHON_WORDS, STRING, near_json
+from weir_postprocess.calls.parser import CallParser, parsed, quoted
 from weir_protocol.formats.spans import Kind
 
 _ARGUMENTS = ("arguments", "parameters")
+_ENVELOPE = ("name", "id", "type", *_ARGUMENTS)
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
 _SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")
 _SLIP_SO_FAR = re.compile(r"(?:,\s{0,64}|T(?:ru?)?|F(?:a(?:ls?)?)?|N(?:on?)?)\Z")
+_STRING_OR_SLIP = re.compile(f"{STRING}|{_SLIP.pattern}", re.DOTALL)
+
+
+def _mended(token: re.Match[str]) -> str:
+    if token[0][0] not in "\"'":
+        return PYTHON_WORDS.get(token[0], "")
+    return quoted(value) if isinstance(value := near_json(token[0]), str) else token[0]
 
 
 class JsonCallParser(CallParser):
@@ -60,25 +68,32 @@ class JsonCallParser(CallParser):
     def _value(self, text: str, code: bool) -> None:
         if code and (escaped := text.translate(ESCAPES)) != text:
             text, self.mends["near_json"] = escaped, None
-        if not self._streaming and not self._parts:
+        if not (self._streaming or self._parts):
             text = text.lstrip()
             if text.startswith("{") and self._key in _ARGUMENTS and not self._has_arguments:
                 self._streaming = self._has_arguments = True
-        if self._streaming:
+        if self._streaming and not self._parts:
+            # The tracker knows no single-quoted strings, so from the first one on the text waits.
+            text, quote, rest = (text, "", "") if code else text.partition("'")
             self._json.append(text if code else self._without_slips(text))
+            if quote:
+                self._parts += [self._unsure, quote, rest]
         elif text:
             self._parts.append(text)
 
     def _without_slips(self, more: str) -> str:
         text = self._unsure + more
         end = match.start() if (match := _SLIP_SO_FAR.search(text)) else len(text)
-        mended = _SLIP.sub(lambda slip: PYTHON_WORDS.get(slip[0], ""), text[:end])
+        mended = _SLIP.sub(_mended, text[:end])
         if mended != text[:end]:
             self.mends["near_json"] = None
         self._unsure = text[end:]
         return mended
 
     def _end_value(self, text: str) -> None:
+        if self._streaming and text:
+            self._json.append(_STRING_OR_SLIP.sub(_mended, text))
+            self.mends["near_json"] = None
         self._in_value = self._streaming = False
         if self._key == "name" and not self.name:
             name = parsed(text)
@@ -89,3 +104,5 @@ class JsonCallParser(CallParser):
             arguments = value.strip() if isinstance(value, str) else text if value else ""
             self._has_arguments = bool(arguments)
             self._json.append(arguments)
+        elif self._key not in _ENVELOPE:
+            self.left_out_members = True

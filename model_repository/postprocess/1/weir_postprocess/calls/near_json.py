@@ -11,8 +11,11 @@ from weir_postprocess.calls.parser import INVALID, parsed, quoted
 ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
+# In either kind of quotes. One that never closes matches too, or a search would start again inside it.
+STRING = r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?"""
+
 _TUPLES = {"(": "[", ")": "]"}
-_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|\b(?:True|False|None)\b|[()]""", re.DOTALL)
+_TOKEN = re.compile(rf"{STRING}|\b(?:True|False|None)\b|[()]", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _KNOWN_ESCAPES = frozenset("\"'\\/bfnrtux")
 _DEEPEST = 128

@@ -27,6 +27,8 @@ class CallParser:
         self.name = ""
         # What had to be mended to read it, each kind once.
         self.mends: dict[str, None] = {}
+        # It has members beside its name and its arguments, which the client does not get.
+        self.left_out_members = False
         self._json: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:

@@ -1,5 +1,6 @@
 """Finds the calls that only later text shows to be calls: in thinking, in an open fence, or as bare JSON."""
 
+import re
 from enum import Enum, auto
 from itertools import takewhile
 
@@ -8,6 +9,7 @@ from weir_postprocess.stages.decode import Decode
 from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
 from weir_protocol.formats.spans import Kind, Span
 
+_FENCE_LINE = re.compile(rb"\n[ \t]{0,16}(?:```|~~~)")
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
 
 
@@ -92,7 +94,11 @@ class RecoverCalls(Stage):
             return False
         if self._where is _Where.no_opener:
             return not (self._has_content or probe.has_prose) and all(map(is_bare_call, calls))
-        return self._where is _Where.in_open_fence or not probe.has_prose
+        if self._where is _Where.in_thinking:
+            return not probe.has_prose
+        # A fence in a value that pairs with no other there is the closer of the one around the call.
+        values = b"".join(span.data if span.kind is Kind.VALUE else b"\n" for span in probe.spans)
+        return len(_FENCE_LINE.findall(values)) % 2 == 0
 
     def _start(self, where: _Where) -> None:
         context = self.context
@@ -108,7 +114,7 @@ class RecoverCalls(Stage):
             self._release()
 
     def _read_fence(self, spans: list[Span]) -> None:
-        """A call in a fence that closes is a quotation. A fence inside one of its values closes nothing."""
+        """A call in a fence that closes is a quotation."""
         for span in spans:
             self._outside = self._outside[-2:] + span.data if span.kind is not Kind.VALUE else b""
             if b"```" in self._outside or b"~~~" in self._outside:

@@ -4,11 +4,15 @@ After this stage a call is CALL_START with its name, VALUEs with its JSON, and C
 A KEY_START after that says that it was not whole after all.
 """
 
+import re
+
 from weir_postprocess.calls.json_call import JsonCallParser
 from weir_postprocess.calls.parser import CallParser
 from weir_postprocess.calls.tagged_call import TaggedCallParser
 from weir_postprocess.stage import CONTENT, Stage, StageContext
 from weir_protocol.formats.spans import Kind
+
+_LAYOUT = re.compile(r"</\w+>|```json")
 
 
 class ToolCalls(Stage):
@@ -22,6 +26,9 @@ class ToolCalls(Stage):
         self._call: CallParser | None = None
         self._announced = False
         self._count = 0
+        # What stood in the block outside names, keys and values.
+        self._filler: list[str] = []
+        self._left_out_members = False
         # The last call ended at prose and not at a closer, so more of its arguments may follow.
         self._ended_by_prose = False
 
@@ -31,15 +38,15 @@ class ToolCalls(Stage):
             return
         if self._unnamed:
             self._unnamed.append(text)
-        if kind is Kind.FILLER and "}" in text and not self._call and not self._unnamed and not self._tags:
-            self.context.report("call_mended", "brace")
+        if kind is Kind.FILLER:
+            self._fill(text)
         if kind is Kind.BLOCK_CLOSE:
             no_closer = bool(self._tags and not self._tags.call_close and not text)
             self._ended_by_prose = no_closer and not self._unnamed
             self._end_block()
         elif kind is Kind.CALL_START:
             self._call = TaggedCallParser(self._tags, self._schemas) if self._tags else JsonCallParser()
-            self._announced = False
+            self._announced = self._left_out_members = False
         elif self._call:
             self._read(self._call, kind, text, code)
 
@@ -53,6 +60,21 @@ class ToolCalls(Stage):
             self.context.report("text_hidden", "call")
             self.next.push(Kind.BLOCK_OPEN, "")
         self.next.close(natural)
+
+    def _fill(self, text: str) -> None:
+        self._filler.append(text)
+        if "}" in text and not (self._call or self._unnamed or self._tags):
+            if not self._left_out_members:
+                self.context.report("call_mended", "brace")
+                return
+            # The brace too many closed the arguments early, and the members after it were arguments.
+            self._left_out_members = False
+            self.next.push(Kind.KEY_START, "")
+
+    def _report_filler(self) -> None:
+        filler, self._filler = "".join(self._filler), []
+        if any(map(str.isalnum, _LAYOUT.sub("", filler))):
+            self.context.report("text_hidden", "markup")
 
     def _outside(self, kind: Kind, text: str, code: bool) -> None:
         if kind is Kind.BLOCK_OPEN:
@@ -76,7 +98,11 @@ class ToolCalls(Stage):
         self.next.push(Kind.VALUE if fragment else Kind.FILLER, fragment)
         if kind is Kind.CALL_END:
             self._call = None
+            self._report_filler()
+            if call.left_out_members:
+                self.context.report("text_hidden", "markup")
             if call.can_be_run():
+                self._left_out_members = call.left_out_members
                 for mend in call.mends:
                     self.context.report("call_mended", mend)
                 self.next.push(Kind.CALL_END, "")
@@ -97,5 +123,8 @@ class ToolCalls(Stage):
 
     def _end_block(self) -> None:
         text = "".join(self._unnamed)
+        if text:
+            self._filler.clear()
+        self._report_filler()
         self._in_block, self._unnamed, self._call = False, [], None
         self.next.push(CONTENT if text else Kind.BLOCK_CLOSE, text)
