@@ -27,7 +27,7 @@ MAX_TOKENS = 1024
 
 
 def turn(client: OpenAI, model: str, task: tuple[str, ...], value: str, number: int) -> tuple[bool, ...]:
-    """Whether the reply is empty, has a call, gives the result's number, and had its thinking closed."""
+    """Whether the reply is empty, has a call, gives the result's number, and was made to go on."""
     name, key, question, result = task
     call = {"name": name, "arguments": json.dumps({key: value})}
     parameters = {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]}
@@ -55,7 +55,7 @@ def main(model: str = "HuggingFaceTB/SmolLM3-3B") -> None:
         results = [job.result() for job in jobs]
     empty, calls, right, closed = map(sum, zip(*results, strict=True))
     print(f"{len(results)} turns: {empty} empty, {calls} with a call, {right} with the result's number")
-    print(f"Weir closed thinking in {closed}, of which {sum(r[2] and r[3] for r in results)} gave the number")
+    print(f"Weir made {closed} go on, of which {sum(r[2] and r[3] for r in results)} gave the number")
     sys.exit(bool(empty))
 
 

@@ -19,10 +19,26 @@ def thinking(words, **options):
 def test_eos_in_thinking_becomes_a_close_and_an_answer_must_follow(words, thought):
     play = thinking(words).write(thought)
     at = len(play.turn.tokens)
-    assert not play.stop().obey().write("\n\n").may_stop
+    assert not play.stop().obey().may_stop
+    assert play.raw.endswith("</think>\n\n")
     reply = play.write("Use `14`.").stop().reply
     assert (reply.reasoning, reply.content, reply.finish_reason) == (thought, "Use `14`.", "stop")
     assert reply.interventions == [Intervention("thinking_closed", at, "no_answer")]
+
+
+@pytest.mark.parametrize(("ending", "name"), [("", "eos_refused"), ("<tool_response>\n", "rollback")])
+def test_a_model_that_closes_thinking_and_then_gives_up_must_answer_too(words, ending, name):
+    play = thinking(words).write("Hm.</think>\n")
+    at = len(play.turn.tokens)
+    play = play.write(ending) if ending else play.stop()
+    assert (play.obey().raw, play.may_stop) == ("Hm.</think>\n\n", False)
+    assert play.may("</think>")
+    reply = play.write("Yes.").stop().reply
+    assert (reply.content, reply.guard, reply.interventions) == (
+        "Yes.",
+        None,
+        [Intervention(name, at, "no_answer")],
+    )
 
 
 def test_it_happens_once(several):
@@ -35,6 +51,8 @@ def test_it_happens_once(several):
     [
         ("Hm.</think>Yes.\n<think>More.", {}),
         (f"Hm.\n{written('hermes')}", {"tools": TOOLS}),
+        (f"Hm.\n{written('hermes')}</think>\n", {"tools": TOOLS}),
+        ("Hm.</think>Yes.\n<think>More.</think>", {}),
         ("A lone ` tick.</think>Yes", {}),
         ("Hm.", {"settings": {"answer_after_thinking": False}}),
     ],
@@ -42,7 +60,7 @@ def test_it_happens_once(several):
 def test_a_turn_with_an_answer_or_a_call_just_ends(several, text, options):
     reply = thinking(several, **options).write(text).stop().reply
     assert reply.finish_reason
-    assert "thinking_closed" not in [each.name for each in reply.interventions]
+    assert "no_answer" not in [each.detail for each in reply.interventions]
 
 
 def test_a_requests_own_stop_token_ends_thinking_as_asked(single):

@@ -262,7 +262,7 @@ def test_an_example_or_a_definition_is_not_run(dialect, text):
 
 
 def test_a_call_that_runs_on_past_its_fence_is_not_run():
-    text = '```\n<minimax:tool_call><invoke name=note><parameter name=text>a\n```\nx</parameter></invoke>'
+    text = "```\n<minimax:tool_call><invoke name=note><parameter name=text>a\n```\nx</parameter></invoke>"
     assert read(text, "minimax").calls == []
 
 

@@ -65,6 +65,8 @@ class Vocabulary:
         silent = self.eos | {
             t for t, entry in added.items() if entry.special and not is_markup(entry.content)
         }
+        # Control tokens, which add no text.
+        self.silent = frozenset(silent)
         # What each token adds to the output.
         self.texts = [b"" if token in silent else data for token, data in enumerate(self._spellings)]
 

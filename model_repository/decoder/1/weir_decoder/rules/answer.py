@@ -1,8 +1,11 @@
-"""A turn that would end in thinking, with nothing for the client, gets one chance to answer."""
+"""A turn that would end with thinking and nothing for the client gets one chance to answer."""
 
-from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import Rule, RuleSetup
+from typing import Any
+
+from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.rule import Retry, Rule, RuleSetup
 from weir_decoder.rules.thinking import ThinkBudget
+from weir_protocol.formats.dialects import THINK_OPEN, TOOL_RESPONSE_CLOSE, TOOL_RESPONSE_OPEN
 from weir_protocol.formats.recovery import CallProbe
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
@@ -12,7 +15,10 @@ _CANDIDATES = 8
 
 
 class AnswerAfterThinking(Rule):
-    """Replaces that EOS with `</think>`, and suppresses EOS until the answer or a call has begun."""
+    """Refuses the EOS or the made-up tool result that would end such a turn.
+
+    It closes thinking if that is still open, and suppresses both until the answer or a call has begun.
+    """
 
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig, thinking: ThinkBudget) -> None:
         super().__init__(setup)
@@ -20,41 +26,100 @@ class AnswerAfterThinking(Rule):
         self._thinking = thinking
         tags = parser_config.syntax.tags
         self._argument_tags = (tags.key_open.encode(), tags.value_open.encode()) if tags else ()
+        self._only_answer: Mask | None = None
         # The client has an answer or a call already, or the one chance is spent.
         self._done = False
-        self._owed = False
-        self._answer_start = 0
+        self.owed = False
+        # Thinking has closed, and only white space has followed.
+        self._blank = False
+        self._retrying = False
+        # Offsets: where calls may start in the last thought, and where that thought ends.
         self._call_starts: tuple[int, ...] = ()
+        self._thought_end: int | None = None
 
     def awake(self) -> bool:
-        return self._owed
+        return self.owed or self._blank
 
     def suppresses_eos(self) -> bool:
-        return self._owed
+        return self.owed
 
-    def see(self) -> None:
-        for span in self.output.spans:
+    def mask(self) -> Mask | None:
+        return self._only_answer if self.owed else None
+
+    def see(self) -> Retry | None:
+        output = self.output
+        self.forced_tokens = self.forced_tokens[1:]
+        for span in output.spans:
             if span.kind is Kind.LEAK and span.data not in self._argument_tags:
                 self._call_starts = (*self._call_starts[1 - _CANDIDATES :], span.start)
             elif span.kind is Kind.THINK_CLOSE:
-                self._answer_start, self._call_starts = end_of(span), ()
+                self._blank, self._thought_end = not self._done, span.start
+                if self.owed:
+                    self._force_blank_line()
             elif span.kind is Kind.THINK_OPEN:
-                before = bytes(self.output.text[self._answer_start : span.start]).strip()
-                self._done, self._owed = self._done or before not in (b"", b"assistant"), False
+                # Before the first thought this rule sleeps, so it has not seen that text.
+                before = bytes(output.text[: span.start]).strip() if self._thought_end is None else b""
+                self._done = self._done or before not in (b"", b"assistant")
+                self.owed = self._blank = False
+                self._call_starts = ()
+            elif span.kind is Kind.TOOL_RESPONSE:
+                if self.withhold_from is not None and not self._ends_in_calls():
+                    self._retrying = True
+                    return Retry(self.withhold_from, ban=True)
             elif span.kind is Kind.BLOCK_OPEN or (span.kind is Kind.CONTENT and span.data.strip()):
-                self._owed = False
+                self._done = self._done or self._blank
+                self.owed = self._blank = False
+        if self._done or not self._blank or self.setup.options.replay:
+            self.withhold_from = None
+        elif not self.tracker.pending:
+            self.withhold_from = len(output.tokens)
+        return None
 
     def refuses_eos(self) -> bool:
-        if self._done or not (self.tracker.thinking and self.tracker.would_end_in_thinking()):
+        tracker = self.tracker
+        if self._done or not (tracker.thinking or self._blank) or self._ends_in_calls():
             return False
-        if any(map(self._only_calls_from, self._call_starts)) or not self._thinking.close_now("no_answer"):
+        if tracker.thinking:
+            if not (tracker.would_end_in_thinking() and self._thinking.close_now("no_answer")):
+                return False
+        elif tracker.pending or self.setup.options.replay:
             return False
-        self._done = self._owed = True
+        else:
+            self.output.report("eos_refused", "no_answer")
+        self._owe_answer()
         return True
 
-    def _only_calls_from(self, offset: int) -> bool:
-        """Postprocess delivers such calls."""
-        probe = CallProbe(self._parser_config, self.output.tools)
-        probe.feed(bytes(self.output.text[offset:]))
-        probe.finish()
-        return not probe.has_prose and bool(probe.calls())
+    def restore(self, state: dict[str, Any]) -> None:
+        retrying = self._retrying
+        super().restore(state)
+        if retrying:
+            self._owe_answer()
+            self.output.report("rollback", "no_answer")
+
+    def _owe_answer(self) -> None:
+        self._done = self.owed = True
+        self.withhold_from = None
+        blocks = self._parser_config.syntax.blocks
+        markers = [THINK_OPEN, TOOL_RESPONSE_OPEN, TOOL_RESPONSE_CLOSE, *(closer for _, closer in blocks)]
+        if not self.tracker.thinking:
+            # A model that closed its thinking and made no call wants none, but would now repeat its last.
+            markers += [opener for opener, _ in blocks]
+            self._force_blank_line()
+        self._only_answer = Mask(banned=self.setup.singles(*markers) | self.setup.vocabulary.silent)
+
+    def _force_blank_line(self) -> None:
+        """Answers start after one. Without it, a model that is denied its EOS writes junk."""
+        if not (self._parser_config.json_answer or self.setup.options.call_required):
+            missing = "\n" * (2 - self.output.text[-2:].count(b"\n"))
+            self.forced_tokens = tuple(self.setup.vocabulary.encode(missing))
+
+    def _ends_in_calls(self) -> bool:
+        """Whether the last thought ends in calls, which postprocess delivers."""
+        end = None if self.tracker.thinking else self._thought_end
+        for start in self._call_starts:
+            probe = CallProbe(self._parser_config, self.output.tools)
+            probe.feed(bytes(self.output.text[start:end]))
+            probe.finish()
+            if not probe.has_prose and probe.calls():
+                return True
+        return False

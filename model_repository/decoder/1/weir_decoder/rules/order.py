@@ -36,16 +36,19 @@ def ordered_rules(
     sought = guards.at_any_level if own_pattern else guards.when_eager
     repeats = sought("content_loop") or guards.when_eager("fuzzy_repetition")
     thinking = ThinkBudget(setup, parser_config)
+    answer = (
+        AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None
+    )
     rules = [
+        answer,
         ToolResponse(setup) if guards.always("tool_response") else None,
         min_tokens,
         UnwantedThinking(setup) if no_thinking else None,
         StrayCloses(setup) if steering and guards.always("think_skip") else None,
-        ThinkMarkers(setup) if steering else None,
+        ThinkMarkers(setup, lambda: bool(answer and answer.owed)) if steering else None,
         NoCallInThinking(setup, dialect) if not (dialect.call_closes_thinking and tools) else None,
         grammar,
         thinking,
-        AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None,
         ThinkLoop(setup, thinking) if steering and sought("think_loop") else None,
         RequiredCall(setup, dialect) if options.call_required and not grammar else None,
         RepeatedCalls(setup) if tools and guards.when_eager("tool_reopen_cap") else None,

@@ -1,5 +1,7 @@
 """The rules of thinking: its markers, its budget and its loops."""
 
+from collections.abc import Callable
+
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
 from weir_decoder.rules.rule import Rule, RuleSetup, Stop
@@ -11,8 +13,9 @@ from weir_protocol.frames import ParserConfig
 class ThinkMarkers(Rule):
     """Bans `</think>` inside a word, and real think markers from then until a call has been made."""
 
-    def __init__(self, setup: RuleSetup) -> None:
+    def __init__(self, setup: RuleSetup, answer_owed: Callable[[], bool]) -> None:
         super().__init__(setup)
+        self._answer_owed = answer_owed
         closer, both = setup.singles(THINK_CLOSE), setup.singles(THINK_OPEN, THINK_CLOSE)
         self._no_closer = Mask(banned=closer) if closer else None
         self._neither = Mask(banned=both) if both else None
@@ -24,7 +27,10 @@ class ThinkMarkers(Rule):
             return (
                 self._no_closer if self._no_closer and self.output.in_word() and not tracker.in_code else None
             )
-        return self._neither if self._has_thought and not tracker.may_mention else None
+        # A model that is made to answer often writes `</think>` again first, or junk if it may not.
+        return (
+            self._neither if self._has_thought and not (tracker.may_mention or self._answer_owed()) else None
+        )
 
     def see(self) -> None:
         for span in self.output.markers:
