@@ -12,16 +12,16 @@ from bench import servers
 
 # A tool with its one argument, a question about that argument, and a result.
 TASKS = (
-    ("get_weather", "city", "What is the weather in {}?", "{} degrees, light rain"),
-    ("get_stock", "item", "How many {} do we have in stock?", '{{"in_stock": {}}}'),
-    ("next_train", "town", "When does the next train to {} leave?", "in {} minutes, from platform 2"),
-    ("count_orders", "customer", "How many open orders does {} have?", '{{"open_orders": {}}}'),
+    ("get_wind", "harbour", "How strong is the wind in {}?", "{} knots, from the west"),
+    ("free_rooms", "hotel", "Are there free rooms at the {}?", '{{"free_rooms": {}}}'),
+    ("delivery_time", "town", "How long does delivery to {} take?", "{} hours"),
+    ("count_tickets", "team", "How many open tickets does the {} team have?", '{{"open": {}}}'),
 )
 VALUES = (
-    ("Ghent", "Osaka", "Lima", "Tartu", "Accra"),
-    ("ropes", "lamps", "oars", "buckets", "ladders"),
-    ("Leeds", "Basel", "Porto", "Graz", "Lund"),
-    ("Acme", "Northwind", "Initech", "Globex", "Contoso"),
+    ("Oban", "Brest", "Durban", "Busan", "Split"),
+    ("Bell", "Fox", "Plough", "Star", "Lion"),
+    ("Bremen", "Nantes", "Gdansk", "Bari", "Malmo"),
+    ("design", "network", "payroll", "security", "data"),
 )
 MAX_TOKENS = 1024
 
@@ -51,7 +51,7 @@ def main(model: str = "HuggingFaceTB/SmolLM3-3B") -> None:
     cases = [(task, value) for task, values in zip(TASKS, VALUES, strict=True) for value in values]
     with servers.weir(model, {}) as server, ThreadPoolExecutor(len(cases)) as pool:
         client = OpenAI(base_url=f"{server.url}/v1", api_key="unused", timeout=3600)
-        jobs = [pool.submit(turn, client, model, *case, number) for number, case in enumerate(cases, 11)]
+        jobs = [pool.submit(turn, client, model, *case, number) for number, case in enumerate(cases, 51)]
         results = [job.result() for job in jobs]
     empty, calls, right, closed = map(sum, zip(*results, strict=True))
     print(f"{len(results)} turns: {empty} empty, {calls} with a call, {right} with the result's number")

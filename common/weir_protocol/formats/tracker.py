@@ -68,13 +68,12 @@ class Tracker:
         """The output has ended, `natural`ly if the model chose to end it."""
         return self._read(b"", natural)
 
-    def would_end_in_thinking(self) -> bool:
-        """A marker that is undecided may yet close thinking, if the turn ends here."""
+    def spans_if_ended(self) -> list[Span]:
+        """What the pending bytes would be if the model ended its turn here. Nothing changes."""
         state = self.save()
-        self.flush(natural=True)
-        thinking = self.thinking
+        spans = self.flush(natural=True)
         self.restore(state)
-        return thinking
+        return spans
 
     def save(self) -> object:
         waiting = self.pending, self.undecided, self.in_doubt, self._steady

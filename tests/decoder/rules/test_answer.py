@@ -41,6 +41,19 @@ def test_a_model_that_closes_thinking_and_then_gives_up_must_answer_too(words, e
     )
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hm.</think>\n</think>",
+        "Hm.</think>\n</tool_call>",
+        "Hm.</think>\n<tool_response>",
+        "A ` tick.</think>",
+    ],
+)
+def test_a_marker_is_no_answer(several, text):
+    assert thinking(several).write(text).stop().obey().write("Yes.").stop().reply.content == "Yes."
+
+
 def test_it_happens_once(several):
     reply = thinking(several).write("Hm.").stop().obey().write("<think>Hm.").stop().reply
     assert (reply.content, reply.finish_reason, len(reply.interventions)) == ("", "stop", 1)

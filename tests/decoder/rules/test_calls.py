@@ -133,3 +133,8 @@ def test_a_block_with_no_name_is_text_and_not_the_last_call(words, dialect, body
     options = {"parser_config": {"dialect": dialect}, "tools": TOOLS, "parallel_tool_calls": False}
     reply = replay(words, text + call(1, dialect) + call(2, dialect), **options)
     assert (reply.content, calls(reply)) == (text, [("note", {"n": 1})])
+
+
+def test_a_made_up_tool_result_is_caught_even_if_the_turn_ends_right_after_its_marker(words):
+    reply = replay(words, call(1) + "<tool_response>", tools=TOOLS)
+    assert (numbers(reply), reply.guard) == ([1], "tool_response")

@@ -3,15 +3,19 @@
 from typing import Any
 
 from weir_decoder.rules.mask import Mask
-from weir_decoder.rules.rule import Retry, Rule, RuleSetup
+from weir_decoder.rules.rule import GoOn, Retry, Rule, RuleSetup
 from weir_decoder.rules.thinking import ThinkBudget
 from weir_protocol.formats.dialects import THINK_OPEN, TOOL_RESPONSE_CLOSE, TOOL_RESPONSE_OPEN
 from weir_protocol.formats.recovery import CallProbe
-from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.frames import ParserConfig
 
 # Of the places in thinking where a call may start, this many of the last are tried.
 _CANDIDATES = 8
+
+
+def _answers(span: Span) -> bool:
+    return span.kind is Kind.BLOCK_OPEN or (span.kind is Kind.CONTENT and bool(span.data.strip()))
 
 
 class AnswerAfterThinking(Rule):
@@ -63,10 +67,8 @@ class AnswerAfterThinking(Rule):
                 self.owed = self._blank = False
                 self._call_starts = ()
             elif span.kind is Kind.TOOL_RESPONSE:
-                if self.withhold_from is not None and not self._ends_in_calls():
-                    self._retrying = True
-                    return Retry(self.withhold_from, ban=True)
-            elif span.kind is Kind.BLOCK_OPEN or (span.kind is Kind.CONTENT and span.data.strip()):
+                return self._retry()
+            elif _answers(span):
                 self._done = self._done or self._blank
                 self.owed = self._blank = False
         if self._done or not self._blank or self.setup.options.replay:
@@ -75,19 +77,30 @@ class AnswerAfterThinking(Rule):
             self.withhold_from = len(output.tokens)
         return None
 
-    def refuses_eos(self) -> bool:
+    def see_eos(self) -> GoOn | Retry | None:
         tracker = self.tracker
         if self._done or not (tracker.thinking or self._blank) or self._ends_in_calls():
-            return False
+            return None
+        if any(map(_answers, last := tracker.spans_if_ended())):
+            return None
         if tracker.thinking:
-            if not (tracker.would_end_in_thinking() and self._thinking.close_now("no_answer")):
-                return False
-        elif tracker.pending or self.setup.options.replay:
-            return False
+            if not self._thinking.close_now("no_answer"):
+                return None
+        elif self.setup.options.replay:
+            return None
+        elif any(span.kind is Kind.TOOL_RESPONSE for span in last):
+            return self._retry()
         else:
             self.output.report("eos_refused", "no_answer")
         self._owe_answer()
-        return True
+        return GoOn()
+
+    def _retry(self) -> Retry | None:
+        """From the start of a made-up tool result."""
+        if self.withhold_from is None or self._ends_in_calls():
+            return None
+        self._retrying = True
+        return Retry(self.withhold_from, ban=True)
 
     def restore(self, state: dict[str, Any]) -> None:
         retrying = self._retrying

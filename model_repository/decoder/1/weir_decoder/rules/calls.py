@@ -16,6 +16,12 @@ class ToolResponse(Rule):
             return Stop("tool_response", span.start)
         return None
 
+    def see_eos(self) -> Stop | None:
+        for span in self.tracker.spans_if_ended():
+            if span.kind is Kind.TOOL_RESPONSE:
+                return Stop("tool_response", span.start)
+        return None
+
 
 class NoCallInThinking(Rule):
     """Bans a real opener in thinking, so that the model closes thinking before it calls."""

@@ -53,7 +53,12 @@ class Retry:
     ban: bool
 
 
-Verdict = Stop | Loop | Retry
+@dataclass(frozen=True, slots=True)
+class GoOn:
+    """Ignore this EOS. The rule has arranged what comes in its place."""
+
+
+Verdict = Stop | Loop | Retry | GoOn
 
 
 class Rule:
@@ -78,9 +83,9 @@ class Rule:
     def suppresses_eos(self) -> bool:
         return False
 
-    def refuses_eos(self) -> bool:
-        """Called when the model ends its turn. A rule that returns True has arranged how it goes on."""
-        return False
+    def see_eos(self) -> Verdict | None:
+        """Judge the model's EOS, which ends the turn unless there is a verdict."""
+        return None
 
     def awake(self) -> bool:
         """Whether to see every token, or only those that complete a marker. Asked after each marker."""

@@ -8,7 +8,7 @@ from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.mask import Mask, combine
 from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
-from weir_decoder.rules.rule import Loop, Retry, Rule, RuleSetup, Stop, Verdict
+from weir_decoder.rules.rule import GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.frames import Cause, Ending, ParserConfig
@@ -105,11 +105,11 @@ class Turn:
         if self._replay and not self._forced:
             if self._replay.spent:
                 self._end_replay(token, self._replay.cut)
-                return before
+                return self._kept
             self._replay.advance()
         if token in self._stops:
             self._take_stop(token)
-            return before
+            return self._kept
         self._suppressed_stops = 0
         self._output.push(token, self._texts[token], probability)
         marked = self._output.markers
@@ -159,12 +159,12 @@ class Turn:
             self._end_at_eos(eos)
 
     def _end_at_eos(self, token: int) -> None:
-        if token in self._eos and any(rule.refuses_eos() for rule in self._rules):
-            self._wake()
-            self._settle()
-        else:
-            self._output.push(token, b"")
-            self._end("eos", len(self.tokens))
+        for rule in self._rules if token in self._eos else ():
+            if verdict := rule.see_eos():
+                self._obey(verdict)
+                return
+        self._output.push(token, b"")
+        self._end("eos", len(self.tokens))
 
     def _wake(self) -> None:
         self._awake = [rule for rule in self._rules if rule.awake()]
@@ -198,6 +198,9 @@ class Turn:
                     self._output.push(token, self._texts[token])
                 kept = self._output.token_at(offset - 1) + 1 if drop and offset else len(self.tokens)
                 self._end(cause, kept, offset)
+            case GoOn():
+                self._wake()
+                self._settle()
             case Retry(index, ban):
                 self._rewind(next(point for point in self._rollback_points if point.length == index), ban)
             case Loop(guard):
