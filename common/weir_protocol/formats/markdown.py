@@ -43,7 +43,7 @@ class CodeState(NamedTuple):
 
     @property
     def inside(self) -> bool:
-        return self.settled().form is not None
+        return (self.settled() if self.run else self).form is not None
 
     @property
     def fenced(self) -> bool:

@@ -1,5 +1,7 @@
 """Runs the check that a marker's move asks for, and keeps what later checks need to know."""
 
+import re
+import string
 from typing import NamedTuple
 
 from weir_protocol.formats import prose_markers, value_ends
@@ -16,6 +18,10 @@ from weir_protocol.formats.tool_names import argument_key, unquoted
 from weir_protocol.formats.value_ends import OpenCall, ValueEnds, value_stem
 
 _IN_QUOTES = (Place.QUOTED, Place.OPEN_QUOTE)
+_MENTIONING = (*_IN_QUOTES, Place.WORD)
+_LINE_OR_QUOTE = re.compile(rb'[\n"\x80-\xff]')
+_GLUING = frozenset(f"{string.ascii_letters}{string.digits}.!?:)]-".encode())
+_NEWLINE = ord("\n")
 
 
 class Decision(NamedTuple):
@@ -45,8 +51,9 @@ class MarkerChecks:
         # The closers whose openers were mentioned.
         self._mentioned: frozenset[bytes] = frozenset()
         self._call = OpenCall()
-        # False only if the last look found no quotation or indented code.
-        self._was_quoted = False
+        # The output's length when `may_mention` last looked, or -1, and whether that was in quotes or code.
+        self._looked = -1
+        self._quoted = False
         # The lookahead of the last check.
         self.ahead = Lookahead(b"", 0, 1, None)
 
@@ -55,12 +62,13 @@ class MarkerChecks:
 
     def restore(self, state: tuple[Prose, frozenset[bytes], OpenCall]) -> None:
         self._prose, self._mentioned, self._call = state
-        self._was_quoted = True
+        self._looked = -1
 
     def passed(self, kind: Kind, length: int) -> None:
         """A real marker of this length has just been added to the output."""
         end, call = len(self._output), self._call
         self._prose, self._mentioned = Prose(end, end, end), frozenset()
+        self._looked = -1
         if not self._ends:
             return
         if kind is Kind.CALL_START:
@@ -85,12 +93,19 @@ class MarkerChecks:
     def may_mention(self) -> bool:
         """Whether a marker that came next would be text, unless a call's body followed it."""
         output = self._output
-        # Most tokens end in a letter, and this is asked for each.
-        if output[-1:].isalnum() and not (self._was_quoted or self._mentioned or b'"' in output[-16:]):
+        if self._mentioned or not output:
+            return bool(self._mentioned)
+        # This is asked for each token, and most neither end a line nor touch a quotation.
+        looked, self._looked = self._looked, len(output)
+        if looked >= 0 and not _LINE_OR_QUOTE.search(output, looked):
+            if self._quoted or output[-1] in _GLUING or (output[-1] in b",;" and output[-2:-1] != b">"):
+                return self._quoted
+        elif output[-1] == _NEWLINE:
+            self._quoted = False
             return False
-        place = self._place()
-        self._was_quoted = place in _IN_QUOTES
-        return self._was_quoted or place is Place.WORD or bool(self._mentioned)
+        self._prose = prose = self._prose.caught_up(output)
+        self._quoted = prose.in_quote or prose.in_indented_code(output)
+        return self._quoted or (output[-1] not in _GLUING and prose.place(output) in _MENTIONING)
 
     def call_without_opener(self, data: bytes, at: int, natural_end: bool | None) -> bool:
         ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)

@@ -76,6 +76,9 @@ class Prose(NamedTuple):
                 in_quote = not in_quote and mark.lastgroup != "closes"
         return Prose(start, len(output), line, after_text, after_gap, in_quote)
 
+    def in_indented_code(self, output: bytearray) -> bool:
+        return self.after_text and self.after_gap and bool(_INDENTED_CODE.match(output, self.line))
+
     def place(self, output: bytearray) -> Place:
         """Of a marker that would come next. The summary must have caught up."""
         before = output[max(self.line, len(output) - _LOOK_BEHIND) :].decode(errors="ignore")

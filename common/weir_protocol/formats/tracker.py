@@ -54,7 +54,7 @@ class Tracker:
     @property
     def may_mention(self) -> bool:
         """Whether a marker that came next could be text, so that no mask may ban it."""
-        return self.in_call or self.undecided or self.in_code or self._checks.may_mention()
+        return self.in_call or self.undecided or self._checks.may_mention() or self.in_code
 
     def feed(self, data: bytes) -> list[Span]:
         mode = self._mode

@@ -2,7 +2,7 @@
 
 import secrets
 
-from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
+from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
 from weir_protocol.deltas import CallDelta, Delta
 from weir_protocol.formats.spans import Kind
 
@@ -28,7 +28,7 @@ class DeltaBuilder(Stage):
             if self._content or self._calls:
                 self._end_delta()
             self._reasoning.append(text)
-        elif kind is Kind.VALUE:
+        elif kind is VALUE:
             if not self._calls:
                 self._calls.append((CallDelta(index=self.calls_started - 1), []))
             self._calls[-1][1].append(text)

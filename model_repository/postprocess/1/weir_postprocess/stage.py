@@ -15,6 +15,7 @@ from weir_protocol.settings.stages import StageSettings
 # Every stage tests for these on every token, and a global is quicker to reach than an enum's member.
 REASONING: Final = Kind.REASONING
 CONTENT: Final = Kind.CONTENT
+VALUE: Final = Kind.VALUE
 # Where the output turns from one of reasoning, content and calls to another.
 PHASE_MARKERS = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.BLOCK_CLOSE})
 # A reply lists no more than this many interventions with the same name and detail.

@@ -44,6 +44,9 @@ class AnswerAfterThinking(Rule):
     def awake(self) -> bool:
         return self.owed or self._blank
 
+    def may_mask(self) -> bool:
+        return self.owed
+
     def suppresses_eos(self) -> bool:
         return self.owed
 

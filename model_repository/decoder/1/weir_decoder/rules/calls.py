@@ -31,8 +31,11 @@ class NoCallInThinking(Rule):
         openers = setup.singles(*(opener for opener, _ in dialect.blocks))
         self._no_opener = Mask(banned=openers) if openers else None
 
+    def may_mask(self) -> bool:
+        return self._no_opener is not None and self.tracker.thinking
+
     def mask(self) -> Mask | None:
-        return self._no_opener if self.tracker.thinking and not self.tracker.may_mention else None
+        return None if self.tracker.may_mention else self._no_opener
 
 
 class RequiredCall(Rule):

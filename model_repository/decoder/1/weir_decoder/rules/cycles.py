@@ -11,7 +11,7 @@ LONGEST_PERIOD = 1024
 # So that an honest repeat does not stall the stream.
 MOST_WITHHELD = 256
 # Tokens between checks. It divides MOST_WITHHELD.
-_STRIDE = 16
+_STRIDE = 32
 # A period is judged as prose or data on about this many tokens, if it is shorter.
 _SAMPLE = 32
 _CHARACTERS_A_TOKEN = 4

@@ -32,6 +32,8 @@ def combine(masks: list[Mask]) -> Mask:
         return FREE
     if len(masks) == 1 and masks[0].allowed is None:
         return masks[0]
+    if len(masks) == 2 and masks[0].allowed is None and masks[1].allowed is None:
+        return _banning(masks[0].banned, masks[1].banned)
     allowed, banned = None, FREE.banned
     for mask in masks:
         if mask.allowed is not None:
@@ -53,8 +55,8 @@ def combine(masks: list[Mask]) -> Mask:
 
 
 @lru_cache(maxsize=256)
-def _banning(banned: frozenset[int]) -> Mask:
-    return Mask(banned=banned)
+def _banning(*bans: frozenset[int]) -> Mask:
+    return Mask(banned=FREE.banned.union(*bans))
 
 
 def _bits(word: int) -> list[int]:

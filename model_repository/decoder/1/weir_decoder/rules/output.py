@@ -25,6 +25,7 @@ _MARKERS = {
 _STOPS = "\n.!?。！？"
 _CLOSERS = "\"')]}”’»）」』"
 _BOUNDARY = re.compile(f"[{re.escape(_STOPS)}][{re.escape(_CLOSERS)}]*\\Z")
+_ASCII_STOPS = frozenset(_STOPS.encode("ascii", errors="ignore"))
 _BOUNDARY_LAST_BYTES = frozenset(letter.encode()[-1] for letter in _STOPS + _CLOSERS)
 
 
@@ -59,7 +60,9 @@ class Output:
             plain = len(spans) == 1 and spans[0].kind not in _MARKERS
             self.markers = () if plain else [span for span in spans if span.kind in _MARKERS]
         self.boundary = (
-            bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and bool(_BOUNDARY.search(self._last_letters()))
+            bool(data)
+            and data[-1] in _BOUNDARY_LAST_BYTES
+            and (data[-1] in _ASCII_STOPS or bool(_BOUNDARY.search(self._last_letters())))
         )
 
     def report(self, name: InterventionName, detail: str = "") -> None:

@@ -76,6 +76,10 @@ class Rule:
         self.tracker = setup.output.tracker
         self.settings = setup.settings
 
+    def may_mask(self) -> bool:
+        """Whether `mask` or `suppresses_eos` may have something to say. Asked after each marker."""
+        return True
+
     def mask(self) -> Mask | None:
         """What it allows the next token to be."""
         return None

@@ -21,12 +21,13 @@ class ThinkMarkers(Rule):
         self._neither = Mask(banned=both) if both else None
         self._has_thought = False
 
+    def may_mask(self) -> bool:
+        return self._neither is not None and (self.tracker.thinking or self._has_thought)
+
     def mask(self) -> Mask | None:
         tracker = self.tracker
         if tracker.thinking:
-            return (
-                self._no_closer if self._no_closer and self.output.in_word() and not tracker.in_code else None
-            )
+            return self._no_closer if self._no_closer and self.output.in_word() else None
         # A model that is made to answer often writes `</think>` again first, or junk if it may not.
         return (
             self._neither if self._has_thought and not (tracker.may_mention or self._answer_owed()) else None

@@ -63,11 +63,7 @@ class Turn:
         self._replay = ReplayTokens(setup, parser_config, options.replay) if options.replay else None
         self._grammar = FollowGrammar(setup, parser_config, grammar) if grammar else None
         self._budget = MaxTokens(setup, self._grammar, self._replay)
-        self._rules = rules = ordered_rules(setup, parser_config, self._grammar, self._budget)
-        self._maskers = [rule for rule in rules if type(rule).mask is not Rule.mask]
-        self._eos_suppressors = [
-            rule for rule in rules if type(rule).suppresses_eos is not Rule.suppresses_eos
-        ]
+        self._rules = ordered_rules(setup, parser_config, self._grammar, self._budget)
         # How many of the earlier tokens the current `take` has kept.
         self._kept = 0
         self._forced: tuple[int, ...] = ()
@@ -168,6 +164,11 @@ class Turn:
 
     def _wake(self) -> None:
         self._awake = [rule for rule in self._rules if rule.awake()]
+        masking = [rule for rule in self._rules if rule.may_mask()]
+        self._maskers = [rule for rule in masking if type(rule).mask is not Rule.mask]
+        self._eos_suppressors = [
+            rule for rule in masking if type(rule).suppresses_eos is not Rule.suppresses_eos
+        ]
 
     def _settle(self) -> None:
         """Release what no rule withholds, and save the state where a rollback may return."""

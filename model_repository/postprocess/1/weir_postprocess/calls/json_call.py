@@ -4,6 +4,7 @@ import re
 
 from weir_postprocess.calls.near_json import ESCAPES, PYTHON_WORDS, STRING, near_json
 from weir_postprocess.calls.parser import CallParser, parsed, quoted
+from weir_postprocess.stage import VALUE
 from weir_protocol.formats.spans import Kind
 
 _ARGUMENTS = ("arguments", "parameters")
@@ -33,7 +34,7 @@ class JsonCallParser(CallParser):
         self._taken: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
-        if kind is Kind.VALUE:
+        if kind is VALUE:
             self._value(text, code)
         elif kind is Kind.KEY:
             self._parts.append(text)
@@ -66,6 +67,9 @@ class JsonCallParser(CallParser):
         return text
 
     def _value(self, text: str, code: bool) -> None:
+        if code and self._streaming and not self._parts and text.isprintable():
+            self._json.append(text)
+            return
         if code and (escaped := text.translate(ESCAPES)) != text:
             text, self.mends["near_json"] = escaped, None
         if not (self._streaming or self._parts):

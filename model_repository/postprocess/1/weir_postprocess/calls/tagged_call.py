@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from weir_postprocess.calls.parser import CallParser, quoted
 from weir_postprocess.calls.schema import ANY, STRING, Schema, member_schemas, types_of
 from weir_postprocess.calls.value import ValueParser
+from weir_postprocess.stage import VALUE
 from weir_protocol.formats.dialects import Tags
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.tool_names import argument_key, tagged_name, unquoted
@@ -22,7 +23,7 @@ class TaggedCallParser(CallParser):
         self._started = False
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
-        if kind is Kind.VALUE and self._value:
+        if kind is VALUE and self._value:
             self._json.append(self._value.read(text))
         elif kind is Kind.NAME or kind is Kind.KEY:
             self._parts.append(text)

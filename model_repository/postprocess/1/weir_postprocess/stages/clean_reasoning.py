@@ -2,7 +2,7 @@
 
 import re
 
-from weir_postprocess.stage import REASONING, Stage, StageContext
+from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, ROLES, Removal, prefixes
 from weir_protocol.formats.spans import Kind
 
@@ -45,6 +45,13 @@ class CleanReasoning(Removal):
         self._in_markup = False
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        if kind is CONTENT or kind is VALUE:
+            self.next.push(kind, text, code)
+            return
+        if kind is REASONING and not code:
+            self._in_markup = False
+            self._scan(text)
+            return
         if self._thinking and kind in _MARKUP:
             self.settle(" ")
             if not self._in_markup:

@@ -10,6 +10,7 @@ from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
 from weir_protocol.formats.spans import Kind, Span
 
 _FENCE_LINE = re.compile(rb"\n[ \t]{0,16}(?:```|~~~)")
+_NO_NEWS = frozenset({REASONING, Kind.VALUE})
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
 
 
@@ -56,6 +57,9 @@ class RecoverCalls(Stage):
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if not self._probe:
+            if kind in _NO_NEWS or (kind is CONTENT and self._has_content):
+                self.next.push(kind, text, code)
+                return
             if kind is Kind.LEAK:
                 self._start(_Where.in_thinking)
             elif kind is Kind.POSSIBLE_CALL:

@@ -6,6 +6,7 @@ from collections import Counter
 from weir_postprocess.stage import CONTENT, Stage, StageContext
 from weir_protocol.formats.spans import Kind
 
+_MARKUP = Kind.MARKUP
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
 _CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
 # These go on as they are, since they bear on white space, and the last stage leaves them out.
@@ -27,7 +28,7 @@ class Sanitize(Stage):
         if kind is CONTENT:
             if "<" in text and not code:
                 self._closers_due.update(f"</{name}>" for name in _ELEMENT.findall(text))
-        elif kind is Kind.MARKUP and self._closers_due[text]:
+        elif kind is _MARKUP and self._closers_due[text]:
             self._closers_due[text] -= 1
             kind = CONTENT
         elif kind in _DROPPED and not self._dropping:

@@ -9,7 +9,7 @@ import re
 from weir_postprocess.calls.json_call import JsonCallParser
 from weir_postprocess.calls.parser import CallParser
 from weir_postprocess.calls.tagged_call import TaggedCallParser
-from weir_postprocess.stage import CONTENT, Stage, StageContext
+from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
 from weir_protocol.formats.spans import Kind
 
 _LAYOUT = re.compile(r"</\w+>|```json")
@@ -33,8 +33,17 @@ class ToolCalls(Stage):
         self._ended_by_prose = False
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
+        # Nearly all tokens take one of these two ways.
+        if kind is VALUE and self._announced and (call := self._call):
+            call.read(kind, text, code)
+            fragment = call.take()
+            self.next.push(VALUE if fragment else Kind.FILLER, fragment)
+            return
         if not self._in_block:
-            self._outside(kind, text, code)
+            if kind is REASONING or kind is CONTENT:
+                self.next.push(kind, text, code)
+            else:
+                self._outside(kind, text, code)
             return
         if self._unnamed:
             self._unnamed.append(text)
