@@ -2,11 +2,12 @@
 
 Both are split in two by kind. Tune on `tune`, and report `test`. A model wrote the generators and their
 phrases without running the guards on them, and no native speaker has checked the phrases.
+A third, smaller split, `fresh`, has kinds of its own and was written after `test` had been looked at.
 """
 
 from functools import cache
 
-from bench.corpus import data, endless, plans, programs, recorded, verse, workings
+from bench.corpus import data, endless, fresh, plans, programs, recorded, verse, workings
 from bench.corpus.model import Loop, Sample, Split, half
 
 __all__ = ["Loop", "Sample", "Split", "honest", "loops"]
@@ -25,8 +26,12 @@ def _loops() -> tuple[Loop, ...]:
 
 
 def honest(split: Split) -> list[Sample]:
+    if split == "fresh":
+        return [sample for kind in fresh.KINDS for sample in kind.samples()]
     return [sample for sample in _samples() if half(sample.kind) == split]
 
 
 def loops(split: Split) -> list[Loop]:
+    if split == "fresh":
+        return list(fresh.loops())
     return [loop for loop in _loops() if half(loop.kind) == split]

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
-Split = Literal["tune", "test"]
+Split = Literal["tune", "test", "fresh"]
 Channel = Literal["answer", "reasoning", "argument"]
 LoopChannel = Literal["answer", "reasoning", "argument", "json"]
 

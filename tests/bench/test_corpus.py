@@ -51,6 +51,10 @@ def test_the_halves_share_no_kind(read):
     assert not {each.kind for each in read("tune")} & {each.kind for each in read("test")}
 
 
+def test_the_fresh_split_is_new():
+    assert len({sample.text for sample in honest("fresh")} - {sample.text for sample in both(honest)}) >= 180
+
+
 def test_a_json_loop_can_be_closed_after_any_copy():
     def parses(text):
         try:
