@@ -71,11 +71,16 @@ def play(sample: Sample, vocabulary: Vocabulary, level: GuardLevel) -> Outcome:
     return Outcome(harm, len(tokens) * (channel == "answer"), late)
 
 
+def _as_written(loop: Loop) -> tuple[str, str]:
+    """Its lead and its period, as they stand in the model's output."""
+    if loop.channel == "argument":
+        return _CALL + _escaped(loop.lead), _escaped(loop.period)
+    return loop.lead, loop.period
+
+
 def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level: GuardLevel) -> int | None:
     """The loop's tokens until a guard first acts, or None if the turn does not end in a guard."""
-    lead, period = loop.lead, loop.period
-    if loop.channel == "argument":
-        lead, period = _CALL + _escaped(lead), _escaped(period)
+    lead, period = _as_written(loop)
     copies = 1
     while len(vocabulary.encode(period * copies)) < LOOP_TOKENS:
         copies *= 2
@@ -115,7 +120,7 @@ def report_harm(title: str, samples: Iterable[Sample], vocabulary: Vocabulary, v
 
 def report_loops(endless: list[Loop], vocabulary: Vocabulary, verbose: bool) -> bool:
     """Returns whether `safe` ended every loop whose period is within its limit."""
-    within = [loop for loop in endless if len(vocabulary.encode(loop.period)) <= LONGEST_PERIOD]
+    within = [loop for loop in endless if len(vocabulary.encode(_as_written(loop)[1])) <= LONGEST_PERIOD]
     grammars = GrammarCompiler(vocabulary, RuleSettings())
     results = {level: [wasted(loop, vocabulary, grammars, level) for loop in within] for level in LEVELS}
     ended = [[tokens for tokens in of if tokens is not None] for of in results.values()]
@@ -132,13 +137,13 @@ def report_loops(endless: list[Loop], vocabulary: Vocabulary, verbose: bool) -> 
 
 
 def main(
-    split: Annotated[str, typer.Option(help="Tune on `tune`, and report `test`.")] = "test",
+    split: Annotated[str, typer.Option(help="tune, test or fresh")] = "fresh",
     with_documents: Annotated[bool, typer.Option(help="Also run excerpts of real documents.")] = True,
     verbose: Annotated[bool, typer.Option(help="Show each sample that `safe` gets wrong.")] = False,
 ) -> None:
     """Exits with 1 if `safe` changes an honest sample or misses a loop."""
     if split not in get_args(Split):
-        raise typer.BadParameter("must be tune or test", param_hint="--split")
+        raise typer.BadParameter("must be tune, test or fresh", param_hint="--split")
     half, right = cast(Split, split), True
     for name in TOKENIZERS:
         vocabulary = load_vocabulary(name)

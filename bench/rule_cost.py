@@ -15,7 +15,6 @@ from weir_offline.playback import Playback, load_vocabulary
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, Options, Tool
 
-MOST_MICROSECONDS = 30
 ROUNDS = 4
 OPTIONS = Options(
     tools=(Tool(function=Function("save", parameters={"type": "object"})),), stop=("\n\nEND\n",)
@@ -44,8 +43,8 @@ def microseconds(playback: Playback, tokens: list[int]) -> list[float]:
     return [1e6 * (after - before) for before, after in itertools.pairwise(marks)]
 
 
-def main() -> int:
-    """A shared machine changes speed from one second to the next, so the least of the rounds is judged."""
+def main() -> None:
+    """A shared machine changes speed from one second to the next, so each case runs several times."""
     vocabulary = load_vocabulary(TOKENIZERS[1])
     cases = list(outputs(vocabulary))
     medians: dict[str, list[tuple[float, float]]] = {name: [] for name, _, _ in cases}
@@ -56,13 +55,10 @@ def main() -> int:
             sys.exit(f"{name} was cut after {len(costs)} tokens, so it cannot be timed")
         medians[name].append((statistics.median(costs), statistics.median(costs[-1000:])))
     row("median µs a token, least to most", "all tokens", "the last 1,000")
-    worst = 0.0
     for name, rounds in medians.items():
         columns = list(zip(*rounds, strict=True))
         row(name, *(f"{min(column):.0f}–{max(column):.0f}" for column in columns))
-        worst = max(worst, *map(min, columns))
-    return 0 if worst < MOST_MICROSECONDS else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

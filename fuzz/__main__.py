@@ -39,7 +39,7 @@ def main() -> None:
             os._exit(0)
 
     defaults = ["-max_len=48", "-len_control=0", "-timeout=60", f"-artifact_prefix={arguments.folder}/"]
-    atheris.RuleContext([sys.argv[0], *defaults, *flags, str(corpus)], run)
+    atheris.Setup([sys.argv[0], *defaults, *flags, str(corpus)], run)
     atheris.Fuzz()
 
 

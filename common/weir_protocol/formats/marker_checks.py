@@ -117,7 +117,7 @@ class MarkerChecks:
             return False
         # In the middle of a sentence it is an example, unless it is laid out on lines as a real one is.
         in_sentence = (
-            place is Place.WORD and self._output[-2:] not in (b": ", b"  ") and self._output[-1:].isascii()
+            place is Place.WORD and not self._output.endswith((b": ", b"  ")) and self._output[-1:].isascii()
         )
         return not in_sentence or b"\n" in data[at : at + ahead.position]
 

@@ -19,8 +19,8 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     ] = ""
     cycle_prose_span: Annotated[
         Positive,
-        Meta(description="An exact cycle in prose is a loop at this many tokens, of 4 characters or more."),
-    ] = 768
+        Meta(description="An exact cycle in prose is a loop at this many tokens, of 2 characters or more."),
+    ] = 1536
     cycle_data_span: Annotated[Positive, Meta(description="The same, in code, a table or data.")] = 2048
     cycle_calls: Annotated[
         int, Meta(ge=3, le=1024, description="At `safe`, this many calls in an exact cycle are a loop.")

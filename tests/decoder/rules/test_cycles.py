@@ -31,7 +31,7 @@ def done(reply):
     return [(each.name, each.detail) for each in reply.interventions]
 
 
-@pytest.mark.parametrize(("period", "limit"), [(PROSE, 768), (DATA, 2048)])
+@pytest.mark.parametrize(("period", "limit"), [(PROSE, 1536), (DATA, 2048)])
 def test_a_cycle_passes_below_its_limit_and_is_cut_above_it(words, period, limit):
     text = "Here:" + repeated(words, period, limit - 1)
     passed = replay(words, text, **SAFE)
@@ -48,8 +48,8 @@ def test_a_long_period_needs_three_copies(single, period, copies, guard):
 
 
 def test_a_script_that_takes_more_tokens_may_repeat_as_much_text(several):
-    text = "ขอบคุณ " * 100
-    assert len(several.encode(text)) > 1000
+    text = "ขอบคุณ " * 130
+    assert len(several.encode(text)) > 1536
     assert (replay(several, text, **SAFE).content, replay(several, text * 3, **SAFE).guard) == (
         text,
         "content_loop",
@@ -71,8 +71,8 @@ def test_a_list_that_counts_is_never_a_loop(words):
 )
 def test_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(words, start, options):
     play, most = Play(words, **SAFE, **options).write(start), 0
-    written_tokens = play.turn.tokens + words.encode(PROSE * 99)
-    for token in words.encode(PROSE * 99):
+    written_tokens = play.turn.tokens + words.encode(PROSE * 199)
+    for token in words.encode(PROSE * 199):
         play.take(token)
         most = max(most, len(play.turn.tokens) - play.turn.released)
         if play.turn.rolled_back:
@@ -88,13 +88,13 @@ def test_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(words, star
 
 
 def test_a_json_answer_that_ends_in_a_loop_still_fits_its_schema(words):
-    reply = replay(words, '{"a": "' + PROSE * 99, "length", **SAFE, **JSON)
+    reply = replay(words, '{"a": "' + PROSE * 199, "length", **SAFE, **JSON)
     jsonschema.validate(json.loads(reply.content), SCHEMA)
     assert done(reply) == [("json_closed", "content_loop"), ("guard_stop", "content_loop")]
 
 
 def test_a_loop_in_thinking_closes_it(words):
-    play = Play(words, parser_config=THINKING, **SAFE).write(PROSE * 76)
+    play = Play(words, parser_config=THINKING, **SAFE).write(PROSE * 152)
     assert play.turn.mask().forced is None
     reply = play.write(PROSE * 9).obey().write("Yes.").stop().reply
     assert (reply.content, done(reply)) == ("Yes.", [("thinking_closed", "think_loop")])
@@ -146,7 +146,7 @@ def test_a_requests_own_pattern_acts_at_safe(single):
 @pytest.mark.parametrize(
     ("guard", "text", "options"),
     [
-        ("content_loop", PROSE * 99, SAFE),
+        ("content_loop", PROSE * 199, SAFE),
         ("tool_response", "So.<tool_response>x", SAFE),
         ("think_skip", "So." + "</think>" * 60, SAFE),
         ("tool_reopen_cap", written("hermes") * 40, SAFE | {"tools": TOOLS}),

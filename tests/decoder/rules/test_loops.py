@@ -94,8 +94,7 @@ def test_a_loop_with_no_sentence_end_is_withheld_too(words):
 
 @pytest.mark.parametrize(("period", "guard"), [(256, "content_loop"), (257, None)])
 def test_the_longest_period_is_256_tokens(words, period, guard):
-    settings = NO_TEXT_GUARDS | {"cycle_prose_span": 2048}
-    assert replay(words, ramble(period) * 4, settings=settings).guard == guard
+    assert alone(words, ramble(period) * 4).guard == guard
 
 
 @pytest.mark.parametrize(
@@ -222,11 +221,11 @@ def test_a_request_can_set_the_periods_and_the_count(words, wanted, copies, guar
 def test_an_argument_may_repeat_itself(words):
     reply = replay(
         words,
-        written("qwen3_xml", arguments={"text": AGAIN * 40}),
+        written("qwen3_xml", arguments={"text": AGAIN * 90}),
         tools=TOOLS,
         parser_config={"dialect": "qwen3_xml"},
     )
-    assert calls(reply) == [("note", {"text": AGAIN * 40})]
+    assert calls(reply) == [("note", {"text": AGAIN * 90})]
 
 
 def test_a_loop_cannot_hide_behind_stray_markers(words):

@@ -14,7 +14,7 @@ MOST_WITHHELD = 256
 _STRIDE = 32
 # A period is judged as prose or data on about this many tokens, if it is shorter.
 _SAMPLE = 32
-_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_A_TOKEN = 2
 
 
 class TokenCycle(Rule):
@@ -79,7 +79,7 @@ class TokenCycle(Rule):
         sample = self.output.since(self._end - tokens)
         if not is_prose(sample, self.tracker.in_fence, settings.loop_data_share):
             return settings.cycle_data_span
-        # A script that takes more tokens than English does may repeat as much text as English may.
+        # Some scripts take a token or more for each character, and may repeat for longer.
         characters = max(len(sample.decode(errors="ignore")), 1)
         scaled = settings.cycle_prose_span * _CHARACTERS_A_TOKEN * tokens // characters
         return max(settings.cycle_prose_span, min(scaled, settings.cycle_data_span))
