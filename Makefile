@@ -69,7 +69,8 @@ bench-hybrid: install
 	$(BIN)/python -m bench.hybrid $(ARGS)
 
 bench-rules: install
-	for name in harm loops schemas rule_cost answers; do $(BIN)/python -m bench.$$name || exit; done
+	status=0; for name in harm loops schemas rule_cost answers; do \
+		$(BIN)/python -m bench.$$name || status=1; done; exit $$status
 
 bench-gpu: install
 	$(BIN)/python -m bench.gpu $(ARGS)

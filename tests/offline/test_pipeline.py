@@ -62,3 +62,11 @@ def test_the_first_given_token_that_a_mask_forbids_is_reported():
     playback = Playback(words, Options(min_tokens=5), ParserConfig())
     list(playback.steps([*words.encode("one two"), words.main_eos, *words.encode(" three")]))
     assert playback.script.first_masked == 2
+
+
+@pytest.mark.parametrize(
+    ("chosen", "said"), [({}, "run at the level eager"), ({"guards": "safe"}, "only requests that ask")]
+)
+def test_a_changed_setting_of_the_eager_guards_is_named_at_start(caplog, chosen, said):
+    Decoder(read_settings({"model": SMOL, "loop_copies": 5, **chosen}), ScriptedBackend())
+    assert [said in line and "loop_copies" in line for line in caplog.messages if "eager" in line] == [True]
