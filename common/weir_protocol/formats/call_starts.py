@@ -15,8 +15,8 @@ class CallStarts:
         self._tools = tools
         self._tags = tags = dialect.tags
         self._closers = [closer.encode() for _, closer in dialect.blocks]
-        self._name_open = tags.name_open.rstrip('"').encode() if tags else b""
-        self._key_open = tags.key_open.rstrip('"').encode() if tags else b""
+        self._name_open = tags.name_start.encode() if tags else b""
+        self._key_open = tags.key_start.encode() if tags else b""
         self._call_close = tags.call_close.encode() if tags else b""
 
     def body_follows(self, ahead: Lookahead) -> bool:

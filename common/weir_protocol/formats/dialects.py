@@ -27,6 +27,15 @@ class Tags(Struct, frozen=True):
     # The template puts a newline on each side of a value.
     framed: bool = False
 
+    # Models vary the quotes around names and keys, so a reader takes the quotes as part of them.
+    @property
+    def name_start(self) -> str:
+        return self.name_open.rstrip('"')
+
+    @property
+    def key_start(self) -> str:
+        return self.key_open.rstrip('"')
+
 
 class Dialect(Struct, frozen=True):
     name: DialectName

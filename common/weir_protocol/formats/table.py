@@ -163,7 +163,7 @@ def _value_ends(dialect: Dialect, tags: Tags) -> dict[str, Move]:
     moves = {"</": Move(Kind.VALUE_END, "call", check=Check.OTHER_CLOSER)}
     for check, markers in (
         (Check.NESTED_TAG, [value_stem(tags), "" if tags.name_open else tags.key_open]),
-        (Check.NESTED_CALL, [tags.name_open.rstrip('"') or dialect.blocks[0][0]]),
+        (Check.NESTED_CALL, [tags.name_start or dialect.blocks[0][0]]),
         (Check.CALL_CLOSER, [tags.call_close, *(closer for _, closer in dialect.blocks)]),
     ):
         moves |= dict.fromkeys(filter(None, markers), unclosed._replace(check=check))
@@ -174,8 +174,7 @@ def _tagged_call(dialect: Dialect, tags: Tags) -> Table:
     broken = _block_ends(dialect)
     whole = _block_ends(dialect, Kind.CALL_END)
     value = _in_call(Kind.VALUE, _value_ends(dialect, tags))
-    # Models vary the quotes around names and keys, so the quotes count as part of them.
-    name_open, key_open = tags.name_open.rstrip('"'), tags.key_open.rstrip('"')
+    name_open, key_open = tags.name_start, tags.key_start
     key = {key_open: Move(Kind.KEY_START, "key")}
     if not name_open:
         name_ends = dict.fromkeys([key_open, dialect.blocks[0][1]], Move(None, "call", (Kind.NAME_END,)))

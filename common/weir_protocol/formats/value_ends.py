@@ -52,8 +52,8 @@ class ValueEnds:
         self._tools, self._starts, self._framed = tools, starts, tags.framed
         self._openers = [opener.encode() for opener, _ in dialect.blocks]
         self._closers = [closer.encode() for _, closer in dialect.blocks]
-        self._key_open = tags.key_open.rstrip('"').encode()
-        self._name_open = tags.name_open.rstrip('"').encode()
+        self._key_open = tags.key_start.encode()
+        self._name_open = tags.name_start.encode()
         self._value_close = tags.value_close.encode()
         self._call_close = tags.call_close.encode()
 

@@ -65,8 +65,8 @@ class AnswerAfterThinking(Rule):
                     self._force_blank_line()
             elif span.kind is Kind.THINK_OPEN:
                 # Before the first thought this rule sleeps, so it has not seen that text.
-                before = bytes(output.text[: span.start]).strip() if self._thought_end is None else b""
-                self._done = self._done or before not in (b"", b"assistant")
+                if self._thought_end is None and output.has_text_before(span.start):
+                    self._done = True
                 self.owed = self._blank = False
                 self._call_starts = ()
             elif span.kind is Kind.TOOL_RESPONSE:

@@ -84,6 +84,10 @@ class Output:
         """The bytes of tokens[index:]."""
         return bytes(self.text[self.offsets[index] :])
 
+    def has_text_before(self, offset: int) -> bool:
+        """An echoed header is dropped from the answer, so it does not count."""
+        return bytes(self.text[:offset]).strip() not in (b"", b"assistant")
+
     def in_letter(self) -> bool:
         return self._last_letters().endswith("\ufffd")
 

@@ -129,9 +129,7 @@ class ThinkBudget(Rule):
         self.output.report("thinking_closed", reason)
 
     def _opens_turn(self, offset: int) -> bool:
-        # An echoed header is dropped from the answer, so it does not count as its start.
-        before = bytes(self.output.text[:offset]).strip()
-        return not self._parser_config.starts_in_thinking and before in (b"", b"assistant")
+        return not (self._parser_config.starts_in_thinking or self.output.has_text_before(offset))
 
     def _open(self, asked_for: bool) -> None:
         now = self.opened_at = len(self.output.tokens)
