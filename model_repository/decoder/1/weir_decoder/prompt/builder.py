@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
-from transformers import AutoTokenizer
 
 from weir_decoder.prompt.calls import describe_tools
 from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
@@ -14,6 +13,7 @@ from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.template import Template, read_template
+from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN, DialectName
@@ -40,7 +40,7 @@ class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
-        tokenizer = _load_tokenizer(settings.engine.model)
+        tokenizer = load_tokenizer(settings.engine.model)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
         self._template = template = _load_template(tokenizer, settings)
@@ -185,19 +185,6 @@ def _escaped(message: Message, escaper: ControlEscaper) -> Message:
     if message.role == "system":
         return replace(escaped, content=escaper.escape_switches(escaped.content))
     return escaped
-
-
-def _load_tokenizer(name: str) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise WeirError(f"cannot load the tokenizer of {name}: {error}", "model") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise WeirError(f"{name} needs a tokenizer.json", "model")
-    # Some tokenizers were saved with these on, and would silently truncate or pad a prompt.
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
 
 
 def _load_template(tokenizer: Any, settings: Settings) -> Template | str:
