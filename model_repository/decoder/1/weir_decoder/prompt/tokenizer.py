@@ -1,20 +1,77 @@
 """Loads a model's tokenizer, with its chat template."""
 
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+import transformers
+from transformers.convert_slow_tokenizer import SentencePieceExtractor
+from transformers.integrations.mistral.tokenizer import _resolve_chat_template
+from transformers.utils.hub import cached_file
 
 from weir_protocol.errors import WeirError
 
+_TEKKEN = "tekken.json"
+_MISTRAL_FILES = (_TEKKEN, "tokenizer.model.v7", "tokenizer.model.v3")
+_ADVICE = f"Name a folder or hub repo with one of these, intact: tokenizer.json, {', '.join(_MISTRAL_FILES)}"
+
 
 def load_tokenizer(name: str) -> Any:
+    # transformers would call it a malformed repo id.
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise WeirError(f"{name} is not a folder. {_ADVICE}", "model")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise WeirError(f"cannot load the tokenizer of {name}: {error}", "model") from None
+        tokenizer = _load(name)
+    except Exception as error:  # A corrupt file can raise anything, even a bare Exception.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+        raise WeirError(f"cannot load the tokenizer of {name} ({cause}). {_ADVICE}", "model") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise WeirError(f"{name} needs a tokenizer.json", "model")
+    # From a config.json alone, transformers makes a tokenizer of nothing but special tokens.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise WeirError(f"{name} has no vocabulary. {_ADVICE}", "model")
     # Some tokenizers were saved with these on, and would silently truncate or pad a prompt.
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _load(name: str) -> Any:
+    if not _find(name, "tokenizer.json") and (file := _find(name, *_MISTRAL_FILES)):
+        tokenizer = _convert(name, file)
+    else:
+        # With mistral-common installed, the default would be a tokenizer without `backend_tokenizer`.
+        # The class is looked up only here because that imports torch.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, mistral_format=False
+        )
+    if not tokenizer.chat_template and (file := _find(name, *_MISTRAL_FILES)):
+        # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.
+        tokenizer.chat_template = _resolve_chat_template(file, None)
+    return tokenizer
+
+
+def _find(name: str, *files: str) -> str | None:
+    """The local path of the first of these files that the folder or hub repo has."""
+    paths = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
+    return next(filter(None, paths), None)
+
+
+def _convert(name: str, file: str) -> Any:
+    """AutoTokenizer overlooks `tokenizer.model.v*`, and gives a tekken vocabulary no BOS or EOS."""
+    with tempfile.TemporaryDirectory() as folder:
+        if not file.endswith(_TEKKEN):
+            # Raises the real cause, where the call below would go on to ask for tiktoken.
+            SentencePieceExtractor(file)
+            # transformers knows SentencePiece by this suffix only.
+            file = str(shutil.copyfile(file, Path(folder, "tokenizer.model")))
+        return transformers.TokenizersBackend.from_pretrained(
+            name,
+            vocab_file=file,
+            bos_token="<s>",
+            eos_token="</s>",
+            add_bos_token=True,
+            legacy=False,  # No space is added after a control token.
+            fix_mistral_regex=False,  # The file's own pattern is right, so a warning would be wrong.
+        )
