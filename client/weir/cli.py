@@ -3,6 +3,7 @@
 import typer
 
 from weir.commands.chat import chat
+from weir.commands.offline import inspect, parse
 from weir.commands.replay import replay
 from weir.commands.serve import serve
 from weir.commands.shim import shim
@@ -13,5 +14,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, shim, chat, replay):
+for command in (serve, shim, chat, replay, parse, inspect):
     app.command()(command)

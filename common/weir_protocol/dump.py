@@ -37,11 +37,13 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
 
     def replay_request(self) -> Request:
         """The request that sends this output through a server again."""
+        config = self.parser_config
         replay = Replay(
             self.output,
             "length" if self.ending in ("max_tokens", "context") else "eos",
-            self.parser_config.dialect if self.parser_config else None,
-            self.parser_config.starts_in_thinking if self.parser_config else None,
+            config.dialect if config else None,
+            config.starts_in_thinking if config else None,
+            config.format if config else None,
         )
         # The replaying model has another tokenizer, so these ids and counts would mean something else.
         options = replace(

@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from weir_protocol.deltas import Intervention, Logprob
-from weir_protocol.formats.dialects import DIALECTS, Dialect, DialectName
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.dialects import DIALECTS, DialectName
 from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
@@ -24,6 +25,7 @@ class Ending(Struct, frozen=True, array_like=True):
 class ParserConfig(Struct, frozen=True, omit_defaults=True):
     """How to read a choice's markup. The decoder and postprocess both build their tracker from it."""
 
+    # It counts only where there is no `format`.
     dialect: DialectName = "hermes"
     # The request and the template allow thinking, so reasoning is shown.
     thinking: bool = True
@@ -31,10 +33,13 @@ class ParserConfig(Struct, frozen=True, omit_defaults=True):
     steering: bool = True
     # A `response_format` makes the answer JSON, in whose strings a marker is text.
     json_answer: bool = False
+    # The prompt ends inside the answer, past its header or the opener of its wrapper.
+    starts_in_answer: bool = False
+    format: ChatFormat | None = None
 
     @property
-    def syntax(self) -> Dialect:
-        return DIALECTS[self.dialect]
+    def chat_format(self) -> ChatFormat:
+        return self.format or DIALECTS[self.dialect]
 
 
 class StreamHeader(Struct, frozen=True, omit_defaults=True):

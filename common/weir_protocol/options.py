@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct
 
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DialectName
 from weir_protocol.guards import GuardLevel
 
@@ -60,6 +61,8 @@ class Replay(Struct, frozen=True, omit_defaults=True):
     end: Literal["eos", "length"] = "eos"
     dialect: DialectName | None = None
     starts_in_thinking: bool | None = None
+    # It beats `dialect`.
+    format: ChatFormat | None = None
 
 
 class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):

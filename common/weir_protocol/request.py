@@ -31,8 +31,11 @@ class ModelInfo(Struct, frozen=True):
 
     names: tuple[str, ...]
     max_model_len: int
+    # Released clients accept only these five names, so any other format shows here as `hermes`.
     dialect: DialectName
     limits: LimitSettings = LimitSettings()
+    # The format in words.
+    format: str = ""
 
 
 class Tokenized(Struct, frozen=True):

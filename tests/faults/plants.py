@@ -49,8 +49,8 @@ def decoder(switches):
 
 
 def postprocess(switches):
-    from weir_postprocess.calls.json_call import JsonCallParser
     from weir_postprocess.service.service import PostprocessService
+    from weir_protocol.formats.arguments.json.parser import JsonCallParser
 
     read, take = JsonCallParser.read, PostprocessService.take
 

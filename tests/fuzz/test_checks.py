@@ -4,11 +4,11 @@ import pytest
 
 from fuzz.cases import seeds
 from fuzz.invariants import check
-from weir_postprocess.calls.json_call import JsonCallParser
 from weir_postprocess.stage import StageContext
 from weir_postprocess.stages.decode import Decode
 from weir_postprocess.stages.sanitize import Sanitize
 from weir_postprocess.stages.stop_strings import StopStrings
+from weir_protocol.formats.arguments.json.parser import JsonCallParser
 from weir_protocol.formats.lookahead import Lookahead
 from weir_protocol.formats.modes import Mode
 from weir_protocol.formats.tracker import Tracker

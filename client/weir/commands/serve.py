@@ -9,11 +9,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from weir.commands.terminal import ApiKey, key_setting
+from weir.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, key_setting
 from weir.launcher.addresses import Addresses
 from weir.launcher.wheel import find_wheel
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.settings import from_environment, read_settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -35,13 +34,14 @@ def serve(
     ] = None,
     max_model_len: Annotated[int | None, typer.Option(help="The context, in tokens.")] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 halves the weights' size.")] = None,
-    chat_template: Annotated[str | None, typer.Option(help="A Jinja file to replace the model's.")] = None,
-    dialect: Annotated[str | None, typer.Option(help=f"Tool-call syntax: {', '.join(DIALECTS)}.")] = None,
+    chat_template: ChatTemplate = None,
+    dialect: Dialect = None,
     allow_replay: Annotated[bool, typer.Option("--allow-replay", help="Accept the field `replay`.")] = False,
     dump: Annotated[str | None, typer.Option(help="Append each request and output to this file.")] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting; may be repeated.")
     ] = None,
+    chat_format: ChatFormatFile = None,
 ) -> None:
     """Serve a model: start Triton and the shim."""
     flags = {
@@ -51,6 +51,7 @@ def serve(
         "quantize": quantize,
         "chat_template": chat_template,
         "dialect": dialect,
+        "chat_format": chat_format,
         "allow_replay": "true" if allow_replay else None,
         "dump": dump,
         **key_setting(api_key),

@@ -7,12 +7,18 @@ from typing import Annotated
 import typer
 
 from weir_protocol.deltas import Delta, join
+from weir_protocol.formats.dialects import DIALECTS
 
 Triton = Annotated[str, typer.Option(metavar="HOST:PORT", help="Triton's gRPC address.")]
 ApiKey = Annotated[
     list[str] | None,
     typer.Option(help="A key that clients must send; repeat it for several, or set WEIR_API_KEY."),
 ]
+ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja file to replace the model's.")]
+Dialect = Annotated[
+    str | None, typer.Option(help=f"Tool-call syntax, in place of the template's: {', '.join(DIALECTS)}.")
+]
+ChatFormatFile = Annotated[str | None, typer.Option(help="A JSON file to replace the learned format.")]
 
 # Control characters other than tab and newline, and the Unicode overrides of text direction.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -4,23 +4,29 @@ import re
 import string
 from typing import NamedTuple
 
-from weir_protocol.formats import prose_markers, value_ends
+from weir_protocol.formats import prose_markers
+from weir_protocol.formats.arguments.literals.string_ends import StringEnds
+from weir_protocol.formats.arguments.literals.syntax import Literals
+from weir_protocol.formats.arguments.tagged import value_ends
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.arguments.tagged.value_ends import OpenCall, ValueEnds
 from weir_protocol.formats.call_starts import CallStarts
 from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.dialects import Dialect
+from weir_protocol.formats.headers import Headers
 from weir_protocol.formats.lookahead import Lookahead
 from weir_protocol.formats.markdown import CodeState
 from weir_protocol.formats.mentions import Place, Prose, stands_alone
 from weir_protocol.formats.modes import Check, Move
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.table import IMPLIED_OPENER
-from weir_protocol.formats.tool_names import argument_key, unquoted
-from weir_protocol.formats.value_ends import OpenCall, ValueEnds, value_stem
+from weir_protocol.frames import ParserConfig
 
 _IN_QUOTES = (Place.QUOTED, Place.OPEN_QUOTE)
 _MENTIONING = (*_IN_QUOTES, Place.WORD)
 _LINE_OR_QUOTE = re.compile(rb'[\n"\x80-\xff]')
 _GLUING = frozenset(f"{string.ascii_letters}{string.digits}.!?:)]-".encode())
+_BETWEEN_SENTENCES = (Place.START, Place.PUNCTUATION)
+_INK = re.compile(rb"\S")
 _NEWLINE = ord("\n")
 
 
@@ -40,13 +46,19 @@ TEXT = Decision()
 class MarkerChecks:
     """A check raises `Undecided`, and changes nothing, while the bytes that settle it have not come."""
 
-    def __init__(self, dialect: Dialect, tools: DeclaredTools, output: bytearray) -> None:
+    def __init__(self, config: ParserConfig, tools: DeclaredTools, output: bytearray) -> None:
         """`output` is the tracker's own, and holds all that comes before the marker."""
         self._tools, self._output = tools, output
-        self._starts = CallStarts(dialect, tools)
-        self._ends = ValueEnds(dialect, dialect.tags, tools, self._starts) if dialect.tags else None
-        self._stem = value_stem(dialect.tags).encode() if dialect.tags else b""
-        self._calls_have_closers = bool(dialect.tags and dialect.tags.call_close)
+        calls, self._json_answer = config.chat_format.calls, config.json_answer
+        self._starts = starts = CallStarts(calls, tools)
+        self._headers = Headers(config.chat_format)
+        # These two syntaxes have raw values, whose ends depend on the call that they are in.
+        self._syntax = syntax = calls.syntax if isinstance(calls.syntax, Tags | Literals) else None
+        self._ends = ValueEnds(calls, syntax, tools, starts) if isinstance(syntax, Tags) else None
+        self._string_ends = (
+            StringEnds(syntax, calls.closers, starts.callable_call) if isinstance(syntax, Literals) else None
+        )
+        self._stem = syntax.value_stem.encode() if isinstance(syntax, Tags) else b""
         self._prose = Prose()
         # The closers whose openers were mentioned.
         self._mentioned: frozenset[bytes] = frozenset()
@@ -69,20 +81,22 @@ class MarkerChecks:
         end, call = len(self._output), self._call
         self._prose, self._mentioned = Prose(end, end, end), frozenset()
         self._looked = -1
-        if not self._ends:
+        if not (syntax := self._syntax):
             return
         if kind is Kind.CALL_START:
             self._call = OpenCall(start=end)
         elif kind is Kind.BLOCK_CLOSE:
-            self._call = OpenCall(interrupted=not (length or self._calls_have_closers))
+            self._call = OpenCall(interrupted=not (length or syntax.call_close or self._string_ends))
         elif kind is Kind.KEY_START:
             self._call = call._replace(start=end)
         elif kind in (Kind.NAME_END, Kind.VALUE_START):
             text = self._output[call.start : end - length].decode(errors="replace")
             if kind is Kind.NAME_END:
-                self._call = call._replace(name=unquoted(text).encode())
+                self._call = call._replace(name=syntax.name_in(text, self._tools.schemas).encode())
                 return
-            key = argument_key(text.partition("<")[0])[0].encode()
+            key = (
+                syntax.key_in(text.partition(syntax.key_end)[0])[0] if isinstance(syntax, Tags) else text
+            ).encode()
             keys = call.keys | {key} if self._tools.has_argument(call.name, key) else call.keys
             self._call = OpenCall(call.name, keys, key, end)
 
@@ -111,6 +125,24 @@ class MarkerChecks:
         ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
         return self._starts.recoverable_call(ahead)
 
+    def unmarked(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
+        """Of bytes that are no marker, where the mode expects one."""
+        self.ahead = ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        if move.check is Check.NEXT_CALL:
+            return Decision(move if self._starts.body_follows(ahead) else move.otherwise)
+        length = self._headers.length(ahead)
+        return Decision(move, length) if length else Decision(move.otherwise)
+
+    def _unannounced_call(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
+        """Whether a call starts here, in a format whose opener is absent or is ordinary text too."""
+        before = self._prose.start, len(self._output)
+        if first := _INK.search(self._output, *before):
+            # Inside a sentence or a JSON answer, it is an example.
+            glued = place is Place.GLUED and self._output[-1] in b".!?"
+            if self._json_answer or first[0] in b"{[" or not (glued or place in _BETWEEN_SENTENCES):
+                return False
+        return self._starts.callable_call(Lookahead(data, at, value_ends.LOOKAHEAD, natural_end))
+
     def _call_starts_here(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
         ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
         if place in _IN_QUOTES or not self._starts.recoverable_call(ahead):
@@ -128,16 +160,30 @@ class MarkerChecks:
         if move.check is Check.THINK_CLOSER:
             width = code.inline_ticks
             return TEXT if width and prose_markers.ticks_close_on_this_line(ahead, width) else Decision(move)
-        if code.fenced:
+        if move.check is Check.ANSWER_CLOSER and ahead.at_eos():
+            return Decision(move)
+        if code.fenced and move.check is Check.BLOCK_OPENER:
             return Decision(possible_call=bool(self._tools.recoverable) and self._starts.body_follows(ahead))
         place = self._place()
         if code.inside:
             place = Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
         if move.check is Check.JSON_START:
             return Decision(possible_call=self._call_starts_here(place, data, at, natural_end))
-        if move.check is Check.CLOSER:
+        if move.check is Check.BARE_CALL:
+            return Decision(move if self._unannounced_call(place, data, at, natural_end) else None)
+        if move.check is Check.PLAIN_OPENER:
+            ahead.run()
+            real = self._unannounced_call(place, data, at + len(marker) + ahead.position, natural_end)
+            return Decision(move if real else None)
+        if (
+            move.check is Check.ANSWER_CLOSER
+            and place not in _IN_QUOTES
+            and self._headers.turn_goes_on(ahead)
+        ):
+            return Decision(move)
+        if move.check in (Check.CLOSER, Check.ANSWER_CLOSER):
             if marker not in self._mentioned:
-                return Decision(move if prose_markers.closer_is_real(place, ahead) else None)
+                return Decision(move if prose_markers.closer_is_real(place, ahead.rewind()) else None)
             self._mentioned -= {marker}
             return TEXT
         if move.check is Check.BLOCK_OPENER:
@@ -155,6 +201,9 @@ class MarkerChecks:
         return TEXT
 
     def in_value(self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None) -> Decision:
+        if move.check is Check.BARE_QUOTE:
+            self.ahead = Lookahead(data, at + len(marker), value_ends.LOOKAHEAD, natural_end)
+            return Decision(move if self._quote_ends(marker, self.ahead) else None)
         call, output, ends, check = self._call, self._output, self._ends, move.check
         assert ends
         closer = check is Check.VALUE_CLOSER
@@ -179,6 +228,18 @@ class MarkerChecks:
         elif length := ends.misspelt_closer(call, output, ahead):
             return Decision(move, length)
         return TEXT
+
+    def _quote_ends(self, quote: bytes, ahead: Lookahead) -> bool:
+        call = self._call
+        assert self._string_ends
+        if self._tools.is_strict(call.name):
+            return self._string_ends.grammar_ends(ahead)
+
+        def is_next_key(key: bytes) -> bool:
+            # The string's own opening quote makes the count odd, unless this one closes a quotation in it.
+            return self._tools.has_argument(call.name, key) or self._output.count(quote, call.start) % 2 == 1
+
+        return self._string_ends.quote_ends(ahead, is_next_key)
 
     def _place(self) -> Place:
         self._prose = self._prose.caught_up(self._output)

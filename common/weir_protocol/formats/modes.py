@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.spans import Kind
 
 
@@ -18,12 +19,20 @@ class Check(Enum):
     CLOSER = auto()
     THINK_CLOSER = auto()
     JSON_START = auto()
+    ANSWER_CLOSER = auto()
+    # An opener that is ordinary text too, and the start of a call that has no opener at all.
+    PLAIN_OPENER = auto()
+    BARE_CALL = auto()
+    # Where no marker stands.
+    HEADER = auto()
+    NEXT_CALL = auto()
     # In a raw value.
     VALUE_CLOSER = auto()
     NESTED_TAG = auto()
     NESTED_CALL = auto()
     CALL_CLOSER = auto()
     OTHER_CLOSER = auto()
+    BARE_QUOTE = auto()
 
 
 class Move(NamedTuple):
@@ -34,9 +43,12 @@ class Move(NamedTuple):
     # Spans with no bytes, which the marker implies before and after itself.
     implied: tuple[Kind, ...] = ()
     then: Kind | None = None
-    # How it changes the depth of JSON brackets.
+    # How it changes the depth of brackets, and the move in its place where it closes the last one.
     nesting: int = 0
+    outermost: "Move | None" = None
     check: Check | None = None
+    # The move if the check fails. With none, the marker is text.
+    otherwise: "Move | None" = None
     # An opener's closer, which is text too if the opener is only mentioned.
     closer: str = ""
 
@@ -59,7 +71,7 @@ class Mode:
     ) -> None:
         """`prose` may hold code. `only` gives the bytes that may stand here, and the move for any other."""
         self.kind = kind
-        self.moves = {marker.encode(): move for marker, move in moves.items()}
+        self.moves = {marker.encode(): move for marker, move in moves.items() if marker}
         self.prose = prose
         self.thinking = thinking
         self.quoted = quoted
@@ -68,24 +80,35 @@ class Mode:
         self.only = only and (re.compile(b"[^%s]" % re.escape(only[0].encode())), only[1])
         starts = bytes({marker[0] for marker in self.moves})
         # Bytes without any of these are of `kind`, and change nothing.
-        self.notable = re.compile(b"." if only else b"[%s]" % re.escape(starts + b"`~\n" * prose), re.DOTALL)
-        self._starts = re.compile(b"[%s]" % re.escape(starts))
-        self._markers = re.compile(b"|".join(map(re.escape, sorted(self.moves, key=len, reverse=True))))
+        self.notable = re.compile(b".", re.DOTALL) if only else _any_byte(starts + b"`~\n" * prose)
+        self._starts = _any_byte(starts)
+        self._markers = re.compile(any_of(filter(None, moves)).encode())
         # The starts of the markers that are looked at even in code.
         self.even_in_code = {
             marker[:size]
             for marker, move in self.moves.items()
-            if move.check is Check.THINK_CLOSER or (calls_in_code and move.check is Check.BLOCK_OPENER)
+            if move.check in (Check.THINK_CLOSER, Check.ANSWER_CLOSER)
+            or (calls_in_code and move.check is Check.BLOCK_OPENER)
             for size in range(1, len(marker) + 1)
         }
         self._prefixes = {marker[:size] for marker in self.moves for size in range(1, len(marker))}
-        self._longest = max(map(len, self.moves))
+        self._longest = max(map(len, self.moves), default=0)
+        # The markers that may be a part of a longer one.
+        self._parts = {part for part in self.moves for whole in self.moves if part in whole[:-1]}
 
-    def find(self, data: bytes, start: int, stop: int) -> tuple[int, bytes]:
-        """The next marker and its place; failing that, the place of a tail that may become one."""
-        if match := self._markers.search(data, start, stop):
-            return match.start(), match[0]
-        for match in self._starts.finditer(data, max(start, len(data) - self._longest), stop):
-            if data[match.start() :] in self._prefixes:
-                return match.start(), b""
-        return stop, b""
+    def find(self, data: bytes, start: int, stop: int, more: bool) -> tuple[int, bytes]:
+        """The next marker and its place or, if `more` may come, the place of a tail that may become one."""
+        found = self._markers.search(data, start, stop)
+        if more and (not found or found[0] in self._parts):
+            last = found.start() + 1 if found else stop
+            for match in self._starts.finditer(data, max(start, len(data) - self._longest), last):
+                if data[match.start() :] in self._prefixes:
+                    return match.start(), b""
+        return (found.start(), found[0]) if found else (stop, b"")
+
+
+Table = dict[str, Mode]
+
+
+def _any_byte(values: bytes) -> re.Pattern[bytes]:
+    return re.compile(b"[%s]" % re.escape(values) if values else b"(?!)")

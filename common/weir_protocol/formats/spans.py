@@ -11,12 +11,12 @@ class Kind(IntEnum):
 
     REASONING = auto()
     CONTENT = auto()
-    # `<think>` outside thinking, and the `</think>` that ends thinking.
+    # The reasoning's opener outside thinking, and the closer that ends thinking.
     THINK_OPEN = auto()
     THINK_CLOSE = auto()
     STRAY_THINK_CLOSE = auto()
     TOOL_RESPONSE = auto()
-    # One of the dialect's openers, in thinking.
+    # One of the calls' openers, in thinking.
     LEAK = auto()
     # Any other markup that means nothing where it stands, such as a closer with no opener.
     MARKUP = auto()
@@ -24,7 +24,7 @@ class Kind(IntEnum):
     ORPHAN = auto()
     # No bytes. The text from here may be a call in a fence (if it is code), or one with no opener.
     POSSIBLE_CALL = auto()
-    # The dialect's opener and closer, outside thinking.
+    # A block's opener and closer, outside thinking.
     BLOCK_OPEN = auto()
     BLOCK_CLOSE = auto()
     # One call of a block: where it starts, and where its body is whole.
@@ -40,6 +40,10 @@ class Kind(IntEnum):
     VALUE_END = auto()
     # Whatever else stands in a block.
     FILLER = auto()
+    # The format's own markup where it belongs, such as a header, the answer's wrapper or a string's quote.
+    LAYOUT = auto()
+    # Only stages send this: the id of the call that starts next, where the model's own must be kept.
+    CALL_ID = auto()
 
     # Enum's own hash is Python code, and every token is looked up by its kind several times.
     __hash__ = object.__hash__

@@ -1,200 +1,154 @@
-"""The tracker's transitions, built from a dialect's syntax."""
+"""The tracker's transitions, built from a format."""
 
-from functools import cache
+from functools import lru_cache
 
-from weir_protocol.formats.dialects import (
-    DIALECTS,
-    THINK_CLOSE,
-    THINK_OPEN,
-    TOOL_RESPONSE_CLOSE,
-    TOOL_RESPONSE_OPEN,
-    Dialect,
-    DialectName,
-    Tags,
-)
-from weir_protocol.formats.modes import Check, Mode, Move
+from weir_protocol.formats.arguments.json.syntax import JsonObject
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.blocks import Block, string_moves
+from weir_protocol.formats.chat_format import Calls, Channels, ChatFormat
+from weir_protocol.formats.markers import SPACE, TAG, is_distinct, tags_in
+from weir_protocol.formats.modes import Check, Mode, Move, Table
 from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.value_ends import value_stem
 
-Table = dict[str, Mode]
 Pairs = list[tuple[str, str]]
-
-_SPACE = " \t\r\n"
-# The quote or bracket that completes a member of a JSON call.
-JSON_VALUE_END = Move(Kind.VALUE, "call", then=Kind.VALUE_END)
-
 
 # A call's body that starts in prose, with no opener before it.
 IMPLIED_OPENER = Move(None, "block", (Kind.BLOCK_OPEN,))
+_OPENER = Move(Kind.BLOCK_OPEN, "block")
+_TO_ANSWER = Move(None, "answer")
 
 
-@cache
-def table_for(name: DialectName, thinking: bool, steering: bool, json_answer: bool, tools: bool) -> Table:
-    """The modes by name. A turn begins in `start` or in `thinking`."""
-    dialect = DIALECTS[name]
-    body = _tagged_call(dialect, dialect.tags) if dialect.tags else _json_call(dialect)
-    # Without tools, these tags can only be the answer's own XML.
-    inner = _inner_pairs(dialect) if tools else []
-    # Even without steering, a turn may open with thinking.
-    think = Move(Kind.THINK_OPEN, "thinking", check=None if thinking else Check.OPENER, closer=THINK_CLOSE)
-    start = Mode(Kind.CONTENT, {THINK_OPEN: think}, only=(_SPACE, Move(None, "answer")))
-    answer = _answer(dialect, inner, steering, json_answer, tools)
-    return {"start": start} | _thinking(dialect, inner) | answer | body
-
-
-def _inner_pairs(dialect: Dialect) -> Pairs:
-    if not (tags := dialect.tags):
-        return []
-    if tags.name_open:
-        return [(tags.name_open, tags.call_close), (tags.key_open, tags.value_close)]
-    return [(tags.key_open, tags.key_close), (tags.value_open, tags.value_close)]
-
-
-def _strays(dialect: Dialect, inner: Pairs, mode: str) -> dict[str, Move]:
-    closers = [closer for _, closer in (*dialect.blocks, *inner)]
-    moves = dict.fromkeys([*closers, TOOL_RESPONSE_CLOSE], Move(Kind.MARKUP, mode, check=Check.CLOSER))
-    result = Move(Kind.TOOL_RESPONSE, mode, check=Check.OPENER, closer=TOOL_RESPONSE_CLOSE)
-    return moves | {TOOL_RESPONSE_OPEN: result}
-
-
-def _thinking(dialect: Dialect, inner: Pairs) -> Table:
-    moves = _strays(dialect, inner, "thinking")
-    moves[THINK_OPEN] = Move(Kind.MARKUP, "thinking", check=Check.OPENER)
-    moves[THINK_CLOSE] = Move(Kind.THINK_CLOSE, "answer", check=Check.THINK_CLOSER)
-    for opener, closer in inner:
-        to = "thinking" if opener.endswith(">") else "leaked tag"
-        moves[opener] = Move(Kind.LEAK, to, check=Check.INNER_TAG, closer=closer)
-    call = (
-        Move(None, "answer", (Kind.THINK_CLOSE,))
-        if dialect.call_closes_thinking
-        else Move(Kind.LEAK, "thinking")
+@lru_cache(maxsize=256)
+def table_for(form: ChatFormat, thinking: bool, steering: bool, json_answer: bool, tools: bool) -> Table:
+    """The modes by name. A turn begins in `start`, `thinking` or `answer`."""
+    calls, channels = form.calls, form.channels
+    block = Block(
+        _openers(calls),
+        calls.closers,
+        channels.end if channels else "",
+        calls.many_a_block,
+        calls.listed,
+        calls.separator,
     )
-    for opener, closer in dialect.blocks:
-        moves[opener] = call._replace(check=Check.BLOCK_OPENER, closer=closer)
-    # A tag with no end of its own must not take the line with it.
-    has_attributes = bool(dialect.tags and dialect.tags.string_open)
-    tag_ends = dict.fromkeys("<\n" if has_attributes else "<\n ", Move(None, "thinking"))
+    # Without tools, these tags can only be the answer's own XML.
+    inner = calls.syntax.inner_pairs if tools else []
+    table = _thinking(form, inner) | _answer(form, inner, steering, json_answer, tools)
+    starts = _headers(form, channels) if channels else _starts(form, thinking)
+    return table | starts | calls.syntax.modes(block)
+
+
+def _openers(calls: Calls) -> list[str]:
+    """Those that count outside a header."""
+    return [] if calls.in_header else calls.openers
+
+
+def _starts(form: ChatFormat, thinking: bool) -> Table:
+    """Where a turn starts, and where its answer does after thinking."""
+    # Even without steering, a turn may open with thinking.
+    think = Move(
+        Kind.THINK_OPEN, "thinking", check=None if thinking else Check.OPENER, closer=form.think_close
+    )
+    wrapper = {form.answer[0].strip(): Move(Kind.LAYOUT, "answer")}
     return {
-        "thinking": Mode(Kind.REASONING, moves, prose=True, thinking=True),
-        "leaked tag": Mode(Kind.MARKUP, tag_ends | {">": Move(Kind.MARKUP, "thinking")}, thinking=True),
+        "start": Mode(Kind.CONTENT, wrapper | {form.think_open: think}, only=(SPACE, _TO_ANSWER)),
+        "before answer": Mode(Kind.CONTENT, wrapper, only=(SPACE, _TO_ANSWER)),
     }
 
 
-def _answer(dialect: Dialect, inner: Pairs, steering: bool, json_answer: bool, tools: bool) -> Table:
-    first = Kind.CALL_START if dialect.tags and not dialect.tags.name_open else None
-    moves = _strays(dialect, inner, "answer")
-    for opener, closer in dialect.blocks:
-        moves[opener] = Move(Kind.BLOCK_OPEN, "block", then=first, check=Check.BLOCK_OPENER, closer=closer)
-    if steering:
-        moves[THINK_OPEN] = Move(Kind.THINK_OPEN, "thinking", check=Check.OPENER, closer=THINK_CLOSE)
-        moves[THINK_CLOSE] = Move(Kind.STRAY_THINK_CLOSE, "answer", check=Check.CLOSER)
+def _headers(form: ChatFormat, channels: Channels) -> Table:
+    """Before each message. A header that the format does not name leads to an answer."""
+    # A message that starts as another's than the assistant's is made up.
+    moves = dict.fromkeys(tags_in(channels.start)[:1], Move(Kind.TOOL_RESPONSE, "answer"))
+    moves |= dict.fromkeys([channels.end, channels.start.strip()], Move(Kind.LAYOUT, "header"))
+    moves |= dict.fromkeys([channels.header_end, form.answer[0].strip()], Move(Kind.LAYOUT, "answer"))
+    moves |= dict.fromkeys(form.calls.openers, _OPENER)
+    moves[form.think_open] = Move(Kind.THINK_OPEN, "thinking")
+    other = Move(Kind.LAYOUT, "header", check=Check.HEADER, otherwise=_TO_ANSWER)
+    return dict.fromkeys(["start", "header"], Mode(Kind.LAYOUT, moves, only=(SPACE, other)))
+
+
+def _strays(form: ChatFormat, inner: Pairs, mode: str) -> dict[str, Move]:
+    calls, (result_open, result_close) = form.calls, form.tool_response
+    markers = [*calls.closers, *(closer for _, closer in inner), *calls.syntax.strays, result_close]
+    if form.channels:
+        markers += tags_in(*form.reasoning, *form.answer, form.channels.start, calls.header)
+    moves = dict.fromkeys(filter(is_distinct, markers), Move(Kind.MARKUP, mode, check=Check.CLOSER))
+    return moves | {result_open: Move(Kind.TOOL_RESPONSE, mode, check=Check.OPENER, closer=result_close)}
+
+
+def _next_message(form: ChatFormat, *implied: Kind) -> dict[str, Move]:
+    """A header that comes before the last message has ended."""
+    if not form.channels:
+        return {}
+    markers = [
+        form.channels.start,
+        form.answer[0],
+        form.think_open,
+        *form.calls.openers * form.calls.in_header,
+    ]
+    move = Move(None, "header", implied, check=Check.OPENER)
+    return dict.fromkeys([marker for marker in markers if TAG.match(marker)], move)
+
+
+def _thinking(form: ChatFormat, inner: Pairs) -> Table:
+    calls = form.calls
+    moves = _strays(form, inner, "thinking") | _next_message(form, Kind.THINK_CLOSE)
+    after = "header" if form.channels else "before answer" if form.answer[0] else "answer"
+    if form.answer[0] and not form.channels:
+        moves[form.answer[0].strip()] = Move(None, after, (Kind.THINK_CLOSE,), check=Check.OPENER)
+    for opener, closer in inner:
+        to = "thinking" if TAG.fullmatch(opener) or opener.endswith(">") else "leaked tag"
+        moves[opener] = Move(Kind.LEAK, to, check=Check.INNER_TAG, closer=closer)
+    call = Move(None, "answer", (Kind.THINK_CLOSE,)) if calls.closes_thinking else Move(Kind.LEAK, "thinking")
+    moves |= _block_openers(calls, call)
+    moves[form.think_open] = Move(Kind.MARKUP, "thinking", check=Check.OPENER)
+    moves[form.think_close] = Move(Kind.THINK_CLOSE, after, check=Check.THINK_CLOSER)
+    # A tag with no end of its own must not take the line with it.
+    has_attributes = bool(isinstance(calls.syntax, Tags) and calls.syntax.string_open)
+    ends = [*("<\n" if has_attributes else "<\n "), form.think_close]
+    tag_ends = dict.fromkeys(ends, Move(None, "thinking")) | {">": Move(Kind.MARKUP, "thinking")}
+    return {
+        "thinking": Mode(Kind.REASONING, moves, prose=True, thinking=True),
+        "leaked tag": Mode(Kind.MARKUP, tag_ends, thinking=True),
+    }
+
+
+def _block_openers(calls: Calls, move: Move) -> dict[str, Move]:
+    return {
+        opener.strip(): move._replace(
+            check=Check.BLOCK_OPENER if is_distinct(opener) else Check.PLAIN_OPENER, closer=closer.strip()
+        )
+        for opener, closer in calls.blocks
+        if not calls.in_header
+    }
+
+
+def _answer(form: ChatFormat, inner: Pairs, steering: bool, json_answer: bool, tools: bool) -> Table:
+    calls, (answer_open, answer_close) = form.calls, form.answer
+    moves = _strays(form, inner, "answer") | _next_message(form) | _block_openers(calls, _OPENER)
+    if form.channels:
+        moves[form.channels.end] = Move(Kind.LAYOUT, "header", check=Check.ANSWER_CLOSER)
+    else:
+        moves[answer_open.strip()] = Move(Kind.MARKUP, "answer", check=Check.OPENER, closer=answer_close)
+        moves[answer_close.strip()] = Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
+        if steering:
+            think = Move(Kind.THINK_OPEN, "thinking", check=Check.OPENER, closer=form.think_close)
+            moves[form.think_open] = think
+            moves[form.think_close] = Move(Kind.STRAY_THINK_CLOSE, "answer", check=Check.CLOSER)
     if json_answer:
         moves['"'] = Move(Kind.CONTENT, "answer string")
-    elif tools and not dialect.tags:
+    if tools and calls.bare:
+        moves |= dict.fromkeys(calls.first_characters, IMPLIED_OPENER._replace(check=Check.BARE_CALL))
+    elif tools and not json_answer and isinstance(calls.syntax, JsonObject):
         moves |= dict.fromkeys("{[", Move(Kind.CONTENT, "answer", check=Check.JSON_START))
     table = {}
     # A tag that never closes must not hide a real call.
-    openers = [opener for opener, _ in dialect.blocks]
-    ways_out = dict.fromkeys([*openers, TOOL_RESPONSE_OPEN], Move(None, "answer"))
+    ways_out = dict.fromkeys([*_openers(calls), form.tool_response[0]], _TO_ANSWER)
     for opener, closer in inner:
-        moves[opener] = Move(Kind.ORPHAN, opener, check=Check.INNER_TAG, closer=closer)
-        table[opener] = Mode(Kind.ORPHAN, ways_out | {closer: Move(Kind.ORPHAN, "answer")})
-    string = _string(Kind.CONTENT, "answer string", Move(Kind.CONTENT, "answer"))
+        moves[opener] = Move(Kind.ORPHAN, f"orphan {opener}", check=Check.INNER_TAG, closer=closer)
+        table[f"orphan {opener}"] = Mode(Kind.ORPHAN, ways_out | {closer: Move(Kind.ORPHAN, "answer")})
+    string = string_moves(Kind.CONTENT, "answer string", Move(Kind.CONTENT, "answer"))
     return table | {
         "answer": Mode(Kind.CONTENT, moves, prose=True, calls_in_code=tools),
         "answer string": Mode(Kind.CONTENT, string, quoted=True),
-    }
-
-
-def _string(kind: Kind, mode: str, end: Move) -> dict[str, Move]:
-    return {'\\"': Move(kind, mode), "\\\\": Move(kind, mode), '"': end}
-
-
-def _block_ends(dialect: Dialect, *implied: Kind) -> dict[str, Move]:
-    """A block ends at its closer, or at the next opener if the model forgot to close it."""
-    moves = {}
-    for opener, closer in dialect.blocks:
-        moves[closer] = Move(Kind.BLOCK_CLOSE, "answer", implied)
-        moves[opener] = Move(None, "answer", (*implied, Kind.BLOCK_CLOSE))
-    return moves
-
-
-def _between_calls(dialect: Dialect, start: dict[str, Move], filler: str) -> Table:
-    moves = _block_ends(dialect) | start
-    # Prose after a whole call means that the closer was forgotten.
-    prose = Move(None, "answer", (Kind.BLOCK_CLOSE,))
-    return {
-        "block": Mode(Kind.FILLER, moves, in_block=True),
-        "after call": Mode(Kind.FILLER, moves, in_block=True, only=(filler, prose)),
-    }
-
-
-def _in_call(kind: Kind, moves: dict[str, Move], quoted: bool = False) -> Mode:
-    return Mode(kind, moves, in_call=True, quoted=quoted)
-
-
-def _json_call(dialect: Dialect) -> Table:
-    broken = _block_ends(dialect)
-    deeper = dict.fromkeys("{[", Move(Kind.VALUE, "nested", nesting=1))
-    members = {
-        '"': Move(Kind.KEY_START, "key"),
-        ":": Move(Kind.VALUE_START, "value"),
-        "}": Move(Kind.CALL_END, "after call"),
-    }
-    value = dict.fromkeys(",}", Move(None, "call", (Kind.VALUE_END,)))
-    value['"'] = Move(Kind.VALUE, "string")
-    nested = dict.fromkeys("}]", Move(Kind.VALUE, "nested", nesting=-1))
-    nested['"'] = Move(Kind.VALUE, "nested string")
-    return _between_calls(dialect, {"{": Move(Kind.CALL_START, "call")}, _SPACE + ",[]}`") | {
-        "call": _in_call(Kind.FILLER, members | _block_ends(dialect, Kind.CALL_END)),
-        "key": _in_call(Kind.KEY, _string(Kind.KEY, "key", Move(Kind.FILLER, "call"))),
-        "value": _in_call(Kind.VALUE, value | deeper | broken),
-        "string": _in_call(Kind.VALUE, _string(Kind.VALUE, "string", JSON_VALUE_END)),
-        "nested": _in_call(Kind.VALUE, nested | deeper | broken),
-        "nested string": _in_call(
-            Kind.VALUE, _string(Kind.VALUE, "nested string", Move(Kind.VALUE, "nested")), quoted=True
-        ),
-    }
-
-
-def _value_ends(dialect: Dialect, tags: Tags) -> dict[str, Move]:
-    """All that may end a raw value, and the tags that bear on whether its closer does."""
-    unclosed = Move(None, "call", (Kind.VALUE_END,))
-    moves = {"</": Move(Kind.VALUE_END, "call", check=Check.OTHER_CLOSER)}
-    for check, markers in (
-        (Check.NESTED_TAG, [value_stem(tags), "" if tags.name_open else tags.key_open]),
-        (Check.NESTED_CALL, [tags.name_start or dialect.blocks[0][0]]),
-        (Check.CALL_CLOSER, [tags.call_close, *(closer for _, closer in dialect.blocks)]),
-    ):
-        moves |= dict.fromkeys(filter(None, markers), unclosed._replace(check=check))
-    return moves | {tags.value_close: Move(Kind.VALUE_END, "call", check=Check.VALUE_CLOSER)}
-
-
-def _tagged_call(dialect: Dialect, tags: Tags) -> Table:
-    broken = _block_ends(dialect)
-    whole = _block_ends(dialect, Kind.CALL_END)
-    value = _in_call(Kind.VALUE, _value_ends(dialect, tags))
-    name_open, key_open = tags.name_start, tags.key_start
-    key = {key_open: Move(Kind.KEY_START, "key")}
-    if not name_open:
-        name_ends = dict.fromkeys([key_open, dialect.blocks[0][1]], Move(None, "call", (Kind.NAME_END,)))
-        doubled = {tags.value_close: Move(Kind.FILLER, "call")}
-        # The body has no closer of its own, so prose after a value ends it.
-        prose = (_SPACE + ",", Move(None, "answer", (Kind.CALL_END, Kind.BLOCK_CLOSE)))
-        return {
-            "block": _in_call(Kind.NAME, broken | name_ends),
-            "call": Mode(Kind.FILLER, whole | key | doubled, in_call=True, only=prose),
-            "key": _in_call(Kind.KEY, broken | {tags.key_close: Move(Kind.FILLER, "after key")}),
-            "after key": _in_call(Kind.FILLER, broken | {tags.value_open: Move(Kind.VALUE_START, "value")}),
-            "value": value,
-        }
-    call_ends = {
-        tags.call_close: Move(Kind.CALL_END, "after call"),
-        name_open: Move(None, "block", (Kind.CALL_END,)),
-    }
-    return _between_calls(dialect, {name_open: Move(Kind.CALL_START, "name")}, _SPACE) | {
-        "name": _in_call(Kind.NAME, broken | {">": Move(Kind.NAME_END, "call")}),
-        "call": _in_call(Kind.FILLER, whole | key | call_ends),
-        "key": _in_call(Kind.KEY, broken | {">": Move(Kind.VALUE_START, "value")}),
-        "value": value,
     }

@@ -1,10 +1,13 @@
-"""Names and keys as models write them in tags."""
+"""Names as models write them."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Container
+from functools import cached_property
+
+from weir_protocol.formats.lookahead import Lookahead
 
 _NAME = re.compile(r"[\w.:/@$-]+")
-_STRING_ATTRIBUTE = re.compile(r"""\sstring=["']?(true|false)["']?\Z""")
 
 
 def unquoted(text: str) -> str:
@@ -18,8 +21,18 @@ def tagged_name(text: str, declared: Container[str]) -> str:
     return name if name in declared or _NAME.fullmatch(name) else ""
 
 
-def argument_key(text: str) -> tuple[str, bool | None]:
-    """The key in an argument's tag, and whether the tag says that its value is a string."""
-    if attribute := _STRING_ATTRIBUTE.search(text := text.strip()):
-        return unquoted(text[: attribute.start()]), attribute[1] == "true"
-    return unquoted(text), None
+class ToolNames(frozenset[bytes]):
+    def take(self, ahead: Lookahead) -> bool:
+        """Whether one of them comes next. Any other word is let go at its first wrong letter."""
+        name = b""
+        while (following := ahead.peek()) and self._starts_one(name + following):
+            name += ahead.take(following)
+        return name in self
+
+    def _starts_one(self, start: bytes) -> bool:
+        at = bisect_left(self._sorted, start)
+        return at < len(self._sorted) and self._sorted[at].startswith(start)
+
+    @cached_property
+    def _sorted(self) -> list[bytes]:
+        return sorted(self)

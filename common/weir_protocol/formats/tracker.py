@@ -2,36 +2,37 @@
 
 from typing import Any, cast
 
+from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Undecided
 from weir_protocol.formats.markdown import LINE_START, CodeState
 from weir_protocol.formats.marker_checks import Decision, MarkerChecks
 from weir_protocol.formats.modes import Mode, Move
 from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.table import IMPLIED_OPENER, JSON_VALUE_END, table_for
+from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 
 NO_TOOLS = DeclaredTools(Options())
 
-_PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN})
-_BARE_NAME = IMPLIED_OPENER._replace(then=Kind.CALL_START)
+_PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.LAYOUT})
 _State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool, bool]]
 
 
 class Tracker:
-    def __init__(self, config: ParserConfig, tools: DeclaredTools = NO_TOOLS) -> None:
-        self._modes = table_for(
-            config.dialect, config.thinking, config.steering, config.json_answer, bool(tools)
-        )
-        self._enter(self._modes["thinking" if config.starts_in_thinking else "start"])
+    def __init__(self, config: ParserConfig, tools: DeclaredTools = NO_TOOLS, in_block: bool = False) -> None:
+        """With `in_block`, the output starts as if after a block's opener."""
+        form = config.chat_format
+        self._modes = table_for(form, config.thinking, config.steering, config.json_answer, bool(tools))
+        start = "thinking" if config.starts_in_thinking else "answer" if config.starts_in_answer else "start"
+        self._enter(self._modes["block" if in_block else start])
         self._code = LINE_START
         self._depth = 0
         # The bytes that are in spans.
         self._output = bytearray()
-        self._checks = MarkerChecks(config.syntax, tools, self._output)
+        self._checks = MarkerChecks(config, tools, self._output)
         # Where a call's name has no tag of its own, any line of the answer may start with one.
-        bare_names = (tags := config.syntax.tags) and not tags.name_open and tools.recoverable
+        bare_names = isinstance(tags := form.calls.syntax, Tags) and tags.unmarked and tools.recoverable
         self._names_start_lines = self._modes["answer"] if bare_names else None
         # Fed, but in no span yet, since it may be a marker.
         self.pending = b""
@@ -46,6 +47,11 @@ class Tracker:
     def in_code(self) -> bool:
         """In inline code, a fence, or a string in a JSON answer or in a JSON call's arguments."""
         return self._mode.quoted or self._code.inside
+
+    @property
+    def in_header(self) -> bool:
+        """Between two messages of a format with channels, or before the first."""
+        return self._mode.kind is Kind.LAYOUT and not self.in_block
 
     @property
     def in_fence(self) -> bool:
@@ -119,33 +125,34 @@ class Tracker:
                 and not self._code.inside
                 and self._checks.call_without_opener(data, start, natural_end)
             ):
-                self._move(_BARE_NAME, b"", spans)
+                self._move(IMPLIED_OPENER, b"", spans)
                 return start
             stop = data.find(b"\n", start) + 1 or stop
-        at, marker = mode.find(data, start, stop)
+        at, marker = mode.find(data, start, stop, natural_end is None)
         if mode.only and (other := mode.only[0].search(data, start, at)):
             self._text(data[start : other.start()], spans)
-            self._move(mode.only[1], b"", spans)
-            return other.start()
+            return other.start() + self._meet(mode.only[1], b"", data, other.start(), spans, natural_end)
         self._text(data[start:at], spans)
         if at == stop:
             return at
         found = marker or data[at:]
-        if (mode.prose and self._code.inside and found not in mode.even_in_code) or (
-            not marker and natural_end is not None
-        ):
-            self._text(found, spans)
-        elif not marker:
-            self.pending = found
-        else:
-            return at + self._meet(marker, data, at, spans, natural_end)
-        return at + len(found)
+        if mode.prose and self._code.inside and found not in mode.even_in_code:
+            # Only its first byte, since a marker that counts in code may start inside it.
+            self._text(found[:1], spans)
+            return at + 1
+        if marker:
+            return at + self._meet(mode.moves[marker], marker, data, at, spans, natural_end)
+        self.pending = found
+        return len(data)
 
-    def _meet(self, marker: bytes, data: bytes, at: int, spans: list[Span], natural_end: bool | None) -> int:
+    def _meet(
+        self, move: Move, marker: bytes, data: bytes, at: int, spans: list[Span], natural_end: bool | None
+    ) -> int:
         """Acts on a marker, or passes it on as text. Returns how many bytes that consumed."""
-        move = self._mode.moves[marker]
         if not move.check:
             decision = Decision(move)
+        elif not marker:
+            decision = self._checks.unmarked(move, data, at, natural_end)
         elif self.in_call:
             decision = self._checks.in_value(move, marker, data, at, natural_end)
         else:
@@ -161,8 +168,8 @@ class Tracker:
 
     def _move(self, move: Move, marker: bytes, spans: list[Span]) -> None:
         self._depth = self._depth + move.nesting if self._mode.in_call else 0
-        if move.nesting < 0 and not self._depth:
-            move = JSON_VALUE_END
+        if move.outermost and not self._depth:
+            move = move.outermost
         for kind in move.implied:
             self._emit_marker(kind, b"", spans)
         if move.kind:

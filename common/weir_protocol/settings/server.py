@@ -13,8 +13,11 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     ] = ""
     chat_template: Annotated[str, Meta(description="A Jinja file to use in place of the model's own.")] = ""
     dialect: Annotated[
-        DialectName | None, Meta(description="The tool-call dialect; found from the template if unset.")
+        DialectName | None, Meta(description="A tool-call dialect to use in place of the template's calls.")
     ] = None
+    chat_format: Annotated[
+        str, Meta(description="A JSON file with the output's format, in place of the learned one.")
+    ] = ""
     allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
     dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
     api_key: Annotated[str, Meta(description="Keys that the shim asks for, with commas between.")] = ""

@@ -36,32 +36,31 @@ class Decoder:
         self._defaults, self._context = backend.info.defaults, backend.info.context
 
         eos = self._defaults.get("eos_token_id", [])
-        self._prompt_builder = PromptBuilder(
+        self.prompts = PromptBuilder(
             settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos
         )
-        self.vocabulary = self._prompt_builder.vocabulary
+        self.vocabulary = self.prompts.vocabulary
         self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
             names or (settings.engine.model,),
             self._context,
-            self._prompt_builder.dialect,
+            self.prompts.dialect,
             settings.limits,
+            self.prompts.format.summary,
         )
 
     def tokenize(self, request: Request) -> Tokenized:
         check_request(request, self._settings.limits)
         # Agents ask how far over they are, but each token takes hundreds of bytes to count.
-        prompt = self._prompt_builder.build(
-            request, max(self._context, self._settings.limits.max_json_values)
-        )
+        prompt = self.prompts.build(request, max(self._context, self._settings.limits.max_json_values))
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(self, request: Request, stream: str) -> tuple[StreamHeader, list[Generation]]:
         settings, brief = self._settings, _without_prompt(request)
         options = brief.options
         self._check(request)
-        prompt = self._prompt_builder.build(request, self._context)
+        prompt = self.prompts.build(request, self._context)
         self._check_prompt(request, prompt.ids)
         room = self._context - len(prompt.ids)
         sampling = SamplingParams.of(options, self._defaults)

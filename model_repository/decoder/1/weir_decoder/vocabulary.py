@@ -4,50 +4,28 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import Metaspace
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import (
-    DIALECTS,
-    THINK_CLOSE,
-    THINK_OPEN,
-    TOOL_RESPONSE_CLOSE,
-    TOOL_RESPONSE_OPEN,
-)
+from weir_protocol.formats.dialects import DIALECT_MARKERS
+from weir_protocol.formats.markers import any_of
 
-MARKERS = frozenset(
-    {THINK_OPEN, THINK_CLOSE, TOOL_RESPONSE_OPEN, TOOL_RESPONSE_CLOSE}
-    | {marker for dialect in DIALECTS.values() for pair in dialect.blocks for marker in pair}
-    | {
-        tag
-        for dialect in DIALECTS.values()
-        if dialect.tags
-        for tag in msgspec.structs.astuple(dialect.tags)
-        if isinstance(tag, str) and tag.startswith("<")
-    }
-)
 _BYTE_OF_LETTER = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SPACE = "▁"
 
 
-def is_markup(text: str) -> bool:
-    """Whether a token is a marker or, like DeepSeek's `｜DSML｜`, a part of one."""
-    return any(text in marker for marker in MARKERS)
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of these texts. With none, it never matches."""
-    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
+def is_markup(text: str, markers: Iterable[str] = DIALECT_MARKERS) -> bool:
+    """Whether a token is one of the markers or, like DeepSeek's `｜DSML｜`, a part of one."""
+    return any(text in marker for marker in markers)
 
 
 class Vocabulary:
-    """Safe to share between threads. `size` is the width of the logits."""
+    """Safe to share between threads. `size` is the width of the logits, and `markers` are the format's."""
 
-    def __init__(self, tokenizer: Any, size: int, eos: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Any, size: int, eos: Iterable[int], markers: Iterable[str] = ()) -> None:
         backend = tokenizer.backend_tokenizer
         self.tokenizer = tokenizer
         self.size = size
@@ -62,8 +40,9 @@ class Vocabulary:
         for piece, token in backend.get_vocab().items():
             if token < size:
                 self._spellings[token] = _piece_bytes(piece, byte_level, token in added)
+        markers = DIALECT_MARKERS.union(markers)
         silent = self.eos | {
-            t for t, entry in added.items() if entry.special and not is_markup(entry.content)
+            t for t, entry in added.items() if entry.special and not is_markup(entry.content, markers)
         }
         # Control tokens, which add no text.
         self.silent = frozenset(silent)

@@ -5,18 +5,20 @@ from functools import lru_cache
 
 import msgspec
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from weir_decoder.grammar.alphabet import Alphabet
 from weir_decoder.grammar.checks import check_tools, matcher_for
 from weir_decoder.grammar.closing import JsonCloser, shortest_form
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
-from weir_decoder.grammar.schemas import Schema, reference_depth, rewritten, tidied
-from weir_decoder.grammar.syntax import OBJECT, GrammarSpec, SourcedSchema, ToolSpec, grammar_text
+from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, ToolSpec, grammar_text
 from weir_decoder.grammar.trial import TrialCompiler
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.arguments.grammar import OBJECT
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.grammar.schemas import Schema, reference_depth, rewritten, tidied
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, NamedTool, Options
 from weir_protocol.settings.rules import RuleSettings
@@ -65,14 +67,16 @@ class GrammarCompiler:
         if self._trials and (spec.answer or any(tool.parameters for tool in spec.tools)):
             self._trials.check(key, spec.field)
         check_tools(spec, alphabet.bytes_only, whitespace)
-        tags = DIALECTS[spec.dialect].tags
+        syntax = spec.format.calls.syntax
+        answer = replace(spec, tools=()) if spec.answer and spec.tools else None
         return CompiledGrammar(
             over_bytes=matcher_for(spec, alphabet.bytes_only, whitespace),
             over_tokens=matcher_for(spec, alphabet.tokens, whitespace),
             lazy=spec.lazy,
             field=spec.field,
             closer=self._closer(spec.answer) if spec.answer else None,
-            value_close=tags.value_close.encode() if tags else b"",
+            answer=matcher_for(answer, alphabet.bytes_only, whitespace) if answer else None,
+            value_close=syntax.value_close.encode() if spec.tools and isinstance(syntax, Tags) else b"",
         )
 
     def _closer(self, answer: SourcedSchema) -> JsonCloser:
@@ -101,8 +105,11 @@ class GrammarCompiler:
 def _grammar_spec(options: Options, parser_config: ParserConfig | None) -> GrammarSpec:
     answer = _answer(options)
     answer = answer and _sourced(answer.schema, answer.field)
-    if parser_config is None or not options.callable_tools:
+    if parser_config is None:
         return GrammarSpec(answer)
+    form, in_answer = parser_config.chat_format, parser_config.starts_in_answer
+    if not options.callable_tools:
+        return GrammarSpec(answer, format=form, in_answer=in_answer)
     named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
     return GrammarSpec(
         answer=None if options.call_required else answer,
@@ -111,7 +118,8 @@ def _grammar_spec(options: Options, parser_config: ParserConfig | None) -> Gramm
             for at, tool in enumerate(options.tools)
             if named in (None, tool.function.name)
         ),
-        dialect=parser_config.dialect,
+        format=form,
+        in_answer=in_answer,
         many_calls=options.parallel_tool_calls and named is None,
         lazy=not options.call_required and answer is None,
     )

@@ -12,6 +12,8 @@ from weir_decoder.grammar.closing import JsonCloser, next_bytes
 from weir_protocol.errors import WeirError
 
 _MAX_FORCED_BYTES = 64
+# Output that fits the answer's grammar for this many bytes is no call.
+_DECIDING_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class CompiledGrammar:
     field: str
     # None unless the answer may be JSON.
     closer: JsonCloser | None
+    # Where calls are allowed too: the answer's grammar alone, over bytes.
+    answer: LLMatcher | None
     value_close: bytes
 
 
@@ -34,11 +38,11 @@ class _Consumed(NamedTuple):
     before: "_Consumed | None"
     data: bytes
     length: int
-    # The first byte that is not white space, which tells calls from a JSON answer.
-    first: bytes
+    # They can only be calls, and no JSON answer.
+    calls: bool
 
 
-_NOTHING = _Consumed(None, b"", 0, b"")
+_NOTHING = _Consumed(None, b"", 0, False)
 
 
 class Matcher:
@@ -84,9 +88,8 @@ class Matcher:
                 return False
             self._feed(data)
             consumed = self._consumed
-            self._consumed = _Consumed(
-                consumed, data, consumed.length + len(data), consumed.first or data.lstrip()[:1]
-            )
+            calls = consumed.calls or self._leaves_answer(data)
+            self._consumed = _Consumed(consumed, data, consumed.length + len(data), calls)
         return True
 
     def forced_bytes(self) -> bytes:
@@ -102,9 +105,15 @@ class Matcher:
         return bytes(forced)
 
     def closing(self) -> bytes | None:
-        if self._compiled.closer is None or self._consumed.first == b"<":
+        compiled, matcher = self._compiled, self._bytes
+        if compiled.closer is None or self._consumed.calls:
             return None
-        return self._compiled.closer.close(self._bytes, self._last(self._consumed.length))
+        text = self._last(self._consumed.length)
+        if compiled.answer:
+            matcher = compiled.answer.deep_copy()
+            if matcher.try_consume_tokens(list(text)) < len(text):
+                return None
+        return compiled.closer.close(matcher, text)
 
     def save(self) -> object:
         return self._consumed
@@ -123,6 +132,12 @@ class Matcher:
             self._bytes.rollback(undone)
         self._feed(b"".join(reversed(again)))
         self._consumed = cast(_Consumed, state)
+
+    def _leaves_answer(self, data: bytes) -> bool:
+        if not self._compiled.answer or self._consumed.length >= _DECIDING_BYTES:
+            return False
+        text = list(self._last(self._consumed.length) + data)
+        return self._compiled.answer.deep_copy().validate_tokens(text) < len(text)
 
     def _fits(self, data: bytes) -> bool:
         return b"\xff" not in data and self._bytes.validate_tokens(list(data)) == len(data)
@@ -144,7 +159,7 @@ class Matcher:
 
     def _false_closers(self) -> list[bytes]:
         """Bytes to ban: they would complete a closing tag that the grammar reads as value text."""
-        if self._compiled.closer and self._consumed.first != b"<":
+        if self._compiled.closer and not self._consumed.calls:
             return []
         closer = self._compiled.value_close
         tail = self._last(len(closer))

@@ -1,18 +1,16 @@
 """What a request's output must look like (`GrammarSpec`), and the Lark grammar for it."""
 
-import json
-import re
-
 from msgspec import Struct
 
-from weir_decoder.grammar.lark import ANY, Lark, either, literal
-from weir_decoder.grammar.schemas import Schema
-from weir_decoder.grammar.tagged import TaggedArguments
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import DIALECTS, DialectName, Tags
-
-OBJECT: Schema = {"type": "object"}
-_TAGGABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
+from weir_protocol.formats.arguments.grammar import OBJECT
+from weir_protocol.formats.arguments.grammars import grammar_for
+from weir_protocol.formats.arguments.json.syntax import JsonObject
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
+from weir_protocol.formats.grammar.schemas import Schema, rewritten
+from weir_protocol.formats.markers import NAME
 
 
 class SourcedSchema(Struct, frozen=True):
@@ -33,9 +31,11 @@ class GrammarSpec(Struct, frozen=True):
 
     answer: SourcedSchema | None = None
     tools: tuple[ToolSpec, ...] = ()
-    dialect: DialectName = "hermes"
+    format: ChatFormat = DIALECTS["hermes"]
     many_calls: bool = False
     lazy: bool = False
+    # The prompt has already opened the answer.
+    in_answer: bool = False
 
     @property
     def field(self) -> str:
@@ -45,59 +45,107 @@ class GrammarSpec(Struct, frozen=True):
 
 def grammar_text(spec: GrammarSpec, whitespace: int) -> str:
     lark = Lark(whitespace)
-    options = [lark.spaced(lark.json(spec.answer.schema))] if spec.answer else []
+    options = [_answer(spec, lark, spec.answer)] if spec.answer else []
     if spec.tools:
-        options.append(_calls(spec, lark))
+        blocks = _Blocks(spec, lark)
+        options.append(blocks.after_opener() if spec.lazy else blocks.whole())
     return lark.text(either(options))
 
 
-def _calls(spec: GrammarSpec, lark: Lark) -> str:
-    dialect = DIALECTS[spec.dialect]
-    inside = _tagged_block(spec, lark, dialect.tags) if dialect.tags else _json_block(spec, lark)
-    if spec.lazy:
-        # The token that ends the closer may run on into free text.
-        closer = either([literal(closer) for _, closer in dialect.blocks])
-        return f"{inside} {lark.spaced(closer)} {ANY}"
-    blocks = [
-        f"{literal(opener)} {inside} {lark.spaced(literal(closer))}" for opener, closer in dialect.blocks
-    ]
-    block = lark.rule(lark.spaced(either(blocks)))
-    return f"{block}+ {lark.gap}" if spec.many_calls else block
+def _marker(lark: Lark, text: str) -> str:
+    return lark.spaced(literal(text.strip())) if text.strip() else ""
 
 
-def _json_block(spec: GrammarSpec, lark: Lark) -> str:
-    names: dict[str, list[str]] = {}
-    for tool in spec.tools:
-        arguments = lark.json(tool.parameters.schema if tool.parameters else OBJECT)
-        names.setdefault(arguments, []).append(literal(json.dumps(tool.name, ensure_ascii=False)))
-    bodies = []
-    for arguments, sharing in names.items():
-        name_member = lark.spaced(literal('"name"'), '":"', either(sharing))
-        arguments_member = lark.spaced(literal('"arguments"'), '":"', arguments)
-        bodies.append(f'{name_member} {lark.gap} "," {arguments_member}')
-        bodies.append(f'{arguments_member} {lark.gap} "," {name_member}')
-    call = lark.rule(f'{lark.gap} "{{" {either(bodies)} {lark.gap} "}}"')
-    more = f'({lark.gap} "," {call})*' if spec.many_calls else ""
-    return lark.rule(f'{call} | {lark.gap} "[" {call} {more} {lark.gap} "]"')
+def _answer(spec: GrammarSpec, lark: Lark, answer: SourcedSchema) -> str:
+    """It ends with the JSON, since a finished grammar ends the turn."""
+    form, value = spec.format, lark.spaced(lark.json(answer.schema))
+    if spec.in_answer or not (opener := _marker(lark, form.answer[0])):
+        return value
+    if form.channels:
+        return f"({_marker(lark, form.channels.start)})? {opener} {value}"
+    return f"({opener})? {value}"
 
 
-def _tagged_block(spec: GrammarSpec, lark: Lark, tags: Tags) -> str:
-    arguments = TaggedArguments(lark, tags)
-    bodies = []
-    for tool in spec.tools:
-        if not _TAGGABLE_NAME.fullmatch(tool.name):
-            raise WeirError(f"this model's dialect cannot write the name {tool.name!r}", "tools")
-        head = literal(f"{tags.name_open}{tool.name}{tags.name_close}")
-        bodies.append(f"{head} {_arguments(arguments, tool.parameters)}")
-    end = lark.spaced(literal(tags.call_close)) if tags.call_close else ""
-    call = lark.rule(f"{lark.gap} {either(bodies)} {end}")
-    return f"{call}+" if spec.many_calls and DIALECTS[spec.dialect].many_calls_a_block else call
+def _alphabetical(part: Schema) -> Schema:
+    if not isinstance(properties := part.get("properties"), dict):
+        return part
+    return part | {"properties": {key: properties[key] for key in sorted(properties, key=str.lower)}}
 
 
-def _arguments(arguments: TaggedArguments, parameters: SourcedSchema | None) -> str:
-    if parameters is None:
-        return arguments.loose()
-    try:
-        return arguments.strict(parameters.schema)
-    except WeirError as error:
-        raise WeirError(error.message, parameters.field) from None
+class _Blocks:
+    def __init__(self, spec: GrammarSpec, lark: Lark) -> None:
+        self._lark, self._many, self._in_answer = lark, spec.many_calls, spec.in_answer
+        self._calls, self._channels = spec.format.calls, spec.format.channels
+        self._grammar = grammar_for(self._calls, lark)
+        self._arguments = {tool.name: self._arguments_of(tool) for tool in spec.tools}
+        self._call = self._call_to(list(self._arguments))
+
+    def after_opener(self) -> str:
+        """The token that ends the block may run on into free text."""
+        lark, calls, inside = self._lark, self._calls, self._inside(self._call)
+        if all(closer.strip() for _, closer in calls.blocks):
+            return f"{inside} {lark.spaced(either([*map(literal, calls.closers)]))} {ANY}"
+        start = "{" if isinstance(calls.syntax, JsonObject) else calls.syntax.name_start
+        if calls.listed or not start:
+            return f"{inside} {ANY}"
+        # With no closer, the tracker reads another call here as part of the block.
+        prose = lark.terminal(rf"/[^ \t\r\n,;\]}}]/ {ANY} & ~({literal(start)} {ANY})")
+        more = f"(({lark.gap} /[,;]/)? {self._call})*" if self._many else ""
+        return f"{inside} {more} {lark.gap} {prose}?"
+
+    def whole(self) -> str:
+        lark, calls, channels = self._lark, self._calls, self._channels
+        if NAME in calls.header:
+            blocks = [
+                f"{_marker(lark, calls.header.replace(NAME, name))} {self._block(self._call_to([name]))}"
+                for name in self._arguments
+            ]
+        else:
+            blocks = [f"{_marker(lark, calls.header)} {self._block(self._call)}"]
+        block = lark.rule(either(blocks))
+        if not channels:
+            again = f"({lark.gap} /[,;]/)? {block}" if calls.bare else block
+            return f"{block} ({again})* {lark.gap}" if self._many else block
+        end, start = _marker(lark, channels.end), _marker(lark, channels.start)
+        first = f"{end} {start}" if self._in_answer else f"({start})?"
+        more = f"({end} {start} {block})* ({end})? {lark.gap}" if self._many else ""
+        return f"{first} {block} {more}"
+
+    def _block(self, call: str) -> str:
+        lark, inside = self._lark, self._inside(call)
+        return either(
+            [
+                f"{_marker(lark, opener)} {inside} {_marker(lark, closer)}"
+                for opener, closer in self._calls.blocks
+            ]
+        )
+
+    def _inside(self, call: str) -> str:
+        lark, calls = self._lark, self._calls
+        more = f'({lark.gap} "," {call})*' if self._many else ""
+        listed = f'{lark.gap} "[" {call} {more} {lark.gap} "]"'
+        if calls.listed:
+            return lark.rule(listed)
+        separator = f"({lark.markup(calls.separator)})?" if calls.separator else ""
+        plain = f"{call} ({separator} {call})*" if self._many and calls.many_a_block else call
+        # Models that were trained on one object a block write a list now and then.
+        return lark.rule(
+            f"{plain} | {listed}" if isinstance(calls.syntax, JsonObject) and calls.closers else plain
+        )
+
+    def _call_to(self, names: list[str]) -> str:
+        sharing: dict[str, list[str]] = {}
+        for name in names:
+            sharing.setdefault(self._arguments[name], []).append(name)
+        return self._lark.rule(either([self._grammar.call(same, rule) for rule, same in sharing.items()]))
+
+    def _arguments_of(self, tool: ToolSpec) -> str:
+        if tool.parameters is None:
+            return self._grammar.arguments(OBJECT)
+        schema = tool.parameters.schema
+        try:
+            return self._grammar.arguments(
+                rewritten(schema, _alphabetical) if self._calls.sorted_keys else schema
+            )
+        except WeirError as error:
+            raise WeirError(error.message, tool.parameters.field) from None

@@ -23,14 +23,20 @@ _UNSTATED_CONTEXT = 2048
 _UNSTATED_RECURRENT_CONTEXT = 32768
 
 
-def load_model(name: str) -> PreTrainedModel:
-    """The model of a hub name or a folder: on the CPU, in the checkpoint's dtype, ready for a flat pass."""
+def servable_config(name: str) -> PreTrainedConfig:
+    """Raises if the configuration alone rules the model out. No weights are downloaded."""
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers and the hub raise a dozen kinds
         raise _refusal(name, _why_no_config(name, error)) from error
     if reason := _config_problem(config):
         raise _refusal(name, reason)
+    return config
+
+
+def load_model(name: str) -> PreTrainedModel:
+    """The model of a hub name or a folder: on the CPU, in the checkpoint's dtype, ready for a flat pass."""
+    servable_config(name)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype="auto", trust_remote_code=False, output_loading_info=True

@@ -1,5 +1,6 @@
 """Builds a request's prompt."""
 
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,21 +10,28 @@ from msgspec.structs import replace
 
 from weir_decoder.prompt.calls import describe_tools
 from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
+from weir_decoder.prompt.learning.learn import Learned, learn, read_format
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
+from weir_decoder.prompt.phase import Phase, closing, phase_of
+from weir_decoder.prompt.probes import QUESTION, rendered
 from weir_decoder.prompt.repairs import repair
+from weir_decoder.prompt.switches import thinking_wanted
 from weir_decoder.prompt.template import Template, read_template
 from weir_decoder.prompt.tokenizer import load_tokenizer
-from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.errors import WeirError, checked
-from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN, DialectName
+from weir_decoder.prompt.traits import Traits, between_turns, traits_of
+from weir_decoder.vocabulary import Vocabulary, is_markup
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.dialects import DIALECTS, DialectName
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings
+from weir_protocol.settings.server import ServerSettings
 
-# Qwen, GLM and SmolLM3 read the first; DeepSeek reads the second.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+log = logging.getLogger("weir")
+
 # Appended to a tool's name, or to a message being continued, to find it in the template's output.
 _TOOL_TRACER, _END_TRACER = new_sentinel(), new_sentinel()
 # Each escape adds 31 characters, so a prompt with more escapes than this has its length checked first.
@@ -36,24 +44,42 @@ class Prompt(NamedTuple):
     parser_config: ParserConfig | None
 
 
+class Chat(NamedTuple):
+    """What a model with a working template has."""
+
+    learned: Learned
+    traits: Traits
+    # The template variables that a request may not set.
+    reserved: set[str]
+
+
 class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
-        tokenizer = load_tokenizer(settings.engine.model)
+        tokenizer, eos = load_tokenizer(settings.engine.model), list(eos)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
-        self._template = template = _load_template(tokenizer, settings)
-        self.dialect: DialectName = settings.server.dialect or "hermes"
-        between_turns = opening = ""
-        if isinstance(template, Template):
-            self.dialect = template.dialect.name
-            between_turns, opening = template.between_turns(), template.render([Message("user", "?")])
-        tokens = control_tokens(tokenizer, between_turns + opening)
-        # The tokens that end the assistant's turn and start the next one. Both count as EOS.
-        turn_markers = sorted((text for text in tokens if text in between_turns), key=between_turns.find)[:2]
+        learned = _learned(tokenizer, eos, settings.server)
+        # The reason, if chat is unavailable.
+        self.chat: Chat | str
+        if isinstance(learned, str):
+            self.chat, self.format = learned, DIALECTS[settings.server.dialect or "hermes"]
+            between = own_text = ""
+        else:
+            self.chat = Chat(learned, traits_of(learned), learned.template.reserved_names())
+            self.format, between = learned.format, between_turns(learned)
+            own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *self.format.markers])
+            log.info("chat format: %s", self.format.summary)
+            if learned.problem:
+                log.warning("requests with tools will be refused. %s", refusal(learned.problem))
+        form = self.format
+        self.dialect: DialectName = next((name for name in DIALECTS if name == form.name), "hermes")
+        # A plain dialect travels as its name.
+        self._own_format = None if replace(form, stops=()) == DIALECTS[self.dialect] else form
+        tokens = control_tokens(tokenizer, "\n".join([own_text, *form.stops]))
         self.vocabulary = Vocabulary(
-            tokenizer, size or len(tokenizer), [*eos, *(tokens[text] for text in turn_markers)]
+            tokenizer, size or len(tokenizer), _stop_tokens(form, eos, tokens, between), form.markers
         )
         self._escaper = ControlEscaper(self.vocabulary, tokens)
 
@@ -84,28 +110,35 @@ class PromptBuilder:
         return Prompt(list(ids), b"".join(map(self.vocabulary.spelling, ids)).decode(errors="replace"), None)
 
     def _chat(self, sent: list[Any], options: Options, context: int | None) -> Prompt:
-        if isinstance(template := self._template, str):
+        if isinstance(chat := self.chat, str):
             advice = "send a raw prompt, or start the server with --chat-template"
-            raise WeirError(f"{template}; {advice}", "messages")
+            raise WeirError(f"{chat}; {advice}", "messages")
+        learned, form, replay = chat.learned, self.format, options.replay
+        if learned.problem and options.callable_tools and not (replay and (replay.dialect or replay.format)):
+            raise WeirError(refusal(learned.problem), "tools")
         messages = read_messages(sent, self._max_values)
-        wanted = _thinking_wanted(options)
-        prefill = None
+        wanted = thinking_wanted(options)
+        prefill = ""
         if options.continue_final_message:
             if messages[-1].role != "assistant" or messages[-1].calls:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
-        variables = _variables(options, wanted, template.reserved)
-        escaped = self._escaped_text(template, messages, options, variables, context)
-        marker = _last_think_marker(self._escaper.unescape(escaped), prefill or "")
-        if marker == THINK_OPEN and wanted is False and not prefill:
-            # Some templates open thinking whatever they are told.
-            escaped, marker = f"{escaped}\n{THINK_CLOSE}\n\n", THINK_CLOSE
-        parser_config = self._parser_config(options, wanted is not False, marker)
+        escaped = self._escaped_text(chat, messages, options, _variables(chat, options, wanted), context)
+        phase = phase_of(form, self._escaper.unescape(escaped), prefill)
+        # Some templates open thinking whatever they are told, and some models do.
+        may_open = learned.reasoning and not (learned.switches.can_turn_off or form.channels)
+        if (
+            wanted is False
+            and not prefill
+            and (phase is Phase.THINKING or (phase is Phase.START and may_open))
+        ):
+            escaped, phase = escaped + closing(form, phase), Phase.THOUGHT
+        parser_config = self._parser_config(options, wanted is not False, phase)
         return Prompt(self._escaper.encode(escaped), self._escaper.unescape(escaped), parser_config)
 
     def _escaped_text(
         self,
-        template: Template,
+        chat: Chat,
         messages: list[Message],
         options: Options,
         variables: dict[str, Any],
@@ -118,13 +151,13 @@ class PromptBuilder:
         )
         if escapes > _MANY_ESCAPES:
             check_length(
-                self._render(template, messages, options, variables, None), tokenizer, context, "messages"
+                self._render(chat, messages, options, variables, None), tokenizer, context, "messages"
             )
         if escapes > self._max_values:
             why = f"over {self._max_values:,} characters could start a control token (max_json_values)"
             raise WeirError(why, "messages", "too_large")
         try:
-            escaped = self._render(template, messages, options, variables, escaper)
+            escaped = self._render(chat, messages, options, variables, escaper)
         except WeirError as error:
             raise WeirError(escaper.unescape(error.message), error.param) from None
         if escapes <= _MANY_ESCAPES:
@@ -133,7 +166,7 @@ class PromptBuilder:
 
     def _render(
         self,
-        template: Template,
+        chat: Chat,
         messages: list[Message],
         options: Options,
         variables: dict[str, Any],
@@ -141,90 +174,101 @@ class PromptBuilder:
     ) -> str:
         """The rendered prompt, with the client's text escaped if there is an `escaper`."""
         escape: Callable[[Any], Any] = escaper.escape if escaper else lambda value: value
-        tools = msgspec.to_builtins(options.callable_tools)
-        continuing = options.continue_final_message
+        form, continuing = self.format, options.continue_final_message
+        tools = escape(msgspec.to_builtins(options.callable_tools))
+        # Before the repairs, which may write the format's own control tokens.
+        if escaper:
+            messages = [_escaped(message, escaper, form) for message in messages]
 
         def render(given: list[dict[str, Any]], instructions: str) -> str:
-            repaired = repair(messages, template.traits, template.dialect, instructions)
-            escaped = [_escaped(message, escaper) if escaper else message for message in repaired]
+            repaired = repair(messages, chat.traits, form, instructions)
             if continuing:
-                escaped[-1] = replace(escaped[-1], content=escaped[-1].content + _END_TRACER)
-            text = template.render(escaped, given, escape(variables), open_turn=not continuing)
+                repaired[-1] = replace(repaired[-1], content=repaired[-1].content + _END_TRACER)
+            text = chat.learned.template.render(repaired, given, escape(variables), open_turn=not continuing)
             if continuing and _END_TRACER not in text:
                 raise WeirError("the chat template drops the last message", "continue_final_message")
             return text.partition(_END_TRACER)[0]
 
-        if tools and template.traits.tools:
+        if tools and chat.traits.tools:
             # A template may trip over an odd schema, or leave the tools out for some system messages.
             traced = escape(msgspec.to_builtins(options.callable_tools))
             traced[-1]["function"]["name"] += _TOOL_TRACER
             with suppress(WeirError):
                 if _TOOL_TRACER in (text := render(traced, "")):
                     return text.replace(_TOOL_TRACER, "")
-        return render([], describe_tools(tools, template.dialect) if tools else "")
+        described = describe_tools(tools, form) if tools else ""
+        return render([], escaper.escape_switches(described) if escaper else described)
 
-    def _parser_config(self, options: Options, wanted: bool, marker: str | None) -> ParserConfig:
-        dialect = self.dialect
+    def _parser_config(self, options: Options, wanted: bool, phase: Phase) -> ParserConfig:
+        dialect, form = self.dialect, self._own_format
         if replay := options.replay:
-            dialect = replay.dialect or dialect
+            if replay.dialect or replay.format:
+                dialect, form = replay.dialect or "hermes", replay.format
             if replay.starts_in_thinking:
-                marker = THINK_OPEN
-            elif replay.starts_in_thinking is False and marker == THINK_OPEN:
-                marker = None
+                phase = Phase.THINKING
+            elif replay.starts_in_thinking is False and phase is Phase.THINKING:
+                phase = Phase.START
         return ParserConfig(
             dialect=dialect,
-            thinking=wanted and marker != THINK_CLOSE,
-            starts_in_thinking=marker == THINK_OPEN,
+            thinking=wanted and phase is not Phase.THOUGHT,
+            starts_in_thinking=phase is Phase.THINKING,
             steering=self._steering,
             json_answer=options.response_format is not None and options.response_format.type != "text",
+            starts_in_answer=phase is Phase.ANSWER,
+            format=form,
         )
 
 
-def _escaped(message: Message, escaper: ControlEscaper) -> Message:
+def refusal(problem: str) -> str:
+    return (
+        f"Weir cannot read this model's tool calls: {problem}. Start the server with --dialect to have the "
+        "model write a dialect instead, or describe its format in a file and pass --chat-format"
+    )
+
+
+def _stop_tokens(form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str) -> set[int]:
+    """The checkpoint's and the format's, and those that end a turn and start the next unless a turn uses them."""
+    markers = form.markers
+    unused = [text for text in controls if text in between_turns and not is_markup(text, markers)]
+    named = [*sorted(unused, key=between_turns.find)[:2], *form.stops]
+    within_turn = form.channels.end + form.channels.start if form.channels else ""
+    return {*eos, *(controls[text] for text in named if text in controls)} - {
+        token for text, token in controls.items() if text in within_turn
+    }
+
+
+def _variables(chat: Chat, options: Options, thinking: bool | None) -> dict[str, Any]:
+    given = {name: value for name, value in options.chat_template_kwargs.items() if value is not None}
+    if taken := sorted(chat.reserved & given.keys()):
+        raise WeirError("is the server's to set", f"chat_template_kwargs.{taken[0]}")
+    return chat.learned.switches.variables(
+        thinking, options.reasoning_effort, options.thinking_token_budget, given
+    )
+
+
+def _escaped(message: Message, escaper: ControlEscaper, form: ChatFormat) -> Message:
     escaped = msgspec.convert(escaper.escape(msgspec.to_builtins(message)), Message)
-    if message.role == "system":
-        return replace(escaped, content=escaper.escape_switches(escaped.content))
-    return escaped
+    content = escaper.escape_switches(escaped.content) if message.role == "system" else escaped.content
+    if message.role == "assistant" and not form.channels:
+        # Clients send earlier reasoning inline, and start a thought for the model to continue.
+        for marker in form.think_open, form.think_close:
+            content = content.replace(escaper.escape(marker), marker)
+    return replace(escaped, content=content)
 
 
-def _load_template(tokenizer: Any, settings: Settings) -> Template | str:
-    """The template, or the reason why chat is unavailable. Only a bad `chat_template` setting raises."""
-    if path := settings.server.chat_template:
+def _learned(tokenizer: Any, eos: list[int], settings: ServerSettings) -> Learned | str:
+    """Or the reason why chat is unavailable. Only a bad file among the settings raises."""
+    given = read_format(settings.chat_format) if settings.chat_format else None
+    if path := settings.chat_template:
         tokenizer.chat_template = read_template(path)
     elif not tokenizer.chat_template:
         return "the model has no chat template"
     try:
-        return Template(tokenizer, settings.server.dialect)
+        if QUESTION.content not in Template(tokenizer).render([QUESTION]):
+            raise WeirError("the chat template does not write the user's message", "messages")
     except WeirError as error:
         if path:
             raise WeirError(f"{path}: {error.message}", "chat_template") from None
         return error.message
-
-
-def _thinking_wanted(options: Options) -> bool | None:
-    """Whether the request asks for thinking. None leaves it to the template's default."""
-    if options.reasoning_effort == "none":
-        return False
-    for name in _THINKING_SWITCHES:
-        if (value := options.chat_template_kwargs.get(name)) is not None:
-            return checked(value, bool, f"chat_template_kwargs.{name}")
-    return True if options.reasoning_effort or options.thinking_token_budget else None
-
-
-def _variables(options: Options, thinking: bool | None, reserved: set[str]) -> dict[str, Any]:
-    variables = {name: value for name, value in options.chat_template_kwargs.items() if value is not None}
-    if taken := sorted(reserved & variables.keys()):
-        raise WeirError("is the server's to set", f"chat_template_kwargs.{taken[0]}")
-    return variables if thinking is None else variables | dict.fromkeys(_THINKING_SWITCHES, thinking)
-
-
-def _last_think_marker(text: str, prefill: str) -> str | None:
-    """The last `<think>` or `</think>` in the assistant turn that the model continues, if any."""
-    if THINK_CLOSE in prefill:
-        return (
-            THINK_OPEN if prefill.rpartition(THINK_CLOSE)[2].lstrip().startswith(THINK_OPEN) else THINK_CLOSE
-        )
-    if prefill.lstrip().startswith(THINK_OPEN):
-        return THINK_OPEN
-    before = text.rstrip().removesuffix(prefill.strip()).rstrip()
-    return next((marker for marker in (THINK_OPEN, THINK_CLOSE) if before.endswith(marker)), None)
+    stops = tokenizer.convert_ids_to_tokens([token for token in eos if 0 <= token < len(tokenizer)])
+    return learn(tokenizer, {*filter(None, [*stops, tokenizer.eos_token])}, settings.dialect, given)

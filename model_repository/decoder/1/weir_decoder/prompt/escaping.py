@@ -10,7 +10,9 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from weir_decoder.vocabulary import MARKERS, Vocabulary, any_of, is_markup
+from weir_decoder.vocabulary import Vocabulary, is_markup
+from weir_protocol.formats.dialects import DIALECT_MARKERS
+from weir_protocol.formats.markers import any_of
 
 _SLICE_LENGTH = 64 << 10
 
@@ -21,7 +23,7 @@ def new_sentinel() -> str:
 
 
 def control_tokens(tokenizer: Any, template_text: str) -> dict[str, int]:
-    """The special tokens, and added ones that a template puts between turns without calling them special."""
+    """The special tokens, and added ones in the template's own text that it does not call special."""
     return {
         entry.content: token
         for token, entry in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
@@ -37,11 +39,11 @@ class ControlEscaper:
         self._tokens = re.compile(f"({any_of(tokens)})")
         self._sentinel = new_sentinel()
         # The text that triggers an escape: a token's first character, or all of it if it starts with a letter
-        # or digit, which are too common. Think and tool markers are never escaped, since templates search for
-        # them.
+        # or digit, which are too common. The dialects' markers are never escaped, since templates search
+        # for them.
         self._openings = {text if text[0].isalnum() else text[0] for text in tokens}
-        self._starts = re.compile(f"(?={any_of(self._openings)})(?!{any_of(MARKERS)}).", re.DOTALL)
-        self._look_ahead = max(map(len, self._openings | MARKERS))
+        self._starts = re.compile(f"(?={any_of(self._openings)})(?!{any_of(DIALECT_MARKERS)}).", re.DOTALL)
+        self._look_ahead = max(map(len, self._openings | DIALECT_MARKERS))
 
     def count_escapes(self, text: str) -> int:
         """An upper bound on the number of sentinels that `escape` would insert."""

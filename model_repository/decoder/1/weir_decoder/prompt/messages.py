@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.formats.arguments.syntax import ToolCall
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -19,12 +20,6 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
-
-
-class ToolCall(Struct, frozen=True):
-    id: str
-    name: str
-    arguments: dict[str, Any]
 
 
 class Message(Struct, frozen=True):

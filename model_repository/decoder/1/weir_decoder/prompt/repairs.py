@@ -1,22 +1,24 @@
 """Rewrites a conversation so that the template loses none of it."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 from msgspec.structs import replace
 
-from weir_decoder.prompt.calls import write_calls, write_result
+from weir_decoder.prompt.call_ids import with_ids
+from weir_decoder.prompt.calls import write_result
 from weir_decoder.prompt.messages import Message
-from weir_decoder.prompt.template import Traits
-from weir_protocol.formats.dialects import Dialect
+from weir_decoder.prompt.traits import Traits
+from weir_protocol.formats.chat_format import ChatFormat
 
 
-def repair(messages: list[Message], traits: Traits, dialect: Dialect, instructions: str) -> list[Message]:
+def repair(messages: list[Message], traits: Traits, form: ChatFormat, instructions: str) -> list[Message]:
     """Work around what the template lacks, and append `instructions` to the system message."""
-    messages = _place_results(messages, traits.calls)
+    messages = _place_results(with_ids(messages, form.calls), traits, form)
     if not traits.names:
         messages = [_with_name_written(message) for message in messages]
     if not traits.calls:
-        messages = [_with_calls_written(message, dialect) for message in messages]
+        messages = [_with_calls_written(message, form) for message in messages]
     if not traits.later_system:
         messages = _with_one_system(messages)
     if instructions:
@@ -24,26 +26,55 @@ def repair(messages: list[Message], traits: Traits, dialect: Dialect, instructio
         messages = [_merged([*messages[:at], Message("system", instructions)]), *messages[at:]]
     if not traits.system:
         messages = _without_system(messages)
-    return messages if traits.any_order else _alternating(messages)
+    if not traits.any_order:
+        messages = _alternating(messages)
+    if not traits.parallel_calls:
+        messages = _one_call_each(messages)
+    return [part for message in messages for part in _with_text_placed(message, traits)]
 
 
-def _place_results(messages: list[Message], native: bool) -> list[Message]:
-    """Few templates print a call's id, so results must come in the order of their calls."""
+def _place_results(messages: list[Message], traits: Traits, form: ChatFormat) -> list[Message]:
     placed: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if not is_result:
+        called = bool(placed and placed[-1].calls)
+        if not is_result or (called and traits.results):
             placed += run
-            continue
-        calls = placed[-1].calls if placed else ()
-        order = {call.id: at for at, call in enumerate(calls)}
-        results = sorted(run, key=lambda result: order.get(result.call_id, len(calls)))
-        if native and calls:
-            placed += results
         else:
             # With no call before it, only its name says what a result is.
-            texts = [_named(result) if not calls else result.content for result in results]
-            placed.append(Message("user", "\n".join(map(write_result, texts))))
+            texts = [result.content if called else _named(result) for result in run]
+            placed.append(Message("user", "\n".join(write_result(text, form) for text in texts)))
     return placed
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Each call of a turn becomes a turn of its own, which its results follow."""
+    turns: list[Message] = []
+    # The last turn's later calls, in reverse, while their results have not come.
+    waiting: list[Message] = []
+    last_id = ""
+    for message in messages:
+        while waiting and (message.role != "tool" or message.call_id != last_id):
+            turns.append(waiting.pop())
+            last_id = turns[-1].calls[0].id
+        if message.calls:
+            last_id = message.calls[0].id
+            waiting = [Message("assistant", calls=(call,)) for call in message.calls[:0:-1]]
+        turns.append(replace(message, calls=message.calls[:1]))
+    return turns + waiting[::-1]
+
+
+def _with_text_placed(message: Message, traits: Traits) -> Iterator[Message]:
+    """Text beside calls goes where the template has room for it. Some have none."""
+    if not (message.calls and message.content):
+        yield message
+    elif not traits.text_beside_calls:
+        if traits.text_before_calls:
+            yield Message("assistant", message.content)
+        yield replace(message, content="")
+    elif message.reasoning and not traits.text_with_reasoning:
+        yield replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
+    else:
+        yield message
 
 
 def _named(message: Message) -> str:
@@ -54,10 +85,10 @@ def _with_name_written(message: Message) -> Message:
     return message if message.role == "tool" else replace(message, content=_named(message), name="")
 
 
-def _with_calls_written(message: Message, dialect: Dialect) -> Message:
+def _with_calls_written(message: Message, form: ChatFormat) -> Message:
     if not message.calls:
         return message
-    parts = message.content, write_calls(message.calls, dialect)
+    parts = message.content, form.calls.write(message.calls)
     return replace(message, content="\n".join(filter(None, parts)), calls=())
 
 

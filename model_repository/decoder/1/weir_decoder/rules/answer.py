@@ -5,7 +5,8 @@ from typing import Any
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.rule import GoOn, Retry, Rule, RuleSetup
 from weir_decoder.rules.thinking import ThinkBudget
-from weir_protocol.formats.dialects import THINK_OPEN, TOOL_RESPONSE_CLOSE, TOOL_RESPONSE_OPEN
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.markers import is_distinct
 from weir_protocol.formats.recovery import CallProbe
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.frames import ParserConfig
@@ -28,8 +29,11 @@ class AnswerAfterThinking(Rule):
         super().__init__(setup)
         self._parser_config = parser_config
         self._thinking = thinking
-        tags = parser_config.syntax.tags
-        self._argument_tags = (tags.key_open.encode(), tags.value_open.encode()) if tags else ()
+        self._form = form = parser_config.chat_format
+        tags = form.calls.syntax
+        self._argument_tags = (
+            (tags.key_open.encode(), tags.value_open.encode()) if isinstance(tags, Tags) else ()
+        )
         self._only_answer: Mask | None = None
         # The client has an answer or a call already, or the one chance is spent.
         self._done = False
@@ -115,17 +119,21 @@ class AnswerAfterThinking(Rule):
     def _owe_answer(self) -> None:
         self._done = self.owed = True
         self.withhold_from = None
-        blocks = self._parser_config.syntax.blocks
-        markers = [THINK_OPEN, TOOL_RESPONSE_OPEN, TOOL_RESPONSE_CLOSE, *(closer for _, closer in blocks)]
+        form = self._form
+        markers = [form.think_open, *form.tool_response, *form.calls.closers]
         if not self.tracker.thinking:
             # A model that closed its thinking and made no call wants none, but would now repeat its last.
-            markers += [opener for opener, _ in blocks]
+            markers += form.calls.openers
             self._force_blank_line()
-        self._only_answer = Mask(banned=self.setup.singles(*markers) | self.setup.vocabulary.silent)
+        self._only_answer = Mask(
+            banned=self.setup.singles(*filter(is_distinct, markers)) | self.setup.vocabulary.silent
+        )
 
     def _force_blank_line(self) -> None:
-        """Answers start after one. Without it, a model that is denied its EOS writes junk."""
-        if not (self._parser_config.json_answer or self.setup.options.call_required):
+        """Answers start after one, unless they have a header. Without it, a model denied its EOS writes junk."""
+        if not (
+            self._parser_config.json_answer or self.setup.options.call_required or self._form.after_thinking
+        ):
             missing = "\n" * (2 - self.output.text[-2:].count(b"\n"))
             self.forced_tokens = tuple(self.setup.vocabulary.encode(missing))
 

@@ -3,9 +3,11 @@
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
-from weir_protocol.formats.dialects import Dialect
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.markers import is_distinct
 from weir_protocol.formats.recovery import has_name
 from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.frames import ParserConfig
 
 
 class ToolResponse(Rule):
@@ -26,9 +28,9 @@ class ToolResponse(Rule):
 class NoCallInThinking(Rule):
     """Bans a real opener in thinking, so that the model closes thinking before it calls."""
 
-    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
         super().__init__(setup)
-        openers = setup.singles(*(opener for opener, _ in dialect.blocks))
+        openers = setup.singles(*filter(is_distinct, form.calls.openers))
         self._no_opener = Mask(banned=openers) if openers else None
 
     def may_mask(self) -> bool:
@@ -41,9 +43,10 @@ class NoCallInThinking(Rule):
 class RequiredCall(Rule):
     """Stands in for a grammar: starts the call after `</think>`, and suppresses EOS until one is opened."""
 
-    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
         super().__init__(setup)
-        self._opener = tuple(setup.vocabulary.encode(dialect.blocks[0][0]))
+        # After a header, which may name the tool, only the model can go on.
+        self._opener = () if form.channels else tuple(setup.vocabulary.encode(form.calls.blocks[0][0]))
         self._tokens_left = self.settings.required_call_tokens
 
     def suppresses_eos(self) -> bool:
@@ -143,10 +146,9 @@ class LastCall(Rule):
 
     _start = 0
 
-    def __init__(self, setup: RuleSetup, dialect: Dialect) -> None:
+    def __init__(self, setup: RuleSetup, parser_config: ParserConfig) -> None:
         super().__init__(setup)
-        self._dialect = dialect
-        self._declared = frozenset(tool.function.name for tool in setup.options.tools)
+        self._parser_config = parser_config
 
     def see(self) -> Stop | None:
         for span in self.output.markers:
@@ -154,7 +156,7 @@ class LastCall(Rule):
                 self._start = span.start
             elif span.kind is Kind.CALL_END:
                 call = bytes(self.output.text[self._start : end_of(span)])
-                if has_name(call, self._dialect, self._declared):
+                if has_name(call, self._parser_config, self.output.tools):
                     return Stop("complete", end_of(span))
         return None
 

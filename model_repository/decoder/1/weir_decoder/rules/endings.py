@@ -4,8 +4,8 @@ import re
 
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.rule import Rule, RuleSetup, Stop
-from weir_decoder.vocabulary import any_of
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.options import Replay

@@ -8,11 +8,9 @@ from weir_decoder.grammar.interface import Grammar
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Retry, Rule, RuleSetup, Stop
-from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
 
-_OPENER, _CLOSER = THINK_OPEN.encode(), THINK_CLOSE.encode()
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
@@ -38,9 +36,12 @@ class FollowGrammar(Rule):
         self._between_blocks = False
         # The turn has not begun its answer, and may yet open with `<think>`.
         self._may_think = bool(parser_config and self.active and (parser_config.thinking or self._replay))
-        opener, closer = (setup.vocabulary.encode(marker) for marker in (THINK_OPEN, THINK_CLOSE))
-        self._think_token = opener[0]
-        self._think_before = setup.max_tokens - len(closer) - (1 if len(opener) == 1 else len(_OPENER))
+        form, encode = (parser_config or ParserConfig()).chat_format, setup.vocabulary.encode
+        self._opener, self._closer = form.think_open.encode(), form.think_close.encode()
+        opener, closer = encode(form.think_open), encode(form.think_close + form.after_thinking)
+        # A header may be written after a space.
+        self._think_tokens = {opener[0], encode(form.reasoning[0])[0]}
+        self._think_before = setup.max_tokens - len(closer) - (1 if len(opener) == 1 else len(self._opener))
         self.withhold_from = 0 if self._may_think else None
 
     def suppresses_eos(self) -> bool:
@@ -57,8 +58,8 @@ class FollowGrammar(Rule):
         allowed = self._grammar.allowed()
         if self._may_think and len(self.output.tokens) < self._think_before:
             allowed = allowed.copy()
-            word, bit = divmod(self._think_token, 32)
-            allowed.view(np.uint32)[word] |= np.uint32(1 << bit)
+            for token in self._think_tokens:
+                allowed.view(np.uint32)[token // 32] |= np.uint32(1 << token % 32)
         return Mask(allowed=allowed)
 
     def _on_trial(self) -> bool:
@@ -111,7 +112,7 @@ class FollowGrammar(Rule):
             or not (self._after_marker and tracker.thinking and tracker.undecided)
         ):
             return False
-        after = tracker.pending.removeprefix(_CLOSER)
+        after = tracker.pending.removeprefix(self._closer)
         return after != tracker.pending and bool(after.strip(b"`"))
 
     def _may_end_after_calls(self) -> bool:
@@ -146,7 +147,9 @@ class FollowGrammar(Rule):
             return True
         data = bytes(self.output.text[self._fed :])
         if self._may_think and (start := data.lstrip()):
-            if _OPENER.startswith(start) and (self._replay or (self.withhold_from or 0) < self._think_before):
+            if self._opener.startswith(start) and (
+                self._replay or (self.withhold_from or 0) < self._think_before
+            ):
                 return True
             self._may_think = False
         self._fed += len(data)
@@ -176,7 +179,7 @@ class FollowGrammar(Rule):
 
     def closing(self) -> tuple[int, ...]:
         """Tokens that complete an open JSON answer."""
-        if not self.in_answer or self._on_trial():
+        if not self.in_answer or self._on_trial() or self.tracker.in_block:
             return ()
         ending = self._grammar.closing() or b""
         vocabulary = self.setup.vocabulary

@@ -14,7 +14,14 @@ from weir_decoder.rules.endings import MaxTokens, MinTokens
 from weir_decoder.rules.grammar import FinishedGrammar, FollowGrammar
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
 from weir_decoder.rules.rule import Rule, RuleSetup
-from weir_decoder.rules.thinking import StrayCloses, ThinkBudget, ThinkLoop, ThinkMarkers, UnwantedThinking
+from weir_decoder.rules.thinking import (
+    NoMoreThinking,
+    StrayCloses,
+    ThinkBudget,
+    ThinkLoop,
+    ThinkMarkers,
+    UnwantedThinking,
+)
 from weir_protocol.frames import ParserConfig
 
 
@@ -28,9 +35,11 @@ def ordered_rules(
     if parser_config is None:
         return [rule for rule in (min_tokens, grammar, budget, finished) if rule]
 
-    dialect, steering = parser_config.syntax, parser_config.steering
+    form, steering = parser_config.chat_format, parser_config.steering
     tools, guards = bool(options.callable_tools), setup.guards
-    no_thinking = steering and not parser_config.thinking and setup.settings.think_marker_ends_turn
+    # With channels, the reasoning's markers are made of tokens that every message needs.
+    own_markers = steering and not form.channels
+    no_thinking = own_markers and not parser_config.thinking and setup.settings.think_marker_ends_turn
     # A request that describes its own loops has them sought at either level.
     own_pattern = bool(options.repetition_detection and options.repetition_detection.max_pattern_size)
     sought = guards.at_any_level if own_pattern else guards.when_eager
@@ -45,15 +54,16 @@ def ordered_rules(
         min_tokens,
         UnwantedThinking(setup) if no_thinking else None,
         StrayCloses(setup) if steering and guards.always("think_skip") else None,
-        ThinkMarkers(setup, lambda: bool(answer and answer.owed)) if steering else None,
-        NoCallInThinking(setup, dialect) if not (dialect.call_closes_thinking and tools) else None,
+        ThinkMarkers(setup, form, lambda: bool(answer and answer.owed)) if own_markers else None,
+        NoMoreThinking(setup, parser_config, thinking) if steering and form.channels else None,
+        NoCallInThinking(setup, form) if not (form.calls.closes_thinking and tools) else None,
         grammar,
         thinking,
         ThinkLoop(setup, thinking) if steering and sought("think_loop") else None,
-        RequiredCall(setup, dialect) if options.call_required and not grammar else None,
+        RequiredCall(setup, form) if options.call_required and not grammar else None,
         RepeatedCalls(setup) if tools and guards.when_eager("tool_reopen_cap") else None,
         CallCycle(setup) if guards.at_any_level("tool_reopen_cap") else None,
-        LastCall(setup, dialect) if not (tools and options.parallel_tool_calls) else None,
+        LastCall(setup, parser_config) if not (tools and options.parallel_tool_calls) else None,
         ProseAfterCall(setup) if tools and guards.when_eager("inter_tool_prose") else None,
         budget,
         finished,

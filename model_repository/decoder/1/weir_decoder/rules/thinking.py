@@ -5,7 +5,7 @@ from collections.abc import Callable
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
 from weir_decoder.rules.rule import Rule, RuleSetup, Stop
-from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
+from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
 
@@ -13,10 +13,10 @@ from weir_protocol.frames import ParserConfig
 class ThinkMarkers(Rule):
     """Bans `</think>` inside a word, and real think markers from then until a call has been made."""
 
-    def __init__(self, setup: RuleSetup, answer_owed: Callable[[], bool]) -> None:
+    def __init__(self, setup: RuleSetup, form: ChatFormat, answer_owed: Callable[[], bool]) -> None:
         super().__init__(setup)
         self._answer_owed = answer_owed
-        closer, both = setup.singles(THINK_CLOSE), setup.singles(THINK_OPEN, THINK_CLOSE)
+        closer, both = setup.singles(form.think_close), setup.singles(form.think_open, form.think_close)
         self._no_closer = Mask(banned=closer) if closer else None
         self._neither = Mask(banned=both) if both else None
         self._has_thought = False
@@ -74,9 +74,12 @@ class ThinkBudget(Rule):
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig) -> None:
         super().__init__(setup)
         self._parser_config = parser_config
-        self._closer = tuple(setup.vocabulary.encode(THINK_CLOSE))
+        form, encode = parser_config.chat_format, setup.vocabulary.encode
+        self._closer, self._closer_text = tuple(encode(form.think_close)), form.think_close.encode()
+        # The last thought was ended by a rule, and not by the model.
+        self.closed_by_force = False
         # The rest are indexes of tokens. A close that starts later than this leaves no answer.
-        self._last_chance = setup.max_tokens - len(self._closer) - 1
+        self._last_chance = setup.max_tokens - len(self._closer) - len(encode(form.after_thinking)) - 1
         self._spent_at = 0
         self.deadline: int | None = None
         self.opened_at: int | None = None
@@ -120,12 +123,12 @@ class ThinkBudget(Rule):
         # In inline code the closer might be read as a mention, and a newline ends that code.
         if tracker.in_code and not tracker.in_fence:
             newline = tuple(self.setup.vocabulary.encode("\n"))
-            if tracker.pending.startswith(THINK_CLOSE.encode()):
+            if tracker.pending.startswith(self._closer_text):
                 self.forced_tokens = newline
                 return
             if len(self.output.tokens) + len(newline) <= self._last_chance:
                 closer = newline + closer
-        self.forced_tokens = closer
+        self.forced_tokens, self.closed_by_force = closer, True
         self.output.report("thinking_closed", reason)
 
     def _opens_turn(self, offset: int) -> bool:
@@ -133,6 +136,7 @@ class ThinkBudget(Rule):
 
     def _open(self, asked_for: bool) -> None:
         now = self.opened_at = len(self.output.tokens)
+        self.closed_by_force = False
         self._reason = "budget"
         budget = self._requested() if asked_for or not self._parser_config.steering else self._spontaneous()
         self._spent_at = min(int(self.settings.think_share * self.setup.max_tokens), self._last_chance)
@@ -165,10 +169,31 @@ class ThinkBudget(Rule):
             self.deadline = min(now + wait if self._parser_config.steering else now, self._last_chance)
         due = now >= self.deadline or (boundary and not self.tracker.in_fence)
         # A close must not split a character or a marker, if a few more tokens will finish it.
-        may_wait = now < min(self.deadline + len(THINK_CLOSE), self._last_chance)
-        splits = may_wait and (self.tracker.pending.startswith(b"<") or self.output.in_letter())
+        may_wait = now < min(self.deadline + len(self._closer_text), self._last_chance)
+        splits = may_wait and (bool(self.tracker.pending) or self.output.in_letter())
         if due and not splits and not self.forced_tokens and len(self._closer) <= left:
             self._force_closer(self._reason)
+
+
+class NoMoreThinking(Rule):
+    """With channels: bans the reasoning's header where thinking is off, or has just been closed by force."""
+
+    def __init__(self, setup: RuleSetup, parser_config: ParserConfig, budget: ThinkBudget) -> None:
+        super().__init__(setup)
+        form, vocabulary = parser_config.chat_format, setup.vocabulary
+        assert form.channels
+        self._budget, self._off = budget, not parser_config.thinking
+        # The last token of the header's own word, and all that comes before it.
+        *before, last = vocabulary.encode(form.reasoning[0].removesuffix(form.channels.header_end))
+        self._before = b"".join(vocabulary.texts[token] for token in before).strip()
+        self._ban = Mask(banned=frozenset({last}))
+
+    def may_mask(self) -> bool:
+        return self._off or self._budget.closed_by_force
+
+    def mask(self) -> Mask | None:
+        tracker = self.tracker
+        return self._ban if tracker.in_header and tracker.pending == self._before else None
 
 
 class ThinkLoop(Rule):

@@ -23,7 +23,9 @@ class LeakInThinking(Stage):
 
     def wanted(self) -> bool:
         context = self.context
-        can_leak = context.options.callable_tools and not context.parser_config.syntax.call_closes_thinking
+        can_leak = (
+            context.options.callable_tools and not context.parser_config.chat_format.calls.closes_thinking
+        )
         return bool(can_leak and self._left) and context.guards.when_eager("in_think_tool_leak")
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:

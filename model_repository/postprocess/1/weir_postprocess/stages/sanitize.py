@@ -4,15 +4,15 @@ import re
 from collections import Counter
 
 from weir_postprocess.stage import CONTENT, Stage, StageContext
+from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.spans import Kind
 
 _MARKUP = Kind.MARKUP
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})
-_CALL = frozenset({Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
+_CALL = frozenset({Kind.CALL_ID, Kind.CALL_START, Kind.VALUE, Kind.CALL_END, Kind.KEY_START, Kind.FILLER})
 # These go on as they are, since they bear on white space, and the last stage leaves them out.
 _DROPPED = frozenset({Kind.STRAY_THINK_CLOSE, Kind.TOOL_RESPONSE})
-# Ordinary XML that shares its closer with a dialect's tag. The tracker hands such a start over whole.
-_ELEMENT = re.compile(r"<(function|parameter|invoke)[ >]")
+_XML_CLOSER = re.compile(r"</([a-z]+)>")
 
 
 class Sanitize(Stage):
@@ -23,11 +23,15 @@ class Sanitize(Stage):
         self._since = 0
         self._dropping = False
         self._closers_due = Counter[str]()
+        # Ordinary XML that shares its closer with a call's tag. The tracker hands such a start over whole.
+        pairs = context.parser_config.chat_format.calls.syntax.inner_pairs
+        names = [found[1] for _, closer in pairs if (found := _XML_CLOSER.fullmatch(closer))]
+        self._element = re.compile(f"<({any_of(names)})[ >]")
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is CONTENT:
             if "<" in text and not code:
-                self._closers_due.update(f"</{name}>" for name in _ELEMENT.findall(text))
+                self._closers_due.update(f"</{name}>" for name in self._element.findall(text))
         elif kind is _MARKUP and self._closers_due[text]:
             self._closers_due[text] -= 1
             kind = CONTENT

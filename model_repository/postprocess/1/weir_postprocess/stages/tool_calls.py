@@ -6,10 +6,11 @@ A KEY_START after that says that it was not whole after all.
 
 import re
 
-from weir_postprocess.calls.json_call import JsonCallParser
-from weir_postprocess.calls.parser import CallParser
-from weir_postprocess.calls.tagged_call import TaggedCallParser
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
+from weir_protocol.formats.arguments.json.syntax import JsonObject
+from weir_protocol.formats.arguments.parser import CallParser
+from weir_protocol.formats.arguments.parsers import parser_for
+from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.spans import Kind
 
 _LAYOUT = re.compile(r"</\w+>|```json")
@@ -18,8 +19,8 @@ _LAYOUT = re.compile(r"</\w+>|```json")
 class ToolCalls(Stage):
     def __init__(self, context: StageContext) -> None:
         super().__init__(context)
-        self._tags = context.parser_config.syntax.tags
-        self._schemas = {tool.function.name: tool.function.parameters for tool in context.options.tools}
+        self._form = context.parser_config.chat_format.calls
+        self._syntax = self._form.syntax
         self._in_block = False
         # The block's text, until it yields a name.
         self._unnamed: list[str] = []
@@ -50,11 +51,12 @@ class ToolCalls(Stage):
         if kind is Kind.FILLER:
             self._fill(text)
         if kind is Kind.BLOCK_CLOSE:
-            no_closer = bool(self._tags and not self._tags.call_close and not text)
+            no_closer = isinstance(self._syntax, Tags) and not (self._syntax.call_close or text)
             self._ended_by_prose = no_closer and not self._unnamed
             self._end_block()
         elif kind is Kind.CALL_START:
-            self._call = TaggedCallParser(self._tags, self._schemas) if self._tags else JsonCallParser()
+            self._report_unnamed()
+            self._call = parser_for(self._syntax, self.context.tools.schemas)
             self._announced = self._left_out_members = False
         elif self._call:
             self._read(self._call, kind, text, code)
@@ -72,13 +74,18 @@ class ToolCalls(Stage):
 
     def _fill(self, text: str) -> None:
         self._filler.append(text)
-        if "}" in text and not (self._call or self._unnamed or self._tags):
+        if "}" in text and not (self._call or self._unnamed) and isinstance(self._syntax, JsonObject):
             if not self._left_out_members:
                 self.context.report("call_mended", "brace")
                 return
             # The brace too many closed the arguments early, and the members after it were arguments.
             self._left_out_members = False
             self.next.push(Kind.KEY_START, "")
+
+    def _report_unnamed(self) -> None:
+        """A call with no name is passed on as text only if its whole block has none."""
+        if self._call and not self._announced and not self._unnamed:
+            self.context.report("text_hidden", "call")
 
     def _report_filler(self) -> None:
         filler, self._filler = "".join(self._filler), []
@@ -88,7 +95,7 @@ class ToolCalls(Stage):
     def _outside(self, kind: Kind, text: str, code: bool) -> None:
         if kind is Kind.BLOCK_OPEN:
             self._in_block, self._unnamed = True, [text]
-            if not text:
+            if not (text or self._form.bare):
                 self.context.report("call_mended", "no_opener")
             return
         if kind is Kind.ORPHAN and self._ended_by_prose:
@@ -101,7 +108,7 @@ class ToolCalls(Stage):
         if not call.name:
             return
         if not self._announced:
-            self._announce(call.name)
+            self._announce(call)
         # Even a part that adds no JSON goes on, for the count of hidden tokens.
         fragment = call.take()
         self.next.push(Kind.VALUE if fragment else Kind.FILLER, fragment)
@@ -116,7 +123,7 @@ class ToolCalls(Stage):
                     self.context.report("call_mended", mend)
                 self.next.push(Kind.CALL_END, "")
 
-    def _announce(self, name: str) -> None:
+    def _announce(self, call: CallParser) -> None:
         # Only now is the opener known to be a marker.
         if self._unnamed:
             self.next.push(Kind.BLOCK_OPEN, "")
@@ -128,7 +135,9 @@ class ToolCalls(Stage):
             raise self.cut("complete")
         if self._count > self.context.settings.tool_call_cap and self.context.guards.always("tool_call_cap"):
             raise self.cut("tool_call_cap")
-        self.next.push(Kind.CALL_START, name)
+        if self._form.id_form:
+            self.next.push(Kind.CALL_ID, self._form.id_in(call.head, call.name))
+        self.next.push(Kind.CALL_START, call.name)
 
     def _end_block(self) -> None:
         text = "".join(self._unnamed)

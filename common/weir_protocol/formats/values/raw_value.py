@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from weir_postprocess.calls.coercion import coerced, fits
-from weir_postprocess.calls.near_json import near_json
-from weir_postprocess.calls.parser import INVALID, parsed, quoted
-from weir_postprocess.calls.schema import STRING, Schema
+from weir_protocol.formats.values.coercion import coerced, fits
+from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
+from weir_protocol.formats.values.near_json import near_json
+from weir_protocol.formats.values.schema import STRING, Schema
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
 _FIRST = {"{": {"object"}, "[": {"array"}} | {char: {"integer", "number"} for char in "-0123456789"}
@@ -16,10 +16,18 @@ _SPELLINGS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 
 
 class ValueParser:
-    """One framing newline a side is dropped: always if `framed`, else if the value starts with one."""
+    """One framing newline a side is dropped: always if `framed`, never if that is False.
+
+    If it is None, they are dropped if the value starts with one.
+    """
 
     def __init__(
-        self, types: frozenset[str], schemas: list[Any], root: Schema, framed: bool, mends: dict[str, None]
+        self,
+        types: frozenset[str],
+        schemas: list[Any],
+        root: Schema,
+        framed: bool | None,
+        mends: dict[str, None],
     ) -> None:
         """`schemas` are the value's own, within `root`. What it mends is added to `mends`."""
         self._schemas, self._root, self._mends = schemas, root, mends
@@ -32,7 +40,8 @@ class ValueParser:
         self._streaming = False
 
     def read(self, text: str) -> str:
-        text = self._unframed(text)
+        if self._framed is not False:
+            text = self._unframed(text)
         if self._streaming or not text:
             return quoted(text)[1:-1]
         self._parts.append(text)

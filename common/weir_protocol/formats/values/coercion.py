@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from weir_postprocess.calls.parser import INVALID, parsed
-from weir_postprocess.calls.schema import Schema, item_schemas, member_schemas, type_name, types_of
+from weir_protocol.formats.values.json_text import INVALID, parsed
+from weir_protocol.formats.values.schema import Schema, item_schemas, member_schemas, type_name, types_of
 
 _DEEPEST = 32
 

@@ -5,7 +5,7 @@ import re
 
 import pyjson5
 
-from weir_postprocess.calls.parser import INVALID, parsed, quoted
+from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
 
 # No JSON reader accepts real newlines and tabs in strings.
 ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}

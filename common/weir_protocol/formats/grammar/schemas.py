@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any, cast
 from urllib.parse import unquote
 
-from weir_decoder.grammar.string_formats import FORMATS
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.grammar.string_formats import FORMATS
 
 Schema = dict[str, Any]
 # One way to fit a schema: parts with no `$ref`, `anyOf`, `oneOf` or `allOf`, all of which must hold.
@@ -118,6 +118,18 @@ def branches(schema: Schema | bool, root: Schema) -> list[Branch]:
             raise WeirError(f"a value has more than {_MOST_BRANCHES} alternatives")
         found = [left + right for left, right in product(found, factor)]
     return found
+
+
+def subschema(branch: Branch, pick: Callable[[Schema], Any]) -> Schema:
+    """What all the parts ask of the member or item whose schema `pick` finds in each."""
+    parts = [found for part in branch if (found := pick(part)) is not True] or [{}]
+    return parts[0] if len(parts) == 1 and parts[0] is not False else {"allOf": parts}
+
+
+def member(branch: Branch, key: str) -> Schema:
+    return subschema(
+        branch, lambda part: part.get("properties", {}).get(key, part.get("additionalProperties", True))
+    )
 
 
 def listed(part: Schema) -> list[Any] | None:

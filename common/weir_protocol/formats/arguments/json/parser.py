@@ -1,14 +1,13 @@
-"""A call written as a JSON object, whose arguments go out as the model wrote them, bar slips."""
+"""Calls in JSON, whose arguments go out as the model wrote them, bar slips."""
 
 import re
 
-from weir_postprocess.calls.near_json import ESCAPES, PYTHON_WORDS, STRING, near_json
-from weir_postprocess.calls.parser import CallParser, parsed, quoted
-from weir_postprocess.stage import VALUE
+from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_protocol.formats.arguments.parser import VALUE, CallParser, Schemas
 from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.values.json_text import parsed, quoted
+from weir_protocol.formats.values.near_json import ESCAPES, PYTHON_WORDS, STRING, near_json
 
-_ARGUMENTS = ("arguments", "parameters")
-_ENVELOPE = ("name", "id", "type", *_ARGUMENTS)
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
 _SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")
 _SLIP_SO_FAR = re.compile(r"(?:,\s{0,64}|T(?:ru?)?|F(?:a(?:ls?)?)?|N(?:on?)?)\Z")
@@ -22,8 +21,13 @@ def _mended(token: re.Match[str]) -> str:
 
 
 class JsonCallParser(CallParser):
-    def __init__(self) -> None:
+    def __init__(self, syntax: JsonObject) -> None:
         super().__init__()
+        self._name_keys = (syntax.name_key, "name")
+        self._arguments_keys = (syntax.arguments_key, "arguments", "parameters")
+        self._other_keys = ("id", "type", *syntax.leading, *syntax.trailing)
+        # The keys of the members that could hold the arguments.
+        self.arguments_keys: set[object] = set()
         # The key or the value under way, unless it is being streamed.
         self._parts: list[str] = []
         self._key: object = ""
@@ -74,7 +78,7 @@ class JsonCallParser(CallParser):
             text, self.mends["near_json"] = escaped, None
         if not (self._streaming or self._parts):
             text = text.lstrip()
-            if text.startswith("{") and self._key in _ARGUMENTS and not self._has_arguments:
+            if text.startswith("{") and self._key in self._arguments_keys and not self._has_arguments:
                 self._streaming = self._has_arguments = True
         if self._streaming and not self._parts:
             # The tracker knows no single-quoted strings, so from the first one on the text waits.
@@ -99,14 +103,44 @@ class JsonCallParser(CallParser):
             self._json.append(_STRING_OR_SLIP.sub(_mended, text))
             self.mends["near_json"] = None
         self._in_value = self._streaming = False
-        if self._key == "name" and not self.name:
+        if self._key in self._arguments_keys:
+            self.arguments_keys.add(self._key)
+        if self._key in self._name_keys and not self.name:
             name = parsed(text)
             self.name = name.strip() if isinstance(name, str) else ""
-        elif self._key in _ARGUMENTS and not self._has_arguments:
+        elif self._key in self._arguments_keys and not self._has_arguments:
             value = parsed(text.translate(ESCAPES) if text.startswith('"') else text)
             # A string holds the arguments' JSON. Null and empty values mean that there are none.
             arguments = value.strip() if isinstance(value, str) else text if value else ""
             self._has_arguments = bool(arguments)
             self._json.append(arguments)
-        elif self._key not in _ENVELOPE:
+        elif self._key not in self._name_keys + self._arguments_keys + self._other_keys:
             self.left_out_members = True
+
+
+class JsonArgumentsParser(JsonCallParser):
+    """The name stands in a head, and the one value after it is the arguments."""
+
+    def __init__(self, syntax: JsonArguments, schemas: Schemas) -> None:
+        super().__init__(JsonObject())
+        self._syntax, self._schemas = syntax, schemas
+        self._named = False
+
+    def read(self, kind: Kind, text: str, code: bool) -> None:
+        if kind is VALUE:
+            self._value(text, code)
+        elif kind is Kind.NAME:
+            self._parts.append(text)
+        elif kind is Kind.NAME_END and not self._named:
+            self.head, self._named = self._joined(), True
+            self.name = self._syntax.name_in(self.head, self._schemas)
+        elif kind is Kind.VALUE_START:
+            self._key, self._in_value = "arguments", True
+        elif kind is Kind.CALL_END:
+            self._end_value(self._joined())
+            if not self._has_arguments:
+                self._json.append("{}")
+
+    def whole_without_closer(self) -> bool:
+        """A head alone is a call with no arguments, if its tool is declared."""
+        return not self._named and self._syntax.name_in("".join(self._parts), self._schemas) in self._schemas

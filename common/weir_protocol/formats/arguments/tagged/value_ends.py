@@ -4,9 +4,10 @@ import re
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.call_starts import CallStarts
+from weir_protocol.formats.chat_format import Calls
 from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.dialects import Dialect, Tags
 from weir_protocol.formats.lookahead import Lookahead
 
 # The most bytes after a tag in a value that may decide it.
@@ -21,7 +22,7 @@ _MISSPELLING = 0.6
 
 
 class OpenCall(NamedTuple):
-    """The tagged call under way. It never changes, so saving it costs nothing."""
+    """The call under way. It never changes, so saving it costs nothing."""
 
     name: bytes = b""
     # Only those that the tool declares, so their number is bounded.
@@ -36,11 +37,6 @@ class OpenCall(NamedTuple):
     interrupted: bool = False
 
 
-def value_stem(tags: Tags) -> str:
-    """The start of any tag that the value's closer would close, such as `<parameter`."""
-    return tags.value_close.replace("/", "").rstrip(">")
-
-
 def _mentioned(output: bytearray) -> bool:
     return bool(_MENTIONING.search(output[-2:]))
 
@@ -48,10 +44,10 @@ def _mentioned(output: bytearray) -> bool:
 class ValueEnds:
     """Each method is asked about a tag in a value, with the output before it and the bytes after it."""
 
-    def __init__(self, dialect: Dialect, tags: Tags, tools: DeclaredTools, starts: CallStarts) -> None:
+    def __init__(self, calls: Calls, tags: Tags, tools: DeclaredTools, starts: CallStarts) -> None:
         self._tools, self._starts, self._framed = tools, starts, tags.framed
-        self._openers = [opener.encode() for opener, _ in dialect.blocks]
-        self._closers = [closer.encode() for _, closer in dialect.blocks]
+        self._openers = [opener.encode() for opener in calls.openers]
+        self._closers = [closer.encode() for closer in calls.closers]
         self._key_open = tags.key_start.encode()
         self._name_open = tags.name_start.encode()
         self._value_close = tags.value_close.encode()
@@ -126,7 +122,7 @@ class ValueEnds:
         return bool(ahead.take(self._key_open, self._call_close))
 
     def wait_for_tag(self, ahead: Lookahead) -> bytes:
-        """The name after a `</`. Until it is whole, it may still become one of the dialect's closers."""
+        """The name after a `</`. Until it is whole, it may still become one of the format's closers."""
         ahead.take(b"</")
         return ahead.run(_TAG_NAME)
 

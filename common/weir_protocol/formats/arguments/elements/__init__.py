@@ -1,0 +1,1 @@
+"""Arguments as nested elements that are named after their keys."""

@@ -1,0 +1,49 @@
+"""The grammar of calls whose arguments are nested elements."""
+
+from weir_protocol.formats.arguments.elements.syntax import Elements
+from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
+from weir_protocol.formats.grammar.lark import Lark, either, literal, without
+from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
+from weir_protocol.formats.grammar.schemas import Branch, Schema
+
+
+class ElementsGrammar(NestedGrammar):
+    """A value's rule takes in the start of its end tag, since only that can end raw text."""
+
+    _any_key = r'[^<>"\x2f\r\n]+'
+
+    def __init__(self, lark: Lark, syntax: Elements) -> None:
+        super().__init__(lark, syntax)
+        self._elements = syntax
+
+    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        element = self._member(key, schema, root)
+        return element and self._lark.rule(self._lark.spaced(element))
+
+    def _member(self, key: str, schema: Schema, root: Schema) -> str:
+        return self._element(key, self._value(schema, root))
+
+    def _element(self, key: str, value: str) -> str:
+        lark, syntax = self._lark, self._elements
+        rest = lark.terminal(f"{key} {literal(syntax.key_close)}")
+        return value and lark.rule(f"{lark.terminal(f'{literal(syntax.key_open)} {rest}')} {value} {rest}")
+
+    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+        syntax, end = self._elements, literal(self._elements.end_open)
+        strings = [raw_string(branch) for branch, kind in options if kind == "string"]
+        scalars = [option for option in options if option[1] not in ("string", "array", "object")]
+        if strings:
+            strings, scalars = disambiguated(strings, scalars)
+        containers = [option for option in options if option[1] in ("array", "object")]
+        forms = [f"{self._content(branch, kind, root)} {end}" for branch, kind in scalars + containers]
+        if strings:
+            text = f"({either(strings)} & {without(syntax.key_open)} & {without(syntax.end_open)})"
+            forms.append(self._lark.until(text, end))
+        return forms
+
+    def _content(self, branch: Branch, kind: str, root: Schema) -> str:
+        if kind == "array" and (item := self._item(branch, root)) is not None:
+            return self._repeated(self._element(literal(self._elements.item), item), branch)
+        if kind == "object" and not self._obstacle(branch):
+            return self._members(branch, root, self._member)
+        return self._json(branch, kind, root)

@@ -1,0 +1,89 @@
+"""A call whose nested elements become JSON. Only the tool's schema says which are lists."""
+
+import re
+from typing import Any, NamedTuple
+
+from weir_protocol.formats.arguments.elements.syntax import Elements
+from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
+from weir_protocol.formats.values.json_text import quoted
+from weir_protocol.formats.values.raw_value import ValueParser
+from weir_protocol.formats.values.schema import Schema, item_schemas, member_schemas, types_of
+
+_CONTAINERS = frozenset({"array", "object"})
+_EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
+# Elements below this depth are passed on as text.
+_DEEPEST = 64
+
+
+class _Element(NamedTuple):
+    key: str
+    text: list[str]
+    children: list["_Element"]
+
+
+class _Tree:
+    """A value that may be a list or an object, and so waits for its end."""
+
+    def __init__(self, syntax: Elements, schemas: list[Any], root: Schema, mends: dict[str, None]) -> None:
+        self._syntax, self._schemas, self._root, self._mends = syntax, schemas, root, mends
+        self._parts: list[str] = []
+
+    def read(self, text: str) -> str:
+        self._parts.append(text)
+        return ""
+
+    def end(self, closed: bool) -> str:
+        return self._json(self._parse("".join(self._parts)), self._schemas)
+
+    def _parse(self, text: str) -> _Element:
+        syntax = self._syntax
+        end, start, close = map(re.escape, (syntax.end_open, syntax.key_open, syntax.key_close))
+        stack, at = [_Element("", [], [])], 0
+        for tag in re.finditer(f"(?:({end})|{start})(.{{0,256}}?){close}", text):
+            stack[-1].text.append(text[at : tag.start()])
+            at = tag.end()
+            if tag[1] and len(stack) > 1:
+                stack.pop()
+            elif len(stack) > _DEEPEST:
+                return _Element("", [text], [])
+            elif not tag[1]:
+                stack[-1].children.append(child := _Element(tag[2].strip(), [], []))
+                stack.append(child)
+        stack[-1].text.append(text[at:])
+        return stack[0]
+
+    def _json(self, element: _Element, schemas: list[Any]) -> str:
+        root, children = self._root, element.children
+        types = types_of(schemas, root)
+        if not children:
+            return self._leaf("".join(element.text), types, schemas)
+        if "array" in types and all(child.key == self._syntax.item for child in children):
+            by_position = item_schemas(schemas, root)
+            last = len(by_position) - 1
+            return f"[{', '.join(self._json(item, by_position[min(at, last)]) for at, item in enumerate(children))}]"
+        members = (
+            f"{quoted(child.key)}: {self._json(child, member_schemas(schemas, child.key, root) or [])}"
+            for child in children
+        )
+        return f"{{{', '.join(members)}}}"
+
+    def _leaf(self, text: str, types: frozenset[str], schemas: list[Any]) -> str:
+        if not text:
+            return next((empty for kind, empty in _EMPTY.items() if kind in types), '""')
+        leaf = ValueParser(
+            types - _CONTAINERS if "string" in types else types, schemas, self._root, False, self._mends
+        )
+        return leaf.read(text) + leaf.end(closed=True)
+
+
+class ElementsParser(KeyedCallParser):
+    def __init__(self, syntax: Elements, schemas: Schemas) -> None:
+        super().__init__(syntax, schemas)
+        self._elements = syntax
+
+    def _argument(self, text: str) -> tuple[str, Value]:
+        schemas, root = self._schemas_of(text)
+        types = types_of(schemas or [], root)
+        if types & _CONTAINERS or "string" not in types:
+            return text, _Tree(self._elements, schemas or [], root, self.mends)
+        return text, ValueParser(types, schemas or [], root, False, self.mends)

@@ -1,0 +1,100 @@
+"""What the grammars of all syntaxes have in common. Each method returns a piece of Lark."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.syntax import NamedCall
+from weir_protocol.formats.grammar.lark import Lark, either, literal
+from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, member, types_of
+
+OBJECT: Schema = {"type": "object"}
+# Only llguidance's own JSON enforces these of an object.
+JSON_ONLY = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
+_WRITABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
+
+# From a key's Lark, the value's schema and the tool's, to the member's rule. Empty if no value fits.
+MemberRule = Callable[[str, Schema, Schema], str]
+
+
+class CallGrammar:
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
+
+    def arguments(self, schema: Schema) -> str:
+        raise NotImplementedError
+
+    def call(self, names: Sequence[str], arguments: str) -> str:
+        """A call to any of these tools, with the white space before it."""
+        raise NotImplementedError
+
+
+class NamedGrammar(CallGrammar):
+    def __init__(self, lark: Lark, syntax: NamedCall) -> None:
+        super().__init__(lark)
+        self._syntax = syntax
+        self._name_closes = [syntax.name_close]
+
+    def call(self, names: Sequence[str], arguments: str) -> str:
+        lark, syntax = self._lark, self._syntax
+        for name in names:
+            if not _WRITABLE_NAME.fullmatch(name) or any(mark in name for mark in syntax.not_in_names):
+                raise WeirError(f"this model's format cannot write the name {name!r}", "tools")
+        # One lexeme, since the lexer never backs up from a name that another starts with.
+        closes = either([lark.with_id(close.rstrip()) for close in self._name_closes])
+        head = lark.terminal(
+            f"{lark.with_id(syntax.name_open.lstrip())} {either([*map(literal, names)])} {closes}"
+        )
+        return f"{lark.gap} {head} {arguments} {lark.markup(syntax.call_close)}"
+
+
+class KeyedGrammar(NamedGrammar):
+    """For arguments that are written one by one, and not as a JSON object."""
+
+    # A pattern for the keys that the syntax can write, and the Lark for what stands between two members.
+    _any_key = r'[^<>"\r\n]+'
+    _separator = ""
+
+    def arguments(self, schema: Schema) -> str:
+        shapes = [branch for branch in branches(schema, schema) if "object" in types_of(branch)]
+        for branch in shapes:
+            if obstacle := self._obstacle(branch):
+                raise WeirError(f"this model's format cannot write arguments with {obstacle}")
+        return self._lark.rule(either([self._members(branch, schema, self._argument) for branch in shapes]))
+
+    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        """The rule for one argument, or an empty string if no value fits its schema."""
+        raise NotImplementedError
+
+    def _obstacle(self, branch: Branch) -> str:
+        """What keeps this object from being written member by member, if anything."""
+        if keywords := [key for part in branch for key in JSON_ONLY if key in part]:
+            return f"{keywords[0]} at the top level"
+        odd = [key for key in _keys(branch) if not re.fullmatch(self._any_key, key)]
+        return f"the argument name {odd[0]!r}" if odd else ""
+
+    def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+        """Declared members in the schema's order. Others come only where none are declared."""
+        lark, separator = self._lark, self._separator
+        if not (keys := _keys(branch)):
+            one = rule(f"/{self._any_key}/", member(branch, ""), root)
+            return f"({one} ({separator} {one})*)?" if one else '""'
+        members = [
+            (one, needed)
+            for key, needed in keys.items()
+            if (one := rule(literal(key), member(branch, key), root))
+        ]
+        if not separator:
+            return " ".join(one if needed else f"({one})?" for one, needed in members) or '""'
+        # From the last to the first: what may follow a member, and what may come with no separator before it.
+        rest, first = "", ['""']
+        for one, needed in reversed(members):
+            first = [f"{one} {rest}", *([] if needed else first)]
+            rest = lark.rule(f"({separator} {one}){'' if needed else '?'} {rest}")
+        return either(first)
+
+
+def _keys(branch: Branch) -> dict[str, bool]:
+    """An object's declared keys, and whether each is required."""
+    keys = dict.fromkeys((key for part in branch for key in part.get("properties", ())), False)
+    return keys | {key: True for part in branch for key in part.get("required", ())}

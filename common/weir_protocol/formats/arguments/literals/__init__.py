@@ -1,0 +1,1 @@
+"""Arguments as literals after bare keys: pythonic calls, and Gemma's."""

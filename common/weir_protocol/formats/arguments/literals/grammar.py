@@ -1,0 +1,85 @@
+"""The grammar of calls whose arguments are literals."""
+
+import json
+
+from weir_protocol.formats.arguments.literals.string_ends import KEY
+from weir_protocol.formats.arguments.literals.syntax import PYTHON_QUOTES, Literals
+from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
+from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, without
+from weir_protocol.formats.grammar.raw_strings import raw_string, words
+from weir_protocol.formats.grammar.schemas import Branch, Schema
+
+
+class LiteralsGrammar(NestedGrammar):
+    _any_key = f"{KEY}+( {KEY}+)*"
+
+    def __init__(self, lark: Lark, syntax: Literals) -> None:
+        super().__init__(lark, syntax)
+        self._literals = syntax
+        self._separator = lark.spaced('","')
+
+    def arguments(self, schema: Schema) -> str:
+        opener, closer = map(literal, self._literals.brackets)
+        return f"{opener} {super().arguments(schema)} {self._lark.spaced(closer)}"
+
+    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        value = self._value(schema, root, argument=True)
+        return value and self._pair(
+            self._lark.terminal(f'{key} " "? {literal(self._literals.assign)}'), value
+        )
+
+    def _member(self, key: str, schema: Schema, root: Schema) -> str:
+        delimiter = self._literals.delimiter
+        keys = [f"{literal(quote)} {key} {literal(quote)}" for quote in (*PYTHON_QUOTES, delimiter) if quote]
+        if delimiter:
+            keys.append(key)
+        elif key == f"/{self._any_key}/":
+            keys = [_escaped(quote) for quote in PYTHON_QUOTES]
+        value = self._value(schema, root)
+        return value and self._pair(self._lark.terminal(f'{either(keys)} ":"'), value)
+
+    def _pair(self, key: str, value: str) -> str:
+        return self._lark.rule(self._lark.spaced(key, value))
+
+    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+        lark, forms = self._lark, []
+        for branch, kind in options:
+            if kind == "string":
+                forms += self._strings(branch, root, argument)
+            elif kind in ("null", "boolean"):
+                forms += [
+                    literal(spell(word)) for word in words(branch, kind) for spell in (json.dumps, repr)
+                ]
+            elif kind == "array" and (item := self._item(branch, root)) is not None:
+                items = self._repeated(item and lark.rule(lark.spaced(item)), branch)
+                forms.append(f'"[" {items} {lark.gap} "]"')
+            elif kind == "object" and not self._obstacle(branch):
+                forms.append(f'"{{" {self._members(branch, root, self._member)} {lark.gap} "}}"')
+            else:
+                forms.append(self._json(branch, kind, root))
+        return forms
+
+    def _strings(self, branch: Branch, root: Schema, argument: bool) -> list[str]:
+        lark, syntax, text = self._lark, self._literals, raw_string(branch)
+        if delimiter := syntax.delimiter:
+            text = text if text == ANY else f"({text} & {without(delimiter)})"
+            return [f"{literal(delimiter)} {lark.until(text, literal(delimiter))}"]
+        if argument and not syntax.escapes:
+            return [lark.terminal(self._unescaped(quote, text)) for quote in PYTHON_QUOTES]
+        # In single quotes, what needs no escape. The rest can be written as JSON.
+        if text != ANY:
+            return [self._json(branch, "string", root), lark.terminal(rf'''"'" ({text} & /[^'\\]*/) "'"''')]
+        forms = [lark.terminal(_escaped(quote)) for quote in PYTHON_QUOTES]
+        for triple in (literal(quote * 3) for quote in PYTHON_QUOTES if argument):
+            forms.append(lark.until(rf"{triple} /(?s:[^\\]|\\.)*/", triple))
+        return forms
+
+    def _unescaped(self, quote: str, text: str) -> str:
+        """A quote ends the string if a comma or the call's bracket follows it, and is text otherwise."""
+        ends = f",{self._literals.brackets[1]}"
+        string = f"/{quote}([^{quote}]|{quote}+[^{quote}{ends}])*{quote}+/"
+        return string if text == ANY else f"({literal(quote)} ({text}) {literal(quote)}) & {string}"
+
+
+def _escaped(quote: str) -> str:
+    return rf"/{quote}(?s:[^{quote}\\]|\\.)*{quote}/"

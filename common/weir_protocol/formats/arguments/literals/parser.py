@@ -1,0 +1,118 @@
+"""A call whose literals become JSON. A string streams, and any other value waits for its end."""
+
+import codecs
+import re
+from typing import Any
+
+from weir_protocol.formats.arguments.literals.string_ends import KEY
+from weir_protocol.formats.arguments.literals.syntax import Literals
+from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
+from weir_protocol.formats.arguments.syntax import as_json
+from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.tool_names import unquoted
+from weir_protocol.formats.values.json_text import INVALID, quoted
+from weir_protocol.formats.values.near_json import STRING as QUOTED
+from weir_protocol.formats.values.near_json import near_json
+from weir_protocol.formats.values.raw_value import ValueParser
+from weir_protocol.formats.values.schema import ANY, STRING, Schema, types_of
+
+_HEX = "[0-9a-fA-F]"
+_HIGH = rf"\\u[dD][89abAB]{_HEX}{{2}}"
+# Python's and JSON's. Any other backslash is text, as it is in Python.
+_ESCAPE = re.compile(
+    rf"""{_HIGH}\\u[dD][c-fC-F]{_HEX}{{2}}|\\(?:[\\'"/abfnrtv\n]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}})"""
+)
+_LONGEST_ESCAPE = 12
+_BARE_KEY = r"""(?<=[{,])\s*+(?P<key>[^{}\[\]():,"'<]++):"""
+_KEY = re.compile(f"(?:{KEY}| )+")
+_LAYOUT = Kind.LAYOUT
+
+
+def _character(escape: re.Match[str]) -> str:
+    text = codecs.decode(escape[0].replace("\\/", "/"), "unicode_escape")
+    # This joins a surrogate pair, and replaces half of one.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class _Literal:
+    def __init__(self, syntax: Literals, schemas: list[Any], root: Schema, mends: dict[str, None]) -> None:
+        self._syntax, self._schemas, self._root, self._mends = syntax, schemas, root, mends
+        self._string: ValueParser | None = None
+        self._raw = False
+        # A whole value that is no string, or the end of a string that may be the start of an escape.
+        self._held: list[str] = []
+
+    def open_string(self, quote: str) -> None:
+        types = types_of(self._schemas, self._root)
+        # Some templates quote every value, and their models do too.
+        self._string = self._parser(STRING if "string" in types else types)
+        self._raw = self._syntax.is_raw(quote)
+
+    def read(self, text: str) -> str:
+        if not self._string:
+            self._held.append(text)
+            return ""
+        if self._raw or not (self._held or "\\" in text):
+            return self._string.read(text)
+        return self._string.read(self._unescaped("".join(self._held) + text))
+
+    def end(self, closed: bool) -> str:
+        text = "".join(self._held)
+        if self._string:
+            return self._string.read(_ESCAPE.sub(_character, text)) + self._string.end(closed)
+        value = near_json(self._with_json_strings(text))
+        if value is INVALID:
+            self._mends["near_json"] = None
+            return quoted(text.strip())
+        parser = self._parser(ANY - STRING)
+        return parser.read(as_json(value)) + parser.end(closed)
+
+    def _parser(self, types: frozenset[str]) -> ValueParser:
+        return ValueParser(types, self._schemas, self._root, False, self._mends)
+
+    def _unescaped(self, text: str) -> str:
+        """As much of it as no later text can change. The rest is held."""
+        parts, at = [], 0
+        while (slash := text.find("\\", at)) >= 0:
+            parts.append(text[at:slash])
+            escape = _ESCAPE.match(text, slash)
+            if len(text) - slash < _LONGEST_ESCAPE and (not escape or re.fullmatch(_HIGH, escape[0])):
+                self._held = [text[slash:]]
+                return "".join(parts)
+            parts.append(_character(escape) if escape else "\\")
+            at = escape.end() if escape else slash + 1
+        self._held = []
+        return "".join(parts) + text[at:]
+
+    def _with_json_strings(self, text: str) -> str:
+        def rewritten(token: re.Match[str]) -> str:
+            if token["key"]:
+                return quoted(token["key"].strip()) + ":"
+            return quoted(_ESCAPE.sub(_character, token[0][1:-1]) if token["raw"] is None else token["raw"])
+
+        delimiter = re.escape(self._syntax.delimiter) or "(?!)"
+        return re.sub(f"{delimiter}(?P<raw>.*?){delimiter}|{QUOTED}|{_BARE_KEY}", rewritten, text, flags=re.S)
+
+
+class LiteralsParser(KeyedCallParser):
+    def __init__(self, syntax: Literals, schemas: Schemas) -> None:
+        super().__init__(syntax, schemas)
+        self._literals = syntax
+        self._odd_key = False
+
+    def read(self, kind: Kind, text: str, code: bool) -> None:
+        if kind is _LAYOUT and isinstance(self._value, _Literal):
+            self._value.open_string(text)
+        else:
+            KeyedCallParser.read(self, kind, text, code)
+
+    def can_be_run(self) -> bool:
+        """Not with a positional argument, which ends up in a key."""
+        return not (self._in_argument or self._odd_key)
+
+    def _argument(self, text: str) -> tuple[str, Value]:
+        delimiter = self._literals.delimiter
+        key = unquoted(text.removeprefix(delimiter).removesuffix(delimiter))
+        self._odd_key |= not _KEY.fullmatch(key)
+        schemas, root = self._schemas_of(key)
+        return key, _Literal(self._literals, schemas or [], root, self.mends)

@@ -1,0 +1,47 @@
+"""Decides which quote ends a string, where a template does not escape those inside it."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from weir_protocol.formats.arguments.literals.syntax import Literals
+from weir_protocol.formats.lookahead import Lookahead
+
+KEY = r"""[^\s=:,(){}\[\]'"<>]"""
+_KEY = re.compile(f"{KEY}*".encode())
+
+
+class StringEnds:
+    def __init__(
+        self, syntax: Literals, closers: Sequence[str], call_follows: Callable[[Lookahead], bool]
+    ) -> None:
+        self._assign, self._bracket = syntax.assign.encode(), syntax.brackets[1].encode()
+        self._closers = [closer.encode() for closer in (syntax.call_close, *closers) if closer]
+        self._call_follows = call_follows
+
+    def grammar_ends(self, ahead: Lookahead) -> bool:
+        """Whether the grammar takes the quote before these bytes for the string's end."""
+        return ahead.peek() in (b",", self._bracket, b"")
+
+    def quote_ends(self, ahead: Lookahead, is_next_key: Callable[[bytes], bool]) -> bool:
+        """It does only before the next key or the call's end. `ahead` starts after it."""
+        ahead.doubt = self.grammar_ends(ahead)
+        comma = ahead.take(b",")
+        ahead.run()
+        if ahead.take(self._bracket):
+            return self._calls_go_on_or_end(ahead)
+        key = ahead.run(_KEY) if comma else b""
+        ahead.run()
+        if not ahead.peek():
+            return True
+        return bool(key and ahead.take(self._assign)) and is_next_key(key)
+
+    def _calls_go_on_or_end(self, ahead: Lookahead) -> bool:
+        ahead.run()
+        if ahead.take(b","):
+            ahead.run()
+        if ahead.take(b"]"):
+            # With no closer, prose may follow the list. Code would go on at once.
+            if not self._closers and (ahead.peek().isspace() or ahead.peek().isalpha()):
+                return True
+            ahead.run()
+        return not ahead.peek() or bool(ahead.take(*self._closers)) or self._call_follows(ahead)

@@ -1,0 +1,46 @@
+"""For syntaxes that write lists and objects in a notation of their own."""
+
+import json
+
+from weir_protocol.formats.arguments.grammar import KeyedGrammar
+from weir_protocol.formats.grammar.lark import either
+from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, standalone, subschema, types_of
+
+# One type of value that a schema allows, and the branch that allows it.
+Option = tuple[Branch, str]
+
+_JSON_ONLY = ("prefixItems", "enum", "const")
+
+
+class NestedGrammar(KeyedGrammar):
+    """Where a keyword is beyond the notation, the value is JSON, which the parsers read too."""
+
+    def _value(self, schema: Schema, root: Schema, argument: bool = False) -> str:
+        """The rule for a value, or an empty string if none fits."""
+        options = [(branch, kind) for branch in branches(schema, root) for kind in types_of(branch)]
+        if not options:
+            return ""
+        key = f"{argument} {id(root)} {json.dumps(schema)}"
+        return self._lark.recursive(key, lambda: either(self._forms(options, root, argument)))
+
+    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+        """All the ways to write these."""
+        raise NotImplementedError
+
+    def _json(self, branch: Branch, kind: str, root: Schema) -> str:
+        return self._lark.json(standalone({"allOf": [*branch, {"type": kind}]}, root))
+
+    def _item(self, branch: Branch, root: Schema) -> str | None:
+        """The rule for each item of a list. None if the list must be JSON."""
+        if any(key in part or isinstance(part.get("items"), list) for part in branch for key in _JSON_ONLY):
+            return None
+        return self._value(subschema(branch, lambda part: part.get("items", True)), root)
+
+    def _repeated(self, item: str, branch: Branch) -> str:
+        least = max(int(part.get("minItems", 0)) for part in branch)
+        most = min((int(part["maxItems"]) for part in branch if "maxItems" in part), default=None)
+        if not item or most == 0:
+            return '""'
+        count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
+        more = "" if most == 1 else f"({self._separator} {item}){count}"
+        return f"({item} {more}){'' if least else '?'}"

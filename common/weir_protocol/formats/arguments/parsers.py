@@ -1,0 +1,46 @@
+"""The parser for each syntax, and whole calls read with it."""
+
+import codecs
+from collections.abc import Iterable
+
+from weir_protocol.formats.arguments.elements.parser import ElementsParser
+from weir_protocol.formats.arguments.elements.syntax import Elements
+from weir_protocol.formats.arguments.json.parser import JsonArgumentsParser, JsonCallParser
+from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_protocol.formats.arguments.literals.parser import LiteralsParser
+from weir_protocol.formats.arguments.literals.syntax import Literals
+from weir_protocol.formats.arguments.parser import CallParser, Schemas
+from weir_protocol.formats.arguments.tagged.parser import TaggedCallParser
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.chat_format import Syntax
+from weir_protocol.formats.spans import Kind, Span
+
+
+def parser_for(syntax: Syntax, schemas: Schemas) -> CallParser:
+    match syntax:
+        case JsonObject():
+            return JsonCallParser(syntax)
+        case JsonArguments():
+            return JsonArgumentsParser(syntax, schemas)
+        case Tags():
+            return TaggedCallParser(syntax, schemas)
+        case Literals():
+            return LiteralsParser(syntax, schemas)
+        case Elements():
+            return ElementsParser(syntax, schemas)
+
+
+def read_calls(spans: Iterable[Span], syntax: Syntax, schemas: Schemas) -> list[CallParser] | None:
+    """A parser for each call among these spans, which has read it. None if one of them does not end."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    calls: list[CallParser] = []
+    call = None
+    for span in spans:
+        if span.kind is Kind.CALL_START:
+            if call:
+                return None
+            calls.append(call := parser_for(syntax, schemas))
+        elif call and ((text := decode(span.data)) or not span.data):
+            call.read(span.kind, text, span.code)
+            call = None if span.kind is Kind.CALL_END else call
+    return None if call else calls

@@ -1,0 +1,1 @@
+"""Arguments in tags, with raw strings and other values in JSON."""

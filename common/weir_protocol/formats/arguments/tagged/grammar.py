@@ -1,0 +1,52 @@
+"""The grammar of calls in tags, where a string is raw text and other values are JSON."""
+
+from weir_protocol.formats.arguments.grammar import KeyedGrammar
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
+from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
+from weir_protocol.formats.grammar.schemas import Schema, branches, standalone, types_of
+
+
+class TaggedGrammar(KeyedGrammar):
+    def __init__(self, lark: Lark, tags: Tags) -> None:
+        super().__init__(lark, tags)
+        self._tags = tags
+
+    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        lark, tags = self._lark, self._tags
+        options = branches(schema, root)
+        strings = [raw_string(branch) for branch in options if "string" in types_of(branch)]
+        others = [(branch, kind) for branch in options for kind in types_of(branch) if kind != "string"]
+        if strings and not tags.string_open:
+            strings, others = disambiguated(strings, others)
+        values = []
+        if strings:
+            values.append(self._opened(tags.string_open or tags.value_open, self._raw(either(strings))))
+        if others:
+            gap = lark.gap
+            if strings:
+                schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
+                # After any more white space than one newline, the parser would take the value for a string.
+                gap = r'"\n"?'
+            value = f"{gap} {lark.json(standalone(schema, root))} {lark.spaced(literal(tags.value_close))}"
+            values.append(self._opened(tags.value_open, value))
+        if not values:
+            return ""
+        head = lark.terminal(f"{literal(tags.key_open.lstrip())} {key} {literal(tags.key_close)}")
+        return lark.rule(f"{lark.gap} {head} {either(values)}")
+
+    def _opened(self, opener: str, value: str) -> str:
+        # An opener is a tag of its own, the rest of the key's tag, or absent.
+        gap = self._lark.gap if self._tags.value_has_tag else ""
+        return f"{gap} {self._lark.with_id(opener)} {value}" if opener else value
+
+    def _raw(self, text: str) -> str:
+        """A raw string and its closing tag.
+
+        The parser strips one newline from each end, unless the format marks which values are strings.
+        """
+        closer = literal(self._tags.value_close)
+        if text != either([ANY]) and not self._tags.string_open:
+            text = self._lark.terminal(text)
+            text = rf'("\n" {text} "\n" | {text} & ~/(?s:\n.*|.*\n)/)'
+        return self._lark.until(text, closer)

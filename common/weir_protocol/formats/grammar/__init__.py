@@ -1,0 +1,1 @@
+"""Builds Lark grammars from JSON schemas."""

@@ -1,0 +1,135 @@
+"""From a tokenizer and the operator's settings to the format that Weir reads."""
+
+from collections.abc import Collection
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from weir_decoder.prompt.learning import known, proof
+from weir_decoder.prompt.learning.calls import CallSamples
+from weir_decoder.prompt.learning.layout import Layout
+from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Samples
+from weir_decoder.prompt.probes import ANSWER, IDS, NAMES, QUESTION, THOUGHT, rendered, tool_for
+from weir_decoder.prompt.switches import Switches
+from weir_decoder.prompt.template import Template, read_text
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.chat_format import Calls, ChatFormat
+from weir_protocol.formats.dialects import DialectName
+
+# How far the template goes along with the format's calls: it writes them, only asks for them, or neither.
+Support = Literal["writes", "asks", "none"]
+
+
+class Learned(NamedTuple):
+    template: Template
+    switches: Switches
+    format: ChatFormat
+    support: Support
+    # The template shows earlier reasoning somewhere.
+    reasoning: bool
+    # Why calls cannot be read, if so.
+    problem: str = ""
+
+
+def read_format(path: str) -> ChatFormat:
+    try:
+        return msgspec.json.decode(read_text(path, "chat_format"), type=ChatFormat)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise WeirError(
+            f"{path} is no format as `weir inspect --json` prints it: {error}", "chat_format"
+        ) from None
+
+
+def learn(
+    tokenizer: Any, eos: Collection[str], dialect: DialectName | None, given: ChatFormat | None
+) -> Learned:
+    """`eos` are the checkpoint's stop tokens. A `given` format replaces the learned one, and a `dialect` its calls."""
+    learner = _Learner(Samples(tokenizer, eos))
+    samples, problem = learner.samples, ""
+    if given or dialect:
+        form = given or learner.layout.format
+        form = learner.with_dialect(form, dialect) if dialect else form
+        support = learner.support_for(form, trusted=not dialect)
+    elif samples.has_calls:
+        form, problem = learner.proven()
+        support = "none" if problem else "writes"
+    else:
+        form, support = learner.unwritten()
+    if support == "writes" and not given:
+        short = len(IDS[0]) if samples.needs_short_ids() else 0
+        form = replace(form, calls=replace(form.calls, id_form=samples.id_form, id_length=short))
+    return Learned(samples.template, samples.switches, form, support, samples.has_reasoning, problem)
+
+
+class _Learner:
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+        self.layout = Layout(samples)
+        self._calls = CallSamples(samples, self.layout) if samples.has_calls else None
+        tools = [*map(tool_for, samples.calling(ONE_ARGUMENT).calls)]
+        self._described = rendered(samples.template, [QUESTION], tools)
+
+    def proven(self) -> tuple[ChatFormat, str]:
+        """The first format that reads the template's turns, or the reason why none does."""
+        assert self._calls
+        form = self.layout.format
+        form = replace(form, stops=tuple(dict.fromkeys(filter(None, (*form.stops, self._calls.stop)))))
+        problem = ""
+        for name, calls in self._calls.candidates():
+            if not (problem := self._misread_calls(candidate := replace(form, name=name, calls=calls))):
+                return candidate, self._misread_answer(candidate)
+        return self.with_dialect(form, "hermes"), problem
+
+    def unwritten(self) -> tuple[ChatFormat, Support]:
+        """For a template that writes no calls."""
+        offered = NAMES[0] in self._described
+        if offered and (calls := known.calls_asked_for(" ".join([self._described, *self.samples.added]))):
+            return replace(self.layout.format, calls=calls), "asks"
+        form = self.with_dialect(
+            self.layout.format, known.dialect_named_in(self.samples.source + self._described)
+        )
+        return form, self.support_for(form, trusted=False)
+
+    def with_dialect(self, form: ChatFormat, name: DialectName) -> ChatFormat:
+        calls = known.dialect_calls(name, self.samples.source + self._described)
+        # With channels, a call that the template does not know stands in the answer.
+        return replace(form, name=name, calls=replace(calls, header=form.answer[0] if form.channels else ""))
+
+    def support_for(self, form: ChatFormat, trusted: bool) -> Support:
+        """A `trusted` format needs no proof: it is enough that the template uses its opener."""
+        if self._calls:
+            used = trusted and _opener_in(form.calls, self._calls.text(ONE_ARGUMENT))
+            return "writes" if used or not self._misread_calls(form) else "none"
+        named = trusted or form.name == known.dialect_named_in(self.samples.source + self._described)
+        return "asks" if named and _opener_in(form.calls, self._described) else "none"
+
+    def _misread_calls(self, form: ChatFormat) -> str:
+        assert self._calls
+        first, second = proof.ARGUMENTS
+        for turn in [(first, second)] if self._calls.parallel else [(first,), (second,)]:
+            if problem := proof.misread_calls(
+                form, self._calls.text(*turn), self.samples.calling(*turn).calls
+            ):
+                return problem
+        return ""
+
+    def _misread_answer(self, form: ChatFormat) -> str:
+        text = self.layout.turn(self.samples.last_turn(replace(ANSWER, reasoning=THOUGHT)))
+        before, found, after = text.partition(ANSWER.content)
+        if not found:
+            return ""
+        if THOUGHT not in before:
+            before = (
+                before.rpartition(form.think_close)[2]
+                if form.think_close in before
+                else before.replace(form.think_open, "")
+            )
+        elif form.think_open not in before:
+            before = form.think_open + before
+        text = before + found + self.layout.split_at_stop(after)[0]
+        return proof.misread_answer(form, text, THOUGHT * (THOUGHT in text), ANSWER.content)
+
+
+def _opener_in(calls: Calls, text: str) -> bool:
+    return calls.bare or calls.openers[0] in text

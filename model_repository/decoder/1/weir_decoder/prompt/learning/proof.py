@@ -1,0 +1,81 @@
+"""Checks a format against the template: what it writes must parse back, and pass the grammar."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from llguidance import LLTokenizer
+
+from weir_decoder.grammar.alphabet import byte_tokenizer
+from weir_decoder.grammar.checks import matcher_for
+from weir_decoder.grammar.syntax import GrammarSpec, ToolSpec
+from weir_decoder.prompt.probes import KEYS, tool_for
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.parsers import read_calls
+from weir_protocol.formats.arguments.syntax import ToolCall, as_json
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.tracker import Tracker
+from weir_protocol.formats.values.json_text import parsed
+from weir_protocol.frames import ParserConfig
+from weir_protocol.options import read_options
+
+# The arguments of two calls, with a value of every kind.
+ARGUMENTS = (
+    {KEYS[0]: 'a "b" < c\n  é', KEYS[1]: 3, "set": True},
+    {KEYS[0]: ["x", "y"], KEYS[1]: {"k": 1}},
+)
+_HIDDEN = (Kind.MARKUP, Kind.ORPHAN, Kind.LEAK, Kind.TOOL_RESPONSE)
+_WHITESPACE = 64
+
+
+def misread_answer(form: ChatFormat, text: str, reasoning: str, answer: str) -> str:
+    """What goes wrong with this turn, if anything."""
+    spans = _spans(form, text, [])
+    if (_text(spans, Kind.REASONING), _text(spans, Kind.CONTENT)) != (reasoning, answer):
+        return f"the template's answer {text!r} does not parse back"
+    return ""
+
+
+def misread_calls(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> str:
+    """What goes wrong with this turn, if anything."""
+    spans = _spans(form, text, calls)
+    schemas = {call.name: tool_for(call)["function"]["parameters"] for call in calls}
+    read = read_calls(spans, form.calls.syntax, schemas) or []
+    found = [(call.name, call.can_be_run() and _canonical(parsed(call.take()))) for call in read]
+    stray = _text(spans, Kind.CONTENT, Kind.REASONING, *_HIDDEN)
+    if stray or found != [(call.name, _canonical(call.arguments)) for call in calls]:
+        return f"the template's calls {text!r} do not parse back"
+    return (
+        "" if _passes_grammar(form, text, calls) else f"the template's calls {text!r} do not pass the grammar"
+    )
+
+
+def _canonical(arguments: object) -> str:
+    """As text, since Python takes 1 for True."""
+    return as_json(sorted(arguments.items())) if isinstance(arguments, dict) else ""
+
+
+def _spans(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> list[Span]:
+    tools = DeclaredTools(read_options({"tools": [*map(tool_for, calls)]}))
+    tracker = Tracker(ParserConfig(format=form), tools)
+    return [*tracker.feed(text.encode()), *tracker.flush(natural=True)]
+
+
+def _text(spans: list[Span], *kinds: Kind) -> str:
+    return b"".join(span.data for span in spans if span.kind in kinds).decode().strip()
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return byte_tokenizer()
+
+
+def _passes_grammar(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> bool:
+    spec = GrammarSpec(tools=tuple(ToolSpec(call.name, None) for call in calls), format=form, many_calls=True)
+    try:
+        matcher = matcher_for(spec, _bytes(), _WHITESPACE)
+    except WeirError:
+        return False
+    data = list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()

@@ -1,0 +1,114 @@
+"""What a template writes for an assistant's turn."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from itertools import product
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from weir_decoder.prompt.learning.atoms import Atoms
+from weir_decoder.prompt.messages import Message
+from weir_decoder.prompt.probes import (
+    ANSWER,
+    FOLLOW_UP,
+    IDS,
+    KEYS,
+    NAMES,
+    QUESTION,
+    THOUGHT,
+    VALUES,
+    keeps,
+    rendered,
+    tool_for,
+)
+from weir_decoder.prompt.switches import Switches
+from weir_decoder.prompt.template import ReasoningPlace, Style, Template
+from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_protocol.formats.markers import ID, NAME, filled
+
+Arguments = Mapping[str, Any]
+
+ONE_ARGUMENT = {KEYS[0]: VALUES[0]}
+# Where a template prints a call's id and not its name, the name is in the id.
+_NAMED_ID = f"functions.{NAME}:{ID}"
+# Arguments in the wrong form come out as Python's repr, or encoded twice.
+_GARBLED = re.compile(rf"{KEYS[0]}['\\]")
+# A template that does not read a content's parts may print them as they are.
+_AS_DATA = re.compile(rf"""["']: ["']{THOUGHT}""")
+
+
+class Samples:
+    """Each text starts right after the user's question. It is empty if the template raises."""
+
+    def __init__(self, tokenizer: Any, eos: Collection[str]) -> None:
+        self.template = Template(tokenizer)
+        self.source = source = self.template.source
+        self.switches = Switches(self.template)
+        self._on = self.switches.variables(True)
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        self.added = {entry.content for entry in added}
+        # Only these can end a turn.
+        self.controls = {entry.content for entry in added if entry.special} | {*eos}
+        self.eos = eos
+        self.atoms = Atoms({token for token in self.added if token in source} | {*eos})
+        self.id_form = ""
+        self.has_calls = self._find_call_style()
+        self.has_reasoning = self._find_reasoning_place()
+
+    def prompt(self, thinking: bool = True) -> str:
+        return self._after_question([], self.switches.variables(thinking), open_turn=True)
+
+    def last_turn(self, message: Message) -> str:
+        return self._after_question([message], self._on, open_turn=False)
+
+    def earlier_turn(self, message: Message) -> str:
+        return self._after_question([message, FOLLOW_UP], self._on, open_turn=True)
+
+    def calling(self, *arguments: Arguments, reasoning: str = "") -> Message:
+        """A message with one call for each of these."""
+        calls = tuple(
+            ToolCall(filled(self.id_form, NAMES[at], str(at)) or IDS[at], NAMES[at], dict(each))
+            for at, each in enumerate(arguments)
+        )
+        return Message("assistant", reasoning=reasoning, calls=calls)
+
+    def with_thought(self) -> Iterator[str]:
+        """Turns in which the template shows reasoning: before an answer, then before a call."""
+        for message in replace(ANSWER, reasoning=THOUGHT), self.calling(ONE_ARGUMENT, reasoning=THOUGHT):
+            if keeps(text := self.last_turn(message), message) and not _AS_DATA.search(text):
+                yield text
+
+    def needs_short_ids(self) -> bool:
+        message = self.calling(ONE_ARGUMENT)
+        return not self.last_turn(replace(message, calls=(replace(message.calls[0], id=f"call_{'a' * 24}"),)))
+
+    def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
+        tools = [tool_for(call) for message in messages for call in message.calls]
+        text = rendered(self.template, [QUESTION, *messages], tools, variables, open_turn)
+        # Some templates append a word such as `/nothink` to the question.
+        return re.sub(r"\A\s*/\w+", "", text.rpartition(QUESTION.content)[2])
+
+    def _restyle(self, **changes: Any) -> None:
+        self.template = Template(self.template.tokenizer, replace(self.template.style, **changes))
+
+    def _find_call_style(self) -> bool:
+        """Garbled calls count if there are no others, so that the proof refuses them."""
+        for garbled, self.id_form, null, as_text in product(
+            (False, True), ("", _NAMED_ID), *[(False, True)] * 2
+        ):
+            self._restyle(null_content=null, arguments_as_text=as_text)
+            text = self.last_turn(message := self.calling(ONE_ARGUMENT))
+            if keeps(text, message) and (garbled or not _GARBLED.search(text)):
+                return True
+        self.id_form, self.template = "", Template(self.template.tokenizer, Style())
+        return False
+
+    def _find_reasoning_place(self) -> bool:
+        shown = {}
+        for place in get_args(ReasoningPlace):
+            self._restyle(reasoning=place)
+            shown[place] = len([*self.with_thought()])
+        best = max(shown, key=lambda place: shown[place])
+        self._restyle(reasoning=best)
+        return bool(shown[best])

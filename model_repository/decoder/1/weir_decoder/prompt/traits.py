@@ -1,0 +1,93 @@
+"""What a template does with each kind of conversation, found by trying it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from weir_decoder.prompt.call_ids import with_ids
+from weir_decoder.prompt.learning.learn import Learned
+from weir_decoder.prompt.messages import Message
+from weir_decoder.prompt.probes import (
+    ANSWER,
+    FOLLOW_UP,
+    IDS,
+    KEYS,
+    NAMES,
+    QUESTION,
+    THOUGHT,
+    VALUES,
+    keeps,
+    rendered,
+    tool_for,
+)
+from weir_protocol.formats.arguments.syntax import ToolCall
+
+_SYSTEM = Message("system", "probeSystem")
+_CALLS = tuple(
+    ToolCall(id_, name, {KEYS[0]: value}) for id_, name, value in zip(IDS, NAMES, VALUES, strict=True)
+)
+_TOOLS = [*map(tool_for, _CALLS)]
+
+
+class Traits(Struct, frozen=True):
+    """What a template supports natively. Tools and calls count only if it writes them in the format."""
+
+    system: bool
+    later_system: bool
+    names: bool
+    any_order: bool
+    tools: bool
+    calls: bool
+    results: bool
+    parallel_calls: bool
+    text_beside_calls: bool
+    # In a message of its own, before the one with the calls.
+    text_before_calls: bool
+    # It accepts both beside a call, even if it does not show them.
+    text_with_reasoning: bool
+
+
+def traits_of(learned: Learned) -> Traits:
+    template, form, on = learned.template, learned.format, learned.switches.variables(True)
+
+    def kept(*messages: Message, tools: Sequence[dict[str, Any]] = ()) -> bool:
+        return keeps(rendered(template, messages, tools), messages, tools)
+
+    def calling(*turn: Message, shown: object = None) -> bool:
+        """Whether these messages come out, or only what is to be `shown` of them, when their results follow."""
+        results = [Message("tool", f"probeResult{call.id}", call_id=call.id) for call in turn[-1].calls]
+        text = rendered(template, with_ids([QUESTION, *turn, *results], form.calls), _TOOLS, on)
+        return keeps(text.partition(QUESTION.content)[2], turn if shown is None else shown, results)
+
+    one = Message("assistant", calls=_CALLS[:1])
+    any_order = kept(ANSWER, QUESTION, FOLLOW_UP)
+    more_system = [Message("system", "probeSecond"), QUESTION, ANSWER, Message("system", "probeThird")]
+    calls = learned.support == "writes" and calling(one)
+    return Traits(
+        system=kept(_SYSTEM, QUESTION),
+        later_system=any_order and kept(_SYSTEM, *more_system, FOLLOW_UP),
+        names=kept(replace(QUESTION, name="probeAsker"), replace(ANSWER, name="probeHelper")),
+        any_order=any_order,
+        tools=learned.support != "none" and kept(QUESTION, tools=_TOOLS),
+        calls=calls,
+        # The dialects' models were trained on results in a user's turn.
+        results=calls
+        or (
+            learned.support == "asks"
+            and not form.name
+            and kept(QUESTION, ANSWER, Message("tool", "probeResult"))
+        ),
+        parallel_calls=not calls or calling(replace(one, calls=_CALLS)),
+        text_beside_calls=not calls or calling(replace(ANSWER, calls=one.calls)),
+        text_before_calls=calls and calling(ANSWER, one),
+        text_with_reasoning=not calls
+        or calling(replace(ANSWER, calls=one.calls, reasoning=THOUGHT), shown=one),
+    )
+
+
+def between_turns(learned: Learned) -> str:
+    """What the template writes from the end of an answer to the start of the next question."""
+    text = rendered(learned.template, [QUESTION, ANSWER, FOLLOW_UP])
+    return text.partition(ANSWER.content)[2].partition(FOLLOW_UP.content)[0]

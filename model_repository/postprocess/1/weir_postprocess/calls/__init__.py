@@ -1,1 +1,0 @@
-"""Reads one call in any dialect, and writes its arguments as JSON."""

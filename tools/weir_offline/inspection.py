@@ -1,0 +1,77 @@
+"""What Weir has learned of a model, in words."""
+
+from collections.abc import Iterator
+
+from weir_decoder.decoder import Decoder
+from weir_decoder.prompt.builder import Chat, refusal
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.markers import filled
+
+_EXAMPLE = ToolCall("0", "get_weather", {"city": "Ghent", "days": 2})
+_ORIGINS = {
+    "writes": "the template writes calls this way",
+    "asks": "the template asks for calls this way",
+    "none": "the template does not know these calls, so Weir asks for them",
+}
+# By the trait that a template lacks.
+_DROPPED = {
+    "system": "the system message: Weir puts it before the first user message",
+    "later_system": "a later system message: Weir merges it into the first",
+    "any_order": "two messages of one role in a row: Weir merges them",
+    "names": "a message's name: Weir starts the content with it",
+    "tools": "tools: Weir describes them in the system message",
+    "calls": "earlier calls: Weir writes them into the assistant's text",
+    "results": "tool results: Weir writes them into a user message",
+    "parallel_calls": "a second call in one message: Weir gives each call a turn",
+    "text_with_reasoning": "text beside both reasoning and a call: Weir adds it to the reasoning",
+}
+
+
+def describe(decoder: Decoder) -> Iterator[tuple[str, str]]:
+    """Headings with their texts."""
+    form, chat, vocabulary = decoder.prompts.format, decoder.prompts.chat, decoder.vocabulary
+    if isinstance(chat, str):
+        yield "chat", f"unavailable: {chat}"
+        return
+    yield "format", form.summary
+    yield "calls", refusal(chat.learned.problem) if chat.learned.problem else _ORIGINS[chat.learned.support]
+    yield "example", example_turn(form) if not chat.learned.problem else "none"
+    yield (
+        "stop tokens",
+        " ".join(sorted(vocabulary.spelling(t).decode(errors="replace") for t in vocabulary.eos)),
+    )
+    switches = chat.learned.switches
+    efforts = [f"{name} takes {', '.join(words)}" for name, words in switches.efforts.items()]
+    yield (
+        "thinking",
+        "\n".join([f"the template has {'a' if switches.can_turn_off else 'no'} switch for it", *efforts]),
+    )
+    yield "the template drops", "\n".join(_dropped(chat)) or "nothing"
+
+
+def example_turn(form: ChatFormat) -> str:
+    between = form.channels.start if form.channels else ""
+    header = filled(form.calls.header, _EXAMPLE.name)
+    return f"{form.reasoning[0]}Reasoning.{form.reasoning[1]}{between}{header}{form.calls.write([_EXAMPLE])}"
+
+
+def weights_verdict(model: str) -> str:
+    """From the configuration alone."""
+    # This imports torch, which nothing else here needs.
+    from weir_decoder.model.loading import servable_config
+
+    try:
+        return f"Weir can serve this architecture ({servable_config(model).model_type})"
+    except WeirError as error:
+        return error.message
+
+
+def _dropped(chat: Chat) -> Iterator[str]:
+    traits = chat.traits
+    yield from (text for trait, text in _DROPPED.items() if not getattr(traits, trait))
+    if not traits.text_beside_calls:
+        yield f"text beside a call: {'Weir gives it a message of its own' if traits.text_before_calls else 'it is lost'}"
+    if not chat.learned.reasoning:
+        yield "earlier reasoning: the model was trained without it"
