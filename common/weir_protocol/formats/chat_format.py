@@ -106,6 +106,8 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     channels: Channels | None = None
     # Around a tool's result, where Weir writes one itself or a model makes one up.
     tool_response: tuple[NeededMarker, NeededMarker] = ("<tool_response>", "</tool_response>")
+    # What the model writes at the end of every turn, before its stop token.
+    ending: Marker = ""
     # The control tokens that end a turn.
     stops: Annotated[tuple[Marker, ...], Meta(max_length=64)] = ()
 
@@ -121,6 +123,11 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     @property
     def think_close(self) -> str:
         return self.reasoning[1].strip()
+
+    @property
+    def answer_open(self) -> str:
+        """As a reader finds it. One that is a plain word needs the white space after it."""
+        return self.answer[0].strip() if is_distinct(self.answer[0]) else self.answer[0].lstrip()
 
     @property
     def after_thinking(self) -> str:
@@ -139,7 +146,7 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     @property
     def markers(self) -> frozenset[str]:
         """All the text that structures a turn. A control token that is part of any has to be seen."""
-        parts = self.reasoning, self.answer, self.channels, self.tool_response, self.calls
+        parts = self.reasoning, self.answer, self.channels, self.tool_response, self.ending, self.calls
         return frozenset(filter(None, (filled(text).strip() for text in _texts(parts))))
 
 

@@ -48,7 +48,7 @@ def _starts(form: ChatFormat, thinking: bool) -> Table:
     think = Move(
         Kind.THINK_OPEN, "thinking", check=None if thinking else Check.OPENER, closer=form.think_close
     )
-    wrapper = {form.answer[0].strip(): Move(Kind.LAYOUT, "answer")}
+    wrapper = {form.answer_open: Move(Kind.LAYOUT, "answer")}
     return {
         "start": Mode(Kind.CONTENT, wrapper | {form.think_open: think}, only=(SPACE, _TO_ANSWER)),
         "before answer": Mode(Kind.CONTENT, wrapper, only=(SPACE, _TO_ANSWER)),
@@ -60,7 +60,7 @@ def _headers(form: ChatFormat, channels: Channels) -> Table:
     # A message that starts as another's than the assistant's is made up.
     moves = dict.fromkeys(tags_in(channels.start)[:1], Move(Kind.TOOL_RESPONSE, "answer"))
     moves |= dict.fromkeys([channels.end, channels.start.strip()], Move(Kind.LAYOUT, "header"))
-    moves |= dict.fromkeys([channels.header_end, form.answer[0].strip()], Move(Kind.LAYOUT, "answer"))
+    moves |= dict.fromkeys([channels.header_end, form.answer_open], Move(Kind.LAYOUT, "answer"))
     moves |= dict.fromkeys(form.calls.openers, _OPENER)
     moves[form.think_open] = Move(Kind.THINK_OPEN, "thinking")
     other = Move(Kind.LAYOUT, "header", check=Check.HEADER, otherwise=_TO_ANSWER)
@@ -94,8 +94,8 @@ def _thinking(form: ChatFormat, inner: Pairs) -> Table:
     calls = form.calls
     moves = _strays(form, inner, "thinking") | _next_message(form, Kind.THINK_CLOSE)
     after = "header" if form.channels else "before answer" if form.answer[0] else "answer"
-    if form.answer[0] and not form.channels:
-        moves[form.answer[0].strip()] = Move(None, after, (Kind.THINK_CLOSE,), check=Check.OPENER)
+    if is_distinct(form.answer_open) and not form.channels:
+        moves[form.answer_open] = Move(None, after, (Kind.THINK_CLOSE,), check=Check.OPENER)
     for opener, closer in inner:
         to = "thinking" if TAG.fullmatch(opener) or opener.endswith(">") else "leaked tag"
         moves[opener] = Move(Kind.LEAK, to, check=Check.INNER_TAG, closer=closer)
@@ -124,13 +124,16 @@ def _block_openers(calls: Calls, move: Move) -> dict[str, Move]:
 
 
 def _answer(form: ChatFormat, inner: Pairs, steering: bool, json_answer: bool, tools: bool) -> Table:
-    calls, (answer_open, answer_close) = form.calls, form.answer
+    calls, answer_close = form.calls, form.answer[1].strip()
     moves = _strays(form, inner, "answer") | _next_message(form) | _block_openers(calls, _OPENER)
     if form.channels:
         moves[form.channels.end] = Move(Kind.LAYOUT, "header", check=Check.ANSWER_CLOSER)
     else:
-        moves[answer_open.strip()] = Move(Kind.MARKUP, "answer", check=Check.OPENER, closer=answer_close)
-        moves[answer_close.strip()] = Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
+        if is_distinct(form.answer_open):
+            moves[form.answer_open] = Move(Kind.MARKUP, "answer", check=Check.OPENER, closer=answer_close)
+        moves |= dict.fromkeys(
+            [answer_close, form.ending], Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
+        )
         if steering:
             think = Move(Kind.THINK_OPEN, "thinking", check=Check.OPENER, closer=form.think_close)
             moves[form.think_open] = think

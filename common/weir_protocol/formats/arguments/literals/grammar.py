@@ -70,6 +70,8 @@ class LiteralsGrammar(NestedGrammar):
         if text != ANY:
             return [self._json(branch, "string", root), lark.terminal(rf'''"'" ({text} & /[^'\\]*/) "'"''')]
         forms = [lark.terminal(_escaped(quote)) for quote in PYTHON_QUOTES]
+        if argument and not syntax.quote and branch == [{}]:
+            forms.append(lark.terminal(r"""/[^\s,()\[\]{}'"][^,()\[\]{}]*/"""))
         for triple in (literal(quote * 3) for quote in PYTHON_QUOTES if argument):
             forms.append(lark.until(rf"{triple} /(?s:[^\\]|\\.)*/", triple))
         return forms

@@ -5,7 +5,7 @@ from typing import Literal
 from weir_protocol.formats.arguments.syntax import NamedCall, ToolCall, as_json
 from weir_protocol.formats.blocks import Block, in_call, string_moves
 from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import SPACE, NeededMarker, tags_in
+from weir_protocol.formats.markers import SPACE, Marker, tags_in
 from weir_protocol.formats.modes import Check, Mode, Move, Table
 from weir_protocol.formats.spans import Kind
 
@@ -18,7 +18,8 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
     brackets: Literal["()", "{}"] = "()"
     assign: Literal["=", ":"] = "="
     # Any other than Python's two is a delimiter: its strings are raw, and keys are bare at every depth.
-    quote: NeededMarker = '"'
+    # With none, the template leaves strings bare, and the model may.
+    quote: Marker = '"'
     # The template escapes what stands between Python's quotes. Strings in lists and objects always are.
     escapes: bool = True
 

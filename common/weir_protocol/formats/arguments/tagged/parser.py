@@ -1,12 +1,34 @@
 """A call written in tags, whose raw values become JSON."""
 
 from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.arguments.tagged.syntax import CDATA, Tags
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.values.raw_value import ValueParser
 from weir_protocol.formats.values.schema import ANY, STRING, types_of
 
 _VALUE_END = Kind.VALUE_END
+
+
+class _Unwrapped:
+    """Takes a value out of its CDATA section, if it has one."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+        self._held = ""
+        self._wrapped: bool | None = None
+
+    def read(self, text: str) -> str:
+        (opener, closer), text, self._held = CDATA, self._held + text, ""
+        if self._wrapped is None and len(text) < len(opener) and opener.startswith(text):
+            text, self._held = "", text
+        elif self._wrapped is None:
+            self._wrapped, text = text.startswith(opener), text.removeprefix(opener)
+        if self._wrapped:
+            text, self._held = text[: -len(closer)], text[-len(closer) :]
+        return self._value.read(text)
+
+    def end(self, closed: bool) -> str:
+        return self._value.read(self._held.removesuffix(CDATA[1])) + self._value.end(closed)
 
 
 class TaggedCallParser(KeyedCallParser):
@@ -33,4 +55,7 @@ class TaggedCallParser(KeyedCallParser):
             types = ANY - STRING
         elif is_string and "string" in types:
             types = STRING
-        return key, ValueParser(types, schemas or [], root, self._tags.framed or None, self.mends)
+        value = ValueParser(
+            types, schemas or [], root, self._tags.framed or (False if self._tags.cdata else None), self.mends
+        )
+        return key, _Unwrapped(value) if self._tags.cdata else value

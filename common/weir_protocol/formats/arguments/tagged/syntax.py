@@ -10,6 +10,8 @@ from weir_protocol.formats.modes import Check, Mode, Move, Table
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.tool_names import unquoted
 
+CDATA = ("<![CDATA[", "]]>")
+
 
 class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
     """`<function=f><parameter=n>3</parameter></function>`"""
@@ -22,6 +24,8 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
     string_open: Marker = ""
     # The template puts a newline on each side of a value.
     framed: bool = False
+    # A value may stand in XML's `<![CDATA[` and `]]>`.
+    cdata: bool = False
 
     def __post_init__(self) -> None:
         if not (self.key_start and self.key_close.strip() and self.value_close.strip()):

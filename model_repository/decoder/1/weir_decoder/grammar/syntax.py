@@ -75,7 +75,7 @@ def _alphabetical(part: Schema) -> Schema:
 class _Blocks:
     def __init__(self, spec: GrammarSpec, lark: Lark) -> None:
         self._lark, self._many, self._in_answer = lark, spec.many_calls, spec.in_answer
-        self._calls, self._channels = spec.format.calls, spec.format.channels
+        self._form, self._calls = spec.format, spec.format.calls
         self._grammar = grammar_for(self._calls, lark)
         self._arguments = {tool.name: self._arguments_of(tool) for tool in spec.tools}
         self._call = self._call_to(list(self._arguments))
@@ -94,7 +94,7 @@ class _Blocks:
         return f"{inside} {more} {lark.gap} {prose}?"
 
     def whole(self) -> str:
-        lark, calls, channels = self._lark, self._calls, self._channels
+        lark, calls, channels = self._lark, self._calls, self._form.channels
         if NAME in calls.header:
             blocks = [
                 f"{_marker(lark, calls.header.replace(NAME, name))} {self._block(self._call_to([name]))}"
@@ -105,11 +105,16 @@ class _Blocks:
         block = lark.rule(either(blocks))
         if not channels:
             again = f"({lark.gap} /[,;]/)? {block}" if calls.bare else block
-            return f"{block} ({again})* {lark.gap}" if self._many else block
+            # Some formats write the answer's wrapper even with nothing in it.
+            first, last = self._optional(*self._form.answer), self._optional(self._form.ending)
+            return f"{first} {block} ({again})* {last} {lark.gap}" if self._many else f"{first} {block}"
         end, start = _marker(lark, channels.end), _marker(lark, channels.start)
         first = f"{end} {start}" if self._in_answer else f"({start})?"
         more = f"({end} {start} {block})* ({end})? {lark.gap}" if self._many else ""
         return f"{first} {block} {more}"
+
+    def _optional(self, *markers: str) -> str:
+        return " ".join(f"({_marker(self._lark, marker)})?" for marker in markers if marker.strip())
 
     def _block(self, call: str) -> str:
         lark, inside = self._lark, self._inside(call)

@@ -270,5 +270,5 @@ def _learned(tokenizer: Any, eos: list[int], settings: ServerSettings) -> Learne
         if path:
             raise WeirError(f"{path}: {error.message}", "chat_template") from None
         return error.message
-    stops = tokenizer.convert_ids_to_tokens([token for token in eos if 0 <= token < len(tokenizer)])
+    stops = tokenizer.convert_ids_to_tokens([token for token in eos if token in range(len(tokenizer))])
     return learn(tokenizer, {*filter(None, [*stops, tokenizer.eos_token])}, settings.dialect, given)

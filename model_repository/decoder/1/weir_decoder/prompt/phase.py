@@ -26,7 +26,7 @@ def phase_of(form: ChatFormat, prompt: str, prefill: str) -> Phase:
     before = prompt.rstrip().removesuffix(prefill.strip()).rstrip()
     if before.endswith(opener):
         return Phase.THINKING
-    if form.answer[0] and before.endswith(form.answer[0].strip()):
+    if form.answer_open and before.endswith(form.answer_open.strip()):
         return Phase.ANSWER
     # With channels, the closer ends the user's message too.
     return Phase.THOUGHT if before.endswith(closer) and not form.channels else Phase.START

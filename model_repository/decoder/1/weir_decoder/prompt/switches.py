@@ -45,11 +45,7 @@ class Switches:
         )
         # The words that each variable accepts.
         self.efforts = {name: words for name in _EFFORT_NAMES if (words := self._accepted(name))}
-        self._off_by_default = {
-            name
-            for name, words in self.efforts.items()
-            if "none" in words and self._prompt({name: "none"}) == self._prompt({})
-        }
+        self._off_by_default = [name for name in self.efforts if self._is_off_by_default(name)]
         # Whether the template itself can turn thinking off.
         self.can_turn_off = self._prompt(self._on_off(True)) != self._prompt(self._on_off(False))
 
@@ -105,6 +101,14 @@ class Switches:
             if words and default not in map(prompts.get, words):
                 words = [word for word in _EFFORTS if word in words or word == "medium"]
         return words if set(words) - {"none"} else []
+
+    def _is_off_by_default(self, name: str) -> bool:
+        """Whether the model thinks only if this variable names an effort."""
+        words, on = self.efforts[name], dict.fromkeys(_ON_OFF, True)
+        default, high = self._prompt(on), self._prompt(on | {name: _nearest("high", words)})
+        if "none" in words:
+            return default == self._prompt(on | {name: "none"})
+        return default.partition(QUESTION.content)[2] != high.partition(QUESTION.content)[2]
 
     def _prompt(self, variables: dict[str, Any]) -> str:
         return rendered(self._template, [QUESTION], variables=variables)

@@ -31,6 +31,8 @@ ReasoningPlace = Literal["reasoning_content", "thinking", "reasoning", "tool_pla
 
 class Style(Struct, frozen=True):
     reasoning: ReasoningPlace = "reasoning_content"
+    # It raises unless every message of the assistant has that key.
+    always_reasoning: bool = False
     arguments_as_text: bool = False
     # Calls are written only if the content beside them is null.
     null_content: bool = False
@@ -95,7 +97,7 @@ class Template:
     def _content(self, message: Message) -> dict[str, Any]:
         place, text, thought = self.style.reasoning, message.content, message.reasoning
         content = None if message.calls and self.style.null_content and not text else text
-        if not thought or message.role != "assistant":
+        if not (thought or self.style.always_reasoning) or message.role != "assistant":
             return {"content": content}
         if place == "part":
             return {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]}

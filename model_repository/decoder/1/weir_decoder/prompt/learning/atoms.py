@@ -7,9 +7,13 @@ from weir_protocol.formats.markers import ID, NAME, TAG, any_of
 
 
 class Atoms:
-    def __init__(self, tokens: Iterable[str]) -> None:
+    def __init__(self, tokens: Iterable[str], sample: str) -> None:
         """`tokens` are the tokenizer's added ones, which are markers whatever they look like."""
         marker = f"{any_of(filter(str.strip, tokens))}|{TAG.pattern}"
+        # Some formats build their tags from tokens, as in `<|open|>think<|sep|>` … `<|close|>think<|sep|>`.
+        pairs = re.findall(rf"(?=({marker})(\w+)({marker})[^<]*probe[^<]*(?!\1)({marker})\2\3)", sample)
+        built = [rf"(?:{any_of([opener, closer])})\w+{re.escape(end)}" for opener, _, end, closer in pairs]
+        marker = "|".join([*built, marker])
         self._marker = re.compile(marker)
         self._atom = re.compile(rf"{marker}|{any_of([ID, NAME])}|\w+|\S")
 

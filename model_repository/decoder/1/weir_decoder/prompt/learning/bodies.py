@@ -14,7 +14,7 @@ from weir_decoder.prompt.probes import IDS, KEYS, NAMES, VALUES
 from weir_protocol.formats.arguments.elements.syntax import Elements
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.arguments.tagged.syntax import CDATA, Tags
 from weir_protocol.formats.chat_format import Syntax
 from weir_protocol.formats.markers import ID, NAME, TAG, any_of
 
@@ -114,7 +114,7 @@ def _keyed(write: Write, atoms: Atoms) -> tuple[Syntax, str]:
     for brackets in ("()", "{}"):
         if to_key.rstrip().endswith(brackets[0]) and (assign := to_value.strip()[:1]) in ("=", ":"):
             quote = to_value.strip()[1:].strip()
-            escapes = f"{VALUES[0]}\\n" in write({KEYS[0]: f"{VALUES[0]}\n."})
+            escapes = not quote or f"{VALUES[0]}\\n" in write({KEYS[0]: f"{VALUES[0]}\n."})
             fields = {"brackets": brackets, "assign": assign, "quote": quote, "escapes": escapes}
             return Literals(name_close=to_key.rstrip()[:-1], **fields), brackets[1]  # type: ignore[arg-type]
     value_close, key_open = atoms.split_end(to_next, to_key)
@@ -136,6 +136,7 @@ def _keyed(write: Write, atoms: Atoms) -> tuple[Syntax, str]:
         key_open=key_open,
         value_close=value_close,
         framed=framed,
+        cdata=CDATA[0] in write({KEYS[0]: "<\n"}),
         **_value_openers(write, atoms, to_value.rstrip("\n")),
     )
     return tags, value_close

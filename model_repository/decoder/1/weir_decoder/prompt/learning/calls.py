@@ -29,7 +29,7 @@ class CallSamples:
         self._samples, self._layout, self._atoms = samples, layout, samples.atoms
         form = layout.format
         channels = [form.channels.start, form.channels.end] if form.channels else []
-        empty_answer = rf"{re.escape(form.answer[0].strip())}\s*{re.escape(form.answer[1])}"
+        empty_answer = rf"{re.escape(form.answer_open)}\s*{re.escape(form.answer[1])}"
         markers = any_of(marker.strip() for marker in (*form.reasoning, *channels))
         self._before_calls = re.compile(
             rf"\A(?:\s*(?:{empty_answer if form.answer[0] else '(?!)'}|{markers}))*"
@@ -45,8 +45,8 @@ class CallSamples:
         text = self._before_calls.sub("", text)
         if self.stop and (at := text.find(self.stop, text.rfind(NAMES[len(arguments) - 1]))) >= 0:
             text = text[:at]
-        channels = self._layout.format.channels
-        return text.rstrip().removesuffix(channels.end if channels else "").lstrip("\n")
+        form = self._layout.format
+        return text.rstrip().removesuffix(form.channels.end if form.channels else form.ending).lstrip("\n")
 
     def candidates(self) -> Iterator[tuple[str, Calls]]:
         """With their names, if any. The dialects come first, since they know how models err."""

@@ -28,10 +28,11 @@ class Layout:
         # From the question to where the model's own output starts, with no thinking opened.
         self._header = self._atoms.split_start(samples.prompt(), *filter(None, starts))[0]
         self.format = self._with_channels() or self._with_markers()
-        closer, stop = self.split_at_stop(after)
         if not self.format.channels:
-            self.format = self._with_wrapper(self.format, closer.strip())
-        self.format = replace(self.format, name="", stops=(stop,) if stop else ())
+            self.format, after = self._with_wrapper(self.format, after)
+        ending, stop = self.split_at_stop(after)
+        ending = ending.strip() if is_distinct(ending) and not self.format.channels else ""
+        self.format = replace(self.format, name="", ending=ending, stops=(stop,) if stop else ())
 
     def turn(self, text: str) -> str:
         """A sample, from where the model's output starts."""
@@ -83,10 +84,13 @@ class Layout:
 
     def _rendered_markers(self) -> Pair | None:
         before, between = self._around_thought()
-        opener = self.turn(before)
-        if not opener.strip():
-            # Every turn has it, so it was taken for a part of the header.
-            opener = self._atoms.before_last_marker(before)[1]
+        # Only the prompt may have it. Or every turn does, so that it was taken for a part of the header.
+        openers = (
+            self.turn(before),
+            self.turn(self._samples.prompt()),
+            self._atoms.before_last_marker(before)[1],
+        )
+        opener = next(filter(str.strip, openers), "")
         # What follows the closer belongs to the call, or to the answer's wrapper.
         closer, rest = self._atoms.after_first_marker(between)
         if (ANSWER.content in self._thought and not self._atoms.markers(rest)) or self._is_one_closer(
@@ -137,20 +141,18 @@ class Layout:
         text = self._samples.earlier_turn(replace(ANSWER, content=f"{THOUGHT}{closer}{ANSWER.content}"))
         return ANSWER.content in text and THOUGHT not in text
 
-    def _with_wrapper(self, form: ChatFormat, closer: str) -> ChatFormat:
-        opener = (
-            self.turn(self._before_answer)
-            .rpartition(form.think_close)[2]
-            .strip()
-            .removeprefix(form.think_open)
-        )
-        if not (opener or closer):
-            asked = rendered(
-                self._samples.template, [QUESTION], variables=self._samples.switches.variables(True)
-            )
-            opener, closer = next((pair for pair in known.WRAPPERS.items() if pair[0] in asked), ("", ""))
-        wrapper = opener * is_distinct(opener), closer * is_distinct(closer)
-        return replace(form, answer=wrapper) if any(wrapper) else form
+    def _with_wrapper(self, form: ChatFormat, after_answer: str) -> tuple[ChatFormat, str]:
+        """Also returns what follows the wrapper."""
+        samples = self._samples
+        before = self.turn(self._before_answer).rpartition(form.think_close)[2]
+        if opener := before.lstrip().removeprefix(form.think_open).lstrip():
+            closer, rest = self._atoms.after_first_marker(after_answer)
+            if closer.strip() in samples.eos or not (is_distinct(closer) and is_distinct(opener)):
+                closer, rest = "", after_answer
+            return replace(form, answer=(opener, closer.strip())), rest
+        asked = rendered(samples.template, [QUESTION], variables=samples.switches.variables(True))
+        wrapper = next((pair for pair in known.WRAPPERS.items() if pair[0] in asked), form.answer)
+        return replace(form, answer=wrapper), after_answer
 
 
 def _closer_of(opener: str) -> str:

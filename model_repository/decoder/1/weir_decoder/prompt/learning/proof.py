@@ -39,6 +39,8 @@ def misread_answer(form: ChatFormat, text: str, reasoning: str, answer: str) -> 
 
 def misread_calls(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> str:
     """What goes wrong with this turn, if anything."""
+    if stops := [stop for stop in form.stops if stop in text]:
+        return f"the template's calls {text!r} come after {stops[0]}, which ends the turn"
     spans = _spans(form, text, calls)
     schemas = {call.name: tool_for(call)["function"]["parameters"] for call in calls}
     read = read_calls(spans, form.calls.syntax, schemas) or []

@@ -23,7 +23,7 @@ from weir_decoder.prompt.probes import (
     tool_for,
 )
 from weir_decoder.prompt.switches import Switches
-from weir_decoder.prompt.template import ReasoningPlace, Style, Template
+from weir_decoder.prompt.template import ReasoningPlace, Template
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.markers import ID, NAME, filled
 
@@ -51,10 +51,14 @@ class Samples:
         # Only these can end a turn.
         self.controls = {entry.content for entry in added if entry.special} | {*eos}
         self.eos = eos
-        self.atoms = Atoms({token for token in self.added if token in source} | {*eos})
         self.id_form = ""
+        if not self.last_turn(ANSWER):
+            self._restyle(always_reasoning=True)
+            self._restyle(always_reasoning=bool(self.last_turn(ANSWER)))
         self.has_calls = self._find_call_style()
         self.has_reasoning = self._find_reasoning_place()
+        tokens = {token for token in self.added if token in source} | {*eos}
+        self.atoms = Atoms(tokens, next(self.with_thought(), ""))
 
     def prompt(self, thinking: bool = True) -> str:
         return self._after_question([], self.switches.variables(thinking), open_turn=True)
@@ -101,7 +105,8 @@ class Samples:
             text = self.last_turn(message := self.calling(ONE_ARGUMENT))
             if keeps(text, message) and (garbled or not _GARBLED.search(text)):
                 return True
-        self.id_form, self.template = "", Template(self.template.tokenizer, Style())
+        self.id_form = ""
+        self._restyle(null_content=False, arguments_as_text=False)
         return False
 
     def _find_reasoning_place(self) -> bool:
