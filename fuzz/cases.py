@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from fuzz.formats import FORMATS
 from fuzz.writing import fragments
-from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.guards import GuardLevel
 from weir_protocol.options import Function, Options, Tool
@@ -16,8 +17,8 @@ from weir_protocol.settings.stages import StageSettings
 
 T = TypeVar("T")
 
-_HEADER_SIZE = 22
-# A byte from here up stands for one of the dialect's fragments, so one mutation writes a whole marker.
+_HEADER_SIZE = 23
+# A byte from here up stands for one of the format's fragments, so one mutation writes a whole marker.
 _FIRST_FRAGMENT = 0x80
 
 _CAUSES: list[Cause] = ["eos", "eos", "eos", "complete", "max_tokens", "halted", "content_loop"]
@@ -55,6 +56,10 @@ class Case(Struct, frozen=True):
     surplus: int = 0
 
     @property
+    def format(self) -> ChatFormat:
+        return self.parser_config.chat_format
+
+    @property
     def tokens(self) -> list[bytes]:
         return cut(self.output, self.sizes)
 
@@ -79,7 +84,8 @@ def read_case(data: bytes) -> Case:
     def rarely() -> bool:
         return pick([False, False, False, True])
 
-    parser_config = ParserConfig(pick(list(DIALECTS)), not rarely(), rarely(), not rarely(), rarely())
+    form = pick(list(FORMATS.values()))
+    parser_config = ParserConfig("hermes", not rarely(), rarely(), not rarely(), rarely(), format=form)
     properties = {"text": pick(_SCHEMAS), "n": pick(_SCHEMAS)}
     schema = pick([{"properties": properties}] * 3 + [{"additionalProperties": properties["n"]}, None])
     note = Tool(function=Function("note", parameters=schema))
@@ -93,9 +99,11 @@ def read_case(data: bytes) -> Case:
         guards=pick(_LEVELS),
         parallel_tool_calls=not rarely(),
     )
-    words = fragments(parser_config.dialect)
+    words = fragments(form.name)
+    # A format may have more fragments than there are such bytes.
+    shift = pick([0, len(words) // 2]) - _FIRST_FRAGMENT
     output = b"".join(
-        bytes([byte]) if byte < _FIRST_FRAGMENT else words[(byte - _FIRST_FRAGMENT) % len(words)]
+        bytes([byte]) if byte < _FIRST_FRAGMENT else words[(byte + shift) % len(words)]
         for byte in data[_HEADER_SIZE:]
     )
     sizes = [pick(range(1, 9)), pick(range(1, 25))]

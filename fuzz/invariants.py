@@ -14,15 +14,20 @@ from fuzz.cases import Case, read_case
 from fuzz.running import at_once, streamed, summary
 from fuzz.writing import markers, written
 from weir_protocol.deltas import Delta, join
-from weir_protocol.formats import value_ends
+from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_protocol.formats.arguments.literals.syntax import Literals
+from weir_protocol.formats.arguments.tagged import value_ends
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.chat_format import Syntax
 from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.dialects import THINK_CLOSE, THINK_OPEN
-from weir_protocol.formats.spans import Span
+from weir_protocol.formats.markers import any_of
+from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
+_LAYOUT = (Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.LAYOUT)
 _NOTE = Tool(function=Function("note", parameters={"properties": {"text": {"type": "string"}}}))
 
 
@@ -37,7 +42,7 @@ def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
             tracker.restore(state)
         spans += tracker.feed(token)
         assert len(tracker.pending) < value_ends.LOOKAHEAD * tracker.undecided + max(
-            len(marker.encode()) for marker in markers(case.parser_config.dialect)
+            len(marker.encode()) for marker in case.format.markers
         )
     spans += tracker.flush(natural)
     assert _merged(spans) == _merged(whole.feed(case.output) + whole.flush(natural))
@@ -57,19 +62,19 @@ def any_tokens_of_the_same_bytes_give_the_same_reply(case: Case) -> None:
 def a_marker_glued_to_a_word_never_shows(case: Case) -> None:
     """Apart from a block that yields no name, which is content."""
     config = replace(case.parser_config, steering=True, json_answer=False)
-    names = markers(config.dialect)
-    parts = re.split(f"({'|'.join(map(re.escape, names))})".encode(), case.output)
+    names = markers(case.format.name)
+    parts = re.split(f"({any_of(names)})".encode(), case.output)
     parts[::2] = [re.sub(rb"[^a-z.,\n]", b"", text) + b"x" for text in parts[::2]]
     options = replace(case.options, tools=(_NOTE,))
     reply = _reply(replace(case, output=b"".join(parts), parser_config=config, options=options, surplus=0))
-    answer = re.split("|".join(re.escape(opener) for opener, _ in config.syntax.blocks), reply.content)[0]
+    answer = re.split(any_of(case.format.calls.openers), reply.content)[0]
     # The quotation mark in a tag's start makes the rest of its line a quotation.
     if not any(part.endswith(b'"') for part in parts[1::2]):
         assert [marker for marker in names if marker in reply.reasoning or marker in answer] == []
 
 
 def a_marker_that_stands_as_a_word_is_text(case: Case) -> None:
-    pattern = "|".join(map(re.escape, markers(case.parser_config.dialect)))
+    pattern = any_of(markers(case.format.name))
     found = re.findall(pattern, case.output.decode(errors="replace"))
     forms = cycle(
         [" see {} here", ' ("{}")', " **{}**", "\n- {}\nItem", " 以{}开头 and", "\n\n    x{}\n\nSo"][
@@ -113,20 +118,31 @@ def a_closed_fence_makes_everything_text(case: Case) -> None:
 
 
 def any_string_survives_a_call_and_so_does_the_prose_after_it(case: Case) -> None:
-    dialect = case.parser_config.syntax
+    form = case.format
     text = case.output.decode(errors="replace")
-    # With its own closer, or the start of a call to the same tool, a raw value has two readings.
-    arguments = {
-        "text": text.replace(dialect.tags.value_close, "?").replace("note", "?") if dialect.tags else text
-    }
-    call = written(dialect.name, arguments=arguments)
-    if len(text) % 2:
-        call = call.removesuffix(dialect.blocks[0][1])
+    arguments = {"text": _with_one_reading(text, form.calls.syntax)}
+    call = written(form.name, arguments=arguments)
+    if len(text) % 2 and not form.calls.listed:
+        call = call.removesuffix(form.calls.blocks[0][1])
     prose = "Done" + _without_markers(case).decode(errors="replace")
-    turn = _as_answer(case, f"{call}\n{prose}".encode(), Options(tools=(_NOTE,)))
+    between = form.channels.end + form.after_thinking if form.channels else "\n"
+    turn = _as_answer(case, f"{call}{between}{prose}".encode(), Options(tools=(_NOTE,)), opened=False)
     reply = _reply(replace(turn, cause="eos"))
     assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [("note", arguments)]
     assert (reply.content, reply.finish_reason) == (prose, "tool_calls")
+
+
+def _with_one_reading(text: str, syntax: Syntax) -> str:
+    """With its own closer, or the start of a call to the same tool, a raw value has two readings."""
+    if isinstance(syntax, JsonObject | JsonArguments) or (isinstance(syntax, Literals) and syntax.escapes):
+        return text
+    if isinstance(syntax, Tags):
+        closers = [syntax.value_close]
+    elif isinstance(syntax, Literals):
+        closers = [syntax.delimiter] if syntax.delimiter else [")", "text=", "text ="]
+    else:
+        closers = [syntax.key_open]
+    return re.sub(any_of([*closers, "note"]), "?", text)
 
 
 _CHECKS = (
@@ -187,25 +203,32 @@ def _refuse(constant: str) -> None:
 
 
 def _assert_nothing_hidden_silently(case: Case, reply: Delta) -> None:
-    """With no intervention, call or stop string, all but white space and think markers is shown."""
+    """With no intervention, call or stop string, all but white space and the turn's layout is shown."""
     if reply.interventions or reply.calls or reply.stop_reason or case.surplus:
         return
 
     def letters(text: str) -> Counter[str]:
-        return Counter(re.sub(rf"{THINK_OPEN}|{THINK_CLOSE}|[\s\ufffd]", "", text))
+        return Counter(re.sub(r"[\s\ufffd]", "", text))
 
-    assert not letters(case.output.decode(errors="replace")) - letters(f"{reply.reasoning} {reply.content}")
+    tracker = Tracker(case.parser_config, DeclaredTools(case.options))
+    spans = tracker.feed(case.output) + tracker.flush(case.cause in ("eos", "complete"))
+    text = b"".join(span.data for span in spans if span.kind not in _LAYOUT).decode(errors="ignore")
+    assert not letters(text) - letters(f"{reply.reasoning} {reply.content}")
 
 
 def _without_markers(case: Case) -> bytes:
     """Nor the tool's name, which can make a call with no marker."""
-    pattern = "|".join(map(re.escape, [*markers(case.parser_config.dialect), "note"]))
+    pattern = "|".join(map(re.escape, [*markers(case.format.name), "note"]))
     return re.sub(pattern.encode(), b"<_>", case.output)
 
 
-def _as_answer(case: Case, output: bytes, options: Options) -> Case:
+def _as_answer(case: Case, output: bytes, options: Options, opened: bool = True) -> Case:
     """`output` as the answer, with the stages off that are meant to change prose."""
-    parser_config = ParserConfig(case.parser_config.dialect, steering=case.parser_config.steering)
+    parser_config = ParserConfig(
+        steering=case.parser_config.steering,
+        starts_in_answer=bool(case.format.channels) and opened,
+        format=case.format,
+    )
     settings = StageSettings(drop_echoed_header=b"assistant" not in output)
     return Case(output, case.sizes, parser_config, replace(options, guards=False), settings, case.cause)
 

@@ -1,12 +1,14 @@
-"""What models write: calls in each dialect, and the dictionary that outputs are made from."""
+"""What models write: calls in each format, and the dictionary that outputs are made from."""
 
 import json
 import re
 from collections.abc import Mapping
 from functools import cache
 
-from weir_protocol.formats import dialects
-from weir_protocol.formats.dialects import DIALECTS, DialectName
+from fuzz.formats import FORMATS
+from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.markers import filled, is_distinct, tags_in
 
 _WORDS = [
     *["<", "</", ">", "`", "```", "\n```\n", "~~~", "\n", "\n\n", " ", "  ", "\r\n", "\u00a0", "é", "𠮷"],
@@ -31,31 +33,37 @@ _BROKEN_UTF8 = [b"\xe4\xb8", b"\xed\xa0", b"\xad", b"\xff"]
 
 
 @cache
-def markers(name: DialectName) -> tuple[str, ...]:
-    """All that is special outside a call, in this dialect."""
-    dialect = DIALECTS[name]
-    found = [dialects.THINK_OPEN, dialects.THINK_CLOSE]
-    found += [dialects.TOOL_RESPONSE_OPEN, dialects.TOOL_RESPONSE_CLOSE]
-    found += [marker for pair in dialect.blocks for marker in pair]
-    if tags := dialect.tags:
-        found += [tags.name_open, tags.key_open, tags.key_close, tags.value_open]
-        found += [tags.value_close, tags.call_close]
-    return tuple(marker for marker in found if marker.startswith("<"))
+def markers(name: str) -> tuple[str, ...]:
+    """All that is special outside a call, in this format."""
+    form = FORMATS[name]
+    syntax = form.calls.syntax
+    found = [form.think_open, form.think_close, form.answer_open, form.answer[1], *form.tool_response]
+    found += [*form.calls.openers, *form.calls.closers, *syntax.strays]
+    found += [marker for pair in syntax.inner_pairs for marker in pair]
+    found += tags_in(form.channels.start) if form.channels else []
+    return tuple(dict.fromkeys(filter(is_distinct, found)))
 
 
 @cache
-def fragments(dialect: DialectName) -> tuple[bytes, ...]:
+def fragments(name: str) -> tuple[bytes, ...]:
     """Markers, a call with each of its parts and starts, and whatever else a stage reacts to."""
-    call = written(dialect, arguments={"text": "ab", "n": 1})
-    parts = re.findall(r"<[^>]*>|[^<,:]+.?", call)
-    starts = ["".join(parts[:size]) for size in range(1, len(parts))]
-    body = call.removeprefix(DIALECTS[dialect].blocks[0][0])
-    texts = [call, call, body, *markers(dialect), *parts, *starts, *_WORDS]
+    form = FORMATS[name]
+    call = written(name, arguments={"text": "ab", "n": 1})
+    parts = re.findall(r"<[^>]*>|[^<,:=(]+.?|.", call)
+    starts = ["".join(parts[:size]) for size in range(1, len(parts), 1 + len(parts) // 24)]
+    body = call.removeprefix(form.calls.blocks[0][0])
+    nested = written(name, arguments={"n": [{"text": 'a"\n', "n": None}]})
+    texts = [call, call, body, nested, *markers(name), *dict.fromkeys(parts), *starts, *_WORDS]
+    if form.channels:
+        texts += [form.channels.end + form.channels.start] * 3
     return (*(text.encode() for text in texts), *_BROKEN_UTF8)
 
 
-def written(dialect: DialectName, name: str = "note", arguments: Mapping[str, object] | None = None) -> str:
-    """One call in a block of its own."""
+def written(dialect: str, name: str = "note", arguments: Mapping[str, object] | None = None) -> str:
+    """One call in a block of its own. A dialect's is spelled out here, as its template writes it."""
+    if dialect not in DIALECTS:
+        calls = FORMATS[dialect].calls
+        return filled(calls.header, name) + calls.write([ToolCall("0", name, dict(arguments or {}))])
     items = (arguments or {}).items()
     if dialect == "hermes":
         return f"<tool_call>\n{_raw({'name': name, 'arguments': dict(items)})}\n</tool_call>"

@@ -59,9 +59,11 @@ def test_only_text_whose_meaning_is_open_is_held(dialect, text):
     held = text.removeprefix("".join(shown(list(text), dialect, tools=TOOLS, stop=["user!"]))).lstrip(
         " \t\r\n"
     )
-    blocks, tags = DIALECTS[dialect].blocks, DIALECTS[dialect].tags
+    blocks, tags = DIALECTS[dialect].calls.blocks, DIALECTS[dialect].calls.syntax
     markers = ["<think>", "</think>", "<tool_response>", "</tool_response>", *sum(blocks, ())]
-    markers += [tags.name_open, tags.key_open, tags.value_open, tags.value_close] if tags else []
+    markers += (
+        [tags.name_open, tags.key_open, tags.value_open, tags.value_close] if dialect != "hermes" else []
+    )
     word, bracket, rest = held.partition("<")
     assert any(start.startswith(word) for start in ("user!", "assistant"))
     assert any(marker.startswith(bracket + rest) for marker in markers)

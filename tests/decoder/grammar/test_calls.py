@@ -8,18 +8,18 @@ import pytest
 from tests.decoder.grammar.test_answers import SELF, assert_fits, many, record, text
 from tests.decoder.grammar.walks import admits, allows, answering, build, tool, walk, write
 from tests.decoder.prompt.models import SMOL2, SMOL3, prompter
-from weir_decoder.prompt.calls import write_calls
-from weir_decoder.prompt.messages import ToolCall
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
 
-TAGGED = [name for name, dialect in DIALECTS.items() if dialect.tags]
+TAGGED = [name for name, dialect in DIALECTS.items() if isinstance(dialect.calls.syntax, Tags)]
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 NULL, SMALL = {"type": "null"}, {"type": "integer", "minimum": 5, "maximum": 9}
 PARAMETERS = {
@@ -62,7 +62,7 @@ def read_back(tokens, model, dialect, options):
 
 
 def written(dialect, *calls):
-    return write_calls([ToolCall("", name, arguments) for name, arguments in calls], DIALECTS[dialect])
+    return DIALECTS[dialect].calls.write([ToolCall("", name, arguments) for name, arguments in calls])
 
 
 @every_dialect
@@ -132,7 +132,7 @@ def test_one_call_ends_the_answer_if_it_is_named_or_parallel_calls_are_off(diale
 @every_dialect
 def test_under_auto_only_a_blocks_inside_is_held(dialect):
     grammar = build(SMOL2, dialect, tools=[tool("f")])
-    opener, _ = DIALECTS[dialect].blocks[0]
+    opener, _ = DIALECTS[dialect].calls.blocks[0]
     assert grammar.lazy
     for name, admitted in (("f", True), ("g", False), ("f", True)):
         assert admits(grammar, written(dialect, (name, {"a": 1})).removeprefix(opener) + "\nDone") == admitted
@@ -166,7 +166,7 @@ def test_a_json_value_cannot_hold_its_own_closer(dialect):
     grammar = build(
         SMOL2, dialect, tools=[tool("f", record(a=many(text(), 1)), True)], tool_choice="required"
     )
-    closer = DIALECTS[dialect].tags.value_close
+    closer = DIALECTS[dialect].calls.syntax.value_close
     assert admits(grammar, written(dialect, ("f", {"a": [closer[:-1]]})))
     assert not admits(grammar, written(dialect, ("f", {"a": [closer]})))
 
@@ -205,7 +205,7 @@ def test_a_raw_string_keeps_to_its_length_and_cannot_end_early(dialect):
     tools = [tool("f", record(a=text(minLength=20, maxLength=1000)), True)]
     grammar = build(SMOL2, dialect, tools=tools, tool_choice="required")
     assert admits(grammar, written(dialect, ("f", {"a": "<b>bold</b>\n" * 8 + "."})))
-    for value in ("short", f"short{DIALECTS[dialect].tags.value_close} and on"):
+    for value in ("short", f"short{DIALECTS[dialect].calls.syntax.value_close} and on"):
         assert not admits(grammar, written(dialect, ("f", {"a": value})))
 
 

@@ -11,7 +11,7 @@ from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
 from weir_protocol.settings.rules import RuleSettings
 
-_CLOSERS = {dialect.tags.value_close for dialect in DIALECTS.values() if dialect.tags}
+_CLOSERS = {dialect.calls.syntax.value_close for name, dialect in DIALECTS.items() if name != "hermes"}
 _PHRASES = ['"', "}", "]", ",", "\n", "\\", "<tool_call>", "</think>", "é😀", *sorted(_CLOSERS) * 2]
 
 

@@ -38,7 +38,7 @@ def test_a_call_cut_short_is_not_repaired(dialect, end):
 @every_dialect
 @pytest.mark.parametrize("arguments", [{}, {"n": 1}])
 def test_a_whole_body_needs_no_closer(dialect, arguments):
-    unclosed = written(dialect, arguments=arguments).removesuffix(DIALECTS[dialect].blocks[0][1])
+    unclosed = written(dialect, arguments=arguments).removesuffix(DIALECTS[dialect].calls.blocks[0][1])
     got = reply(unclosed, dialect, tools=TOOLS)
     assert (calls(got), got.finish_reason) == ([("note", arguments)], "tool_calls")
 
@@ -47,7 +47,7 @@ def test_a_whole_body_needs_no_closer(dialect, arguments):
 def test_a_forgotten_closer_does_not_swallow_the_next_call(dialect):
     call = written(dialect, arguments={"n": 1})
     assert (
-        calls(reply(call.removesuffix(DIALECTS[dialect].blocks[0][1]) + call, dialect, tools=TOOLS))
+        calls(reply(call.removesuffix(DIALECTS[dialect].calls.blocks[0][1]) + call, dialect, tools=TOOLS))
         == ONE * 2
     )
 
@@ -55,7 +55,7 @@ def test_a_forgotten_closer_does_not_swallow_the_next_call(dialect):
 @every_dialect
 @pytest.mark.parametrize("gap", ["", " ", "\n"])
 def test_a_forgotten_closer_does_not_swallow_the_text_after(dialect, gap):
-    call = written(dialect, arguments={"n": 1}).removesuffix(DIALECTS[dialect].blocks[0][1])
+    call = written(dialect, arguments={"n": 1}).removesuffix(DIALECTS[dialect].calls.blocks[0][1])
     got = reply(f"{call}{gap}Done.", dialect, tools=TOOLS)
     assert (calls(got), got.content, got.finish_reason) == (ONE, "Done.", "tool_calls")
 
@@ -87,7 +87,7 @@ def test_a_call_whose_arguments_are_no_json_object_does_not_end_as_one_to_run(ar
 
 @every_dialect
 def test_a_block_with_no_name_is_content_unless_a_length_stop_cut_it(dialect):
-    opener, closer = DIALECTS[dialect].blocks[0]
+    opener, closer = DIALECTS[dialect].calls.blocks[0]
     for text in (f"Write {opener} and then {closer} here.", f"Write {opener} and go on."):
         got = reply(text, dialect, tools=TOOLS)
         assert (got.content, got.calls, got.finish_reason) == (text, [], "stop")

@@ -9,7 +9,7 @@ from tests.postprocess.replies import TOOLS, calls, reply, shown, tool, written
 from weir_protocol.formats.dialects import DIALECTS
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
-tagged = pytest.mark.parametrize("dialect", [name for name, each in DIALECTS.items() if each.tags])
+tagged = pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "hermes"])
 ARGUMENTS = {"text": "Buy rope.", "n": 1}
 ONE = [("note", ARGUMENTS)]
 BARE = json.dumps({"name": "note", "arguments": ARGUMENTS})
@@ -24,7 +24,7 @@ def mends(got):
 
 
 def body(dialect, name="note"):
-    return written(dialect, name, ARGUMENTS).removeprefix(DIALECTS[dialect].blocks[0][0])
+    return written(dialect, name, ARGUMENTS).removeprefix(DIALECTS[dialect].calls.blocks[0][0])
 
 
 @every_dialect
@@ -114,7 +114,7 @@ def test_a_call_in_a_fence_that_closes_or_is_cut_off_is_text(dialect, after, end
 @pytest.mark.parametrize("slip", ["", "</KEY>", "</param>", "</PARAMETER>", "CLOSER"])
 @pytest.mark.parametrize("key", ARGUMENTS)
 def test_a_value_ends_without_its_own_closer(dialect, slip, key):
-    closer = DIALECTS[dialect].tags.value_close
+    closer = DIALECTS[dialect].calls.syntax.value_close
     parts = (
         written(dialect, arguments=ARGUMENTS)
         .replace(f"\n{closer}\n", f"{closer}\n" if not slip else f"\n{closer}\n")
@@ -130,7 +130,9 @@ def test_a_value_ends_without_its_own_closer(dialect, slip, key):
 
 @tagged
 def test_a_missing_closer_is_never_supplied_at_max_tokens(dialect):
-    output = written(dialect, arguments={"text": "rm a"}).replace(DIALECTS[dialect].tags.value_close, "")
+    output = written(dialect, arguments={"text": "rm a"}).replace(
+        DIALECTS[dialect].calls.syntax.value_close, ""
+    )
     got = read(output, dialect, end="max_tokens")
     assert (got.calls[0].arguments[-2:] != '"}', got.finish_reason) == (True, "length")
 
@@ -138,7 +140,7 @@ def test_a_missing_closer_is_never_supplied_at_max_tokens(dialect):
 @tagged
 def test_a_missing_closer_does_not_swallow_the_next_call(dialect):
     call = written(dialect, arguments={"text": "a"})
-    got = read(re.sub(f"\n?{DIALECTS[dialect].tags.value_close}", "", call) + "\n" + call, dialect)
+    got = read(re.sub(f"\n?{DIALECTS[dialect].calls.syntax.value_close}", "", call) + "\n" + call, dialect)
     assert calls(got) == [("note", {"text": "a"})] * 2
 
 
@@ -159,7 +161,7 @@ def test_a_missing_closer_does_not_swallow_the_next_call(dialect):
     ],
 )
 def test_a_value_may_hold_its_own_tags(dialect, form):
-    tags = DIALECTS[dialect].tags
+    tags = DIALECTS[dialect].calls.syntax
     opener = f"{tags.key_open}depth{tags.key_close}{tags.value_open}"
     text = form.format(
         closer=tags.value_close,
@@ -268,7 +270,7 @@ def test_a_call_that_runs_on_past_its_fence_is_not_run():
 
 @tagged
 def test_a_value_may_hold_the_tag_of_the_next_argument(dialect):
-    tags = DIALECTS[dialect].tags
+    tags = DIALECTS[dialect].calls.syntax
     arguments = {"text": f"a\n{tags.key_open}n{tags.key_close}{tags.value_open}\nb", "n": 1}
     assert calls(read(written(dialect, arguments=arguments), dialect)) == [("note", arguments)]
 

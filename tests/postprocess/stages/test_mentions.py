@@ -104,7 +104,7 @@ def test_a_closer_glued_to_a_word_is_dropped_even_after_a_mention():
 
 @pytest.mark.parametrize("dialect", ["qwen3_xml", "glm47", "minimax", "dsml"])
 def test_without_tools_inner_tags_are_text(dialect):
-    opener, closer = DIALECTS[dialect].blocks[0]
+    opener, closer = DIALECTS[dialect].calls.blocks[0]
     text = written(dialect, arguments={"n": 1}).removeprefix(opener).removesuffix(closer).strip()
     assert reply(text, dialect).content == text
 

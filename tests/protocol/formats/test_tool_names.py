@@ -1,7 +1,9 @@
 import pytest
 
-from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.recovery import has_name
+from weir_protocol.frames import ParserConfig
+from weir_protocol.options import Function, Options, Tool
 
 
 @pytest.mark.parametrize(
@@ -21,4 +23,5 @@ from weir_protocol.formats.recovery import has_name
     ],
 )
 def test_only_a_call_that_names_a_tool_counts_as_one(dialect, call, named):
-    assert has_name(call.encode(), DIALECTS[dialect], {"ring twice"}) is named
+    tools = DeclaredTools(Options(tools=(Tool(function=Function("ring twice")),)))
+    assert has_name(call.encode(), ParserConfig(dialect), tools) is named
