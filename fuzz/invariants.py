@@ -65,7 +65,7 @@ def a_marker_glued_to_a_word_never_shows(case: Case) -> None:
     names = markers(case.format.name)
     parts = re.split(f"({any_of(names)})".encode(), case.output)
     parts[::2] = [re.sub(rb"[^a-z.,\n]", b"", text) + b"x" for text in parts[::2]]
-    options = replace(case.options, tools=(_NOTE,))
+    options = replace(case.options, tools=(_NOTE,), stop=())
     reply = _reply(replace(case, output=b"".join(parts), parser_config=config, options=options, surplus=0))
     answer = re.split(any_of(case.format.calls.openers), reply.content)[0]
     # The quotation mark in a tag's start makes the rest of its line a quotation.
@@ -139,7 +139,7 @@ def _with_one_reading(text: str, syntax: Syntax) -> str:
     if isinstance(syntax, Tags):
         closers = [syntax.value_close]
     elif isinstance(syntax, Literals):
-        closers = [syntax.delimiter] if syntax.delimiter else [")", "text=", "text ="]
+        closers = [syntax.delimiter] if syntax.delimiter else [")", "="]
     else:
         closers = [syntax.key_open]
     return re.sub(any_of([*closers, "note"]), "?", text)
@@ -218,7 +218,7 @@ def _assert_nothing_hidden_silently(case: Case, reply: Delta) -> None:
 
 def _without_markers(case: Case) -> bytes:
     """Nor the tool's name, which can make a call with no marker."""
-    pattern = "|".join(map(re.escape, [*markers(case.format.name), "note"]))
+    pattern = any_of([*(marker.rstrip('"') for marker in markers(case.format.name)), "note"])
     return re.sub(pattern.encode(), b"<_>", case.output)
 
 

@@ -8,7 +8,7 @@ from functools import cache
 from fuzz.formats import FORMATS
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.markers import filled, is_distinct, tags_in
+from weir_protocol.formats.markers import filled, tags_in
 
 _WORDS = [
     *["<", "</", ">", "`", "```", "\n```\n", "~~~", "\n", "\n\n", " ", "  ", "\r\n", "\u00a0", "é", "𠮷"],
@@ -40,8 +40,8 @@ def markers(name: str) -> tuple[str, ...]:
     found = [form.think_open, form.think_close, form.answer_open, form.answer[1], *form.tool_response]
     found += [*form.calls.openers, *form.calls.closers, *syntax.strays]
     found += [marker for pair in syntax.inner_pairs for marker in pair]
-    found += tags_in(form.channels.start) if form.channels else []
-    return tuple(dict.fromkeys(filter(is_distinct, found)))
+    found += tags_in(form.channels.start, *form.reasoning) if form.channels else []
+    return tuple(dict.fromkeys(marker for marker in found if marker[:1] in ("<", "[", "]")))
 
 
 @cache

@@ -70,6 +70,7 @@ def _headers(form: ChatFormat, channels: Channels) -> Table:
 def _strays(form: ChatFormat, inner: Pairs, mode: str) -> dict[str, Move]:
     calls, (result_open, result_close) = form.calls, form.tool_response
     markers = [*calls.closers, *(closer for _, closer in inner), *calls.syntax.strays, result_close]
+    markers += [form.answer[1].strip(), form.ending]
     if form.channels:
         markers += tags_in(*form.reasoning, *form.answer, form.channels.start, calls.header)
     moves = dict.fromkeys(filter(is_distinct, markers), Move(Kind.MARKUP, mode, check=Check.CLOSER))

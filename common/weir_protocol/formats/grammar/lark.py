@@ -54,7 +54,8 @@ class Lark:
         return self._recursive[key]
 
     def terminal(self, body: str) -> str:
-        return self._names.setdefault(f"({body})", f"TERMINAL_{len(self._names)}")
+        # The space keeps it apart from a rule with the same body.
+        return self._names.setdefault(f" ({body})", f"TERMINAL_{len(self._names)}")
 
     def until(self, text: str, closer: str) -> str:
         """One lexeme that ends as soon as it can, since the lexer never backs up to find a closer."""

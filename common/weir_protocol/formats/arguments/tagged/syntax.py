@@ -83,7 +83,7 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
         for key, value in call.arguments.items():
             raw = isinstance(value, str)
             text = value if raw else as_json(value)
-            if self.framed:
+            if self.framed or (text.startswith("\n") and not self.cdata):
                 text = f"\n{text}\n"
             opener = (raw and self.string_open) or filled(self.value_open, call_id="json")
             lines.append(f"{self.key_open}{key}{self.key_close}{opener}{text}{self.value_close}")
