@@ -27,8 +27,8 @@ class Parsed(NamedTuple):
 
 class OutputParser:
     def __init__(self, settings: Settings) -> None:
-        self._decoder = offline_decoder(replace(settings, server=replace(settings.server, allow_replay=True)))
-        self._vocabulary = vocabulary = self._decoder.vocabulary
+        self.decoder = offline_decoder(replace(settings, server=replace(settings.server, allow_replay=True)))
+        self._vocabulary = vocabulary = self.decoder.vocabulary
         self._controls = {
             vocabulary.spelling(token).decode(errors="replace"): token for token in vocabulary.silent
         }
@@ -37,17 +37,17 @@ class OutputParser:
     def parse(self, request: Request, output: str) -> Parsed:
         """`output` has its control tokens spelled out, and its end is an EOS."""
         request = replace(request, options=replace(request.options, n=1, replay=None))
-        tokens = self._tokens(output)
+        tokens = self.tokens_of(output)
         choice, masked = self._written(request, tokens)
         if masked:
             # The rules would have had the model write something else. A replay takes the text as it is.
             text = b"".join(self._vocabulary.texts[token] for token in tokens).decode(errors="replace")
             [choice] = generate(
-                self._decoder, [replace(request, options=replace(request.options, replay=Replay(text)))]
+                self.decoder, [replace(request, options=replace(request.options, replay=Replay(text)))]
             )
-        return Parsed(self._decoder.tokenize(request).prompt, choice.reply, masked)
+        return Parsed(self.decoder.tokenize(request).prompt, choice.reply, masked)
 
-    def _tokens(self, output: str) -> list[int]:
+    def tokens_of(self, output: str) -> list[int]:
         """Through the first EOS."""
         tokens: list[int] = []
         for index, part in enumerate(self._control.split(output)):
@@ -58,7 +58,7 @@ class OutputParser:
 
     def _written(self, request: Request, tokens: list[int]) -> tuple[Choice, str]:
         pipeline = Pipeline(backend := ScriptedBackend())
-        [choice] = pipeline.add(*self._decoder.prepare(request, ""))
+        [choice] = pipeline.add(*self.decoder.prepare(request, ""))
         turn, script = choice.generation.turn, backend.scripts[choice.generation]
         for index, token in enumerate(tokens):
             if turn.ending or choice.processor.finished:

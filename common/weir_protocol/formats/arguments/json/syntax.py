@@ -96,6 +96,7 @@ class JsonObject(CallSyntax, frozen=True, kw_only=True, tag="json_object"):
             return True
         while _take_key(ahead, *self.leading, "type"):
             ahead.run(_PLAIN_VALUE)
+            ahead.run()
             if not ahead.take(b","):
                 return False
         if not (

@@ -10,7 +10,7 @@ from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
 from weir_protocol.formats.grammar.schemas import Schema, rewritten
-from weir_protocol.formats.markers import NAME
+from weir_protocol.formats.markers import NAME, filled
 
 
 class SourcedSchema(Struct, frozen=True):
@@ -97,11 +97,10 @@ class _Blocks:
         lark, calls, channels = self._lark, self._calls, self._form.channels
         if NAME in calls.header:
             blocks = [
-                f"{_marker(lark, calls.header.replace(NAME, name))} {self._block(self._call_to([name]))}"
-                for name in self._arguments
+                self._block(filled(calls.header, name), self._call_to([name])) for name in self._arguments
             ]
         else:
-            blocks = [f"{_marker(lark, calls.header)} {self._block(self._call)}"]
+            blocks = [self._block(calls.header, self._call)]
         block = lark.rule(either(blocks))
         if not channels:
             again = f"({lark.gap} /[,;]/)? {block}" if calls.bare else block
@@ -116,14 +115,15 @@ class _Blocks:
     def _optional(self, *markers: str) -> str:
         return " ".join(f"({_marker(self._lark, marker)})?" for marker in markers if marker.strip())
 
-    def _block(self, call: str) -> str:
-        lark, inside = self._lark, self._inside(call)
-        return either(
-            [
-                f"{_marker(lark, opener)} {inside} {_marker(lark, closer)}"
-                for opener, closer in self._calls.blocks
-            ]
-        )
+    def _block(self, header: str, call: str) -> str:
+        lark, calls, inside = self._lark, self._calls, self._inside(call)
+        forms = []
+        for opener, closer in calls.blocks:
+            starts = [header + opener] if calls.in_header else [header, opener]
+            forms.append(
+                " ".join([*(_marker(lark, start) for start in starts), inside, _marker(lark, closer)])
+            )
+        return either(forms)
 
     def _inside(self, call: str) -> str:
         lark, calls = self._lark, self._calls

@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 from transformers.convert_slow_tokenizer import SentencePieceExtractor
 from transformers.integrations.mistral.tokenizer import _resolve_chat_template
-from transformers.utils.hub import cached_file
 
+from weir_decoder.checkpoint import find_file
 from weir_protocol.errors import WeirError
 
 _TEKKEN = "tekken.json"
@@ -38,7 +38,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def _load(name: str) -> Any:
-    if not _find(name, "tokenizer.json") and (file := _find(name, *_MISTRAL_FILES)):
+    if not find_file(name, "tokenizer.json") and (file := find_file(name, *_MISTRAL_FILES)):
         tokenizer = _convert(name, file)
     else:
         # With mistral-common installed, the default would be a tokenizer without `backend_tokenizer`.
@@ -46,16 +46,10 @@ def _load(name: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, trust_remote_code=False, mistral_format=False
         )
-    if not tokenizer.chat_template and (file := _find(name, *_MISTRAL_FILES)):
+    if not tokenizer.chat_template and (file := find_file(name, *_MISTRAL_FILES)):
         # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.
         tokenizer.chat_template = _resolve_chat_template(file, None)
     return tokenizer
-
-
-def _find(name: str, *files: str) -> str | None:
-    """The local path of the first of these files that the folder or hub repo has."""
-    paths = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files)
-    return next(filter(None, paths), None)
 
 
 def _convert(name: str, file: str) -> Any:

@@ -1,0 +1,140 @@
+"""The prompt is the one that the model was trained on."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.formats.families import FAMILIES
+from tests.formats.models import ASK, Model, tool
+
+TOOLS = [tool(text={"type": "string"})]
+HERMES = FAMILIES["hermes"]
+
+
+def call(id_, text):
+    return {"id": id_, "function": {"name": "note", "arguments": {"text": text}}}
+
+
+def result(id_, text):
+    return {"role": "tool", "tool_call_id": id_, "content": text}
+
+
+TWO_CALLS = [
+    *ASK,
+    {
+        "role": "assistant",
+        "content": "Wait.",
+        "reasoning_content": "Hm.",
+        "tool_calls": [call("toolu_1", "A"), call("toolu_2", "B")],
+    },
+    result("toolu_2", "of B"),
+    result("toolu_1", "of A"),
+]
+
+
+def after_question(family, messages=TWO_CALLS):
+    return Model(family.template).prompt(messages, tools=TOOLS).text.partition(ASK[0]["content"])[2]
+
+
+def only(words, name="reasoning_effort", default="high"):
+    value = f"{name} | default('{default}')"
+    return (
+        f"{{% if ({value}) not in {words} %}}{{{{ raise_exception('no') }}}}{{% endif %}}({{{{ {value} }}}})"
+    )
+
+
+@pytest.mark.parametrize(
+    ("preamble", "options", "shown"),
+    [
+        ("({{ reasoning_effort }})", {"reasoning_effort": "high"}, "high"),
+        ("({{ reasoning_effort }})", {"reasoning_effort": "max"}, "high"),
+        ("({{ reasoning_effort }})", {"reasoning_effort": "none"}, "low"),
+        ("({{ reasoning_effort }})", {}, ""),
+        (
+            "({{ reasoning_effort }})",
+            {"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": 7}},
+            "7",
+        ),
+        ("({{ reasoning_strength }})", {"reasoning_effort": "medium"}, "medium"),
+        (only(["low", "medium", "xhigh"], default="low"), {"reasoning_effort": "high"}, "xhigh"),
+        (only(["none", "high"], default="none"), {"reasoning_effort": "low"}, "high"),
+        (only(["none", "high"], default="none"), {"thinking_token_budget": 9}, "high"),
+        (only(["none", "high"]), {"chat_template_kwargs": {"enable_thinking": False}}, "none"),
+        ("({{ 'high' if reasoning_effort == 'high' else 'max' }})", {"reasoning_effort": "low"}, "high"),
+        ("({{ 'most' if reasoning_effort == 'max' else 'usual' }})", {"reasoning_effort": "low"}, "usual"),
+        (only(["thinking", "chat"], "thinking_mode", "chat"), {"reasoning_effort": "low"}, "thinking"),
+        (only(["enabled", "disabled"], "thinking_mode", "enabled"), {"reasoning_effort": "none"}, "disabled"),
+        ("({{ thinking_budget }})", {"thinking_token_budget": 512}, "512"),
+        ("({{ thinking_budget }})", {"reasoning_effort": "none"}, "0"),
+        ("({{ low_effort }})", {"reasoning_effort": "low"}, "True"),
+        ("({{ medium_effort }})", {"reasoning_effort": "high"}, ""),
+    ],
+)
+def test_the_effort_reaches_the_template_in_words_that_it_accepts(preamble, options, shown):
+    assert Model(replace(HERMES, preamble=preamble).template).prompt(**options).text.startswith(f"({shown})")
+
+
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning", "tool_plan"])
+def test_earlier_reasoning_goes_under_the_key_that_the_template_reads(key):
+    assert "<think>Hm.</think>Wait." in after_question(replace(HERMES, key=key))
+
+
+def test_earlier_reasoning_becomes_a_part_of_the_content_where_only_that_is_read():
+    parts = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+        "{{ '[THINK]' ~ p.thinking ~ '[/THINK]' if p.type == 'thinking' else p.text }}{% endfor %}{% endif %}"
+    )
+    model = Model(FAMILIES["mistral_list"].template.replace("{{ m.content }}", parts))
+    assert "[THINK]Hm.[/THINK]Wait." in model.prompt(TWO_CALLS).text
+    assert model.read("[THINK]So.[/THINK]Yes.").reasoning == "So."
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("mistral_list", "[A-Za-z0-9]{9}"), ("kimi", r"functions\.note:\d")]
+)
+def test_ids_from_another_provider_take_the_templates_form_in_calls_and_results(name, form):
+    text = after_question(FAMILIES[name])
+    first, second = re.findall(rf"note ({form}): of", text)
+    assert (first != second, text.count(first), text.count(second)) == (True, 2, 2)
+    assert (
+        text.index('"A"') < text.index('"B"') < text.index(f"{first}: of A") < text.index(f"{second}: of B")
+    )
+    assert text == after_question(FAMILIES[name])
+
+
+@pytest.mark.parametrize(
+    "check", ["", "{% if (m.tool_calls or []) | length > 1 %}{{ raise_exception('one') }}{% endif %}"]
+)
+def test_each_call_gets_a_turn_where_the_template_drops_or_refuses_a_second(check):
+    text = after_question(replace(FAMILIES["llama_json"], check=check))
+    assert re.findall(r'"[AB]"|of [AB]', text) == ['"A"', "of A", '"B"', "of B"]
+
+
+def test_text_joins_the_reasoning_where_the_template_refuses_both_beside_a_call():
+    check = "{% if m.tool_calls and m.content and m.thinking %}{{ raise_exception('both') }}{% endif %}"
+    assert "analysis<|message|>Hm.\n\nWait.<|end|>" in after_question(
+        replace(FAMILIES["harmony"], check=check)
+    )
+
+
+def test_text_gets_a_message_of_its_own_where_calls_are_written_only_without_it():
+    template = HERMES.template.replace("{% if m.tool_calls %}", "{% if m.tool_calls and m.content is none %}")
+    text = Model(template).prompt(TWO_CALLS).text
+    assert "assistant\nWait.<|done|><|turn|>assistant\n<think>Hm.</think><tool_call>" in text
+
+
+def test_tools_are_described_in_the_models_own_format_where_the_template_ignores_them():
+    model = Model(FAMILIES["deepseek"].template.replace("{% if tools %}", "{% if false %}"))
+    prompt = model.prompt(tools=TOOLS)
+    example = prompt.text.partition("like this:\n")[2].partition("\nThe results")[0]
+    assert model.read(example, tools=[tool("function_name")]).calls[0].name == "function_name"
+    assert model.vocabulary.single("<｜tool▁sep｜>") in prompt.ids
+
+
+def test_a_thought_that_the_client_starts_is_continued():
+    model = Model(FAMILIES["mistral_args"].template)
+    messages = [*ASK, {"role": "assistant", "content": "[THINK]First,"}]
+    reply = model.read(" look.[/THINK]Yes.", messages, continue_final_message=True)
+    assert (reply.reasoning, reply.content) == (" look.", "Yes.")
+    assert model.vocabulary.single("[THINK]") in model.prompt(messages, continue_final_message=True).ids
