@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install serve test test-deploy test-gpu test-large lint fuzz load soak bench bench-features bench-hybrid bench-rules bench-gpu
+.PHONY: install serve test test-deploy test-gpu test-large lint fuzz load soak bench bench-features bench-formats bench-hybrid bench-rules bench-gpu
 
 install: $(INSTALLED)
 
@@ -71,6 +71,10 @@ bench-hybrid: install
 bench-rules: install
 	status=0; for name in harm loops schemas rule_cost answers; do \
 		$(BIN)/python -m bench.$$name || status=1; done; exit $$status
+
+# Needs folders of chat templates in ARGS.
+bench-formats: install
+	$(BIN)/python -m bench.formats $(ARGS)
 
 bench-gpu: install
 	$(BIN)/python -m bench.gpu $(ARGS)

@@ -135,13 +135,16 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
         return (self.channels.start if self.channels else "") + self.answer[0]
 
     @property
+    def style(self) -> str:
+        return self.name or str(self.calls.syntax.__struct_config__.tag)
+
+    @property
     def summary(self) -> str:
         """For logs and `weir inspect`."""
         calls = self.calls
-        style = self.name or f"{calls.syntax.__struct_config__.tag} calls"
         place = "with no marker" if calls.bare else f"after {calls.openers[0]}"
         reasoning = "in a channel," if self.channels else "after"
-        return f"{style} {place}; reasoning {reasoning} {self.think_open}".replace("\n", "\\n")
+        return f"{self.style} calls {place}; reasoning {reasoning} {self.think_open}".replace("\n", "\\n")
 
     @property
     def markers(self) -> frozenset[str]:

@@ -102,10 +102,15 @@ class Tracker:
         spans: list[Span] = []
         data, self.pending = self.pending + data, b""
         self.undecided = self.in_doubt = False
-        before, position = len(self._output), 0
+        before, position, stalls = len(self._output), 0, 0
         try:
             while position < len(data):
-                position = self._step(data, position, spans, natural_end)
+                start, position = position, self._step(data, position, spans, natural_end)
+                stalls = stalls + 1 if position == start else 0
+                # In a format whose markers clash, two modes may hand one back and forth for ever.
+                if stalls > len(self._modes):
+                    self._text(data[position : position + 1], spans)
+                    position += 1
         except Undecided:
             self.pending = data[len(self._output) - before :]
             self.undecided, self.in_doubt = True, self.in_call and self._checks.ahead.doubt

@@ -1,0 +1,108 @@
+"""Prints the table in docs/formats.md: which published templates Weir reads back, and which real models it has run."""
+
+import json
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from openai import OpenAI
+
+from bench.round_trip import misread, save_tokenizer
+from bench.servers import weir
+from weir_decoder.prompt.builder import Chat, PromptBuilder
+from weir_protocol.settings import read_settings
+
+# By a pattern for its templates' file names. The first match counts.
+FAMILIES = {
+    "gpt-oss (Harmony)": "gpt-?oss|llm-jp",
+    "Muse": "muse",
+    "Inkling": "inkling",
+    "Gemma 4, FunctionGemma": "gemma-?4|diffusion_gemma|functiongemma",
+    "Mistral": "mistral",
+    "Llama 3.x, Llama 4": r"^(tool_chat_template_|meta-llama-)?llama-?[34]",
+    "LFM2": "lfm",
+    "Olmo 3": "olmo",
+    "Kimi": "kimi",
+    "DeepSeek V3 to V4.1": "deepseek",
+    "Seed-OSS": "seed",
+    "Command": "cohere",
+    "Granite": "granite",
+    "Apertus": "apertus",
+    "Nemotron": "nemotron",
+    "MiniMax": "minimax",
+    "GLM, Laguna": "glm|laguna",
+    "Qwen": "qwen",
+    "others": "",
+}
+REAL_MODELS = {"Granite": "ibm-granite/granite-4.0-350m", "others": "HuggingFaceTB/SmolLM3-3B"}
+_TEMPERATURES = {"Ghent": "17", "Oslo": "4"}
+
+
+def try_template(file: Path) -> tuple[str, str, float] | None:
+    """The style of its calls, what went wrong, and the seconds to load it. None if it writes no calls."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_tokenizer(Path(folder), file.read_text())
+        start = time.perf_counter()
+        prompts = PromptBuilder(read_settings({"model": folder}), None, [])
+        seconds = time.perf_counter() - start
+        if not isinstance(chat := prompts.chat, Chat) or not (chat.learned.support == "writes" or chat.learned.problem):
+            return None
+        return prompts.format.style, misread(Path(folder)), seconds
+
+
+def finishes_two_calls(url: str) -> bool:
+    """Whether the model looks up two cities, in one turn or in two, and then reports both."""
+    client = OpenAI(base_url=f"{url}/v1", api_key="unused", timeout=1800)
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools: Any = [{"type": "function", "function": {"name": "get_temperature", "description": "The temperature in one city now.", "parameters": city}}]
+    messages: Any = [
+        {"role": "system", "content": "Call a tool when you need facts. Once you have all results, tell the user the answer."},
+        {"role": "user", "content": "What is the temperature in Ghent, and what is it in Oslo?"},
+    ]
+    asked = []
+    for _ in range(3):
+        with client.chat.completions.stream(
+            model=client.models.list().data[0].id, messages=messages, tools=tools, temperature=0, max_tokens=700
+        ) as stream:
+            message = stream.get_final_completion().choices[0].message
+        typer.echo(message.model_dump_json(exclude_none=True), err=True)
+        if not message.tool_calls:
+            return sorted(asked) == sorted(_TEMPERATURES) and all(each in (message.content or "") for each in _TEMPERATURES.values())
+        messages.append(message)
+        for call in message.tool_calls:
+            asked.append(json.loads(call.function.arguments).get("city"))
+            result = json.dumps({"city": asked[-1], "celsius": _TEMPERATURES.get(asked[-1])})
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    return False
+
+
+def _real_model(family: str) -> str:
+    with weir(model := REAL_MODELS[family], {}) as server:
+        return f"{model.partition('/')[2]}: {'finished' if finishes_two_calls(server.url) else 'FAILED'}"
+
+
+def main(
+    folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=False, help="Folders of .jinja files.")],
+    real: Annotated[bool, typer.Option(help="Run the real models too.")] = True,
+) -> None:
+    results: dict[str, list[tuple[str, str, float]]] = {family: [] for family in FAMILIES}
+    for file in sorted(file for folder in folders for file in folder.glob("*.jinja")):
+        if "_training" not in file.name and (result := try_template(file)):
+            family = next(name for name, pattern in FAMILIES.items() if re.search(pattern, file.stem, re.IGNORECASE))
+            results[family].append(result)
+            if result[1]:
+                typer.echo(f"{file.name}: {result[1]}", err=True)
+    print("| family | calls | templates read back | refused | real model |\n| --- | --- | --- | --- | --- |")
+    for family, tried in results.items():
+        styles = ", ".join(f"`{style}`" for style in sorted({style for style, wrong, _ in tried if not wrong}))
+        right, refused = sum(not wrong for _, wrong, _ in tried), sum(wrong.startswith("refused") for _, wrong, _ in tried)
+        model = _real_model(family) if real and family in REAL_MODELS else "template only"
+        print(f"| {family} | {styles} | {right} of {len(tried)} | {refused or ''} | {model} |")
+    print(f"\nThe slowest took {max(each[2] for tried in results.values() for each in tried):.2f} s to load and learn.")
+
+
+if __name__ == "__main__":
+    typer.run(main)
