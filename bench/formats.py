@@ -1,4 +1,4 @@
-"""Prints the table in docs/formats.md: which published templates Weir reads back, and which real models it has run."""
+"""The table in docs/formats.md: which published templates Weir reads back, and which real models finish."""
 
 import json
 import re
@@ -48,7 +48,9 @@ def try_template(file: Path) -> tuple[str, str, float] | None:
         start = time.perf_counter()
         prompts = PromptBuilder(read_settings({"model": folder}), None, [])
         seconds = time.perf_counter() - start
-        if not isinstance(chat := prompts.chat, Chat) or not (chat.learned.support == "writes" or chat.learned.problem):
+        if not isinstance(chat := prompts.chat, Chat) or not (
+            chat.learned.support == "writes" or chat.learned.problem
+        ):
             return None
         return prompts.format.style, misread(Path(folder)), seconds
 
@@ -57,20 +59,38 @@ def finishes_two_calls(url: str) -> bool:
     """Whether the model looks up two cities, in one turn or in two, and then reports both."""
     client = OpenAI(base_url=f"{url}/v1", api_key="unused", timeout=1800)
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    tools: Any = [{"type": "function", "function": {"name": "get_temperature", "description": "The temperature in one city now.", "parameters": city}}]
+    tools: Any = [
+        {
+            "type": "function",
+            "function": {
+                "name": "get_temperature",
+                "description": "The temperature in one city now.",
+                "parameters": city,
+            },
+        }
+    ]
     messages: Any = [
-        {"role": "system", "content": "Call a tool when you need facts. Once you have all results, tell the user the answer."},
+        {
+            "role": "system",
+            "content": "Call a tool when you need facts. With all results, tell the user the answer.",
+        },
         {"role": "user", "content": "What is the temperature in Ghent, and what is it in Oslo?"},
     ]
-    asked = []
+    asked: list[str] = []
     for _ in range(3):
         with client.chat.completions.stream(
-            model=client.models.list().data[0].id, messages=messages, tools=tools, temperature=0, max_tokens=700
+            model=client.models.list().data[0].id,
+            messages=messages,
+            tools=tools,
+            temperature=0,
+            max_tokens=700,
         ) as stream:
             message = stream.get_final_completion().choices[0].message
         typer.echo(message.model_dump_json(exclude_none=True), err=True)
         if not message.tool_calls:
-            return sorted(asked) == sorted(_TEMPERATURES) and all(each in (message.content or "") for each in _TEMPERATURES.values())
+            return sorted(asked) == sorted(_TEMPERATURES) and all(
+                each in (message.content or "") for each in _TEMPERATURES.values()
+            )
         messages.append(message)
         for call in message.tool_calls:
             asked.append(json.loads(call.function.arguments).get("city"))
@@ -85,23 +105,33 @@ def _real_model(family: str) -> str:
 
 
 def main(
-    folders: Annotated[list[Path], typer.Argument(exists=True, file_okay=False, help="Folders of .jinja files.")],
+    folders: Annotated[
+        list[Path], typer.Argument(exists=True, file_okay=False, help="Folders of .jinja files.")
+    ],
     real: Annotated[bool, typer.Option(help="Run the real models too.")] = True,
 ) -> None:
     results: dict[str, list[tuple[str, str, float]]] = {family: [] for family in FAMILIES}
     for file in sorted(file for folder in folders for file in folder.glob("*.jinja")):
         if "_training" not in file.name and (result := try_template(file)):
-            family = next(name for name, pattern in FAMILIES.items() if re.search(pattern, file.stem, re.IGNORECASE))
+            family = next(
+                name for name, pattern in FAMILIES.items() if re.search(pattern, file.stem, re.IGNORECASE)
+            )
             results[family].append(result)
             if result[1]:
                 typer.echo(f"{file.name}: {result[1]}", err=True)
     print("| family | calls | templates read back | refused | real model |\n| --- | --- | --- | --- | --- |")
     for family, tried in results.items():
-        styles = ", ".join(f"`{style}`" for style in sorted({style for style, wrong, _ in tried if not wrong}))
-        right, refused = sum(not wrong for _, wrong, _ in tried), sum(wrong.startswith("refused") for _, wrong, _ in tried)
+        styles = ", ".join(
+            f"`{style}`" for style in sorted({style for style, wrong, _ in tried if not wrong})
+        )
+        right, refused = (
+            sum(not wrong for _, wrong, _ in tried),
+            sum(wrong.startswith("refused") for _, wrong, _ in tried),
+        )
         model = _real_model(family) if real and family in REAL_MODELS else "template only"
         print(f"| {family} | {styles} | {right} of {len(tried)} | {refused or ''} | {model} |")
-    print(f"\nThe slowest took {max(each[2] for tried in results.values() for each in tried):.2f} s to load and learn.")
+    slowest = max(seconds for tried in results.values() for _, _, seconds in tried)
+    print(f"\nThe slowest took {slowest:.2f} s to load and learn.")
 
 
 if __name__ == "__main__":

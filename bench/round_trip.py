@@ -72,7 +72,7 @@ def turn_of(
         # The template leaves out the thought that its prompt opens.
         header = prompt.rpartition(form.think_open)[0].rstrip()
         return reasoning + form.think_close + whole.removeprefix(header).rpartition(form.think_close)[2]
-    return whole[len(os.path.commonprefix([prompt, whole])) :]
+    return whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071 - these are no paths
 
 
 def misread(folder: Path) -> str:

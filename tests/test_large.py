@@ -1,10 +1,11 @@
-"""The default model, as an agent uses it."""
+"""Real models, as an agent uses them."""
 
 import json
 
 import pytest
 from openai import OpenAI
 
+from bench.formats import REAL_MODELS, finishes_two_calls
 from tests.servers import start_server
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -46,3 +47,11 @@ def test_smollm3_thinks_calls_a_tool_and_answers_from_its_result():
         assert second.finish_reason == "stop"
         assert "17" in second.message.content
         assert "<" not in second.message.content
+
+
+@pytest.mark.large
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("model", REAL_MODELS.values())
+def test_a_task_that_needs_two_calls_is_finished(model):
+    with start_server("--model", model) as server:
+        assert finishes_two_calls(server.url)

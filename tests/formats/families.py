@@ -1,4 +1,4 @@
-"""Chat templates that write turns as the model families do. Each is built from the parts in which they differ."""
+"""Chat templates that write turns as the model families do, built from the parts in which they differ."""
 
 import json
 from dataclasses import dataclass
@@ -9,13 +9,15 @@ _ARGUMENTS = "c.function.arguments.items()"
 _MACROS = """
 {%- macro bare(v, q) -%}
   {%- if v is string %}{{ q ~ v ~ q }}
-  {%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ bare(x, q) }}{{ ',' if not loop.last }}{% endfor %}}
+  {%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort -%}
+    {{ k }}:{{ bare(x, q) }}{{ ',' if not loop.last }}{% endfor %}}
   {%- elif v is sequence %}[{% for x in v %}{{ bare(x, q) }}{{ ',' if not loop.last }}{% endfor %}]
   {%- else %}{{ v | tojson }}{% endif -%}
 {%- endmacro -%}
 {%- macro nested(v, p) -%}
   {%- if v is string %}{{ v }}
-  {%- elif v is mapping %}{% for k, x in v.items() %}{{ p }}<{{ k }}>{{ nested(x, p) }}{{ p }}</{{ k }}>{% endfor %}
+  {%- elif v is mapping %}{% for k, x in v.items() -%}
+    {{ p }}<{{ k }}>{{ nested(x, p) }}{{ p }}</{{ k }}>{% endfor %}
   {%- elif v is sequence %}{% for x in v %}{{ p }}<item>{{ nested(x, p) }}{{ p }}</item>{% endfor %}
   {%- else %}{{ v | tojson }}{% endif -%}
 {%- endmacro -%}
@@ -34,7 +36,8 @@ def json_object(name="name", arguments="arguments", before="", after=""):
 def tagged(key_open, key_close, value_close, string_mark="", other_mark=""):
     mark = f"{{% if v is string %}}{say(string_mark)}{{% else %}}{say(other_mark)}{{% endif %}}"
     value = "{{ v if v is string else v | tojson }}"
-    return f"{{% for k, v in {_ARGUMENTS} %}}{say(key_open)}{{{{ k }}}}{say(key_close)}{mark}{value}{say(value_close)}{{% endfor %}}"
+    argument = f"{say(key_open)}{{{{ k }}}}{say(key_close)}{mark}{value}{say(value_close)}"
+    return f"{{% for k, v in {_ARGUMENTS} %}}{argument}{{% endfor %}}"
 
 
 def pythonic(value="{{ v | tojson }}"):
@@ -83,15 +86,19 @@ class Family:
         return "".join(
             [
                 _MACROS.strip() + self.preamble,
-                f"{{% if tools %}}{start}system{middle}{{{{ tools | tojson }}}}{say(self.user_end)}{{% endif %}}",
+                f"{{% if tools %}}{start}system{middle}{{{{ tools | tojson }}}}",
+                f"{say(self.user_end)}{{% endif %}}",
                 f"{{% for m in messages %}}{self.check}{start}{{{{ m.role }}}}{middle}",
                 "{% if m.role != 'assistant' %}",
                 "{% if m.role == 'tool' %}{{ m.name }} {{ m.tool_call_id }}: {% endif %}",
                 f"{{{{ m.content }}}}{say(self.user_end)}{{% else %}}",
                 f"{{% if m.{self.key} %}}{thought}{{% endif %}}",
-                f"{{% if m.content %}}{say(self.answer[0])}{{{{ m.content }}}}{say(self.answer[1])}{{% endif %}}",
-                f"{{% if m.tool_calls %}}{{% if m.content %}}{say(self.before_calls)}{{% endif %}}{say(self.block[0])}",
-                f"{{% for c in {calls} %}}{self.call}{{% if not loop.last %}}{say(self.between)}{{% endif %}}{{% endfor %}}",
+                f"{{% if m.content %}}{say(self.answer[0])}{{{{ m.content }}}}",
+                f"{say(self.answer[1])}{{% endif %}}",
+                f"{{% if m.tool_calls %}}{{% if m.content %}}{say(self.before_calls)}{{% endif %}}",
+                say(self.block[0]),
+                f"{{% for c in {calls} %}}{self.call}",
+                f"{{% if not loop.last %}}{say(self.between)}{{% endif %}}{{% endfor %}}",
                 f"{say(self.block[1] + self.ends[1])}{{% else %}}{say(self.ends[0])}{{% endif %}}",
                 "{% endif %}{% endfor %}",
                 f"{{% if add_generation_prompt %}}{start}assistant{middle}{self.opening}{{% endif %}}",

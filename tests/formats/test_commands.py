@@ -23,7 +23,9 @@ def weir(*arguments, **keywords):
 
 
 def line(output, **request):
-    return json.dumps({"request": {"messages": ASK, **request}, "output": output}, ensure_ascii=False).encode()
+    return json.dumps(
+        {"request": {"messages": ASK, **request}, "output": output}, ensure_ascii=False
+    ).encode()
 
 
 def parsed(*lines, flags=()):
@@ -43,7 +45,15 @@ def test_the_docs_example_runs():
 
 def test_a_bad_line_gets_an_error_and_the_next_is_read():
     good = line(CALL, tools=[tool()], stop=None)
-    *errors, last = parsed(b"\xef\xbb\xbf{", b"", b"\xff", b"[]", b'{"request": {}, "output": ""}', line("", temperature=-1), good)
+    *errors, last = parsed(
+        b"\xef\xbb\xbf{",
+        b"",
+        b"\xff",
+        b"[]",
+        b'{"request": {}, "output": ""}',
+        line("", temperature=-1),
+        good,
+    )
     causes = ["not JSON", "not JSON", "object", "messages", "temperature"]
     assert [cause in error["error"] for cause, error in zip(causes, errors, strict=True)] == [True] * 5
     assert last["message"]["tool_calls"][0]["function"] == {"name": "note", "arguments": '{"text": "é"}'}
@@ -57,7 +67,9 @@ def test_a_forbidden_token_is_named_and_the_output_is_still_read():
 
 def test_a_template_file_replaces_the_models(tmp_path):
     (file := tmp_path / "other.jinja").write_text(FAMILIES["olmo"].template)
-    [reply] = parsed(line("<function_calls>note()</function_calls>", tools=[tool()]), flags=["--chat-template", file])
+    [reply] = parsed(
+        line("<function_calls>note()</function_calls>", tools=[tool()]), flags=["--chat-template", file]
+    )
     assert reply["finish_reason"] == "tool_calls"
 
 
@@ -85,6 +97,10 @@ def test_inspect_says_why_calls_cannot_be_read():
 
 
 def test_what_inspect_prints_as_json_is_a_format_file(tmp_path):
-    (file := tmp_path / "format.json").write_text(weir("inspect", folder_for(HARMONY), "--json").stdout.replace("functions.", "tools."))
-    [reply] = parsed(line(CALL.replace("functions.", "tools."), tools=[tool()]), flags=["--chat-format", file])
+    (file := tmp_path / "format.json").write_text(
+        weir("inspect", folder_for(HARMONY), "--json").stdout.replace("functions.", "tools.")
+    )
+    [reply] = parsed(
+        line(CALL.replace("functions.", "tools."), tools=[tool()]), flags=["--chat-format", file]
+    )
     assert (reply["finish_reason"], reply["masked"]) == ("tool_calls", False)

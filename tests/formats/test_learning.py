@@ -208,5 +208,5 @@ def test_the_checkpoints_stop_tokens_count():
     template = no_calls("{# <|observation|> #}")
     token = Model(template).vocabulary.tokenizer.convert_tokens_to_ids("<|observation|>")
     assert Model(template).read("Yes.<|observation|> No.").content == "Yes. No."
-    (folder_for(template) / "generation_config.json").write_text(json.dumps({"eos_token_id": [token]}))
+    (Model(template).folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [token]}))
     assert Model(template).read("Yes.<|observation|> No.").content == "Yes."

@@ -48,14 +48,23 @@ def test_the_log_names_the_format(harmony):
 def test_random_weights_make_a_required_call_that_fits(harmony):
     tools = [tool(strict=True, unit={"enum": ["m", "ft"]})]
     tools[0]["function"]["parameters"]["additionalProperties"] = False
-    choice = ask(harmony, tools=tools, tool_choice="required", parallel_tool_calls=False, reasoning_effort="none", seed=1)
+    choice = ask(
+        harmony,
+        tools=tools,
+        tool_choice="required",
+        parallel_tool_calls=False,
+        reasoning_effort="none",
+        seed=1,
+    )
     assert json.loads(choice.message.tool_calls[0].function.arguments) in ({"unit": "m"}, {"unit": "ft"})
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
 
 
 def test_its_dump_replays_on_a_server_with_another_format(harmony, server):
     ask(harmony, tools=[tool()], extra_body={"replay": {"text": OUTPUT}})
-    [request] = [record.replay_request() for record in read_records(harmony.dump_file) if record.output == OUTPUT][:1]
+    [request] = [
+        record.replay_request() for record in read_records(harmony.dump_file) if record.output == OUTPUT
+    ][:1]
     with Client(server.grpc) as client:
         [reply] = client.complete(request.messages, request.options)
     assert (reply.reasoning, reply.content, reply.calls[0].arguments) == ("Hm.", "", '{"text": "é"}')
@@ -63,5 +72,7 @@ def test_its_dump_replays_on_a_server_with_another_format(harmony, server):
 
 def test_the_released_client_works_with_it(harmony, tmp_path):
     request = json.dumps([ASK, {"tools": [tool()], "replay": {"text": OUTPUT}}])
-    printed = subprocess.check_output([unpack(tmp_path), "-c", RELEASED_PROGRAM, harmony.grpc, request], cwd=ROOT)
+    printed = subprocess.check_output(
+        [unpack(tmp_path), "-c", RELEASED_PROGRAM, harmony.grpc, request], cwd=ROOT
+    )
     assert json.loads(printed) == ["hermes", "Hm.", "note"]

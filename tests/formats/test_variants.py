@@ -24,13 +24,15 @@ GEMMA_CALL = '<|tool_call>call:note{text:<|"|>a<|"|>}<tool_call|>'
         ("harmony", f"<|channel|>analysis to=functions.note<|message|>{ARGUMENTS}", "", ""),
         (
             "harmony",
-            f"<|channel|>commentary<|message|>One moment.{NEXT} to=functions.note<|channel|>commentary<|message|>{ARGUMENTS}",
+            f"<|channel|>commentary<|message|>One moment.{NEXT}"
+            f" to=functions.note<|channel|>commentary<|message|>{ARGUMENTS}",
             "",
             "One moment.",
         ),
         (
             "harmony",
-            f"<|channel|>analysis<|message|>Hm.{NEXT}<|channel|>commentary to=functions.note<|message|>{ARGUMENTS}",
+            f"<|channel|>analysis<|message|>Hm.{NEXT}"
+            f"<|channel|>commentary to=functions.note<|message|>{ARGUMENTS}",
             "Hm.",
             "",
         ),
@@ -56,7 +58,9 @@ GEMMA_CALL = '<|tool_call>call:note{text:<|"|>a<|"|>}<tool_call|>'
     ],
 )
 def test_a_call_in_a_form_that_the_template_does_not_show_is_read(name, output, reasoning, content):
-    reply = family(name).read(output, tools=TOOLS)
+    _, reply, masked = family(name).parse(output, tools=TOOLS)
+    # A mask would have the model close its block before it ends the turn.
+    assert not masked or "'<|eos|>', is forbidden" in masked
     assert (calls(reply), reply.finish_reason) == (NOTE, "tool_calls")
     assert (reply.reasoning, reply.content) == (reasoning, content)
 

@@ -72,6 +72,7 @@ def _dropped(chat: Chat) -> Iterator[str]:
     traits = chat.traits
     yield from (text for trait, text in _DROPPED.items() if not getattr(traits, trait))
     if not traits.text_beside_calls:
-        yield f"text beside a call: {'Weir gives it a message of its own' if traits.text_before_calls else 'it is lost'}"
+        fate = "Weir gives it a message of its own" if traits.text_before_calls else "it is lost"
+        yield f"text beside a call: {fate}"
     if not chat.learned.reasoning:
         yield "earlier reasoning: the model was trained without it"

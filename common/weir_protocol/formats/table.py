@@ -132,13 +132,12 @@ def _answer(form: ChatFormat, inner: Pairs, steering: bool, json_answer: bool, t
     else:
         if is_distinct(form.answer_open):
             moves[form.answer_open] = Move(Kind.MARKUP, "answer", check=Check.OPENER, closer=answer_close)
-        moves |= dict.fromkeys(
-            [answer_close, form.ending], Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
-        )
+        moves[answer_close] = Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
         if steering:
             think = Move(Kind.THINK_OPEN, "thinking", check=Check.OPENER, closer=form.think_close)
             moves[form.think_open] = think
             moves[form.think_close] = Move(Kind.STRAY_THINK_CLOSE, "answer", check=Check.CLOSER)
+    moves[form.ending] = Move(Kind.LAYOUT, "answer", check=Check.ANSWER_CLOSER)
     if json_answer:
         moves['"'] = Move(Kind.CONTENT, "answer string")
     if tools and calls.bare:

@@ -17,6 +17,12 @@ _WRITABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
 MemberRule = Callable[[str, Schema, Schema], str]
 
 
+def key_before(*markers: str) -> str:
+    """A pattern for a key without the start of any of these, since the lexer never backs up."""
+    starts = "".join(rf"\U{ord(marker[0]):08x}" for marker in markers if marker)
+    return rf'[^<>"\r\n{starts}]+'
+
+
 class CallGrammar:
     def __init__(self, lark: Lark) -> None:
         self._lark = lark
@@ -52,7 +58,7 @@ class KeyedGrammar(NamedGrammar):
     """For arguments that are written one by one, and not as a JSON object."""
 
     # A pattern for the keys that the syntax can write, and the Lark for what stands between two members.
-    _any_key = r'[^<>"\r\n]+'
+    _any_key: str
     _separator = ""
 
     def arguments(self, schema: Schema) -> str:

@@ -1,6 +1,7 @@
 """The grammar of calls whose arguments are nested elements."""
 
 from weir_protocol.formats.arguments.elements.syntax import Elements
+from weir_protocol.formats.arguments.grammar import key_before
 from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
 from weir_protocol.formats.grammar.lark import Lark, either, literal, without
 from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
@@ -10,11 +11,11 @@ from weir_protocol.formats.grammar.schemas import Branch, Schema
 class ElementsGrammar(NestedGrammar):
     """A value's rule takes in the start of its end tag, since only that can end raw text."""
 
-    _any_key = r'[^<>"\x2f\r\n]+'
-
     def __init__(self, lark: Lark, syntax: Elements) -> None:
         super().__init__(lark, syntax)
         self._elements = syntax
+        # An end tag must not pass for the start of an element.
+        self._any_key = key_before(syntax.key_close, syntax.end_open.removeprefix(syntax.key_open))
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
         element = self._member(key, schema, root)

@@ -60,7 +60,8 @@ class _Tree:
         if "array" in types and all(child.key == self._syntax.item for child in children):
             by_position = item_schemas(schemas, root)
             last = len(by_position) - 1
-            return f"[{', '.join(self._json(item, by_position[min(at, last)]) for at, item in enumerate(children))}]"
+            items = (self._json(item, by_position[min(at, last)]) for at, item in enumerate(children))
+            return f"[{', '.join(items)}]"
         members = (
             f"{quoted(child.key)}: {self._json(child, member_schemas(schemas, child.key, root) or [])}"
             for child in children

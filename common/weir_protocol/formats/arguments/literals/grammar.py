@@ -23,20 +23,24 @@ class LiteralsGrammar(NestedGrammar):
         return f"{opener} {super().arguments(schema)} {self._lark.spaced(closer)}"
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+        keys = either([key, *self._quoted(key)]) if self._literals.delimiter else key
         value = self._value(schema, root, argument=True)
         return value and self._pair(
-            self._lark.terminal(f'{key} " "? {literal(self._literals.assign)}'), value
+            self._lark.terminal(f'{keys} " "? {literal(self._literals.assign)}'), value
         )
 
     def _member(self, key: str, schema: Schema, root: Schema) -> str:
-        delimiter = self._literals.delimiter
-        keys = [f"{literal(quote)} {key} {literal(quote)}" for quote in (*PYTHON_QUOTES, delimiter) if quote]
-        if delimiter:
+        keys = self._quoted(key)
+        if self._literals.delimiter:
             keys.append(key)
         elif key == f"/{self._any_key}/":
             keys = [_escaped(quote) for quote in PYTHON_QUOTES]
         value = self._value(schema, root)
         return value and self._pair(self._lark.terminal(f'{either(keys)} ":"'), value)
+
+    def _quoted(self, key: str) -> list[str]:
+        quotes = map(literal, filter(None, (*PYTHON_QUOTES, self._literals.delimiter)))
+        return [f"{quote} {key} {quote}" for quote in quotes]
 
     def _pair(self, key: str, value: str) -> str:
         return self._lark.rule(self._lark.spaced(key, value))

@@ -1,6 +1,6 @@
 """The grammar of calls in tags, where a string is raw text and other values are JSON."""
 
-from weir_protocol.formats.arguments.grammar import KeyedGrammar
+from weir_protocol.formats.arguments.grammar import KeyedGrammar, key_before
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
 from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
@@ -10,7 +10,7 @@ from weir_protocol.formats.grammar.schemas import Schema, branches, standalone, 
 class TaggedGrammar(KeyedGrammar):
     def __init__(self, lark: Lark, tags: Tags) -> None:
         super().__init__(lark, tags)
-        self._tags = tags
+        self._tags, self._any_key = tags, key_before(tags.key_close)
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
         lark, tags = self._lark, self._tags

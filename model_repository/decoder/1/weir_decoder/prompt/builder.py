@@ -227,7 +227,7 @@ def refusal(problem: str) -> str:
 
 
 def _stop_tokens(form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str) -> set[int]:
-    """The checkpoint's and the format's, and those that end a turn and start the next unless a turn uses them."""
+    """The checkpoint's, the format's and those between two turns, but none that stands within a turn."""
     markers = form.markers
     unused = [text for text in controls if text in between_turns and not is_markup(text, markers)]
     named = [*sorted(unused, key=between_turns.find)[:2], *form.stops]

@@ -13,7 +13,7 @@ from weir_protocol.formats.markers import filled
 
 
 def with_ids(messages: list[Message], form: Calls) -> list[Message]:
-    """Results come in the order of their calls, since few templates print an id, and get their calls' names."""
+    """Results get their calls' names, and their order too, since few templates print an id."""
     numbers = count()
     fitted: list[Message] = []
     sent: tuple[ToolCall, ...] = ()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from weir_decoder.prompt.messages import Message
 from weir_protocol.errors import WeirError
@@ -74,17 +75,20 @@ class Template:
         variables: Mapping[str, Any] = {},
         open_turn: bool = True,
     ) -> str:
+        given: Any = list(tools) or None
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                [self._plain(message) for message in messages],
-                tools=list(tools) or None,
+            # What `apply_chat_template` calls, after it has taken out a null content.
+            rendered: Any = render_jinja_template(
+                [[self._plain(message) for message in messages]],
+                tools=given,
+                chat_template=self.tokenizer.get_chat_template(tools=given),
                 add_generation_prompt=open_turn,
-                tokenize=False,
-                **variables,
+                **{**self.tokenizer.special_tokens_map, **variables},
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise WeirError(f"the chat template failed: {error}", "messages") from None
-        return text
+        [text], _ = rendered
+        return str(text)
 
     def _plain(self, message: Message) -> dict[str, Any]:
         optional = {

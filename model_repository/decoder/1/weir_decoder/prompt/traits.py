@@ -56,7 +56,7 @@ def traits_of(learned: Learned) -> Traits:
         return keeps(rendered(template, messages, tools), messages, tools)
 
     def calling(*turn: Message, shown: object = None) -> bool:
-        """Whether these messages come out, or only what is to be `shown` of them, when their results follow."""
+        """Whether these messages, or what must be `shown` of them, come out with their results."""
         results = [Message("tool", f"probeResult{call.id}", call_id=call.id) for call in turn[-1].calls]
         text = rendered(template, with_ids([QUESTION, *turn, *results], form.calls), _TOOLS, on)
         return keeps(text.partition(QUESTION.content)[2], turn if shown is None else shown, results)

@@ -130,7 +130,7 @@ class AnswerAfterThinking(Rule):
         )
 
     def _force_blank_line(self) -> None:
-        """Answers start after one, unless they have a header. Without it, a model denied its EOS writes junk."""
+        """An answer with no header starts after one. Without it, a model denied its EOS writes junk."""
         if not (
             self._parser_config.json_answer or self.setup.options.call_required or self._form.after_thinking
         ):

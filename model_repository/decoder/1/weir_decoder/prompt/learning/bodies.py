@@ -54,8 +54,8 @@ def read_body(write: Write, atoms: Atoms) -> Body | None:
     key_at = text.find(KEYS[0])
     name_at = text.rfind(NAMES[0], 0, key_at)
     for start, end, value in _objects(text):
-        if syntax := _json_object(value):
-            return _body(syntax, text, start, end)
+        if whole := _json_object(value):
+            return _body(whole, text, start, end)
         if value == ONE_ARGUMENT and name_at >= 0:
             return _body(
                 JsonArguments(name_close=_slotted(text[name_at + len(NAMES[0]) : start])), text, name_at, end

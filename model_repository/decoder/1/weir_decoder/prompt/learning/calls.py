@@ -107,7 +107,7 @@ class CallSamples:
         return _Frame(header + opener, call_open, call_close, closer)
 
     def _header(self, opener: str) -> tuple[str, str, bool]:
-        """With channels: the message's header, the opener without it, and whether the opener is part of it."""
+        """With channels: the header, the opener without it, and whether the opener ends the header."""
         if not (channels := self._layout.format.channels):
             return "", opener, False
         for end, in_header in (channels.header_end, False), (NAME, True):

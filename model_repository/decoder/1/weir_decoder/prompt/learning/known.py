@@ -1,4 +1,4 @@
-"""What models write and their templates do not show. Each entry is found by a marker, not by a model's name."""
+"""What models write and their templates do not show. A marker finds each entry, never a model's name."""
 
 from msgspec.structs import replace
 

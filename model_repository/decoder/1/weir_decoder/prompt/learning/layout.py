@@ -31,7 +31,8 @@ class Layout:
         if not self.format.channels:
             self.format, after = self._with_wrapper(self.format, after)
         ending, stop = self.split_at_stop(after)
-        ending = ending.strip() if is_distinct(ending) and not self.format.channels else ""
+        ending = ending.strip().removeprefix(self.format.channels.end if self.format.channels else "")
+        ending = ending if is_distinct(ending) else ""
         self.format = replace(self.format, name="", ending=ending, stops=(stop,) if stop else ())
 
     def turn(self, text: str) -> str:

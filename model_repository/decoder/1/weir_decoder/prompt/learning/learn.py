@@ -44,7 +44,7 @@ def read_format(path: str) -> ChatFormat:
 def learn(
     tokenizer: Any, eos: Collection[str], dialect: DialectName | None, given: ChatFormat | None
 ) -> Learned:
-    """`eos` are the checkpoint's stop tokens. A `given` format replaces the learned one, and a `dialect` its calls."""
+    """`eos` is the checkpoint's. A `given` format replaces the learned one, and a `dialect` its calls."""
     learner = _Learner(Samples(tokenizer, eos))
     samples, problem = learner.samples, ""
     if given or dialect:

@@ -98,9 +98,9 @@ class Samples:
 
     def _find_call_style(self) -> bool:
         """Garbled calls count if there are no others, so that the proof refuses them."""
-        for garbled, self.id_form, null, as_text in product(
-            (False, True), ("", _NAMED_ID), *[(False, True)] * 2
-        ):
+        either = (False, True)
+        for garbled, named_id, null, as_text in product(either, either, either, either):
+            self.id_form = _NAMED_ID if named_id else ""
             self._restyle(null_content=null, arguments_as_text=as_text)
             text = self.last_turn(message := self.calling(ONE_ARGUMENT))
             if keeps(text, message) and (garbled or not _GARBLED.search(text)):
