@@ -23,7 +23,7 @@ FAMILIES = {
     "Gemma 4, FunctionGemma": "gemma-?4|diffusion_gemma|functiongemma",
     "Mistral": "mistral",
     "Llama 3.x, Llama 4": r"^(tool_chat_template_|meta-llama-)?llama-?[34]",
-    "LFM2": "lfm",
+    "LFM": "lfm",
     "Olmo 3": "olmo",
     "Kimi": "kimi",
     "DeepSeek V3 to V4.1": "deepseek",

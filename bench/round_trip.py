@@ -1,7 +1,6 @@
 """Has a chat template write turns, and sees whether Weir reads them back."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from weir_decoder.prompt.builder import Chat, PromptBuilder
 from weir_decoder.prompt.call_ids import with_ids
+from weir_decoder.prompt.learning.atoms import Atoms
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.phase import Phase, phase_of
 from weir_decoder.prompt.probes import tool_for
@@ -68,11 +68,16 @@ def turn_of(
         learned.template.render(messages[:count], tools, on, open_turn=count == 1).partition(QUESTION)[2]
         for count in (1, 2)
     )
-    if phase_of(form, prompt, "") is Phase.THINKING and form.think_open not in whole:
+    if phase_of(form, prompt, "") is Phase.THINKING and not (reasoning and reasoning in whole):
         # The template leaves out the thought that its prompt opens.
-        header = prompt.rpartition(form.think_open)[0].rstrip()
-        return reasoning + form.think_close + whole.removeprefix(header).rpartition(form.think_close)[2]
-    return whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071 - these are no paths
+        turn = _after(prompt.rpartition(form.think_open)[0], whole).rpartition(form.think_close)[2]
+        return reasoning + form.think_close + turn.lstrip().removeprefix(form.think_open)
+    return _after(prompt, whole)
+
+
+def _after(prompt: str, whole: str) -> str:
+    """A template may space a turn's header otherwise in a prompt."""
+    return whole[len(prompt) :] if whole.startswith(prompt) else Atoms((), "").split_start(whole, prompt)[1]
 
 
 def misread(folder: Path) -> str:
@@ -84,8 +89,12 @@ def misread(folder: Path) -> str:
         return f"refused: {problem}"
     traits = prompts.chat.traits
     calls = _CALLS[: 1 + traits.parallel_calls] if traits.calls else ()
-    for text, made in (_TEXT, ()), (_TEXT * (traits.text_beside_calls and traits.text_with_reasoning), calls):
-        output = turn_of(prompts, text, _THOUGHT, made)
+    # Some templates take a last message with text for one to continue, and leave out its calls.
+    beside = traits.text_with_reasoning and traits.text_beside_calls
+    beside = beside and _CALLS[0].name in turn_of(prompts, _TEXT, _THOUGHT, calls)
+    for text, made in (_TEXT, ()), (_TEXT * beside, calls):
+        tokens = parser.tokens_of(turn_of(prompts, text, _THOUGHT, made))
+        output = b"".join(map(prompts.vocabulary.spelling, tokens)).decode()
         options: dict[str, Any] = {
             "tools": [*map(tool_for, made)],
             "chat_template_kwargs": {"enable_thinking": True},

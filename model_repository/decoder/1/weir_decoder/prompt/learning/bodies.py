@@ -28,17 +28,12 @@ _NUMBER = 4217
 
 class Body(NamedTuple):
     syntax: Syntax
-    # What stands around the body of a lone call.
-    before: str
-    after: str
     # Matches a body, to whichever tool.
     pattern: re.Pattern[str]
 
-    def between(self, two_calls: str) -> str:
-        parts = self.pattern.split(_slotted(two_calls))
-        if len(parts) != 3:
-            raise ValueError("the second call is not written like the first")
-        return parts[1]
+    def split(self, calls: str) -> list[str]:
+        """What stands around the bodies."""
+        return self.pattern.split(_slotted(calls))
 
     def framed(self, call_open: str, call_close: str) -> Syntax:
         if isinstance(self.syntax, JsonObject):
@@ -55,22 +50,20 @@ def read_body(write: Write, atoms: Atoms) -> Body | None:
     name_at = text.rfind(NAMES[0], 0, key_at)
     for start, end, value in _objects(text):
         if whole := _json_object(value):
-            return _body(whole, text, start, end)
+            return _body(whole, text[start:end])
         if value == ONE_ARGUMENT and name_at >= 0:
             return _body(
-                JsonArguments(name_close=_slotted(text[name_at + len(NAMES[0]) : start])), text, name_at, end
+                JsonArguments(name_close=_slotted(text[name_at + len(NAMES[0]) : start])), text[name_at:end]
             )
     if name_at < 0:
         return None
     syntax, value_close = _keyed(write, atoms)
-    return _body(syntax, text, name_at, text.index(value_close, text.index(VALUES[0])) + len(value_close))
+    return _body(syntax, text[name_at : text.index(value_close, text.index(VALUES[0])) + len(value_close)])
 
 
-def _body(syntax: Syntax, text: str, start: int, end: int) -> Body:
-    before, body, after = map(_slotted, (text[:start], text[start:end], text[end:]))
+def _body(syntax: Syntax, text: str) -> Body:
     # A list may be indented.
-    pattern = r"\s*".join(map(re.escape, body.split()))
-    return Body(syntax, before, after, re.compile(pattern))
+    return Body(syntax, re.compile(r"\s*".join(map(re.escape, _slotted(text).split()))))
 
 
 def _slotted(text: str) -> str:

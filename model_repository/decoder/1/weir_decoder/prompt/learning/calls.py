@@ -34,10 +34,11 @@ class CallSamples:
         self._before_calls = re.compile(
             rf"\A(?:\s*(?:{empty_answer if form.answer[0] else '(?!)'}|{markers}))*"
         )
-        self._two = samples.last_turn(samples.calling(ONE_ARGUMENT, ONE_ARGUMENT))
-        self.parallel = NAMES[1] in self._two
-        end = samples.last_turn(samples.calling(ONE_ARGUMENT)).rpartition(VALUES[0])[2]
-        self.stop = layout.split_at_stop(end, self._two)[1]
+        two = samples.last_turn(samples.calling(ONE_ARGUMENT, ONE_ARGUMENT))
+        self.parallel = NAMES[1] in two
+        # Some templates end the turn only after a second call.
+        whole = two if self.parallel else samples.last_turn(samples.calling(ONE_ARGUMENT))
+        self.stop = layout.split_at_stop(whole.rpartition(VALUES[0])[2], two)[1]
 
     def text(self, *arguments: Arguments) -> str:
         """What the model would write for these calls, with no reasoning and no stop token."""
@@ -56,14 +57,13 @@ class CallSamples:
         try:
             if learned := self._learned():
                 yield "", known.with_variants(learned)
-        except ValueError:
+        except ValueError:  # The samples are not written alike, or their markers make no format.
             return
 
     def _learned(self) -> Calls | None:
         if not (body := read_body(self.text, self._atoms)):
             return None
-        before, after = body.before, body.after
-        frame = self._frame(before, after, self._between(body), body.syntax)
+        frame = self._frame(*self._around(body), body.syntax)
         opener, closer = frame.opener, frame.closer.strip()
         listed = opener.rstrip().endswith("[") and closer.startswith("]")
         if listed:
@@ -83,15 +83,16 @@ class CallSamples:
             sorted_keys=both.find(KEYS[0]) < both.find(KEYS[1]),
         )
 
-    def _between(self, body: Body) -> str | None:
-        """From the end of one call's body to the start of the next one's, within one message."""
-        if not self.parallel:
-            return None
-        between = body.between(self.text(ONE_ARGUMENT, ONE_ARGUMENT))
-        channels = self._layout.format.channels
-        return None if channels and channels.end in between else between
+    def _around(self, body: Body) -> tuple[str, str | None, str]:
+        """What stands before, between and after the bodies in one message, which may have only one."""
+        two, channels = self.text(ONE_ARGUMENT, ONE_ARGUMENT), self._layout.format.channels
+        if self.parallel and not (channels and channels.end in two):
+            before, between, after = body.split(two)
+            return before, between, after
+        before, after = body.split(self.text(ONE_ARGUMENT))
+        return before, None, after
 
-    def _frame(self, before: str, after: str, between: str | None, syntax: Syntax) -> _Frame:
+    def _frame(self, before: str, between: str | None, after: str, syntax: Syntax) -> _Frame:
         atoms = self._atoms
         if between is not None:
             opener, call_open = atoms.split_end(before, between)
