@@ -7,7 +7,15 @@ from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 InterventionName = Literal[
-    "rollback", "thinking_closed", "eos_refused", "json_closed", "call_mended", "text_hidden", "guard_stop"
+    "rollback",
+    "thinking_closed",
+    "eos_refused",
+    "json_closed",
+    "call_mended",
+    "text_hidden",
+    "guard_stop",
+    "resubmit",
+    "resubmit_limit",
 ]
 
 

@@ -5,7 +5,7 @@ import math
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.deltas import Logprob
+from weir_protocol.deltas import Intervention, InterventionName, Logprob
 from weir_protocol.frames import Ending, TokenChunk
 
 # A token's logprob, then the likeliest tokens with theirs.
@@ -35,6 +35,7 @@ class Generation:
         self.prompt = prompt
         self.sampling = sampling
         self.turn = turn
+        self.vocabulary = vocabulary
         self.stream = stream
         self.choice = choice
         # Only generations with the same salt may share a cached prefix.
@@ -50,11 +51,13 @@ class Generation:
         self.cached_tokens = 0
         self.started_at = math.inf
 
-        self._vocabulary = vocabulary
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs = [Logprob(prompt[0], vocabulary.spelling(prompt[0]), None)]
         self._sent = 0
         self._reported = 0
+        self._reported_cached_tokens = 0
+        # The backend's own interventions, until their tokens are sent.
+        self._unreported: list[Intervention] = []
 
     def score_prompt(self, token: int, score: Score) -> None:
         self._prompt_logprobs.append(self._logprob(token, score))
@@ -62,14 +65,15 @@ class Generation:
 
     def take(self, token: int, score: Score = CERTAIN) -> int:
         """Offer a token to the rules. Returns how many of the earlier output tokens they kept."""
-        self.draws += 1
-        kept = self.turn.take(token, math.exp(score[0]))
-        if self.sampling.logprobs is not None:
-            self._logprobs[kept:] = [
-                self._logprob(added, score if (place, added) == (0, token) else CERTAIN)
-                for place, added in enumerate(self.turn.tokens[kept:])
-            ]
-        return kept
+        return self._take(token, score, math.exp(score[0]))
+
+    def force(self, token: int) -> int:
+        """Offer a token that no model has scored, and that so tells the rules nothing of its confidence."""
+        return self._take(token, CERTAIN, 0.0)
+
+    def report(self, name: InterventionName, detail: str = "") -> None:
+        """Record something that the backend does at the next token. A rollback does not undo it."""
+        self._unreported.append(Intervention(name, len(self.turn.tokens), detail))
 
     def next_chunk(self) -> TokenChunk | None:
         """What the rules have released since the last call."""
@@ -86,15 +90,37 @@ class Generation:
             news = turn.interventions[self._reported :]
             chunk.interventions = tuple(each for each in news if each.token < end + bool(ending))
             self._reported += len(chunk.interventions)
+        if self._unreported:
+            if ending:
+                self._move_unreported_back(end)
+            due = [each for each in self._unreported if each.token < end + bool(ending)]
+            chunk.interventions += tuple(due)
+            del self._unreported[: len(due)]
         if self.sampling.logprobs is not None:
             chunk.logprobs = self._logprobs[start:end]
-        if start == 0:
-            chunk.cached_tokens = self.cached_tokens
-            if self.sampling.prompt_logprobs is not None:
-                chunk.prompt_logprobs = self._prompt_logprobs
+        # A remote engine tells this only with its last token.
+        chunk.cached_tokens = self.cached_tokens - self._reported_cached_tokens
+        self._reported_cached_tokens = self.cached_tokens
+        if start == 0 and self.sampling.prompt_logprobs is not None:
+            chunk.prompt_logprobs = self._prompt_logprobs
         return chunk
 
+    def _take(self, token: int, score: Score, probability: float) -> int:
+        self.draws += 1
+        kept = self.turn.take(token, probability)
+        if self._unreported and self._unreported[-1].token > kept:
+            self._move_unreported_back(kept)
+        if self.sampling.logprobs is not None:
+            self._logprobs[kept:] = [
+                self._logprob(added, score if (place, added) == (0, token) else CERTAIN)
+                for place, added in enumerate(self.turn.tokens[kept:])
+            ]
+        return kept
+
+    def _move_unreported_back(self, length: int) -> None:
+        self._unreported = [Intervention(e.name, min(e.token, length), e.detail) for e in self._unreported]
+
     def _logprob(self, token: int, score: Score) -> Logprob:
-        spelling = self._vocabulary.spelling
+        spelling = self.vocabulary.spelling
         logprob, top = score
         return Logprob(token, spelling(token), logprob, tuple(Logprob(t, spelling(t), p) for t, p in top))

@@ -27,6 +27,8 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
+    # The request gave the seed.
+    seeded: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -48,6 +50,7 @@ class SamplingParams:
             repetition_penalty=chosen("repetition_penalty", 1.0),
             logit_bias=options.logit_bias,
             seed=secrets.randbits(63) if options.seed is None else options.seed,
+            seeded=options.seed is not None,
             logprobs=options.logprobs,
             prompt_logprobs=options.prompt_logprobs,
         )

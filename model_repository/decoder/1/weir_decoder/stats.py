@@ -2,6 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal
+
+# Why a remote engine is sent a choice again.
+ResubmitReason = Literal["forced", "refused", "narrowed", "rollback", "resumed", "engine_lost"]
 
 
 @dataclass(slots=True)
@@ -22,5 +26,7 @@ class Stats:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    # By guard. Copies share it, so it is replaced and never changed in place.
+    engines_up: int = 0
+    # By guard, and by reason. Copies share them, so they are replaced and never changed in place.
     rollbacks: Counter[str] = field(default_factory=Counter)
+    resubmits: Counter[str] = field(default_factory=Counter)

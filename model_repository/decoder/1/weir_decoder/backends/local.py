@@ -3,7 +3,7 @@
 import torch
 from transformers import PreTrainedModel
 
-from weir_decoder.backends.protocol import BackendInfo, StepResult
+from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
@@ -14,10 +14,11 @@ from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
 
-class LocalBackend:
+class LocalBackend(InProcessBackend):
     """Build it on the thread that will step it, since torch and numba keep state by thread."""
 
     def __init__(self, settings: EngineSettings) -> None:
+        super().__init__()
         model = load_model(settings.model)
         defaults = model.generation_config.to_diff_dict()
         asked = _asked_context(model, settings)

@@ -1,5 +1,6 @@
 """All that the decoder knows of whatever computes its tokens."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -23,7 +24,7 @@ class BackendInfo:
 
 
 class Backend(Protocol):
-    """Only one thread calls these methods. `info` is for any thread.
+    """Only one thread calls these methods. `info`, `wake` and `check` are for any thread.
 
     A backend that cannot apply a mask while it samples checks each token with `Mask.allows`.
     """
@@ -31,7 +32,7 @@ class Backend(Protocol):
     info: BackendInfo
 
     def has_work(self) -> bool:
-        """Whether a step would make progress."""
+        """Whether a step would make progress, or wait for some."""
 
     def add(self, choices: list[Generation]) -> None:
         """One request's choices, which share a prompt."""
@@ -46,3 +47,34 @@ class Backend(Protocol):
         """A chunk with an ending, or an error, is the last result of its choice."""
 
     def stats(self) -> Stats: ...
+
+    def wait(self) -> None:
+        """Called while it has no work. Blocks until `wake`, or until its `stats` may have changed."""
+
+    def wake(self) -> None:
+        """Makes `wait`, or a step that waits, return. If none is under way, that goes for the next one."""
+
+    def check(self) -> None:
+        """Raises `WeirError` while it can take no new request."""
+
+    def close(self) -> None: ...
+
+
+class InProcessBackend:
+    """The part of `Backend` that is the same wherever a step does all the work itself."""
+
+    def __init__(self) -> None:
+        self._woken = threading.Event()
+
+    def wait(self) -> None:
+        self._woken.wait()
+        self._woken.clear()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def check(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

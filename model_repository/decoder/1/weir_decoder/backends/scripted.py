@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from weir_decoder.backends.protocol import BackendInfo, StepResult
+from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
 from weir_decoder.generation import CERTAIN, Generation, Score
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
@@ -27,13 +27,14 @@ class GivenTokens:
         self.tokens.extend((token, score) for token in tokens)
 
 
-class ScriptedBackend:
+class ScriptedBackend(InProcessBackend):
     """Each step gives a choice its script's next token or, with none left, the one that its rules force.
 
     The rules force every token of a request with `replay`, so such a request needs no script.
     """
 
     def __init__(self, info: BackendInfo = UNLIMITED) -> None:
+        super().__init__()
         self.info = info
         # Of the choices that have not ended.
         self.scripts: dict[Generation, GivenTokens] = {}

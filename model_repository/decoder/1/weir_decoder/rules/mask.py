@@ -22,6 +22,17 @@ class Mask:
             return False
         return self.allowed is None or bool(self.allowed[token // 32] >> token % 32 & 1)
 
+    def table(self, size: int) -> NDArray[np.bool_]:
+        """`allows`, for each token of a vocabulary of this size."""
+        if self.forced is not None:
+            return np.equal(np.arange(size), self.forced)
+        if self.allowed is None:
+            table = np.ones(size, np.bool_)
+        else:
+            table = np.unpackbits(self.allowed.view(np.uint8), count=size, bitorder="little").astype(np.bool_)
+        table[list(self.banned)] = False
+        return table
+
 
 FREE = Mask()
 

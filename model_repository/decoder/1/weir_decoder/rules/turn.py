@@ -52,14 +52,18 @@ class Turn:
         self.rolled_back: list[Guard] = []
         # A loop is not rolled back to fewer tokens than this, since the model's state there is gone.
         self.floor = 0
+        # What a remote engine must be told in advance. With `ignore_eos`, `min_tokens` does not ban an EOS.
+        self.stops = stop_tokens(setup)
+        self.max_tokens = max_tokens
+        self.min_tokens = 0 if options.ignore_eos else min(options.min_tokens, max_tokens)
+        self.may_need_probability = bool(settings.confident_run) and setup.guards.when_eager("think_loop")
+        self.replaying = options.replay is not None
 
         self._settings = settings
         self._texts = vocabulary.texts
-        self._stops = stop_tokens(setup)
         self._eos = vocabulary.eos
-        self._no_stop = Mask(banned=self._stops)
+        self._no_stop = Mask(banned=self.stops)
         self._suppressed_stops = 0
-        self._wants_probability = bool(settings.confident_run) and setup.guards.when_eager("think_loop")
         self._replay = ReplayTokens(setup, parser_config, options.replay) if options.replay else None
         self._grammar = FollowGrammar(setup, parser_config, grammar) if grammar else None
         self._budget = MaxTokens(setup, self._grammar, self._replay)
@@ -75,7 +79,7 @@ class Turn:
 
     @property
     def needs_probability(self) -> bool:
-        return self._wants_probability and self._output.tracker.thinking
+        return self.may_need_probability and self._output.tracker.thinking
 
     def mask(self) -> Mask:
         """What the next token may be."""
@@ -103,7 +107,7 @@ class Turn:
                 self._end_replay(token, self._replay.cut)
                 return self._kept
             self._replay.advance()
-        if token in self._stops:
+        if token in self.stops:
             self._take_stop(token)
             return self._kept
         self._suppressed_stops = 0
@@ -121,6 +125,10 @@ class Turn:
     def halt(self) -> None:
         if not self.ending:
             self._end("halted", self.released)
+
+    def cut_short(self) -> None:
+        """End here as if at `max_tokens`, so that an open JSON answer is closed."""
+        self._obey(self._budget.stop("max_tokens"))
 
     def forced_run(self, most: int) -> list[int]:
         """Tokens that are sure or likely to be forced next, as a draft."""
@@ -150,7 +158,7 @@ class Turn:
 
     def _end_replay(self, eos: int, cut: bool) -> None:
         if cut:
-            self._obey(self._budget.stop("max_tokens"))
+            self.cut_short()
         else:
             self._end_at_eos(eos)
 

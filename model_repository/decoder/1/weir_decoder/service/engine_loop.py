@@ -42,22 +42,26 @@ class EngineLoop:
 
     def add(self, choices: list[Generation], then: Callable[[], None] = lambda: None) -> None:
         """`then` is called once `stats` counts them."""
-        self._commands.put(partial(self._add, choices, then))
+        self._queue(partial(self._add, choices, then))
 
     def abort(self, choice: Generation) -> None:
         """It may come before the choice is added."""
-        self._commands.put(partial(self._abort, choice))
+        self._queue(partial(self._abort, choice))
 
     def pause(self, choice: Generation, paused: bool) -> None:
-        self._commands.put(partial(self.decoder.backend.pause, choice, paused))
+        self._queue(partial(self.decoder.backend.pause, choice, paused))
 
     def stop(self, error: WeirError) -> None:
         """Run no more steps, and fail what is added later with this error."""
-        self._commands.put(partial(setattr, self, "fault", error))
+        self._queue(partial(setattr, self, "fault", error))
 
     def close(self) -> None:
-        self._commands.put(None)
+        self._queue(None)
         self._thread.join()
+
+    def _queue(self, command: Callable[[], None] | None) -> None:
+        self._commands.put(command)
+        self.decoder.backend.wake()
 
     def _run(self, load: Callable[[], Decoder], loaded: Future[None]) -> None:
         try:
@@ -71,7 +75,7 @@ class EngineLoop:
         while True:
             try:
                 if not self._run_commands():
-                    return
+                    break
                 self._step()
                 failures = 0
             except BaseException as error:
@@ -80,13 +84,19 @@ class EngineLoop:
                 if (failures := failures + 1) == _MOST_FAILURES:
                     self.fault = failure
                 self._sender.fail_all(failure)
+        self.decoder.backend.close()
 
     def _run_commands(self) -> bool:
         """Blocks while the backend has nothing to do. False once the loop is closed."""
-        while not self._commands.empty() or self.fault or not self.decoder.backend.has_work():
-            if (command := self._commands.get()) is None:
+        backend = self.decoder.backend
+        while not self._commands.empty() or self.fault or not backend.has_work():
+            if self._commands.empty():
+                backend.wait()
+                self._update_stats()
+            elif (command := self._commands.get()) is None:
                 return False
-            command()
+            else:
+                command()
         return True
 
     def _add(self, choices: list[Generation], then: Callable[[], None]) -> None:
@@ -125,5 +135,6 @@ class EngineLoop:
     def _update_stats(self) -> None:
         before, self.stats = self.stats, self.decoder.backend.stats()
         # The sender stops its timer with its last stream, which may be before the backend frees that one.
-        if self.stats.running + self.stats.waiting < before.running + before.waiting:
+        freed = self.stats.running + self.stats.waiting < before.running + before.waiting
+        if freed or self.stats.engines_up != before.engines_up:
             self._sender.tick_now()

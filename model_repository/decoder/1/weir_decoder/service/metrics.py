@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, get_args
 
+from weir_decoder.stats import ResubmitReason
 from weir_protocol.errors import Code
 from weir_protocol.guards import Guard
 
@@ -39,6 +40,14 @@ _ENGINE = {
     "drafted_tokens": Metric("weir_drafted_tokens_total", "COUNTER", "Speculative tokens tried"),
     "accepted_tokens": Metric("weir_accepted_tokens_total", "COUNTER", "Speculative tokens kept"),
     "rollbacks": Metric("weir_rollbacks_total", "COUNTER", "Loops rolled back", "guard", get_args(Guard)),
+    "resubmits": Metric(
+        "weir_resubmits_total",
+        "COUNTER",
+        "Choices sent to an engine again",
+        "reason",
+        get_args(ResubmitReason),
+    ),
+    "engines_up": Metric("weir_engines_up", "GAUGE", "Remote engines that pass their health check"),
 }
 OPEN_STREAMS = Metric("weir_open_streams", "GAUGE", "Requests that the decoder has taken and not ended")
 REQUESTS = Metric(

@@ -22,7 +22,7 @@ class RequestStats:
         self.started_at = math.inf
         self._choices = 0
         self._prompt_tokens = 0
-        # Known from the first choice's first chunk.
+        # Those of the first choice, once it has a chunk.
         self._cached_tokens: int | None = None
         self._last_token: float | None = None
         self._tokens = 0
@@ -34,10 +34,9 @@ class RequestStats:
 
     def see(self, frame: Frame, now: float) -> None:
         self._causes += [chunk.ending.cause for chunk in frame.chunks if chunk.ending]
-        if self._cached_tokens is None:
-            self._cached_tokens = next(
-                (chunk.cached_tokens for chunk in frame.chunks if not chunk.choice), None
-            )
+        for chunk in frame.chunks:
+            if not chunk.choice:
+                self._cached_tokens = (self._cached_tokens or 0) + chunk.cached_tokens
         counts = [len(chunk.ids) for chunk in frame.chunks]
         if not any(counts):
             return

@@ -142,6 +142,7 @@ class DecoderService:
             case b"info":
                 # The shim's /health depends on this answer.
                 self._check_open()
+                self._decoder.backend.check()
                 self._loop.health.check()
                 answer: object = self._decoder.info
             case b"tokenize":
@@ -151,6 +152,7 @@ class DecoderService:
         return {"answer": strings(msgspec.json.encode(answer))}
 
     def _open(self, request: TritonRequest, responder: Responder, stats: RequestStats) -> None:
+        self._decoder.backend.check()
         self._admission.check(self._loop.stats.waiting)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)

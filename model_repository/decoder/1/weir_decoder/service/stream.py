@@ -71,6 +71,7 @@ class Stream:
             buffered.ids += chunk.ids
             buffered.texts += chunk.texts
             buffered.ending = chunk.ending
+            buffered.cached_tokens += chunk.cached_tokens
             buffered.interventions += chunk.interventions
             if chunk.logprobs:
                 buffered.logprobs = [*(buffered.logprobs or ()), *chunk.logprobs]
