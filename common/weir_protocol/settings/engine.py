@@ -1,8 +1,23 @@
 """Settings of the model and the engine that runs it."""
 
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
+
+# The settings that have no effect with `engine_url`.
+LOCAL_ONLY = (
+    "device",
+    "quantize",
+    "kv_cache_gb",
+    "state_share",
+    "step_tokens",
+    "prefill_slice_ms",
+    "draft_tokens",
+    "threads",
+    "fused",
+    "cuda_graphs",
+)
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
@@ -37,3 +52,39 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=0, description="Compute threads on a CPU; 0 is one a core.")] = 0
     fused: Annotated[bool, Meta(description="Use the fused layer for the families that have one.")] = True
     cuda_graphs: Annotated[bool, Meta(description="Capture decode steps as CUDA graphs.")] = True
+    engine_url: Annotated[
+        str, Meta(description="vLLM servers to use in place of the local engine, with commas between.")
+    ] = ""
+    engine_key: Annotated[str, Meta(description="The API key of those servers.")] = ""
+    engine_model: Annotated[str, Meta(description="Their name for the model, if it is not `model`.")] = ""
+    engine_wait_s: Annotated[
+        float, Meta(ge=0, description="Seconds that a stream waits for one of them to come back.")
+    ] = 300.0
+    max_resubmits: Annotated[
+        int, Meta(ge=0, description="How often the rules may have one choice sent to them again.")
+    ] = 256
+
+    @property
+    def urls(self) -> list[str]:
+        return (
+            list(dict.fromkeys(url.strip() for url in self.engine_url.split(","))) if self.engine_url else []
+        )
+
+    def __post_init__(self) -> None:
+        # No message quotes the value, which may hold a key.
+        if not all(map(_is_plain_url, self.urls)):
+            raise ValueError(
+                "engine_url: each must look like http://HOST:PORT, with no user, password or query; "
+                "a key goes in engine_key"
+            )
+        if not (self.engine_key.isascii() and self.engine_key.isprintable()):
+            raise ValueError("engine_key: must be printable ASCII characters")
+
+
+def _is_plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        reachable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return reachable and url.isprintable() and not set(url) & set("@?# ")

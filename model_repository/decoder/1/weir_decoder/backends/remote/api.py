@@ -1,0 +1,93 @@
+"""What the remote backend asks of an engine's HTTP API."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from weir_decoder.generation import Score
+from weir_decoder.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Submission:
+    """One request to an engine. Whatever restricts its tokens holds for all of them."""
+
+    # The choice's prompt, and the output that it has kept so far.
+    prompt: list[int]
+    max_tokens: int
+    # Its temperature, cut-offs and penalties apply. The fields below replace its other ones.
+    sampling: SamplingParams
+    salt: bytes
+    seed: int | None = None
+    # The only tokens that end it. They are not sampled before `min_tokens`.
+    stops: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    # If there are any, no others are sampled.
+    allowed: Sequence[int] = ()
+    banned: frozenset[int] = frozenset()
+    bias: Mapping[int, float] = field(default_factory=dict)
+    # How many of the likeliest tokens to give beside each token's own logprob; None gives no logprobs.
+    logprobs: int | None = None
+
+
+class Sample(NamedTuple):
+    token: int
+    # Before any mask, bias or temperature, with the likeliest token first.
+    score: Score
+    # The prompt tokens that the engine found in its cache. It may say so on a submission's last token.
+    cached_tokens: int = 0
+
+
+class ServedModel(NamedTuple):
+    name: str
+    # The hub name or folder that the engine loaded.
+    source: str
+    context: int
+
+
+@dataclass(slots=True)
+class Capabilities:
+    """How many of each one submission may hold."""
+
+    allowed: int
+    # Biased and banned tokens together.
+    biased: int
+    logprobs: int
+
+
+class EngineFault(Exception):
+    """The engine failed, or cannot be reached. The message names no address, since a client may get it."""
+
+
+class Unreachable(EngineFault):
+    """The request never got to the engine."""
+
+
+class Busy(EngineFault):
+    """The engine's queue is full."""
+
+
+class KeyRefused(EngineFault):
+    """The engine wants another key."""
+
+
+class Unsupported(Exception):
+    """The engine lacks something that the submission used, and its `capabilities` now say so."""
+
+
+class EngineApi(Protocol):
+    """One engine. A method raises `EngineFault`, or `WeirError` if the engine refuses what was asked."""
+
+    capabilities: Capabilities
+
+    async def check_health(self) -> None: ...
+
+    async def models(self) -> list[ServedModel]: ...
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str: ...
+
+    def generate(self, model: str, submission: Submission) -> AsyncGenerator[Sample, None]:
+        """Closing the generator frees the request in the engine. It may raise `Unsupported`."""
+
+    async def score(self, model: str, prompt: list[int], top: int, salt: bytes) -> list[Score]:
+        """The score of each of the prompt's tokens but the first."""

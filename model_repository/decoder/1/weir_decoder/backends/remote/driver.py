@@ -1,0 +1,150 @@
+"""Runs one choice on a remote engine: submit, judge each token, and resubmit where the rules differ."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import aclosing
+
+from weir_decoder.backends.remote.api import Busy, EngineFault, Submission, Unreachable, Unsupported
+from weir_decoder.backends.remote.engine import Engine
+from weir_decoder.backends.remote.planner import Planner
+from weir_decoder.backends.remote.route import Route
+from weir_decoder.generation import Generation, Score
+from weir_decoder.rules.mask import Mask
+from weir_decoder.stats import ResubmitReason, Stats
+
+# A long replay gives the other choices a turn after this many tokens.
+_FORCED_AT_ONCE = 64
+
+
+class Driver:
+    """It adds to `totals`, and calls `flush` when the choice may have a new chunk."""
+
+    def __init__(
+        self, choice: Generation, route: Route, max_resubmits: int, totals: Stats, flush: Callable[[], None]
+    ) -> None:
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+        self._choice, self._turn, self._route = choice, choice.turn, route
+        self._resubmits_left, self._totals, self._flush = max_resubmits, totals, flush
+        self._planner = Planner(choice)
+        # Why the last submission ended. None if the next one is no resubmit, or has been counted.
+        self._reason: ResubmitReason | None = None
+        self._resubmitted = False
+
+    async def run(self) -> None:
+        choice = self._choice
+        choice.started_at = time.monotonic()
+        if not choice.choice:
+            self._totals.prompt_tokens += len(choice.prompt)
+        try:
+            while choice.unscored or not (self._turn.ending or choice.prompt_only):
+                await self.unpaused.wait()
+                if choice.unscored or not self._take_forced():
+                    await self._ask_engine()
+                else:
+                    await asyncio.sleep(0)
+        finally:
+            self._route.release()
+        self._flush()
+
+    def _take_forced(self) -> bool:
+        """Takes tokens that need no sampling. They reach the engine as part of the next prompt."""
+        turn = self._turn
+        # Only the engine knows a token's logprob. A replay is not the model's output, so it needs none.
+        if self._choice.sampling.logprobs is not None and not turn.replaying:
+            return False
+        taken = 0
+        while taken < _FORCED_AT_ONCE and not turn.ending and (token := _forced(self._choice)) is not None:
+            self._offer(token, None)
+            taken += 1
+        return taken > 0
+
+    async def _ask_engine(self) -> None:
+        if self._reason not in (None, "engine_lost"):
+            if not self._resubmits_left:
+                self._choice.report("resubmit_limit")
+                self._turn.cut_short()
+                return
+            self._resubmits_left -= 1
+        engine = await self._route.engine()
+        try:
+            async with engine.request():
+                if self._choice.unscored:
+                    await self._score_prompt(engine)
+                else:
+                    await self._generate(engine)
+        except Unsupported:
+            pass
+        except EngineFault as fault:
+            if not isinstance(fault, Unreachable | Busy):
+                self._reason = "engine_lost"
+            await self._route.failed(engine, fault)
+
+    async def _score_prompt(self, engine: Engine) -> None:
+        choice = self._choice
+        top = choice.sampling.prompt_logprobs or 0
+        scores = await engine.api.score(engine.model, choice.prompt, top, choice.salt)
+        for token, score in zip(choice.prompt[1:], scores, strict=True):
+            choice.score_prompt(token, score)
+        self._route.progressed()
+
+    async def _generate(self, engine: Engine) -> None:
+        mask = self._turn.mask()
+        submission, narrowed = self._planner.plan(mask, engine.api.capabilities)
+        if reason := "narrowed" if narrowed else self._reason:
+            self._choice.report("resubmit", reason)
+            self._totals.resubmits = self._totals.resubmits + Counter([reason])
+            self._reason, self._resubmitted = None, True
+        self._reason = await self._follow(engine, submission, mask)
+
+    async def _follow(self, engine: Engine, submission: Submission, mask: Mask) -> ResubmitReason | None:
+        """Takes the engine's tokens for as long as they are the turn's. Returns why that ended."""
+        turn, planner, start = self._turn, self._planner, len(self._turn.tokens)
+        async with aclosing(engine.api.generate(engine.model, submission)) as samples:
+            async for sample in samples:
+                engine.heard_at = time.monotonic()
+                self._route.progressed()
+                await self.unpaused.wait()
+                if sample.cached_tokens and not self._resubmitted:
+                    self._count_cached(sample.cached_tokens)
+                if not planner.allows(mask, sample.token):
+                    other = planner.refuse(sample, mask)
+                    if other and self._offer(other.token, other.score) == "rollback":
+                        return "rollback"
+                    return "refused" if mask.forced is None else "forced"
+                if (reason := self._offer(sample.token, sample.score)) or turn.ending:
+                    return reason
+                mask = turn.mask()
+                if not submission.banned <= mask.banned:
+                    return "resumed"
+        if len(turn.tokens) == start:
+            raise EngineFault("it ended a request with no token")
+        return "resumed"
+
+    def _offer(self, token: int, score: Score | None) -> ResubmitReason | None:
+        """Gives the rules a token. Returns a reason to resubmit unless they simply kept it."""
+        choice, before = self._choice, len(self._turn.tokens)
+        if score is None:
+            kept = choice.force(token)
+        else:
+            kept = choice.take(token, (score[0], score[1][: choice.sampling.logprobs or 0]))
+        plain = kept == before and self._turn.tokens[before:] == [token]
+        self._planner.advance(overruled=not plain)
+        self._totals.decoded_tokens += 1
+        self._flush()
+        return None if plain else "rollback" if kept < before else "refused"
+
+    def _count_cached(self, tokens: int) -> None:
+        self._choice.cached_tokens = tokens
+        if not self._choice.choice:
+            self._totals.cached_tokens += tokens
+
+
+def _forced(choice: Generation) -> int | None:
+    """The next token, if a rule forces it or a grammar leaves only one text."""
+    mask = choice.turn.mask()
+    if mask.allowed is None:
+        return mask.forced
+    return next(filter(mask.allows, choice.turn.forced_run(1)), None)

@@ -1,0 +1,91 @@
+"""What Weir knows of a model without its weights, and the check that an engine serves that model."""
+
+import logging
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+from transformers.utils.hub import cached_file
+
+from weir_decoder.backends.remote.api import EngineApi, EngineFault, ServedModel, Unreachable
+from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
+
+log = logging.getLogger("weir")
+
+# How many words, spread over the vocabulary, and how many added tokens an engine is asked to spell.
+_PROBED_TOKENS = 256
+
+
+class ModelCard:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._name, self._engine_name = settings.model, settings.engine_model
+        tokenizer = load_tokenizer(settings.model).backend_tokenizer
+        config = _read_config(settings.model, "config.json")
+        config |= config.get("text_config") or {}
+        self.vocab_size: int = config.get("vocab_size") or tokenizer.get_vocab_size()
+        generation = _read_config(settings.model, "generation_config.json") or {
+            "eos_token_id": config.get("eos_token_id")
+        }
+        self.defaults = {name: value for name, value in generation.items() if value is not None}
+
+        size = min(self.vocab_size, tokenizer.get_vocab_size())
+        added = sorted(token for token in tokenizer.get_added_tokens_decoder() if token < size)
+        spread = range(size - 1, 0, -max(size // _PROBED_TOKENS, 1))
+        # Decoders differ on white space and on parts of characters, and agree on plain words.
+        words = [token for token in spread if token not in added and _is_word(tokenizer.decode([token]))]
+        self._words, self._added = (
+            (tokens, _squeezed(tokenizer.decode(tokens, skip_special_tokens=False)))
+            for tokens in (words, added[:_PROBED_TOKENS])
+        )
+
+    async def find_on(self, api: EngineApi) -> ServedModel:
+        """This model as the engine serves it, or a `WeirError` that says how they differ."""
+        model = self._pick(await api.models())
+        try:
+            words = _squeezed(await api.detokenize(model.name, self._words[0]))
+            added = _squeezed(await api.detokenize(model.name, self._added[0]))
+        except Unreachable:
+            raise
+        except (EngineFault, WeirError) as error:
+            # A server may run with no tokenizer, and still take token ids.
+            log.warning("the vocabulary of %s on an engine was not checked: %s", model.name, error)
+            return model
+        # Some tokenizers spell no control tokens.
+        if words != self._words[1] or added not in (self._added[1], ""):
+            raise WeirError(f"its model {model.name} has another vocabulary than {self._name}", "model")
+        return model
+
+    def _pick(self, models: list[ServedModel]) -> ServedModel:
+        if wanted := self._engine_name:
+            found = [model for model in models if model.name == wanted]
+        else:
+            # The same model is often a hub name on one machine and a folder on another.
+            wanted, folder = self._name, PurePosixPath(self._name).name
+            found = [model for model in models if model.name == wanted]
+            found += [model for model in models if model.source == wanted]
+            found += [model for model in models if PurePosixPath(model.source).name == folder]
+        if found:
+            return found[0]
+        served = f"it serves {', '.join(model.name for model in models)}, not {wanted}"
+        if self._engine_name:
+            raise WeirError(served, "engine_model")
+        raise WeirError(f"{served}. If that is the same model, add --set engine_model=NAME", "model")
+
+
+def _read_config(model: str, name: str) -> dict[str, Any]:
+    """As plain JSON, since the engine may run an architecture that transformers does not know."""
+    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    try:
+        return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, Any]) if path else {}
+    except msgspec.DecodeError as error:
+        raise WeirError(f"the {name} of {model} cannot be read: {error}", "model") from None
+
+
+def _is_word(text: str) -> bool:
+    return text.strip().isalnum()
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,278 @@
+"""vLLM's HTTP API: its routes, its fields, its limits and its errors."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+from aiohttp.http import HttpProcessingError
+from msgspec import Struct
+
+from weir_decoder.backends.remote.api import (
+    Busy,
+    Capabilities,
+    EngineFault,
+    KeyRefused,
+    Sample,
+    ServedModel,
+    Submission,
+    Unreachable,
+    Unsupported,
+)
+from weir_decoder.generation import CERTAIN, Score
+from weir_protocol.errors import WeirError
+
+T = TypeVar("T")
+
+# Above these, a GPU worker raises and takes the whole engine down. Nothing refuses such a request earlier.
+_MOST_ALLOWED = 1024
+_MOST_BIASED = 1024
+_MOST_STOPS_WITH_MIN_TOKENS = 128
+# The default of --max-logprobs.
+_MOST_LOGPROBS = 20
+# vLLM clamps a bias to this.
+_BAN = -100.0
+# A stream's first line repeats the whole prompt.
+_LONGEST_LINE = 1 << 28
+_LONGEST_MESSAGE = 500
+
+
+class _Error(Struct):
+    message: str
+    code: int = 500
+    param: str | None = None
+
+
+class _Failure(Struct):
+    error: _Error
+
+
+class _Logprobs(Struct):
+    # NaN arrives as null.
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None]]
+
+
+class _PromptLogprob(Struct):
+    logprob: float | None
+
+
+class _Choice(Struct):
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    prompt_logprobs: list[dict[int, _PromptLogprob] | None] | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    # Only with --enable-prompt-tokens-details.
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Completion(Struct):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: _Error | None = None
+
+
+class _Model(Struct):
+    id: str
+    root: str | None = None
+    # A LoRA adapter has a parent, and no context of its own.
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _Detokenized(Struct):
+    prompt: str
+
+
+class VllmApi:
+    def __init__(self, session: aiohttp.ClientSession, url: str, key: str) -> None:
+        self.capabilities = Capabilities(_MOST_ALLOWED, _MOST_BIASED, _MOST_LOGPROBS)
+        self._session = session
+        # OpenAI's clients are given the address with /v1, so people will paste that.
+        self._url = url.rstrip("/").removesuffix("/v1")
+        self._key = key
+        self._headers = {"content-type": "application/json"}
+        if key:
+            self._headers["authorization"] = f"Bearer {key}"
+
+    async def check_health(self) -> None:
+        async with self._request("/health"):
+            pass
+
+    async def models(self) -> list[ServedModel]:
+        models = (await self._call("/v1/models", None, _Models)).data
+        contexts = {model.id: model.max_model_len for model in models}
+        served = [
+            ServedModel(model.id, model.root or model.id, context)
+            for model in models
+            if (context := model.max_model_len or contexts.get(model.parent or ""))
+        ]
+        if not served:
+            raise EngineFault("it is not vLLM: /v1/models gives no max_model_len")
+        return served
+
+    async def detokenize(self, model: str, tokens: list[int]) -> str:
+        return (await self._call("/detokenize", {"model": model, "tokens": tokens}, _Detokenized)).prompt
+
+    async def score(self, model: str, prompt: list[int], top: int, salt: bytes) -> list[Score]:
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": 1,
+            "prompt_logprobs": top,
+            "cache_salt": salt.hex() or None,
+        }
+        match (await self._call("/v1/completions", body, _Completion)).choices:
+            case [_Choice(prompt_logprobs=[_, *rows])] if len(rows) == len(prompt) - 1:
+                return [
+                    _score(row[token].logprob, ((other, entry.logprob) for other, entry in row.items()), top)
+                    for token, row in zip(prompt[1:], filter(None, rows), strict=True)
+                ]
+        raise EngineFault("it gave no prompt logprobs")
+
+    async def generate(self, model: str, submission: Submission) -> AsyncGenerator[Sample, None]:
+        try:
+            async with self._request("/v1/completions", _body(model, submission)) as response:
+                last: list[Sample] | None = None
+                async for event in self._events(response):
+                    if last and event.usage and (details := event.usage.prompt_tokens_details):
+                        last[-1] = last[-1]._replace(cached_tokens=details.cached_tokens or 0)
+                    for choice in event.choices:
+                        if choice.finish_reason in ("stop", "length"):
+                            # The usage follows at once, and the caller will not read past its last token.
+                            last = _samples(choice, submission.logprobs)
+                        else:
+                            for sample in _samples(choice, submission.logprobs):
+                                yield sample
+            if last is None:
+                raise EngineFault("it broke off its stream")
+            for sample in last:
+                yield sample
+        except WeirError as refusal:
+            # No route tells how the server was started, so these two are learned from a refusal.
+            if "speculative decoding" in refusal.message and (submission.bias or submission.banned):
+                self.capabilities.biased = 0
+                raise Unsupported from None
+            if refusal.param == "logprobs" and (submission.logprobs or 0) > (
+                submission.sampling.logprobs or 0
+            ):
+                self.capabilities.logprobs = (submission.logprobs or 0) // 2
+                raise Unsupported from None
+            raise
+
+    async def _events(self, response: aiohttp.ClientResponse) -> AsyncIterator[_Completion]:
+        while line := await response.content.readline(max_line_length=_LONGEST_LINE):
+            if line.startswith(b"data: {"):
+                event = msgspec.json.decode(line[6:], type=_Completion)
+                if event.error:
+                    raise self._exception(event.error)
+                yield event
+
+    async def _call(self, path: str, body: object, kind: type[T]) -> T:
+        async with self._request(path, body) as response:
+            return msgspec.json.decode(await response.read(), type=kind)
+
+    @asynccontextmanager
+    async def _request(self, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Leaving the block closes the connection, which is how vLLM is told to abort."""
+        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        try:
+            async with self._session.request(
+                method, self._url + path, data=data, headers=self._headers, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    raise self._exception(_read_error(response.status, await response.read(), path))
+                yield response
+        except aiohttp.ClientSSLError as error:
+            raise Unreachable(f"TLS failed ({type(error.os_error).__name__})") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise Unreachable("it takes no connections") from None
+        # The text of these exceptions may hold the request's headers, and so the key.
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            raise EngineFault(f"the connection broke ({type(error).__name__})") from None
+        except msgspec.DecodeError:
+            raise EngineFault(f"its answer on {path} is not in vLLM's format") from None
+
+    def _exception(self, error: _Error) -> Exception:
+        message = error.message.replace(self._key, "[key]") if self._key else error.message
+        message = message[:_LONGEST_MESSAGE]
+        if error.code in (400, 413, 422):
+            param = error.param if error.param and error.param.isidentifier() else None
+            return WeirError(f"the engine refused the request: {message}", param)
+        if error.code in (401, 403):
+            return KeyRefused("it refused the key" if self._key else "it needs a key")
+        return (Busy if error.code in (429, 503) else EngineFault)(message)
+
+
+def _read_error(status: int, body: bytes, path: str) -> _Error:
+    try:
+        error = msgspec.json.decode(body, type=_Failure).error
+    except msgspec.DecodeError:
+        return _Error(f"it answered {path} with status {status}", status)
+    return _Error(error.message, status, error.param)
+
+
+def _body(model: str, submission: Submission) -> dict[str, object]:
+    """Every sampling field is sent, since vLLM fills those left out from its own defaults."""
+    sampling, stops = submission.sampling, submission.stops
+    return {
+        "model": model,
+        "prompt": submission.prompt,
+        "max_tokens": submission.max_tokens,
+        "temperature": sampling.temperature,
+        # vLLM refuses a top-p of 0, which keeps only the likeliest token.
+        "top_k": sampling.top_k if sampling.top_p else 1,
+        "top_p": sampling.top_p or 1.0,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "seed": submission.seed,
+        "cache_salt": submission.salt.hex() or None,
+        "ignore_eos": True,
+        "stop_token_ids": stops,
+        # vLLM adds the model's own EOS tokens to those that it counts against the limit.
+        "min_tokens": submission.min_tokens if len(stops) <= _MOST_STOPS_WITH_MIN_TOKENS // 2 else 0,
+        "allowed_token_ids": submission.allowed or None,
+        "logit_bias": {**submission.bias, **dict.fromkeys(submission.banned, _BAN)} or None,
+        "logprobs": submission.logprobs,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+
+
+def _samples(choice: _Choice, top: int | None) -> list[Sample]:
+    if choice.token_ids is None:
+        raise EngineFault("it returns no token ids, so this version of vLLM is too old")
+    if top is None or not choice.token_ids:
+        return [Sample(token, CERTAIN) for token in choice.token_ids]
+    if (logprobs := choice.logprobs) is None:
+        raise EngineFault("it gave no logprobs")
+    return [
+        Sample(token, _score(own, ((int(name.removeprefix("token_id:")), p) for name, p in row.items()), top))
+        for token, own, row in zip(
+            choice.token_ids, logprobs.token_logprobs, logprobs.top_logprobs, strict=True
+        )
+    ]
+
+
+def _score(own: float | None, row: Iterable[tuple[int, float | None]], top: int) -> Score:
+    """vLLM puts a token's own logprob among the likeliest, whatever its rank."""
+    if own is None:
+        raise WeirError("the model's logits are not finite", code="server_error")
+    known = [(token, logprob) for token, logprob in row if logprob is not None]
+    return own, sorted(known, key=lambda entry: -entry[1])[:top]
