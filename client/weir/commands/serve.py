@@ -11,7 +11,7 @@ import typer
 
 from weir.commands.terminal import ApiKey, key_setting
 from weir.launcher.addresses import Addresses
-from weir.launcher.wheel import find_wheel
+from weir.launcher.wheel import check_engine_libraries, find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.settings import from_environment, read_settings
@@ -42,6 +42,10 @@ def serve(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any setting; may be repeated.")
     ] = None,
+    engine_url: Annotated[
+        list[str] | None, typer.Option(help="A vLLM server that runs the model; repeat it for several.")
+    ] = None,
+    engine_key: Annotated[str | None, typer.Option(help="Its API key, or set WEIR_ENGINE_KEY.")] = None,
 ) -> None:
     """Serve a model: start Triton and the shim."""
     flags = {
@@ -53,6 +57,9 @@ def serve(
         "dialect": dialect,
         "allow_replay": "true" if allow_replay else None,
         "dump": dump,
+        # An empty flag, as from an unset variable, is refused and does not choose the local engine.
+        "engine_url": (",".join(engine_url) or " ") if engine_url else None,
+        "engine_key": engine_key,
         **key_setting(api_key),
     }
     try:
@@ -74,12 +81,14 @@ def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     # Triton would report bad settings too, but only after the slow import of torch.
     read = read_settings({**from_environment(os.environ), **settings})
     find_wheel()
+    check_engine_libraries(remote=bool(read.engine.urls))
     # This import needs the `server` extra, which `find_wheel` has just checked for.
     from weir.launcher.server import running
 
     for number in _SIGNALS:
         signal.signal(number, _stop)
-    typer.echo(f"Loading {read.engine.model} (a first start downloads it and compiles kernels)...", err=True)
+    work = "its tokenizer only" if read.engine.urls else "a first start downloads it and compiles kernels"
+    typer.echo(f"Loading {read.engine.model} ({work})...", err=True)
     with running(addresses, settings) as server:
         signals: list[int] = []
         for number in _SIGNALS:

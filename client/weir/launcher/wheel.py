@@ -12,6 +12,7 @@ from typing import NamedTuple
 from weir_protocol.errors import WeirError
 
 _PYTHON = sysconfig.get_python_version()
+_INSTALL = 'In Weir\'s checkout, run: pip install ".[server]", or ".[remote]" to use only --engine-url'
 _ELSEWHERE = "or run Weir in a container with its docker-compose.yml"
 
 
@@ -56,7 +57,7 @@ def find_wheel() -> TritonWheel:
         raise WeirError(f"Triton has no wheel for {platform.system()}. Use Linux, {_ELSEWHERE}.")
     spec = importlib.util.find_spec("pytriton")
     if not (spec and spec.origin and importlib.util.find_spec("transformers")):
-        raise WeirError('the server is not installed. In Weir\'s checkout, run: pip install ".[server]"')
+        raise WeirError(f"the server is not installed. {_INSTALL}")
     wheel = TritonWheel(Path(spec.origin).parent / "tritonserver")
     if not wheel.stub.exists():
         raise WeirError(f"Triton's wheel does not support Python {_PYTHON}. Use 3.11 to 3.13, {_ELSEWHERE}.")
@@ -66,6 +67,12 @@ def find_wheel() -> TritonWheel:
             f"(apt install libpython{_PYTHON}), or use a Python built with --enable-shared."
         )
     return wheel
+
+
+def check_engine_libraries(remote: bool) -> None:
+    if not importlib.util.find_spec(library := "aiohttp" if remote else "torch"):
+        engine = "--engine-url" if remote else "with no --engine-url, the local engine"
+        raise WeirError(f"{engine} needs {library}, which is not installed. {_INSTALL}")
 
 
 def _libpython() -> Path:

@@ -23,14 +23,10 @@ log = logging.getLogger("weir")
 
 
 class Decoder:
-    """Its methods are for any thread, and may be slow. Without a `backend`, it loads the local one."""
+    """Its methods are for any thread, and may be slow. Without a `backend`, the settings choose one."""
 
     def __init__(self, settings: Settings, backend: Backend | None = None) -> None:
-        if backend is None:
-            from weir_decoder.backends.local import LocalBackend
-
-            backend = LocalBackend(settings.engine)
-        self.backend = backend
+        self.backend = backend = backend or _load_backend(settings)
         _log_guard_level(settings)
         self._settings = settings
         self._defaults, self._context = backend.info.defaults, backend.info.context
@@ -118,6 +114,17 @@ class Decoder:
         if options.n > 1 and (options.echo or options.prompt_logprobs is not None):
             repeated = options.n * len(ids) * (1 + (options.prompt_logprobs or 0))
             check_count("n", repeated, "prompt tokens to repeat", self._settings.limits, "max_json_values")
+
+
+def _load_backend(settings: Settings) -> Backend:
+    """Each is imported only here, since an install may have the libraries of just one."""
+    if settings.engine.urls:
+        from weir_decoder.backends.remote.backend import RemoteBackend
+
+        return RemoteBackend(settings.engine)
+    from weir_decoder.backends.local import LocalBackend
+
+    return LocalBackend(settings.engine)
 
 
 def _log_guard_level(settings: Settings) -> None:
