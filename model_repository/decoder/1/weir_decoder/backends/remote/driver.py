@@ -68,7 +68,7 @@ class Driver:
                 self._turn.cut_short()
                 return
             self._resubmits_left -= 1
-        engine = await self._route.engine()
+        engine, draws = await self._route.engine(), self._choice.draws
         try:
             async with engine.request():
                 if self._choice.unscored:
@@ -78,7 +78,8 @@ class Driver:
         except Unsupported:
             pass
         except EngineFault as fault:
-            if not isinstance(fault, Unreachable | Busy):
+            # An engine that turned the submission away has not started it, so the next try is the same one.
+            if self._choice.draws > draws or not isinstance(fault, Unreachable | Busy):
                 self._reason = "engine_lost"
             await self._route.failed(engine, fault)
 

@@ -1,0 +1,200 @@
+"""vLLM's API over a model that a test writes, for faults and odds that real vLLM cannot be made to show."""
+
+import asyncio
+import json
+import threading
+from collections import deque
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from aiohttp import web
+
+from tests.servers import REAL_MODEL, free_ports
+from weir_decoder.prompt.tokenizer import load_tokenizer
+
+# The most allowed or biased ids that a GPU worker takes.
+WORKER_LIMIT = 1024
+
+
+@cache
+def tokenizer(name=REAL_MODEL):
+    return load_tokenizer(name)
+
+
+def encode(text):
+    return tokenizer().encode(text, add_special_tokens=False)
+
+
+def logits(odds, rest=-60.0):
+    """Logits with these probabilities, by token or by its text."""
+    row = np.full(len(tokenizer()), rest)
+    for token, probability in odds.items():
+        [token] = encode(token) if isinstance(token, str) else [token]
+        row[token] = np.log(probability)
+    return row
+
+
+def counting(context):
+    """A model whose every token is one above the last, so that a lost or repeated one shows."""
+    return logits({context[-1] + 1: 1})
+
+
+def error(status, message, param=None):
+    return {"error": {"message": message, "type": "Error", "param": param, "code": status}}
+
+
+class FakeVllm:
+    """`model` gives the logits that follow a context. A test may change any attribute at any time."""
+
+    def __init__(self, **attributes):
+        self.model = counting
+        self.name = self.source = self.tokenizer_name = REAL_MODEL
+        self.context = 2048
+        self.key = ""
+        self.speculates = False
+        self.max_logprobs = 20
+        self.seconds_a_token = 0
+        # It keeps its connections open, and answers on none.
+        self.frozen = False
+        # Each fails one request: (None, error) with its status, (n, error) after n tokens, and (n, None) by
+        # dropping the connection.
+        self.faults = deque()
+        vars(self).update(attributes)
+        self.requests = []
+        self.running = 0
+        # Requests that would have ended a GPU worker.
+        self.oversized = []
+        [self._port] = free_ports(1)
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._chance = np.random.default_rng(0)
+        self._loop = self._runner = None
+
+    def start(self):
+        self._run(self._start())
+
+    def kill(self):
+        self._run(self._kill())
+
+    def _run(self, work):
+        asyncio.run_coroutine_threadsafe(work, self._loop).result(30)
+
+    async def _start(self):
+        app = web.Application(middlewares=[self._gate], client_max_size=1 << 26)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_post("/detokenize", self._detokenize)
+        app.router.add_post("/v1/completions", self._complete)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=1024).start()
+
+    async def _kill(self):
+        if runner := self._runner:
+            self._runner = None
+            await runner.cleanup()
+
+    async def _thawed(self):
+        while self.frozen:
+            await asyncio.sleep(0.02)
+
+    @web.middleware
+    async def _gate(self, request, handler):
+        await self._thawed()
+        keyed = self.key and request.path.startswith("/v1")
+        if keyed and request.headers.get("authorization") != f"Bearer {self.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return await handler(request)
+
+    async def _health(self, _):
+        return web.Response()
+
+    async def _models(self, _):
+        card = {"id": self.name, "root": self.source, "max_model_len": self.context}
+        return web.json_response({"data": [card]})
+
+    async def _detokenize(self, request):
+        tokens = (await request.json())["tokens"]
+        return web.json_response({"prompt": tokenizer(self.tokenizer_name).decode(tokens)})
+
+    async def _complete(self, request):
+        self.requests.append(body := await request.json())
+        if max(len(body["allowed_token_ids"] or ()), len(body["logit_bias"] or ())) > WORKER_LIMIT:
+            self.oversized.append(body)
+        # After a failure, Weir tests the engine with this prompt. A test's next fault is not meant for it.
+        faults = [] if body["prompt"] == [0] else self.faults
+        after, failure = self._refusal(body) or (faults.popleft() if faults else (-1, None))
+        if after is None:
+            return web.json_response(failure, status=failure["error"]["code"])
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        self.running += 1
+        try:
+            for count, event in enumerate(self._generate(body)):
+                await asyncio.sleep(self.seconds_a_token)
+                await self._thawed()
+                if count == after and not failure:
+                    request.transport.close()
+                    return response
+                await response.write(f"data: {json.dumps(failure if count == after else event)}\n\n".encode())
+                if count == after:
+                    break
+            await response.write(b"data: [DONE]\n\n")
+        except ConnectionError:
+            pass
+        finally:
+            self.running -= 1
+        return response
+
+    def _refusal(self, body):
+        if self.speculates and body["logit_bias"]:
+            return 0, error(400, "logit_bias is not yet supported with speculative decoding.")
+        if (body["logprobs"] or 0) > self.max_logprobs:
+            return 0, error(400, "More logprobs than are allowed.", "logprobs")
+        return None
+
+    def _generate(self, body):
+        output, finish = [], None
+        while not finish:
+            raw = self.model(body["prompt"] + output)
+            output.append(token := self._sample(raw.copy(), body, output))
+            if token in body["stop_token_ids"] or len(output) == body["max_tokens"]:
+                finish = "stop" if token in body["stop_token_ids"] else "length"
+            choice = {"token_ids": [token], "finish_reason": finish}
+            if body["logprobs"] is not None:
+                logprobs = raw - np.logaddexp.reduce(raw)
+                ranked = [token, *np.argsort(-raw, kind="stable")[: body["logprobs"]]]
+                top = {f"token_id:{each}": logprobs[each] for each in ranked}
+                choice["logprobs"] = {"token_logprobs": [logprobs[token]], "top_logprobs": [top]}
+            yield {"choices": [choice]}
+
+    def _sample(self, row, body, output):
+        if allowed := body["allowed_token_ids"]:
+            row[np.isin(np.arange(len(row)), allowed, invert=True)] = -np.inf
+        for token, bias in (body["logit_bias"] or {}).items():
+            row[int(token)] += np.clip(bias, -100, 100)
+        if len(output) < body["min_tokens"]:
+            row[body["stop_token_ids"]] = -np.inf
+        for token in set(output):
+            row[token] -= output.count(token) * body["frequency_penalty"] + body["presence_penalty"]
+        if not body["temperature"]:
+            return int(row.argmax())
+        weights = np.exp((row - row.max()) / body["temperature"]).cumsum()
+        return int(weights.searchsorted(self._chance.random() * weights[-1], side="right"))
+
+
+@contextmanager
+def fake_vllm(**attributes):
+    fake = FakeVllm(**attributes)
+    fake._loop = loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    fake.start()
+    try:
+        yield fake
+    finally:
+        fake.kill()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+    assert not fake.oversized
