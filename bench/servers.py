@@ -66,6 +66,9 @@ class Endpoint:
                     if text := choice["delta"].get("content") or choice["delta"].get("reasoning_content"):
                         stream.chunks.append(time.perf_counter() - started)
                         stream.text += text
+                    for call in choice["delta"].get("tool_calls") or ():
+                        stream.arguments += "" if call["index"] else call["function"].get("arguments") or ""
+                    stream.resubmits += sum(e["name"] == "resubmit" for e in choice.get("interventions", ()))
         return stream
 
 
@@ -76,7 +79,7 @@ def peer(url: str) -> Endpoint:
 
 @contextmanager
 def weir(model: str, settings: Mapping[str, object]) -> Iterator[Endpoint]:
-    ports = _free_ports(4)
+    ports = free_ports(4)
     command = [sys.executable, "-m", "weir", "serve", "--model", model]
     for flag, port in zip(("port", "http-port", "grpc-port", "metrics-port"), ports, strict=True):
         command += [f"--{flag}", str(port)]
@@ -88,14 +91,14 @@ def weir(model: str, settings: Mapping[str, object]) -> Iterator[Endpoint]:
 
 @contextmanager
 def llama_cpp(program: Path, gguf: Path, streams: int) -> Iterator[Endpoint]:
-    [port] = _free_ports(1)
+    [port] = free_ports(1)
     flags = f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {512 * streams} --cache-ram 0"
     threads = str(psutil.cpu_count(logical=False))
     with _started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
         yield Endpoint(each.url, PEER_FIELDS, each.pid)
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         return [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
@@ -107,7 +110,7 @@ def _started(command: list[str], port: int) -> Iterator[Endpoint]:
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
-            while not _healthy(url):
+            while not healthy(url):
                 if process.poll() is not None:
                     log.seek(0)
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
@@ -117,7 +120,7 @@ def _started(command: list[str], port: int) -> Iterator[Endpoint]:
             process.terminate()
 
 
-def _healthy(url: str) -> bool:
+def healthy(url: str) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/health").is_success
     return False

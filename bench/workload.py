@@ -20,6 +20,9 @@ class StreamTiming:
     chunks: list[float] = field(default_factory=list)
     tokens: int = 0
     text: str = ""
+    # Those of its first tool call.
+    arguments: str = ""
+    resubmits: int = 0
 
 
 @dataclass

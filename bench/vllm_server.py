@@ -1,0 +1,91 @@
+"""vLLM's CPU build on loopback, from the venv that `make install-vllm` builds.
+
+`python -m bench.vllm_server MODEL` runs one until Ctrl-C.
+"""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bench.servers import free_ports, healthy
+
+_VENV = Path(__file__).parents[1] / ".venv-vllm"
+_FLAGS = "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16"
+_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    # One compute thread, which leaves a core to its API server and to whatever calls it.
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "LD_PRELOAD": str(_VENV / "lib" / "libiomp5.so"),
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+_START_SECONDS = 900
+
+
+@dataclass
+class VllmServer:
+    url: str
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not healthy(self.url):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"vLLM did not start:\n{self.log_file.read_text()}")
+            time.sleep(0.5)
+
+    def kill(self) -> None:
+        """All its processes at once, as when its machine fails."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def launch(model: str, flags: Sequence[str] = (), port: int = 0) -> Iterator[VllmServer]:
+    """It takes minutes to start, so it is not ready yet."""
+    if not _VENV.exists():
+        raise RuntimeError("vLLM is not installed; run: make install-vllm")
+    port = port or free_ports(1)[0]
+    command = [str(_VENV / "bin" / "python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", model, "--port", str(port), *_FLAGS.split(), *flags]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        (log_file := Path(folder, "log")).open("w") as log,
+        subprocess.Popen(
+            command, cwd=folder, env=os.environ | _ENVIRONMENT, stdout=log, stderr=log, process_group=0
+        ) as process,
+    ):
+        server = VllmServer(f"http://127.0.0.1:{port}", process, log_file)
+        try:
+            yield server
+        finally:
+            server.kill()
+
+
+def main(
+    model: str,
+    flags: Annotated[list[str] | None, typer.Argument(help="More of vLLM's flags, after --.")] = None,
+    port: int = 8100,
+) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with launch(model, flags or (), port) as server:
+        print(f"Starting vLLM, whose log is {server.log_file}...", flush=True)
+        server.wait_until_ready()
+        print(f"vLLM is ready at {server.url}", flush=True)
+        server.process.wait()
+
+
+if __name__ == "__main__":
+    typer.run(main)
