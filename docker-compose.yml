@@ -2,7 +2,7 @@
 name: weir
 
 services:
-  triton:
+  triton: &triton
     build: .
     image: triton-weir
     command: [tritonserver, --model-repository=/models, --disable-auto-complete-config, --exit-timeout-secs=3]
@@ -38,7 +38,7 @@ services:
       start_period: 30m
     restart: unless-stopped
 
-  shim:
+  shim: &shim
     image: triton-weir
     # The triton service builds it.
     pull_policy: never
@@ -58,6 +58,57 @@ services:
       interval: 10s
       timeout: 10s
     restart: unless-stopped
+
+  # docker compose up --build vllm-shim starts these three in place of the two above. See docs/vllm.md.
+  vllm:
+    profiles: [vllm]
+    image: vllm/vllm-openai:v0.32.0
+    command: ["${WEIR_MODEL:-HuggingFaceTB/SmolLM3-3B}", "--tensor-parallel-size=${VLLM_GPUS:-1}"]
+    environment:
+      HF_HOME: /cache/huggingface
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes:
+      - cache:/cache
+    # Its workers, one for each GPU, talk through shared memory.
+    shm_size: 16gb
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - { driver: nvidia, count: all, capabilities: [gpu] }
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 10s
+      timeout: 5s
+      start_period: 2h
+    restart: unless-stopped
+
+  vllm-triton:
+    <<: *triton
+    profiles: [vllm]
+    build: { context: ., args: { EXTRA: core } }
+    image: triton-weir-core
+    environment:
+      WEIR_ENGINE_URL: http://vllm:8000
+      WEIR_MODEL: ${WEIR_MODEL:-}
+      WEIR_SERVED_MODEL_NAME: ${WEIR_SERVED_MODEL_NAME:-}
+      WEIR_MAX_MODEL_LEN: ${WEIR_MAX_MODEL_LEN:-}
+      HF_TOKEN: ${HF_TOKEN:-}
+    # It needs no GPU.
+    deploy: {}
+    # The shim and Prometheus know it by this name.
+    networks: { default: { aliases: [triton] } }
+    depends_on:
+      vllm:
+        condition: service_healthy
+
+  vllm-shim:
+    <<: *shim
+    profiles: [vllm]
+    image: triton-weir-core
+    depends_on:
+      vllm-triton:
+        condition: service_healthy
 
   # docker compose --profile monitoring up; the dashboard is at http://127.0.0.1:3000.
   prometheus:

@@ -14,6 +14,7 @@ import yaml
 from tests.servers import free_ports, wait_for
 from weir.launcher.server import REPOSITORY
 from weir.launcher.wheel import find_wheel
+from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.settings.server import ServerSettings
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +22,8 @@ SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 
 
 def test_ports_are_published_on_loopback_only():
-    assert {port.split(":")[0] for service in SERVICES.values() for port in service["ports"]} == {"127.0.0.1"}
+    ports = [port for service in SERVICES.values() for port in service.get("ports", [])]
+    assert {port.split(":")[0] for port in ports} == {"127.0.0.1"}
 
 
 def test_every_mounted_file_exists():
@@ -37,6 +39,16 @@ def test_the_shim_gets_time_to_drain_before_triton_is_stopped():
 def test_the_image_runs_the_same_command_as_the_compose_file():
     command = re.search(r"^CMD (.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1]
     assert json.loads(command) == SERVICES["triton"]["command"]
+
+
+def test_the_vllm_profile_serves_one_model_and_gives_only_vllm_a_gpu():
+    vllm, triton, shim = (SERVICES[name] for name in ("vllm", "vllm-triton", "vllm-shim"))
+    given = {name: "" if value.startswith("$") else value for name, value in triton["environment"].items()}
+    settings = read_settings(from_environment(given)).engine
+    assert vllm["command"][0] == f"${{WEIR_MODEL:-{settings.model}}}"
+    assert f"{settings.engine_url}/health".replace("vllm", "127.0.0.1") in vllm["healthcheck"]["test"][-1]
+    assert [bool(each.get("deploy")) for each in (vllm, triton, shim)] == [True, False, False]
+    assert f"{triton['networks']['default']['aliases'][0]}:8001" in shim["command"]
 
 
 def test_the_commands_serve_a_request_and_the_health_checks_tell_the_truth(tiny_model, tmp_path):
