@@ -54,6 +54,7 @@ class FakeVllm:
         self.key = ""
         self.speculates = False
         self.max_logprobs = 20
+        self.queue_full = False
         self.seconds_a_token = 0
         # It keeps its connections open, and answers on none.
         self.frozen = False
@@ -147,6 +148,8 @@ class FakeVllm:
         return response
 
     def _refusal(self, body):
+        if self.queue_full:
+            return None, error(503, "Queue full")
         if self.speculates and body["logit_bias"]:
             return 0, error(400, "logit_bias is not yet supported with speculative decoding.")
         if (body["logprobs"] or 0) > self.max_logprobs:

@@ -118,9 +118,9 @@ def test_a_full_queue_sends_a_request_to_another_engine_or_back_to_its_client(co
     engines = [new_engine(), new_engine()]
     weir = connect(*engines)
     for engine in engines:
-        engine.faults.append((None, error(503, "Queue full")))
+        engine.queue_full = True
     assert failure(weir).code == "overloaded"
-    engines[0].faults += [(None, error(503, "Queue full"))] * 2
+    engines[1].queue_full = False
     assert [weir.ask([token], max_tokens=1).sent for token in (1000, 2000)] == [[1001], [2001]]
 
 

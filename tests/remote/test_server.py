@@ -62,6 +62,14 @@ def test_the_key_reaches_neither_the_log_nor_a_client_though_the_engine_quotes_i
     assert weir.metric('weir_resubmits_total{reason="engine_lost"}') == 2
 
 
+def test_an_engines_full_queue_is_a_429_and_leaves_the_server_healthy(weir, engine, chat, monkeypatch):
+    monkeypatch.setattr(engine, "queue_full", True)
+    for _ in range(3):
+        with pytest.raises(openai.RateLimitError, match="the engine is busy: Queue full"):
+            chat.create(**HELLO)
+        assert health(weir) == 200
+
+
 def test_health_follows_an_idle_engine_down_and_up(weir, engine, chat):
     assert (health(weir), weir.metric("weir_engines_up")) == (200, 1)
     engine.kill()

@@ -11,6 +11,11 @@ from tests.remote.fake_vllm import encode
 from tests.remote.offline import json_answer
 from tests.servers import REAL_MODEL, WEIR, wait_for
 from tests.vllm.asking import chat, client, done, engine_metric
+from weir_decoder.decoder import Decoder
+from weir_offline.pipeline import generate
+from weir_protocol.options import read_options
+from weir_protocol.request import Request
+from weir_protocol.settings import read_settings
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
@@ -74,6 +79,17 @@ def test_tokens_that_a_grammar_forces_have_the_models_own_logprobs(weir, engine)
     body["prompt"] += ours.token_ids
     [scored] = client(engine).completions.create(**body, max_tokens=0, echo=True).choices
     assert ours.logprobs.token_logprobs == pytest.approx(scored.logprobs.token_logprobs[3:], abs=1e-3)
+
+
+def test_greedy_tokens_under_a_grammar_equal_those_of_an_engine_that_applies_its_mask(weir):
+    # With logprobs, even the text that the grammar forces is split into tokens by the model.
+    fields = {"temperature": 0, "max_tokens": 40, "logprobs": True, **json_answer(PERSON)}
+    local = Decoder(read_settings({"model": REAL_MODEL, "kv_cache_gb": 0.1, "threads": 1}))
+    messages = [{"role": "user", "content": QUESTION}]
+    [masked] = generate(local, [Request(messages=messages, options=read_options(fields))])
+    [choice] = chat(weir, messages, **fields).choices
+    assert choice.token_ids == masked.sent
+    assert "refused" in done(choice, "resubmit")
 
 
 @pytest.mark.parametrize("max_tokens", range(1, 29))

@@ -24,11 +24,13 @@ class Health:
         self._fault: WeirError | None = None
 
     def see(self, stream: str, result: TokenChunk | WeirError) -> None:
+        # A refusal, or a remote engine's full queue, is no sign that anything is broken.
+        fault = result if isinstance(result, WeirError) and result.code == "server_error" else None
         if stream != PROBE:
-            if isinstance(result, WeirError):
+            if fault:
                 self._probe()
         elif isinstance(result, WeirError) or result.ending:
-            self._fault = result if isinstance(result, WeirError) else None
+            self._fault = fault
             self._probing.release()
 
     def check(self) -> None:

@@ -23,10 +23,15 @@ class Placement:
     def __init__(self) -> None:
         self._homes: OrderedDict[int, Engine] = OrderedDict()
         self._placed = 0
+        # A request's choices come one after another, and share their prompt.
+        self._last_prompt: list[int] = []
+        self._prefixes: list[int] = []
 
     def choose(self, engines: Sequence[Engine], prompt: list[int], salt: bytes) -> Engine:
         """One of `engines`, which is remembered as this prompt's."""
-        prefixes = _prefix_hashes(prompt, salt)
+        if prompt is not self._last_prompt:
+            self._last_prompt, self._prefixes = prompt, _prefix_hashes(prompt, salt)
+        prefixes = self._prefixes
         homes = (self._homes[key] for key in filter(self._homes.__contains__, reversed(prefixes)))
         most = 2 * min(engine.load for engine in engines) + _SPARE_LOAD
         engine = next((home for home in homes if home in engines and home.load <= most), None)

@@ -197,6 +197,8 @@ class VllmApi:
                 yield response
         except aiohttp.ClientSSLError as error:
             raise Unreachable(f"TLS failed ({type(error.os_error).__name__})") from None
+        except aiohttp.ClientConnectorDNSError:
+            raise Unreachable("its host name was not found") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
             raise Unreachable("it takes no connections") from None
         # The text of these exceptions may hold the request's headers, and so the key.
