@@ -39,6 +39,11 @@ class Endpoint:
         root = psutil.Process(self.pid)
         return sum(each.memory_full_info().pss for each in (root, *root.children(recursive=True)))
 
+    def cpu_seconds(self) -> float:
+        """What all its processes have used so far."""
+        root = psutil.Process(self.pid)
+        return sum(sum(each.cpu_times()[:2]) for each in (root, *root.children(recursive=True)))
+
     async def _round(self, bodies: list[dict[str, object]]) -> Round:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:

@@ -61,24 +61,27 @@ def main(
     streams: Annotated[str, typer.Option(help="The numbers of streams, with commas between.")] = "1,16",
     tokens: Annotated[int, typer.Option(help="In each prompt of free text, and in each answer.")] = 128,
     pairs: int = 6,
+    pin: Annotated[bool, typer.Option(help="Give the model a core of its own, unless --url is set.")] = True,
 ) -> None:
     if text_model:
-        with _contenders(text_model, url) as contenders:
+        with _contenders(text_model, url, pin) as contenders:
             _free_text(
                 contenders, Prompts(text_model), [int(each) for each in streams.split(",")], tokens, pairs
             )
     if tool_model:
-        with _contenders(tool_model, url) as contenders:
+        with _contenders(tool_model, url, pin) as contenders:
             _structured(contenders, pairs)
 
 
 @contextmanager
-def _contenders(model: str, url: str) -> Iterator[dict[str, Endpoint]]:
+def _contenders(model: str, url: str, pin: bool) -> Iterator[dict[str, Endpoint]]:
     with ExitStack() as stack:
         if not url:
             engine = stack.enter_context(vllm_server.launch(model, _CHAT_FLAGS))
             engine.wait_until_ready()
             url = engine.url
+            if pin:
+                stack.enter_context(engine.on_its_own_core())
         print(f"\n{model}\n")
         yield {
             "Weir": stack.enter_context(servers.weir(model, {"engine_url": url})),
@@ -90,20 +93,29 @@ def _free_text(
     contenders: Mapping[str, Endpoint], prompts: Prompts, counts: list[int], tokens: int, pairs: int
 ) -> None:
     row(
-        "streams", "Weir, tokens/s", "vLLM, tokens/s", "ratio", "first token, ms: Weir / vLLM", "later by, ms"
+        "streams",
+        "Weir, tokens/s",
+        "vLLM, tokens/s",
+        "ratio",
+        "first token, ms: Weir / vLLM",
+        "later by, ms",
+        "Weir's CPU a token, ms",
     )
-    row(*["---"] * 6)
+    row(*["---"] * 7)
     for contender in contenders.values():
         contender([prompts.fresh(tokens)], 8)
     for count in counts:
         batches = [[prompts.fresh(tokens) for _ in range(count)] for _ in range(pairs)]
+        before = contenders["Weir"].cpu_seconds()
         ours, theirs = _compare(contenders, batches, tokens, {})
+        cpu = (contenders["Weir"].cpu_seconds() - before) / (pairs * count * tokens)
         firsts = [[each.first_token * 1e3 for each in rounds] for rounds in (ours, theirs)]
         row(
             count,
             *_rates(ours, theirs),
             " / ".join(f"{statistics.median(each):,.0f}" for each in firsts),
             spread([one - other for one, other in zip(*firsts, strict=True)], 0),
+            f"{cpu * 1e3:.1f}",
         )
 
 

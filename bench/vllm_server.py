@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from bench.servers import free_ports, healthy
@@ -45,6 +46,25 @@ class VllmServer:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"vLLM did not start:\n{self.log_file.read_text()}")
             time.sleep(0.5)
+
+    @contextmanager
+    def on_its_own_core(self) -> Iterator[None]:
+        """Gives the model one core, as a GPU would be its own.
+
+        vLLM's other processes, this process and whatever it starts meanwhile share the rest.
+        """
+        cores = os.sched_getaffinity(0)
+        own = {min(cores)}
+        rest = cores - own or own
+        root = psutil.Process(self.process.pid)
+        for process in (root, *root.children(recursive=True)):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, own if "Worker" in process.name() else rest)
+        os.sched_setaffinity(0, rest)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, cores)
 
     def kill(self) -> None:
         """All its processes at once, as when its machine fails."""
