@@ -92,7 +92,7 @@ def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level:
         replay=Replay(lead + period * copies, "length"),
     )
     config = ParserConfig(starts_in_thinking=loop.channel == "reasoning", json_answer=as_json)
-    [grammar] = grammars.build_each(options, config, 1)
+    [grammar] = grammars.build(options, config, 1).grammars
     playback = Playback(vocabulary, options, config, grammar=grammar)
     playback.pipeline.run()
     reply = playback.choice.reply

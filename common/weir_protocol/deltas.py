@@ -16,6 +16,8 @@ InterventionName = Literal[
     "guard_stop",
     "resubmit",
     "resubmit_limit",
+    "input_left_out",
+    "schema_relaxed",
 ]
 
 
@@ -69,9 +71,15 @@ class Delta(Struct, kw_only=True, omit_defaults=True):
     token_ids: list[int] = []
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []
+    # In the first delta of the first choice, with `return_token_ids`.
+    prompt_token_ids: list[int] = []
     # The rest come on a choice's last delta.
     finish_reason: FinishReason | None = None
     stop_reason: str | None = None
+    # The one of the request's `stop_token_ids` that ended the choice.
+    stop_token: int | None = None
+    # A `length` that came from the end of the context, and not from `max_tokens`.
+    context_full: bool = False
     guard: str | None = None
     usage: Usage | None = None
     interventions: list[Intervention] = []
@@ -106,8 +114,11 @@ def join(deltas: Sequence[Delta]) -> Delta:
         token_ids=[token for delta in deltas for token in delta.token_ids],
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
+        prompt_token_ids=[token for delta in deltas for token in delta.prompt_token_ids],
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        stop_token=last.stop_token,
+        context_full=last.context_full,
         guard=last.guard,
         usage=last.usage,
         interventions=last.interventions,

@@ -55,6 +55,7 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
             min_tokens=0,
             stop_token_ids=(),
             logit_bias={},
+            allowed_token_ids=(),
         )
         return replace(self.request, options=options)
 

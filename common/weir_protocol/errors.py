@@ -17,6 +17,7 @@ Code = Literal[
 ]
 
 _WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?: (\S+))?\] (.*)", re.DOTALL)
+_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")
 
 
@@ -45,9 +46,13 @@ class WeirError(Exception):
 
 
 def parse_json(text: bytes | str, field: str) -> object:
-    """JSON that a client sent as `field`."""
+    """JSON that a client sent as `field`. Half a surrogate pair, as cutting a text leaves, is U+FFFD."""
     try:
-        return msgspec.json.decode(text)
+        data = text.encode() if isinstance(text, str) else text
+        try:
+            return msgspec.json.decode(data)
+        except msgspec.DecodeError:
+            return msgspec.json.decode(_ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise WeirError(f"not valid JSON: {error}", field) from None
 

@@ -31,7 +31,7 @@ class ParserConfig(Struct, frozen=True, omit_defaults=True):
     thinking: bool = True
     starts_in_thinking: bool = False
     steering: bool = True
-    # A `response_format` makes the answer JSON, in whose strings a marker is text.
+    # A grammar shapes the answer, mostly as JSON, in whose strings a marker is text.
     json_answer: bool = False
     # The prompt ends inside the answer, past its header or the opener of its wrapper.
     starts_in_answer: bool = False
@@ -55,6 +55,10 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     # The whole request, since `request` leaves out the prompt. Only the dump has it parsed.
     sent: Raw = Raw(b"null")
     guards: ActiveGuards = ActiveGuards()
+    # What was left out of the request, or is not enforced.
+    interventions: tuple[Intervention, ...] = ()
+    # Where the request asks for `return_token_ids`.
+    prompt_token_ids: list[int] = []
 
     @property
     def framing(self) -> ParserConfig | None:

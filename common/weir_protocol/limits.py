@@ -51,6 +51,13 @@ def check_options(options: Options, limits: LimitSettings) -> None:
         ("stop", max(map(len, options.stop), default=0), "characters in one string", "max_stop_length"),
         ("stop_token_ids", len(options.stop_token_ids), "ids", "max_stop_strings"),
         ("logit_bias", len(options.logit_bias), "tokens", "max_logit_bias"),
+        ("bad_words", len(options.bad_words), "words", "max_logit_bias"),
+        (
+            "bad_words",
+            max(map(len, options.bad_words), default=0),
+            "characters in one word",
+            "max_stop_length",
+        ),
         ("tools", len(options.tools), "tools", "max_tools"),
     ):
         check_count(field, count, unit, limits, setting)
@@ -66,6 +73,7 @@ def _schemas(options: Options) -> dict[str, object]:
     }
     if options.response_format and options.response_format.json_schema:
         schemas["response_format.json_schema.schema"] = options.response_format.json_schema.schema
+    schemas["structured_outputs"] = options.structured_outputs
     return {field: schema for field, schema in schemas.items() if schema}
 
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
+from msgspec.structs import fields as fields_of
 
+from weir_protocol.aliases import with_usual_spelling, without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DialectName
@@ -48,6 +50,15 @@ class ResponseFormat(Struct, frozen=True, omit_defaults=True):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
+    """What the answer must be, where that is not JSON. One of these is set."""
+
+    regex: str = ""
+    choice: tuple[str, ...] = ()
+    # In GBNF or Lark.
+    grammar: str = ""
+
+
 class RepetitionDetection(Struct, frozen=True):
     max_pattern_size: Annotated[int, Meta(ge=0, le=1024)] = 0
     min_pattern_size: Count = 0
@@ -76,6 +87,7 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: tuple[Text, ...] = ()
     stop_token_ids: tuple[Count, ...] = ()
     include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
@@ -85,18 +97,28 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    allowed_token_ids: tuple[Count, ...] = ()
+    bad_words: tuple[str, ...] = ()
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
 
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
     reasoning_effort: Effort | None = None
     thinking_token_budget: Count | None = None
+    include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     # The last message is the assistant's, and the model goes on from its end.
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    # For a raw prompt: whether the tokenizer adds its own, such as a BOS.
+    add_special_tokens: bool = True
+    # -1 is as many as leave room for `max_tokens`.
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**63 - 1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
@@ -113,6 +135,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     return_token_ids: bool = False
     # Send a first delta, with the prompt's usage alone, as soon as the request is accepted.
     announce: bool = False
+    # The kinds of input that were left out on the way here, for the reply to name.
+    left_out: tuple[str, ...] = ()
 
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
@@ -123,8 +147,30 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.tool_choice not in ("none", "auto")
 
     @property
+    def constrains_answer(self) -> bool:
+        return bool(self.structured_outputs or (self.response_format and self.response_format.type != "text"))
+
+    @property
     def loop_guards(self) -> bool:
         return bool(self.guards) and not self.ignore_eos
+
+
+# An earlier release ignored these, whatever their values, and its requests must still be answered.
+_ONCE_IGNORED = {
+    field.name: field.type
+    for field in fields_of(Options)
+    if field.name
+    in (
+        *(
+            "skip_special_tokens",
+            "allowed_token_ids",
+            "bad_words",
+            "add_generation_prompt",
+            "add_special_tokens",
+        ),
+        *("truncate_prompt_tokens", "truncation_side", "include_reasoning"),
+    )
+}
 
 
 class _Aliased(Struct):
@@ -137,7 +183,7 @@ class _Aliased(Struct):
 
 def read_options(fields: Mapping[str, object]) -> Options:
     """Options as clients write them: null is absent, and an unknown field is ignored."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = _without_unreadable(with_usual_spelling(without_nulls(fields)))
     aliased = checked(given, _Aliased)
     if aliased.max_completion_tokens is not None:
         given["max_tokens"] = aliased.max_completion_tokens
@@ -149,6 +195,16 @@ def read_options(fields: Mapping[str, object]) -> Options:
     options = checked(given, Options)
     _check_together(options)
     return options
+
+
+def _without_unreadable(given: dict[str, Any]) -> dict[str, Any]:
+    for name in _ONCE_IGNORED.keys() & given.keys():
+        try:
+            checked(given[name], _ONCE_IGNORED[name])
+        except WeirError:
+            del given[name]
+            given["left_out"] = [*checked(given.get("left_out", ()), list[str], "left_out"), name]
+    return given
 
 
 def read_guards(value: object) -> object:

@@ -12,6 +12,7 @@ import msgspec
 import typer
 
 from weir.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain
+from weir_protocol.aliases import without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings, from_environment, read_settings
@@ -93,7 +94,7 @@ def _settings(
 
 def _reply(parser: "OutputParser", line: bytes) -> dict[str, object]:
     from weir.shim import chat
-    from weir.shim.api import ApiRequest, without_nulls
+    from weir.shim.api import ApiRequest
 
     try:
         given = checked(msgspec.json.decode(line), _Line, "line")

@@ -17,6 +17,9 @@ def shim(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 9000,
     api_key: ApiKey = None,
+    metrics: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Triton's metrics; its host and 8002 if unset.")
+    ] = "",
 ) -> None:
     """Serve the OpenAI and Anthropic APIs in front of a running Triton."""
     # FastAPI is slow to import, and no other command needs it.
@@ -29,4 +32,9 @@ def shim(
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
     start_logging()
-    Server(create_app(triton, settings.keys), host, port, settings.drain_s).run()
+    Server(
+        create_app(triton, settings.keys, metrics=metrics, origins=settings.origins),
+        host,
+        port,
+        settings.drain_s,
+    ).run()

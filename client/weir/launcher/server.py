@@ -62,7 +62,7 @@ def running(
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
     """This process's environment plus the settings, with paths made absolute for the children."""
     environment = {**os.environ, **{PREFIX + name.upper(): value for name, value in settings.items()}}
-    paths = ["WEIR_CHAT_TEMPLATE", "WEIR_DUMP", "HF_HOME", "HF_HUB_CACHE"]
+    paths = ["WEIR_CHAT_TEMPLATE", "WEIR_CHAT_FORMAT", "WEIR_DUMP", "HF_HOME", "HF_HUB_CACHE"]
     if os.path.exists(model := environment.get("WEIR_MODEL", "")):
         environment["WEIR_SERVED_MODEL_NAME"] = environment.get("WEIR_SERVED_MODEL_NAME") or model
         paths.append("WEIR_MODEL")
@@ -96,7 +96,7 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, shm_pre
 
 def _shim_command(addresses: Addresses) -> list[str]:
     flags = ["--triton", addresses.grpc, "--host", addresses.host, "--port", str(addresses.port)]
-    return [sys.executable, "-m", "weir", "shim", *flags]
+    return [sys.executable, "-m", "weir", "shim", *flags, "--metrics", addresses.metrics]
 
 
 def _wait_until_ready(

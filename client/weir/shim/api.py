@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import msgspec
 
 from weir.wire import Prompt
+from weir_protocol.aliases import without_nulls
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import SMALL_BYTES, check_options
@@ -57,6 +58,8 @@ class Job(NamedTuple):
 class Api(NamedTuple):
     translate: Callable[[ApiRequest], Job]
     error_body: Callable[[WeirError], Json]
+    # The body's fields that it reads, beside the options.
+    fields: frozenset[str]
     ping: bytes = b": ping\n\n"
 
 
@@ -119,10 +122,6 @@ def required(body: Json, field: str) -> object:
 def objects(value: object, field: str) -> list[Json]:
     """A list of JSON objects, without their null fields."""
     return [without_nulls(item) for item in checked(value, list[Json], field)]
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def refuse(body: Json, reasons: Mapping[str, str]) -> None:

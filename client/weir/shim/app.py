@@ -7,49 +7,50 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import TypeAlias
 
 from fastapi import FastAPI, Request, Response
-from msgspec import Meta
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from weir.shim import chat, completions, messages, responses
+from weir.shim import chat, completions, extras, messages, responses
 from weir.shim.api import (
     Api,
-    ApiRequest,
     Json,
     NotFound,
     WrongMethod,
-    off_loop_if_large,
     renamed,
     status_of,
     translated,
 )
-from weir.shim.body import read_body
-from weir.shim.exchange import Events, generate, json_response
+from weir.shim.exchange import Events, generate, json_response, read_request
+from weir.shim.ignored import IgnoredFields
 from weir.shim.keys import check_key
 from weir.shim.models import Models
 from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
-from weir_protocol.errors import WeirError, checked
+from weir_protocol.errors import WeirError
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
-# Every chunk of a stream repeats it.
-_ModelName = Annotated[str, Meta(max_length=1024)]
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+# Health checks and Prometheus carry no API key.
+_KEYLESS = (extras.health, extras.metrics)
+_METRICS_PORT = 8002
 
 log = logging.getLogger("weir.shim")
 
 
-def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
-    """The shim for the Triton at `HOST:PORT`, which need not be up yet."""
+def create_app(
+    triton: str, keys: Sequence[str] = (), *, metrics: str = "", origins: Sequence[str] = ()
+) -> FastAPI:
+    """The shim for the Triton at `HOST:PORT`, which need not be up yet, with its `metrics` at another."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
@@ -58,6 +59,8 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
                 "client": client,
                 "models": Models(client),
                 "keys": keys,
+                "metrics": metrics or f"{triton.rpartition(':')[0]}:{_METRICS_PORT}",
+                "ignored_fields": IgnoredFields(),
                 "buffered_bytes": BufferedBytes(),
             }
 
@@ -68,16 +71,29 @@ def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
         ("POST", "/v1/responses", _generate, responses.API),
         ("POST", "/v1/messages", _generate, messages.API),
         ("POST", "/v1/messages/count_tokens", _count_tokens, messages.API),
-        ("POST", "/tokenize", _tokenize, completions.API),
+        ("POST", "/tokenize", extras.tokenize, completions.API),
+        ("POST", "/detokenize", extras.detokenize, completions.API),
+        ("GET", "/tokenizer_info", extras.tokenizer_info, chat.API),
+        ("GET", "/version", extras.show_version, chat.API),
+        ("GET", "/metrics", extras.metrics, chat.API),
+        ("", "/ping", extras.health, chat.API),
         ("GET", "/v1/models", _list_models, chat.API),
         ("GET", "/v1/models/{name:path}", _show_model, chat.API),
-        ("GET", "/health", _health, chat.API),
+        ("GET", "/health", extras.health, chat.API),
         ("", "/v1/messages/{rest:path}", _no_route, messages.API),
     ]
     app.router.routes += [
         Route(path, _Endpoint(method, handler, api)) for method, path, handler, api in routes
     ]
     app.router.default = _Endpoint("", _no_route, chat.API)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
     return app
 
 
@@ -104,7 +120,7 @@ class _Endpoint:
         finally:
             upload.release()
             # GET routes are polled by health checks, so they are not logged.
-            if self.method != "GET":
+            if self.method != "GET" and self.handler not in _KEYLESS:
                 seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.final_deltas)
                 log.info(
                     "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
@@ -116,8 +132,7 @@ class _Endpoint:
                 if not _REQUEST_ID.fullmatch(given):
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
-            # Health checks carry no API key.
-            if self.handler is not _health:
+            if self.handler not in _KEYLESS:
                 check_key(request.headers, request.state.keys)
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
                 raise WrongMethod(f"this route takes {self.method}, not {request.method}")
@@ -126,6 +141,8 @@ class _Endpoint:
             status = status_of(error)
             response = json_response(self.api.error_body(renamed(error, request.state.field_names)), status)
             response.headers.update({"allow": self.method} if status == 405 else _HEADERS.get(status, {}))
+            if status < 500 and status != 429:
+                response.headers["x-should-retry"] = "false"
             return response, error
 
 
@@ -149,46 +166,16 @@ def _totals(final_deltas: list[Delta]) -> str:
     return f" ({reasons}), {first.prompt_tokens} tokens in ({first.cached_tokens} cached), {written} out,"
 
 
-async def _read_request(request: Request) -> ApiRequest:
-    limits = await request.state.models.limits()
-    text = await request.state.upload.read(limits.max_body_bytes)
-    body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
-    model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
-    return ApiRequest(
-        body,
-        model,
-        request.state.id,
-        request.state.field_names,
-        request.state.final_deltas,
-        len(text),
-        limits,
-    )
-
-
 async def _generate(request: Request, api: Api) -> Response:
-    return await generate(request.state.client, api, await _read_request(request), request)
+    api_request = await read_request(request)
+    request.state.ignored_fields.log(api_request.body, api.fields)
+    return await generate(request.state.client, api, api_request, request)
 
 
 async def _count_tokens(request: Request, api: Api) -> Response:
-    job = await translated(api, await _read_request(request))
+    job = await translated(api, await read_request(request))
     tokenized = await request.state.client.tokenize(job.prompts[0], job.options)
     return json_response({"input_tokens": len(tokenized.tokens)})
-
-
-async def _tokenize(request: Request, api: Api) -> Response:
-    api_request = await _read_request(request)
-    job = await translated(chat.API if "messages" in api_request.body else api, api_request)
-    if len(job.prompts) > 1:
-        raise WeirError("must be one prompt", "prompt")
-    found = await request.state.client.tokenize(job.prompts[0], job.options)
-    return json_response(
-        {
-            "count": len(found.tokens),
-            "tokens": found.tokens,
-            "prompt": found.prompt,
-            "max_model_len": found.max_model_len,
-        }
-    )
 
 
 async def _list_models(request: Request, _: Api) -> Response:
@@ -197,12 +184,6 @@ async def _list_models(request: Request, _: Api) -> Response:
 
 async def _show_model(request: Request, _: Api) -> Response:
     return json_response(await request.state.models.card(request.path_params["name"]))
-
-
-async def _health(request: Request, _: Api) -> Response:
-    if await request.state.client.ready():
-        return json_response({"status": "ready"})
-    return json_response({"status": "unavailable"}, 503)
 
 
 async def _no_route(request: Request, _: Api) -> Response:

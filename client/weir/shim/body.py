@@ -3,7 +3,8 @@
 import codecs
 import json
 
-from weir.shim.api import Json, without_nulls
+from weir.shim.api import Json
+from weir_protocol.aliases import without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import deeper_than, read_json
 
@@ -38,7 +39,7 @@ def _invalid_field(text: bytes) -> WeirError | None:
         try:
             json.dumps({field: value}, allow_nan=False, ensure_ascii=False).encode()
         except UnicodeError:
-            return WeirError("holds bytes that are not UTF-8, or half of a surrogate pair", name)
+            return WeirError("holds bytes that are not UTF-8", name)
         except ValueError:
             return WeirError("holds a number that is not finite", name)
         except RecursionError:

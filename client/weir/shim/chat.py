@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from weir.shim import openai
 from weir.shim.api import Api, ApiRequest, Job, Json, objects, refuse, required
+from weir_protocol.aliases import is_hosted, tidied_tool
 from weir_protocol.deltas import CallDelta, Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options, Tool, read_options
@@ -16,7 +17,6 @@ _REFUSED = {
     "function_call": "use tool_choice",
     "moderation": "there is no moderation model",
     "prompt_logprobs": "use /v1/completions",
-    "web_search_options": "the server runs no tools itself",
     **openai.VLLM_REFUSED,
 }
 
@@ -34,21 +34,30 @@ def translate(request: ApiRequest) -> Job:
     messages = checked(required(body, "messages"), list[Json], "messages")
     if "max_completion_tokens" in body:
         request.field_names["max_tokens"] = "max_completion_tokens"
+    openai.name_constraint(request)
     options = read_options(body | _tools(request) | {"echo": None, "prompt_logprobs": None})
-    return Job([messages], options, ChatEncoder(request, options))
+    encoder = ChatEncoder(request, options)
+    return Job([messages], encoder.needing(options), encoder)
 
 
 def _tools(request: ApiRequest) -> Json:
-    """The tool options. An `allowed_tools` choice removes the tools that it does not list."""
-    tools = checked(objects(request.body.get("tools", []), "tools"), list[Tool], "tools")
+    """The tool options. Hosted tools are left out, and so are those that an `allowed_tools` choice omits."""
+    sent = objects(request.body.get("tools", []), "tools")
+    tools = {
+        at: checked(tidied_tool(tool), Tool, f"tools[{at}]")
+        for at, tool in enumerate(sent)
+        if not is_hosted(tool)
+    }
+    hosted = [f"tool {tool['type']}" for tool in sent if is_hosted(tool)]
+    fields: Json = {"left_out": hosted + ["tool web_search"] * ("web_search_options" in request.body)}
     choice = request.body.get("tool_choice")
-    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
-        return {"tools": tools}
-    allowed = checked(choice.get("allowed_tools"), AllowedTools, "tool_choice.allowed_tools")
-    names = {tool.function.name for tool in allowed.tools}
-    kept = [number for number, tool in enumerate(tools) if tool.function.name in names]
-    request.field_names.update({f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(kept)})
-    return {"tool_choice": allowed.mode, "tools": [tools[number] for number in kept]}
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = checked(choice.get("allowed_tools"), AllowedTools, "tool_choice.allowed_tools")
+        names = {tool.function.name for tool in allowed.tools}
+        tools = {at: tool for at, tool in tools.items() if tool.function.name in names}
+        fields["tool_choice"] = allowed.mode
+    request.field_names.update({f"tools[{new}]": f"tools[{old}]" for new, old in enumerate(tools)})
+    return fields | {"tools": list(tools.values())}
 
 
 class ChatEncoder(openai.ChoicesEncoder):
@@ -82,10 +91,16 @@ class ChatEncoder(openai.ChoicesEncoder):
         choice = {"index": joined.index, "message": message, "logprobs": None}
         return choice | self._tokens(joined) | openai.ending(joined)
 
+    def top_fields(self, first: Delta) -> Json:
+        return {"prompt_token_ids": first.prompt_token_ids} if self.options.return_token_ids else {}
+
     def _tokens(self, delta: Delta) -> Json:
         fields: Json = {}
         if self.options.logprobs is not None:
-            fields["logprobs"] = {"content": openai.token_logprobs(delta.logprobs), "refusal": None}
+            fields["logprobs"] = {
+                "content": openai.token_logprobs(delta.logprobs, self.as_ids),
+                "refusal": None,
+            }
         if self.options.return_token_ids:
             fields["token_ids"] = delta.token_ids
         return fields
@@ -113,4 +128,4 @@ def _tool_call(call: CallDelta) -> Json:
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-API = Api(translate, openai.error_body)
+API = Api(translate, openai.error_body, openai.FIELDS | {"messages", "modalities", "web_search_options"})

@@ -20,6 +20,7 @@ _REFUSED = {"suffix": "the model only goes on from the prompt's end", **openai.V
 def translate(request: ApiRequest) -> Job:
     refuse(request.body, _REFUSED)
     request.field_names.update(text_input="prompt", input_ids="prompt")
+    openai.name_constraint(request)
     prompts = _prompts(required(request.body, "prompt"), request.limits)
     requested = read_options(request.body | {"tools": None, "tool_choice": None})
     if checked(request.body.get("best_of", 1), Positive, "best_of") > requested.n:
@@ -34,7 +35,8 @@ def translate(request: ApiRequest) -> Job:
     options = requested
     if requested.echo and requested.prompt_logprobs is None:
         options = replace(requested, prompt_logprobs=requested.logprobs)
-    return Job(prompts, options, CompletionEncoder(request, requested))
+    encoder = CompletionEncoder(request, requested)
+    return Job(prompts, encoder.needing(options), encoder)
 
 
 def _prompts(value: object, limits: LimitSettings) -> list[Prompt]:
@@ -71,6 +73,7 @@ class CompletionEncoder(openai.ChoicesEncoder):
     def __init__(self, request: ApiRequest, options: Options) -> None:
         super().__init__(request, options)
         self._offsets: defaultdict[int, Offsets] = defaultdict(Offsets)
+        self._given_prompt: set[int] = set()
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
         return [self.whole_choice(delta)]
@@ -88,25 +91,29 @@ class CompletionEncoder(openai.ChoicesEncoder):
             choice["prompt_logprobs"] = [_by_id(entry) for entry in joined.prompt_logprobs]
         if self.options.return_token_ids:
             choice["token_ids"] = joined.token_ids
+            # A stream has them once for each choice.
+            if joined.index not in self._given_prompt and (ids := self.prompt_ids(joined)):
+                choice["prompt_token_ids"] = ids
+                self._given_prompt.add(joined.index)
         return choice | openai.ending(joined) if joined.finish_reason else choice
 
     def _logprobs(self, delta: Delta) -> Json:
         entries = delta.prompt_logprobs + delta.logprobs if self.options.echo else delta.logprobs
         return {
-            "tokens": [openai.spelling(entry) for entry in entries],
+            "tokens": [openai.spelling(entry, self.as_ids) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [_by_text(entry) for entry in entries],
+            "top_logprobs": [_by_text(entry, self.as_ids) for entry in entries],
             "text_offset": [self._offsets[delta.index].take(entry) for entry in entries],
         }
 
 
-def _by_text(entry: Logprob) -> Json | None:
+def _by_text(entry: Logprob, as_ids: bool) -> Json | None:
     """Logprobs of the top tokens and the chosen one, by text. If two share a text, the likelier wins."""
     if entry.logprob is None:
         return None
     found: Json = {}
     for other in (*entry.top, entry):
-        found.setdefault(openai.spelling(other), other.logprob)
+        found.setdefault(openai.spelling(other, as_ids), other.logprob)
     return found
 
 
@@ -125,4 +132,4 @@ def _by_id(entry: Logprob) -> Json | None:
     }
 
 
-API = Api(translate, openai.error_body)
+API = Api(translate, openai.error_body, openai.FIELDS | {"prompt", "best_of"})

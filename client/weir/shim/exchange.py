@@ -3,16 +3,28 @@
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import AsyncExitStack, aclosing, suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
+from msgspec import Meta
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from weir.client import AsyncClient
-from weir.shim.api import Api, ApiRequest, Job, Json, ResponseEncoder, encode, renamed, translated
+from weir.shim.api import (
+    Api,
+    ApiRequest,
+    Job,
+    Json,
+    ResponseEncoder,
+    encode,
+    off_loop_if_large,
+    renamed,
+    translated,
+)
+from weir.shim.body import read_body
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
@@ -25,6 +37,26 @@ WRITE_SECONDS = 30
 _FINAL_ERROR_SECONDS = 60
 
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
+
+
+# Every chunk of a stream repeats it.
+_ModelName = Annotated[str, Meta(max_length=1024)]
+
+
+async def read_request(request: Request) -> ApiRequest:
+    limits = await request.state.models.limits()
+    text = await request.state.upload.read(limits.max_body_bytes)
+    body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
+    model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
+    return ApiRequest(
+        body,
+        model,
+        request.state.id,
+        request.state.field_names,
+        request.state.final_deltas,
+        len(text),
+        limits,
+    )
 
 
 async def generate(client: AsyncClient, api: Api, request: ApiRequest, http_request: Request) -> Response:

@@ -2,23 +2,22 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from weir.shim.api import ApiRequest, Json, NotFound, data, status_of
+from weir_protocol.aliases import GUIDED
 from weir_protocol.deltas import Delta, Logprob, Usage, join
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options
 
-# vLLM's own fields for structured output and beam search. Ignoring one would silently change the answer.
-VLLM_REFUSED = {
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
-        "use response_format",
-    ),
-    "use_beam_search": "there is no beam search",
-}
+# Ignoring it would silently change the answer.
+VLLM_REFUSED = {"use_beam_search": "there is no beam search"}
+# What chat and completions both read, beside the options.
+FIELDS = frozenset({"stream_options", "return_tokens_as_token_ids"})
 _ERROR_TYPES = {429: "rate_limit_error"}
 # What OpenAI writes for a probability of zero, since JSON has no infinity.
 _IMPOSSIBLE = -9999.0
@@ -26,6 +25,7 @@ _IMPOSSIBLE = -9999.0
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: object = None
 
 
 def error_body(error: WeirError) -> Json:
@@ -42,27 +42,41 @@ def error_body(error: WeirError) -> Json:
     }
 
 
-def spelling(entry: Logprob) -> str:
+def name_constraint(request: ApiRequest) -> None:
+    """An error in one of vLLM's constraints names the field that the client sent."""
+    for field in ("structured_outputs", *GUIDED):
+        if request.body.get(field):
+            request.field_names.update(
+                dict.fromkeys(("structured_outputs", "response_format.json_schema.schema"), field)
+            )
+
+
+def spelling(entry: Logprob, as_id: bool = False) -> str:
     """A token's text. One that is not whole UTF-8 is spelled in bytes, so that no two look alike."""
+    if as_id:
+        return f"token_id:{entry.id}"
     try:
         return entry.data.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.data)
 
 
-def token_logprobs(entries: list[Logprob]) -> list[Json]:
-    return [_token(entry) | {"top_logprobs": [_token(other) for other in entry.top]} for entry in entries]
+def token_logprobs(entries: list[Logprob], as_ids: bool = False) -> list[Json]:
+    return [
+        _token(entry, as_ids) | {"top_logprobs": [_token(other, as_ids) for other in entry.top]}
+        for entry in entries
+    ]
 
 
-def _token(entry: Logprob) -> Json:
+def _token(entry: Logprob, as_id: bool) -> Json:
     logprob = _IMPOSSIBLE if entry.logprob is None else entry.logprob
-    return {"token": spelling(entry), "logprob": logprob, "bytes": list(entry.data)}
+    return {"token": spelling(entry, as_id), "logprob": logprob, "bytes": list(entry.data)}
 
 
 def ending(delta: Delta) -> Json:
     return {
         "finish_reason": delta.finish_reason,
-        "stop_reason": delta.stop_reason,
+        "stop_reason": delta.stop_reason if delta.stop_token is None else delta.stop_token,
         "guard": delta.guard,
         "interventions": delta.interventions,
     }
@@ -79,7 +93,13 @@ class ChoicesEncoder(ABC):
         self.options = options
         wanted = checked(request.body.get("stream_options", {}), StreamOptions, "stream_options")
         self._include_usage = wanted.include_usage
+        self._continuous = bool(wanted.include_usage and wanted.continuous_usage_stats is True)
+        self.as_ids = request.body.get("return_tokens_as_token_ids") is True
         self._usages: dict[int, Usage] = {}
+        # Each prompt's ids by its number, and the number of each choice's tokens so far.
+        self._prompts: dict[int, list[int]] = {}
+        self._written = Counter[int]()
+        self._first_prompt = 0
         self._envelope: Json = {
             "id": self.id_prefix + request.id,
             "object": self.chunk_object,
@@ -89,6 +109,17 @@ class ChoicesEncoder(ABC):
         if self._include_usage:
             self._envelope["usage"] = None
 
+    def needing(self, options: Options) -> Options:
+        """The options to send to Triton. Running counts are made from the token ids."""
+        return replace(options, return_token_ids=True) if self._continuous else options
+
+    def prompt_ids(self, delta: Delta) -> list[int]:
+        return self._prompts.get(delta.index // self.options.n, [])
+
+    def top_fields(self, first: Delta) -> Json:
+        """Those of a whole reply or a first chunk that this API has beside the choices."""
+        return {}
+
     @abstractmethod
     def chunk_choices(self, delta: Delta) -> list[Json]:
         """The delta as streamed choices, each for a chunk of its own."""
@@ -97,15 +128,20 @@ class ChoicesEncoder(ABC):
     def whole_choice(self, joined: Delta) -> Json: ...
 
     def start(self, usage: Usage) -> bytes:
+        self._first_prompt = usage.prompt_tokens
         # Benchmark tools would mistake an early empty chunk for the first token.
         return b""
 
     def feed(self, delta: Delta) -> bytes:
         if delta.usage:
             self._usages[delta.index] = delta.usage
-        return b"".join(
-            [data(self._envelope | {"choices": [choice]}) for choice in self.chunk_choices(delta)]
-        )
+        envelope = self._envelope
+        if delta.prompt_token_ids:
+            self._prompts[delta.index // self.options.n] = delta.prompt_token_ids
+            envelope = envelope | self.top_fields(delta)
+        if self._continuous:
+            envelope = envelope | {"usage": self._usage_so_far(delta)}
+        return b"".join([data(envelope | {"choices": [choice]}) for choice in self.chunk_choices(delta)])
 
     def end(self) -> bytes:
         usage = data(self._envelope | {"choices": [], "usage": self._usage()}) if self._include_usage else b""
@@ -120,8 +156,18 @@ class ChoicesEncoder(ABC):
             by_choice.setdefault(delta.index, []).append(delta)
         joined = [join(by_choice[index]) for index in sorted(by_choice)]
         self._usages = {choice.index: choice.usage for choice in joined if choice.usage}
+        self._prompts = {
+            number: first.prompt_token_ids for number, first in enumerate(joined[:: self.options.n])
+        }
         choices = [self.whole_choice(choice) for choice in joined]
-        return self._envelope | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        fields = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return self._envelope | fields | self.top_fields(joined[0])
+
+    def _usage_so_far(self, delta: Delta) -> Json:
+        """Of this choice alone, as vLLM counts it."""
+        self._written[delta.index] += len(delta.token_ids)
+        prompt, completion = len(self.prompt_ids(delta)) or self._first_prompt, self._written[delta.index]
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
     def _usage(self) -> Json:
         # A prompt counts once, however many choices share it.

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from weir.client import AsyncClient
-from weir.wire import EnsembleRequest, NotServing
+from weir.wire import EnsembleRequest, NotServing, query
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import LOGGED_BY_CALLER
@@ -16,6 +16,10 @@ SILENCE_SECONDS = 30
 class Triton(AsyncClient):
     def fail_requests(self, error: WeirError) -> None:
         self._fail_rpcs(error)
+
+    async def tokenizer_info(self) -> bytes:
+        """As JSON."""
+        return await self._query(query("tokenizer"))
 
     async def watch(self) -> None:
         """Fail open requests if the decoder hangs or its machine vanishes: neither closes the socket."""

@@ -8,6 +8,7 @@ class DeclaredTools:
     def __init__(self, options: Options) -> None:
         self._functions = {tool.function.name.encode(): tool.function for tool in options.tools}
         named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
+        self._required = options.call_required
         self.callable = ToolNames(
             tool.function.name.encode()
             for tool in options.callable_tools
@@ -25,7 +26,9 @@ class DeclaredTools:
         return name in self._functions
 
     def is_strict(self, name: bytes) -> bool:
-        return name in self._functions and bool(self._functions[name].strict)
+        """Whether a grammar holds its arguments to its schema, as it does in any call that is forced."""
+        function = self._functions.get(name)
+        return bool(function and (function.strict or (self._required and function.parameters)))
 
     def has_argument(self, name: bytes, key: bytes) -> bool:
         schema = self._functions[name].parameters if name in self._functions else None

@@ -21,6 +21,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
     dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
     api_key: Annotated[str, Meta(description="Keys that the shim asks for, with commas between.")] = ""
+    allowed_origins: Annotated[
+        str, Meta(description="Origins whose pages may call the shim, with commas between; `*` is any.")
+    ] = ""
     drain_s: Annotated[
         float, Meta(ge=0, le=86400, description="Seconds that running streams get to finish after SIGTERM.")
     ] = 25.0
@@ -48,3 +51,12 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
         # An empty one would match a header that is absent.
         if not all(key.isascii() and key.isprintable() and key for key in self.keys):
             raise ValueError("api_key: each key must be one or more printable ASCII characters")
+
+    @property
+    def origins(self) -> list[str]:
+        """vLLM takes them as a JSON list, whose punctuation no origin holds."""
+        return [
+            origin.strip(" \"'[]").rstrip("/")
+            for origin in self.allowed_origins.split(",")
+            if origin.strip(" []")
+        ]

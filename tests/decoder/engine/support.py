@@ -173,7 +173,7 @@ def varied(seed):
             "temperature": 1,
         },
         {
-            "grammar": grammars.build_each(read_options(as_json), ParserConfig(), 1)[0],
+            "grammar": grammars.build(read_options(as_json), ParserConfig(), 1).grammars[0],
             **as_json,
             **chat,
             "max_tokens": 60,

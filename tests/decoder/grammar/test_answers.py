@@ -175,8 +175,8 @@ def test_two_choices_do_not_share_a_place():
 
 def test_a_raw_prompt_is_held_to_its_format_but_never_to_a_call():
     calls = {"tools": [tool("f")], "tool_choice": "required"}
-    assert grammars(SMOL2).build_each(read_options(calls), None, 1)[0] is None
-    assert admits(grammars(SMOL2).build_each(read_options(calls | answering(text())), None, 1)[0], '"a"')
+    assert grammars(SMOL2).build(read_options(calls), None, 1).grammars[0] is None
+    assert admits(grammars(SMOL2).build(read_options(calls | answering(text())), None, 1).grammars[0], '"a"')
 
 
 def test_keywords_that_ask_for_nothing_are_no_reason_to_refuse():

@@ -26,7 +26,7 @@ def encoded(model, text):
 
 
 def build(model=SMOL2, dialect="hermes", **options):
-    return grammars(model).build_each(read_options(options), ParserConfig(dialect), 1)[0]
+    return grammars(model).build(read_options(options), ParserConfig(dialect), 1).grammars[0]
 
 
 def answering(schema):

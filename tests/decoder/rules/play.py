@@ -64,7 +64,7 @@ class Play:
         options, settings = read_options(options), read_settings({"guards": level, **dict(settings)})
         json_answer = options.response_format is not None
         parser_config = None if raw else ParserConfig(json_answer=json_answer, **dict(parser_config))
-        grammar = grammars(words).build_each(options, parser_config, 1)[0] if grammar else None
+        grammar = grammars(words).build(options, parser_config, 1).grammars[0] if grammar else None
         self._playback = Playback(words, options, parser_config, settings, room=room, grammar=grammar)
         self.turn, self.header = self._playback.turn, self._playback.header
         self.deltas, self.sent = self._playback.choice.deltas, self._playback.choice.sent

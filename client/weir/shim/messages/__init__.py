@@ -4,10 +4,12 @@ from weir.shim.api import Api, ApiRequest, Job, event
 from weir.shim.messages.encoder import MessagesEncoder, error_body
 from weir.shim.messages.request import read_request
 
+_FIELDS = frozenset({"messages", "system", "stop_sequences", "thinking", "output_config", "output_format"})
+
 
 def translate(request: ApiRequest) -> Job:
     messages, options = read_request(request.body, request.field_names, request.limits)
     return Job([messages], options, MessagesEncoder(request, options))
 
 
-API = Api(translate, error_body, ping=b": ping\n" + event({"type": "ping"}))
+API = Api(translate, error_body, _FIELDS, ping=b": ping\n" + event({"type": "ping"}))

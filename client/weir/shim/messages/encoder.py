@@ -78,7 +78,8 @@ class MessagesEncoder(BlocksEncoder):
 
     def _ending(self) -> Json:
         matched = self.last.stop_reason if self.last.finish_reason == "stop" else None
-        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        length = "model_context_window_exceeded" if self.last.context_full else "max_tokens"
+        reasons = {"length": length, "tool_calls": "tool_use"}
         reason = reasons.get(self.last.finish_reason or "", "stop_sequence" if matched else "end_turn")
         return {"stop_reason": reason, "stop_sequence": matched} | self.extras()
 

@@ -1,11 +1,14 @@
 """Translates a Messages request to chat messages and options."""
 
+from contextlib import suppress
+from itertools import starmap
 from typing import Literal
 
 from msgspec import Struct
 
-from weir.shim.api import Json, encode, objects, refuse, required
+from weir.shim.api import Json, objects, refuse, required
 from weir.shim.blocks import ONE_CHOICE
+from weir_protocol.aliases import without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import check_count
 from weir_protocol.options import Count, Effort, Options, Text, read_options
@@ -17,6 +20,8 @@ _REFUSED = {
 }
 # Claude Code puts this in a system block of its own. It differs each time and would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header:"
+_TEXT_BLOCKS = ("text", "tool_reference", "search_result", "document")
+_BLOCKS = (*_TEXT_BLOCKS, "tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
 class ThreadRefused(WeirError):
@@ -31,12 +36,12 @@ class Message(Struct):
 class ToolUse(Struct):
     id: str
     name: Text
-    input: Json = {}
+    input: object = None
 
 
 class ToolResult(Struct):
     tool_use_id: str
-    content: str | list[Json] = ""
+    content: object = ""
     is_error: bool = False
 
 
@@ -91,12 +96,15 @@ def read_request(
         raise WeirError("must hold at least one message", "messages")
     check_count("messages", len(turns), "messages", limits, "max_messages")
     check_count("tools", len(checked(body.get("tools", []), list, "tools")), "tools", limits, "max_tools")
+    left_out: list[str] = []
     for number, fields in enumerate(turns):
         where = f"messages[{number}]"
-        messages += _messages(checked(fields, Message, where), f"{where}.content")
+        messages += _messages(checked(fields, Message, where), f"{where}.content", left_out)
     prefill = turns[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-    fields = body | ONE_CHOICE | _tools(body, field_names) | _output(body, field_names) | _thinking(body)
-    fields |= {"stop": body.get("stop_sequences"), "continue_final_message": prefill}
+    fields = (
+        body | ONE_CHOICE | _tools(body, field_names, left_out) | _output(body, field_names) | _thinking(body)
+    )
+    fields |= {"stop": body.get("stop_sequences"), "continue_final_message": prefill, "left_out": left_out}
     field_names.update(stop="stop_sequences", continue_final_message=f"messages[{len(turns) - 1}]")
     return messages, read_options(fields)
 
@@ -107,24 +115,33 @@ def _system(value: object) -> list[Json]:
     return [{"role": "system", "content": text}] if text else []
 
 
-def _messages(message: Message, field: str) -> list[Json]:
+def _messages(message: Message, field: str, left_out: list[str]) -> list[Json]:
+    blocks = []
+    for block, where in _blocks(message.content, field):
+        kind = block.get("type")
+        # A user's picture is refused, since the answer would be about something that the model never saw.
+        if not isinstance(kind, str) or kind in _BLOCKS or (kind == "image" and message.role == "user"):
+            blocks.append((block, where))
+        elif kind == "compaction" and isinstance(summary := block.get("content"), str):
+            blocks.append(({"type": "text", "text": f"{summary}\n\n"}, where))
+        else:
+            left_out.append(f"block {kind}")
     if message.role == "assistant":
-        return [_assistant(message.content, field)]
+        return [_assistant(blocks)]
     if message.role == "system":
-        return [{"role": "system", "content": _joined(message.content, field)}] if message.content else []
+        return [{"role": "system", "content": "\n\n".join(starmap(_text, blocks))}] if message.content else []
     # Results follow their calls directly, as templates expect, and the user's own words come after.
-    blocks = _blocks(message.content, field)
     results = [_result(block, where) for block, where in blocks if block.get("type") == "tool_result"]
     texts = [_text(block, where) for block, where in blocks if block.get("type") != "tool_result"]
     return [*results, {"role": "user", "content": "\n\n".join(texts)}] if texts or not results else results
 
 
-def _assistant(content: object, field: str) -> Json:
+def _assistant(blocks: list[tuple[Json, str]]) -> Json:
     texts, thoughts, calls = [], [], []
-    for block, where in _blocks(content, field):
+    for block, where in blocks:
         if block.get("type") == "tool_use":
             use = checked(block, ToolUse, where)
-            function = {"name": use.name, "arguments": encode(use.input).decode()}
+            function = {"name": use.name, "arguments": use.input}
             calls.append({"id": use.id, "type": "function", "function": function})
         elif block.get("type") in ("thinking", "redacted_thinking"):
             thoughts.append(checked(block.get("thinking", ""), str, f"{where}.thinking"))
@@ -136,10 +153,28 @@ def _assistant(content: object, field: str) -> Json:
 
 def _result(block: Json, field: str) -> Json:
     result = checked(block, ToolResult, field)
-    text = _joined(result.content, f"{field}.content")
+    sent = result.content
+    parts = (
+        [_as_text_if_it_is(part, f"{field}.content[{at}]") for at, part in enumerate(sent)]
+        if isinstance(sent, list)
+        else [sent]
+    )
+    texts = [part for part in parts if isinstance(part, str)]
     # The chat form has no flag for a failure, and the model must still learn of it.
-    content = f"Error: {text}" if result.is_error else text
+    content: object
+    if len(texts) == len(parts):
+        content = "Error: " * result.is_error + "\n\n".join(texts)
+    else:
+        content = ["Error:", *parts] if result.is_error else parts if isinstance(sent, list) else sent
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+
+
+def _as_text_if_it_is(part: object, field: str) -> object:
+    """The decoder shows any other part of a result as JSON, or puts a note in its place."""
+    if isinstance(part, dict) and part.get("type") in _TEXT_BLOCKS:
+        with suppress(WeirError):
+            return _text(without_nulls(part), field)
+    return part
 
 
 def _blocks(content: object, field: str) -> list[tuple[Json, str]]:
@@ -179,11 +214,16 @@ def _document(document: Document, field: str) -> str:
     return "\n".join(part for part in (document.title, document.context, text) if part)
 
 
-def _tools(body: Json, field_names: dict[str, str]) -> Json:
-    tools = [_tool(tool, f"tools[{n}]") for n, tool in enumerate(objects(body.get("tools", []), "tools"))]
-    field_names.update(
-        {f"tools[{n}].function.parameters": f"tools[{n}].input_schema" for n in range(len(tools))}
-    )
+def _tools(body: Json, field_names: dict[str, str], left_out: list[str]) -> Json:
+    tools: list[Json] = []
+    for number, fields in enumerate(objects(body.get("tools", []), "tools")):
+        if (
+            kind := checked(fields.get("type", "custom"), str, f"tools[{number}].type")
+        ) == "custom" or "input_schema" in fields:
+            field_names[f"tools[{len(tools)}].function.parameters"] = f"tools[{number}].input_schema"
+            tools.append(_tool(fields, f"tools[{number}]"))
+        else:
+            left_out.append(f"tool {kind}")
     choice = checked(body.get("tool_choice", {"type": "auto"}), ToolChoice, "tool_choice")
     named = {"function": {"name": choice.name}}
     if choice.type == "tool" and not choice.name:
@@ -196,8 +236,6 @@ def _tools(body: Json, field_names: dict[str, str]) -> Json:
 
 
 def _tool(fields: Json, field: str) -> Json:
-    if (kind := fields.get("type", "custom")) != "custom":
-        raise WeirError(f"{kind!r} is not supported: give the tool an input_schema", f"{field}.type")
     tool = checked(fields, Tool, field)
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     return {"type": "function", "function": function | {"strict": tool.strict}}

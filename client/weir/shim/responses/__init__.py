@@ -11,4 +11,8 @@ def translate(request: ApiRequest) -> Job:
     return Job([messages], options, ResponsesEncoder(request, options, toolbox))
 
 
-API = Api(translate, error_body)
+API = Api(
+    translate,
+    error_body,
+    frozenset({"input", "instructions", "max_output_tokens", "text", "reasoning", "include", "metadata"}),
+)

@@ -34,13 +34,13 @@ class ReasoningItem(Struct):
 
 class FunctionCallItem(Named):
     call_id: str
-    arguments: str = ""
+    arguments: str | Json = ""
     input: str = ""
 
 
 class ToolOutput(Struct):
     call_id: str
-    output: str | list[Json] = ""
+    output: object = ""
 
 
 class Reasoning(Struct):
@@ -73,13 +73,15 @@ def read_request(
         items = [{"role": "user", "content": items}]
     items = objects(items, "input")
     check_count("input", len(items), "items", limits, "max_messages")
+    left_out: list[str] = []
     for number, item in enumerate(items):
-        _add_item(messages, toolbox, item, f"input[{number}]")
+        _add_item(messages, toolbox, item, f"input[{number}]", left_out)
     fields = (
         body
         | ONE_CHOICE
         | toolbox.options(body.get("tool_choice"), field_names)
         | _options(body, field_names)
+        | {"left_out": toolbox.hosted + left_out}
     )
     # Drop assistant messages that hold only reasoning, as an interrupted turn leaves them.
     messages = [
@@ -90,18 +92,20 @@ def read_request(
     return messages, read_options(fields), toolbox
 
 
-def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) -> None:
+def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str, left_out: list[str]) -> None:
     match item.get("type", "item_reference" if item.keys() == {"id"} else "message"):
         case "message":
             message = checked(item, Message, field)
-            text = _text(message.content, f"{field}.content")
+            text = _text(message.content, f"{field}.content", left_out, own=message.role != "assistant")
             if message.role == "assistant":
                 _turn(messages)["content"].append(text)
             else:
                 messages.append({"role": message.role, "content": text})
         case "reasoning":
             thought = checked(item, ReasoningItem, field)
-            text = _text(thought.content, f"{field}.content") or _text(thought.summary, f"{field}.summary")
+            text = _text(thought.content, f"{field}.content", left_out) or _text(
+                thought.summary, f"{field}.summary", left_out
+            )
             _turn(messages).setdefault("reasoning_content", []).append(text)
         case "function_call" | "custom_tool_call" as kind:
             call = checked(item, FunctionCallItem, field)
@@ -111,14 +115,13 @@ def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str) ->
             calls.append({"id": call.call_id, "type": "function", "function": function})
         case "function_call_output" | "custom_tool_call_output":
             result = checked(item, ToolOutput, field)
-            text = _text(result.output, f"{field}.output")
-            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": text})
+            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": result.output})
         case "additional_tools":
             toolbox.add(item.get("tools"), f"{field}.tools")
         case "item_reference":
             raise WeirError(f"an item_reference is not supported: {_STATELESS}", field)
         case other:
-            raise WeirError(f"an item of type {other!r} is not supported", field)
+            left_out.append(f"item {checked(other, str, f'{field}.type')}")
 
 
 def _turn(messages: list[Json]) -> Json:
@@ -129,24 +132,31 @@ def _turn(messages: list[Json]) -> Json:
 
 
 def _with_texts_joined(message: Json) -> Json:
-    keys = [key for key in ("content", "reasoning_content") if isinstance(message.get(key), list)]
+    keys = [
+        key
+        for key in ("content", "reasoning_content")
+        if isinstance(message.get(key), list) and message["role"] == "assistant"
+    ]
     return message | {key: "\n\n".join(filter(None, message[key])) for key in keys}
 
 
-def _text(content: str | list[Json], field: str) -> str:
+def _text(content: str | list[Json], field: str, left_out: list[str], own: bool = False) -> str:
+    """With `own`, the client wrote it and is told if it cannot be read. A provider's parts are left out."""
     if isinstance(content, str):
         return content
-    return "\n".join(_part(part, f"{field}[{number}]") for number, part in enumerate(content))
-
-
-def _part(part: Json, field: str) -> str:
-    match part.get("type"):
-        case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
-            return checked(part.get("text"), str, f"{field}.text")
-        case "refusal":
-            return checked(part.get("refusal"), str, f"{field}.refusal")
-        case other:
-            raise WeirError(f"a part of type {other!r} is not supported; the model reads text", field)
+    texts = []
+    for number, part in enumerate(content):
+        match kind := part.get("type"):
+            case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
+                texts.append(checked(part.get("text"), str, f"{field}[{number}].text"))
+            case "refusal":
+                texts.append(checked(part.get("refusal"), str, f"{field}[{number}].refusal"))
+            case str() if not own:
+                left_out.append(f"part {kind}")
+            case _:
+                why = f"a part of type {kind!r} is not supported; the model reads text"
+                raise WeirError(why, f"{field}[{number}]")
+    return "\n".join(texts)
 
 
 def _options(body: Json, field_names: dict[str, str]) -> Json:

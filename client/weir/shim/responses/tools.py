@@ -66,6 +66,8 @@ class Toolbox:
         # Keyed by the tool's path in the request, such as `tools[0]`.
         self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
+        # The tools that only their provider could run or define, which are left out.
+        self.hosted: list[str] = []
 
     def add(self, tools: object, field: str, within: Namespace | None = None) -> None:
         for number, fields in enumerate(objects(tools, field)):
@@ -76,12 +78,10 @@ class Toolbox:
                 case "namespace" if within is None:
                     namespace = checked(fields, Namespace, where)
                     self.add(namespace.tools, f"{where}.tools", namespace)
-                case "web_search" if fields.get("external_web_access") is False:
-                    # Codex sends this by default. It searches OpenAI's own cache, which Weir lacks, so it is
-                    # ignored.
-                    pass
+                case str(hosted) if hosted != "namespace":
+                    self.hosted.append(f"tool {hosted}")
                 case other:
-                    raise WeirError(f"{other!r} is not supported: the server runs no tools", f"{where}.type")
+                    raise WeirError(f"{other!r} is not supported here", f"{where}.type")
 
     def options(self, choice: object, field_names: dict[str, str]) -> Json:
         """`tools` and `tool_choice` in the chat form."""

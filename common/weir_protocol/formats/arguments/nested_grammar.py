@@ -2,9 +2,18 @@
 
 import json
 
-from weir_protocol.formats.arguments.grammar import KeyedGrammar
-from weir_protocol.formats.grammar.lark import either
-from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, standalone, subschema, types_of
+from weir_protocol.formats.arguments.grammar import KeyedGrammar, MemberRule
+from weir_protocol.formats.grammar.lark import either, literal
+from weir_protocol.formats.grammar.schemas import (
+    Branch,
+    Schema,
+    branches,
+    is_inexact,
+    listed,
+    standalone,
+    subschema,
+    types_of,
+)
 
 # One type of value that a schema allows, and the branch that allows it.
 Option = tuple[Branch, str]
@@ -15,7 +24,7 @@ _JSON_ONLY = ("prefixItems", "enum", "const")
 class NestedGrammar(KeyedGrammar):
     """Where a keyword is beyond the notation, the value is JSON, which the parsers read too."""
 
-    def _value(self, schema: Schema, root: Schema, argument: bool = False) -> str:
+    def value(self, schema: Schema, root: Schema, argument: bool = False) -> str:
         """The rule for a value, or an empty string if none fits."""
         options = [(branch, kind) for branch in branches(schema, root) for kind in types_of(branch)]
         if not options:
@@ -28,13 +37,28 @@ class NestedGrammar(KeyedGrammar):
         raise NotImplementedError
 
     def _json(self, branch: Branch, kind: str, root: Schema) -> str:
+        lists = [values for values in map(listed, branch) if values is not None]
+        if kind == "integer" and any(is_inexact(value) for values in lists for value in values):
+            common = [
+                value for value in lists[0] if type(value) is int and all(value in each for each in lists)
+            ]
+            return either([literal(str(value)) for value in common])
         return self._lark.json(standalone({"allOf": [*branch, {"type": kind}]}, root))
+
+    def _bracketed(self, branch: Branch, kind: str, root: Schema, member: MemberRule) -> str:
+        """A list or an object in JSON's brackets, or any other value as JSON."""
+        lark = self._lark
+        if kind == "array" and (item := self._item(branch, root)) is not None:
+            return f'"[" {self._repeated(item and lark.rule(lark.spaced(item)), branch)} {lark.gap} "]"'
+        if kind == "object" and not self._obstacle(branch):
+            return f'"{{" {self._members(branch, root, member)} {lark.gap} "}}"'
+        return self._json(branch, kind, root)
 
     def _item(self, branch: Branch, root: Schema) -> str | None:
         """The rule for each item of a list. None if the list must be JSON."""
         if any(key in part or isinstance(part.get("items"), list) for part in branch for key in _JSON_ONLY):
             return None
-        return self._value(subschema(branch, lambda part: part.get("items", True)), root)
+        return self.value(subschema(branch, lambda part: part.get("items", True)), root)
 
     def _repeated(self, item: str, branch: Branch) -> str:
         least = max(int(part.get("minItems", 0)) for part in branch)

@@ -17,7 +17,11 @@ _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 # llguidance refuses these keywords even where they ask for nothing.
-_VACUOUS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_VACUOUS: tuple[tuple[str, object], ...] = (
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+    ("properties", []),
+)
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
 _NUDGE = 1e-7
@@ -130,6 +134,11 @@ def member(branch: Branch, key: str) -> Schema:
     return subschema(
         branch, lambda part: part.get("properties", {}).get(key, part.get("additionalProperties", True))
     )
+
+
+def is_inexact(value: object) -> bool:
+    """Whether this is an integer that a float may not hold."""
+    return isinstance(value, int) and abs(value) > 2**53
 
 
 def listed(part: Schema) -> list[Any] | None:

@@ -9,15 +9,19 @@ from msgspec.structs import replace
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
-from weir_decoder.prompt.builder import PromptBuilder
+from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
+from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import StreamHeader
 from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
 from weir_protocol.settings import Settings, changed_eager_settings
+
+# Clients choose some of these details.
+_MOST_NOTES, _LONGEST_NOTE = 64, 80
 
 log = logging.getLogger("weir")
 
@@ -36,6 +40,8 @@ class Decoder:
             settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos
         )
         self.vocabulary = self.prompts.vocabulary
+        # Agents ask how far over the context they are, but each token takes hundreds of bytes to count.
+        self._most_counted = max(self._context, settings.limits.max_json_values)
         self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
@@ -48,22 +54,22 @@ class Decoder:
 
     def tokenize(self, request: Request) -> Tokenized:
         check_request(request, self._settings.limits)
-        # Agents ask how far over they are, but each token takes hundreds of bytes to count.
-        prompt = self.prompts.build(request, max(self._context, self._settings.limits.max_json_values))
+        prompt = self._prompt(request, self._most_counted)
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(self, request: Request, stream: str) -> tuple[StreamHeader, list[Generation]]:
-        settings, brief = self._settings, _without_prompt(request)
-        options = brief.options
         self._check(request)
-        prompt = self.prompts.build(request, self._context)
+        settings, brief = self._settings, _brief(request, self.vocabulary.size)
+        options = brief.options
+        prompt = self._prompt(request, self._context)
         self._check_prompt(request, prompt.ids)
         room = self._context - len(prompt.ids)
         sampling = SamplingParams.of(options, self._defaults)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         generations = []
-        for choice, grammar in enumerate(self._grammars.build_each(options, prompt.parser_config, options.n)):
+        grammars, relaxed = self._grammars.build(options, prompt.parser_config, options.n)
+        for choice, grammar in enumerate(grammars):
             generations.append(
                 Generation(
                     prompt.ids,
@@ -87,7 +93,31 @@ class Decoder:
             echo,
             sent,
             settings.rules.guards_for(options),
+            interventions=(
+                *_noted("input_left_out", [*options.left_out, *prompt.left_out]),
+                *_noted("schema_relaxed", relaxed),
+            ),
+            prompt_token_ids=prompt.ids if options.return_token_ids else [],
         ), generations
+
+    def tokenizer_info(self) -> dict[str, object]:
+        """The fields of `tokenizer_config.json` that clients ask a server for."""
+        tokenizer = self.vocabulary.tokenizer
+        return {
+            "tokenizer_class": type(tokenizer).__name__,
+            "chat_template": tokenizer.chat_template,
+            "model_max_length": self._context,
+            **tokenizer.special_tokens_map,
+        }
+
+    def _prompt(self, request: Request, most: int) -> Prompt:
+        options = request.options
+        if not (count := options.truncate_prompt_tokens):
+            return self.prompts.build(request, most)
+        if count < 0:
+            count = max(self._context - (1 if options.max_tokens is None else options.max_tokens), 1)
+        prompt = self.prompts.build(request, self._most_counted)
+        return self.prompts.truncated(prompt, count, options.truncation_side)
 
     def _check(self, request: Request) -> None:
         check_request(request, self._settings.limits)
@@ -134,7 +164,14 @@ def _log_guard_level(settings: Settings) -> None:
             log.warning("these settings tune only requests that ask for the guard level eager: %s", names)
 
 
-def _without_prompt(request: Request) -> Request:
+def _noted(name: InterventionName, details: list[str]) -> list[Intervention]:
+    return [Intervention(name, 0, detail[:_LONGEST_NOTE]) for detail in dict.fromkeys(details)][:_MOST_NOTES]
+
+
+def _brief(request: Request, size: int) -> Request:
     """What both steps keep of a request while it waits and runs."""
     options = replace(request.options, chat_template_kwargs={})
+    if max(options.allowed_token_ids, default=0) >= size:
+        known = tuple(token for token in options.allowed_token_ids if token < size)
+        options = replace(options, allowed_token_ids=known, left_out=(*options.left_out, "allowed_token_ids"))
     return replace(request, messages=None if request.raw else [], text=None, token_ids=None, options=options)

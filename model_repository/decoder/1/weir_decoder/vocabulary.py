@@ -25,29 +25,38 @@ def is_markup(text: str, markers: Iterable[str] = DIALECT_MARKERS) -> bool:
 class Vocabulary:
     """Safe to share between threads. `size` is the width of the logits, and `markers` are the format's."""
 
-    def __init__(self, tokenizer: Any, size: int, eos: Iterable[int], markers: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        size: int,
+        eos: Iterable[int],
+        markers: Iterable[str] = (),
+        turn_starts: Iterable[int] = (),
+    ) -> None:
         backend = tokenizer.backend_tokenizer
         self.tokenizer = tokenizer
         self.size = size
-        self.eos = frozenset(token for token in (*eos, tokenizer.eos_token_id) if token in range(size))
+        self._raw_eos = frozenset(token for token in (*eos, tokenizer.eos_token_id) if token in range(size))
+        self.eos = self._raw_eos | {token for token in turn_starts if token in range(size)}
         if not self.eos:
             raise WeirError("names no end-of-sequence token in its tokenizer or its config", "model")
         self.main_eos: int = tokenizer.eos_token_id if tokenizer.eos_token_id in self.eos else min(self.eos)
 
         byte_level = b'"ByteLevel"' in (backend.decoder.__getstate__() if backend.decoder else b"")
         added = {token: entry for token, entry in backend.get_added_tokens_decoder().items() if token < size}
-        self._spellings = [b""] * size
+        self.spellings = [b""] * size
         for piece, token in backend.get_vocab().items():
             if token < size:
-                self._spellings[token] = _piece_bytes(piece, byte_level, token in added)
+                self.spellings[token] = _piece_bytes(piece, byte_level, token in added)
         markers = DIALECT_MARKERS.union(markers)
         silent = self.eos | {
             t for t, entry in added.items() if entry.special and not is_markup(entry.content, markers)
         }
         # Control tokens, which add no text.
         self.silent = frozenset(silent)
+        self._controls = {self.spellings[token]: token for token in silent}
         # What each token adds to the output.
-        self.texts = [b"" if token in silent else data for token, data in enumerate(self._spellings)]
+        self.texts = [b"" if token in silent else data for token, data in enumerate(self.spellings)]
 
         # Later ids win, so a letter's own token is preferred to its byte-fallback twin.
         self._ids = {data: token for token, data in enumerate(self.texts) if data}
@@ -62,9 +71,18 @@ class Vocabulary:
             backend.pre_tokenizer if byte_level else Metaspace(_SPACE, prepend_scheme="never", split=False)
         )
 
+    def stops(self, raw: bool) -> frozenset[int]:
+        """After a raw prompt, the model may go on to write another turn."""
+        return self._raw_eos if raw else self.eos
+
+    def tokens_of(self, text: str) -> list[int]:
+        """The token that spells exactly this, even if it is a control token, or else `encode`'s."""
+        token = self._controls.get(text.encode())
+        return self.encode(text) if token is None else [token]
+
     def spelling(self, token: int) -> bytes:
         """Like `texts`, but control tokens are spelled out too."""
-        return self._spellings[token]
+        return self.spellings[token]
 
     def single(self, text: str) -> int | None:
         """The token whose whole text this is."""

@@ -40,6 +40,9 @@ class ChoiceProcessor:
         self._undecided_tokens = 0
         self._cached_tokens = 0
         self._by_rules: list[Intervention] = []
+        self._prompt_ids = [] if index else header.prompt_token_ids
+        for intervention in header.interventions:
+            self._context.add(intervention)
         # These wait for a delta that shows something.
         self._ids: list[int] = []
         self._logprobs: list[Logprob] = []
@@ -68,11 +71,15 @@ class ChoiceProcessor:
             deltas.append(Delta(index=self._index))
         if chunk.prompt_logprobs:
             deltas[0].prompt_logprobs = chunk.prompt_logprobs
+        if self._prompt_ids:
+            deltas[0].prompt_token_ids, self._prompt_ids = self._prompt_ids, []
         last = deltas[-1]
         if self._ids or self._logprobs:
             last.token_ids, last.logprobs, self._ids, self._logprobs = self._ids, self._logprobs, [], []
         if self.finished:
             self._finish(last, cause, stop)
+            if cause == "eos" and chunk.ids[-1:] and chunk.ids[-1] in self._context.options.stop_token_ids:
+                last.stop_token = chunk.ids[-1]
         return deltas
 
     def _read(self, chunk: TokenChunk) -> tuple[Cause | None, str | None]:
@@ -117,6 +124,7 @@ class ChoiceProcessor:
     def _finish(self, last: Delta, cause: Cause | None, stop: str | None) -> None:
         last.finish_reason = self._finish_reason(cause)
         last.stop_reason = stop
+        last.context_full = cause == "context"
         last.guard = cause if cause in _GUARDS else None
         for intervention in self._by_rules:
             self._context.add(intervention)

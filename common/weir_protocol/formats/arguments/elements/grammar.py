@@ -22,7 +22,7 @@ class ElementsGrammar(NestedGrammar):
         return element and self._lark.rule(self._lark.spaced(element))
 
     def _member(self, key: str, schema: Schema, root: Schema) -> str:
-        return self._element(key, self._value(schema, root))
+        return self._element(key, self.value(schema, root))
 
     def _element(self, key: str, value: str) -> str:
         lark, syntax = self._lark, self._elements

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from weir_protocol.formats.arguments.grammar import CallGrammar, NamedGrammar
+from weir_protocol.formats.arguments.json.exact import json_value
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.syntax import as_json
 from weir_protocol.formats.grammar.lark import Lark, either, literal
@@ -18,7 +19,7 @@ class JsonObjectGrammar(CallGrammar):
         self._syntax, self._name_first = syntax, name_first
 
     def arguments(self, schema: Schema) -> str:
-        return self._lark.json(schema)
+        return json_value(self._lark, schema)
 
     def call(self, names: Sequence[str], arguments: str) -> str:
         syntax, gap = self._syntax, self._lark.gap
@@ -43,4 +44,4 @@ class JsonArgumentsGrammar(NamedGrammar):
         self._name_closes += syntax.other_name_closes
 
     def arguments(self, schema: Schema) -> str:
-        return self._lark.spaced(self._lark.json(schema))
+        return self._lark.spaced(json_value(self._lark, schema))

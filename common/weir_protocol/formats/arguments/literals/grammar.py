@@ -24,7 +24,7 @@ class LiteralsGrammar(NestedGrammar):
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
         keys = either([key, *self._quoted(key)]) if self._literals.delimiter else key
-        value = self._value(schema, root, argument=True)
+        value = self.value(schema, root, argument=True)
         return value and self._pair(
             self._lark.terminal(f'{keys} " "? {literal(self._literals.assign)}'), value
         )
@@ -35,7 +35,7 @@ class LiteralsGrammar(NestedGrammar):
             keys.append(key)
         elif key == f"/{self._any_key}/":
             keys = [_escaped(quote) for quote in PYTHON_QUOTES]
-        value = self._value(schema, root)
+        value = self.value(schema, root)
         return value and self._pair(self._lark.terminal(f'{either(keys)} ":"'), value)
 
     def _quoted(self, key: str) -> list[str]:
@@ -46,7 +46,7 @@ class LiteralsGrammar(NestedGrammar):
         return self._lark.rule(self._lark.spaced(key, value))
 
     def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
-        lark, forms = self._lark, []
+        forms = []
         for branch, kind in options:
             if kind == "string":
                 forms += self._strings(branch, root, argument)
@@ -54,13 +54,8 @@ class LiteralsGrammar(NestedGrammar):
                 forms += [
                     literal(spell(word)) for word in words(branch, kind) for spell in (json.dumps, repr)
                 ]
-            elif kind == "array" and (item := self._item(branch, root)) is not None:
-                items = self._repeated(item and lark.rule(lark.spaced(item)), branch)
-                forms.append(f'"[" {items} {lark.gap} "]"')
-            elif kind == "object" and not self._obstacle(branch):
-                forms.append(f'"{{" {self._members(branch, root, self._member)} {lark.gap} "}}"')
             else:
-                forms.append(self._json(branch, kind, root))
+                forms.append(self._bracketed(branch, kind, root, self._member))
         return forms
 
     def _strings(self, branch: Branch, root: Schema, argument: bool) -> list[str]:

@@ -1,6 +1,7 @@
 """The grammar of calls in tags, where a string is raw text and other values are JSON."""
 
 from weir_protocol.formats.arguments.grammar import KeyedGrammar, key_before
+from weir_protocol.formats.arguments.json.exact import json_value
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
 from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
@@ -28,7 +29,8 @@ class TaggedGrammar(KeyedGrammar):
                 schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
                 # After any more white space than one newline, the parser would take the value for a string.
                 gap = r'"\n"?'
-            value = f"{gap} {lark.json(standalone(schema, root))} {lark.spaced(literal(tags.value_close))}"
+            value = json_value(lark, standalone(schema, root))
+            value = f"{gap} {value} {lark.spaced(literal(tags.value_close))}"
             values.append(self._opened(tags.value_open, value))
         if not values:
             return ""

@@ -2,6 +2,7 @@
 
 import time
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 from llguidance import LLMatcher
@@ -10,26 +11,30 @@ from msgspec.structs import replace
 from weir_decoder.grammar.alphabet import Alphabet
 from weir_decoder.grammar.checks import check_tools, matcher_for
 from weir_decoder.grammar.closing import JsonCloser, shortest_form
+from weir_decoder.grammar.fitting import SpecFitter
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
-from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, ToolSpec, grammar_text
+from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
 from weir_decoder.grammar.trial import TrialCompiler
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.grammar.schemas import Schema, reference_depth, rewritten, tidied
+from weir_protocol.formats.grammar.schemas import Schema, rewritten
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Function, NamedTool, Options
+from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
 _MAX_SAMPLES = 64
 # CPU time allowed for finding example strings for patterns. They only help to close truncated JSON.
 _SAMPLING_SECONDS = 1.0
-# llguidance follows references recursively, and overflows its stack somewhere past 1,000 levels.
-_MAX_REFERENCE_DEPTH = 1000
-_NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
+
+
+class Built(NamedTuple):
+    # One for each of a request's choices.
+    grammars: list[Grammar | None]
+    # What of the request's schemas they do not enforce.
+    relaxed: list[str]
 
 
 class GrammarCompiler:
@@ -37,40 +42,61 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
         self._trials = TrialCompiler(seconds, settings.json_whitespace) if seconds else None
-        self._eos = vocabulary.eos
+        self._vocabulary = vocabulary
         self._settings = settings
         self._alphabet = Alphabet(vocabulary)
+        self._tried = lru_cache(_CACHED_GRAMMARS)(self._try)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def build_each(
-        self, options: Options, parser_config: ParserConfig | None, count: int
-    ) -> list[Grammar | None]:
-        """One for each of a request's choices."""
+    def build(self, options: Options, parser_config: ParserConfig | None, count: int) -> Built:
+        if (
+            options.continue_final_message
+            and parser_config
+            and (options.constrains_answer or options.call_required)
+        ):
+            raise WeirError("cannot go with response_format or a required call", "continue_final_message")
         try:
-            spec = _grammar_spec(options, parser_config)
-            if not spec.answer and not spec.tools:
-                return [None] * count
-            if options.continue_final_message and parser_config and not spec.lazy:
-                raise WeirError("cannot go with response_format or a required call", "continue_final_message")
+            fitter = SpecFitter(
+                options, parser_config, lambda spec: self._over_bytes(msgspec.json.encode(spec))
+            )
+            spec, relaxed = fitter.fit()
+            if not (spec.answer or spec.text or spec.tools):
+                return Built([None] * count, [])
             compiled = self._compiled(msgspec.json.encode(spec))
         except RecursionError:
-            field = "response_format" if _answer(options) else "tools"
+            field = "response_format" if options.constrains_answer else "tools"
             raise WeirError(
                 "a schema is nested too deeply, or is only a reference to itself", field
             ) from None
-        stops = self._alphabet.mask_of([*self._eos, *options.stop_token_ids])
-        return [Matcher(compiled, self._alphabet, stops) for _ in range(count)]
+        stops = self._alphabet.mask_of(
+            [*self._vocabulary.stops(raw=parser_config is None), *options.stop_token_ids]
+        )
+        return Built([Matcher(compiled, self._alphabet, stops) for _ in range(count)], relaxed)
+
+    def _over_bytes(self, key: bytes) -> LLMatcher:
+        if isinstance(tried := self._tried(key), WeirError):
+            raise type(tried)(tried.message, tried.param)
+        return tried
+
+    def _try(self, key: bytes) -> LLMatcher | WeirError:
+        """A refusal is cached too, since an agent sends the same schemas with every turn."""
+        spec = msgspec.json.decode(key, type=GrammarSpec)
+        alphabet, whitespace = self._alphabet, self._settings.json_whitespace
+        try:
+            if self._trials and (spec.answer or spec.text or any(tool.parameters for tool in spec.tools)):
+                self._trials.check(key, spec.field)
+            check_tools(spec, alphabet.bytes_only, whitespace)
+            return matcher_for(spec, alphabet.bytes_only, whitespace)
+        except WeirError as error:
+            return type(error)(error.message, error.param)
 
     def _compile(self, key: bytes) -> CompiledGrammar:
         spec = msgspec.json.decode(key, type=GrammarSpec)
         alphabet, whitespace = self._alphabet, self._settings.json_whitespace
-        if self._trials and (spec.answer or any(tool.parameters for tool in spec.tools)):
-            self._trials.check(key, spec.field)
-        check_tools(spec, alphabet.bytes_only, whitespace)
         syntax = spec.format.calls.syntax
-        answer = replace(spec, tools=()) if spec.answer and spec.tools else None
+        answer = replace(spec, tools=()) if (spec.answer or spec.text) and spec.tools else None
         return CompiledGrammar(
-            over_bytes=matcher_for(spec, alphabet.bytes_only, whitespace),
+            over_bytes=self._over_bytes(key),
             over_tokens=matcher_for(spec, alphabet.tokens, whitespace),
             lazy=spec.lazy,
             field=spec.field,
@@ -100,49 +126,3 @@ class GrammarCompiler:
             if sample := plain.close(LLMatcher(self._alphabet.bytes_only, text, log_level=0), b""):
                 samples.append(sample[1:])
         return JsonCloser(self._alphabet.writable, self._settings.closing_bytes, samples)
-
-
-def _grammar_spec(options: Options, parser_config: ParserConfig | None) -> GrammarSpec:
-    answer = _answer(options)
-    answer = answer and _sourced(answer.schema, answer.field)
-    if parser_config is None:
-        return GrammarSpec(answer)
-    form, in_answer = parser_config.chat_format, parser_config.starts_in_answer
-    if not options.callable_tools:
-        return GrammarSpec(answer, format=form, in_answer=in_answer)
-    named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
-    return GrammarSpec(
-        answer=None if options.call_required else answer,
-        tools=tuple(
-            _tool_spec(tool.function, f"tools[{at}].function.parameters")
-            for at, tool in enumerate(options.tools)
-            if named in (None, tool.function.name)
-        ),
-        format=form,
-        in_answer=in_answer,
-        many_calls=options.parallel_tool_calls and named is None,
-        lazy=not options.call_required and answer is None,
-    )
-
-
-def _answer(options: Options) -> SourcedSchema | None:
-    wanted = options.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
-        return SourcedSchema(wanted.json_schema.schema, "response_format.json_schema.schema")
-    return SourcedSchema(OBJECT, "response_format")
-
-
-def _tool_spec(function: Function, field: str) -> ToolSpec:
-    if not function.strict:
-        return ToolSpec(function.name, None)
-    schema = function.parameters or _NO_ARGUMENTS
-    # llguidance cannot intersect a recursive reference with a type.
-    return ToolSpec(function.name, _sourced(schema if "$ref" in schema else OBJECT | schema, field))
-
-
-def _sourced(schema: Schema, field: str) -> SourcedSchema:
-    if reference_depth(schema) > _MAX_REFERENCE_DEPTH:
-        raise WeirError("the schema refers to too many definitions; about 200 is the most", field)
-    return SourcedSchema(tidied(schema), field)

@@ -159,7 +159,7 @@ class Matcher:
 
     def _false_closers(self) -> list[bytes]:
         """Bytes to ban: they would complete a closing tag that the grammar reads as value text."""
-        if self._compiled.closer and not self._consumed.calls:
+        if self._compiled.answer and not self._consumed.calls:
             return []
         closer = self._compiled.value_close
         tail = self._last(len(closer))

@@ -1,16 +1,21 @@
 """What a request's output must look like (`GrammarSpec`), and the Lark grammar for it."""
 
+import re
+
+from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.arguments.grammars import grammar_for
+from weir_protocol.formats.arguments.json.exact import json_value
 from weir_protocol.formats.arguments.json.syntax import JsonObject
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
+from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, regex
 from weir_protocol.formats.grammar.schemas import Schema, rewritten
 from weir_protocol.formats.markers import NAME, filled
+from weir_protocol.options import StructuredOutputs
 
 
 class SourcedSchema(Struct, frozen=True):
@@ -36,16 +41,20 @@ class GrammarSpec(Struct, frozen=True):
     lazy: bool = False
     # The prompt has already opened the answer.
     in_answer: bool = False
+    # In place of `answer`, for one that is not JSON.
+    text: StructuredOutputs | None = None
 
     @property
     def field(self) -> str:
         """The request's field to blame."""
-        return self.answer.field if self.answer else "tools"
+        return self.answer.field if self.answer else "structured_outputs" if self.text else "tools"
 
 
 def grammar_text(spec: GrammarSpec, whitespace: int) -> str:
     lark = Lark(whitespace)
-    options = [_answer(spec, lark, spec.answer)] if spec.answer else []
+    options = [_answer(spec, lark, lark.spaced(json_value(lark, spec.answer.schema)))] if spec.answer else []
+    if spec.text:
+        options.append(_answer(spec, lark, _text(spec.text, lark)))
     if spec.tools:
         blocks = _Blocks(spec, lark)
         options.append(blocks.after_opener() if spec.lazy else blocks.whole())
@@ -56,9 +65,23 @@ def _marker(lark: Lark, text: str) -> str:
     return lark.spaced(literal(text.strip())) if text.strip() else ""
 
 
-def _answer(spec: GrammarSpec, lark: Lark, answer: SourcedSchema) -> str:
-    """It ends with the JSON, since a finished grammar ends the turn."""
-    form, value = spec.format, lark.spaced(lark.json(answer.schema))
+def _text(wanted: StructuredOutputs, lark: Lark) -> str:
+    if wanted.choice:
+        return lark.terminal(either([*map(literal, wanted.choice)]))
+    if wanted.regex:
+        # It must match the whole answer anyway.
+        return lark.terminal(regex(re.sub(r"\A\^|(?<!\\)\$\Z", "", wanted.regex) or "()"))
+    try:
+        return lark.rule(f"%lark {{\n{any_to_lark(wanted.grammar)}\n}}")
+    except Exception as error:  # Its parser raises bare ones.
+        raise WeirError(
+            f"is neither GBNF nor Lark: {str(error)[:200]}", "structured_outputs.grammar"
+        ) from None
+
+
+def _answer(spec: GrammarSpec, lark: Lark, value: str) -> str:
+    """It ends with the value, since a finished grammar ends the turn."""
+    form = spec.format
     if spec.in_answer or not (opener := _marker(lark, form.answer[0])):
         return value
     if form.channels:

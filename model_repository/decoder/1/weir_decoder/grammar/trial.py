@@ -19,6 +19,10 @@ from weir_protocol.errors import WeirError
 _DONE = b"done\n"
 
 
+class TooCostly(WeirError):
+    """Compiling took too long, or too much of the stack."""
+
+
 class TrialCompiler:
     """Safe to share between threads. A child is kept for the next trial, and ends when its input closes."""
 
@@ -41,9 +45,9 @@ class TrialCompiler:
         child.communicate()
         if child.returncode == -signal.SIGPROF:
             why = f"takes over {self._seconds:g} s to compile (max_compile_s); make it smaller or simpler"
-            raise WeirError(why, field)
+            raise TooCostly(why, field)
         if child.returncode in (-signal.SIGSEGV, -signal.SIGABRT):
-            raise WeirError("the schema cannot be compiled: it is too deep or too large", field)
+            raise TooCostly("the schema cannot be compiled: it is too deep or too large", field)
         raise RuntimeError(f"the trial of a schema ended with status {child.returncode}")
 
     def _child(self) -> subprocess.Popen[bytes]:

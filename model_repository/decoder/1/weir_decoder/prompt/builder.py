@@ -42,6 +42,8 @@ class Prompt(NamedTuple):
     ids: list[int]
     text: str
     parser_config: ParserConfig | None
+    # The kinds of content that the model does not get.
+    left_out: tuple[str, ...] = ()
 
 
 class Chat(NamedTuple):
@@ -78,9 +80,8 @@ class PromptBuilder:
         # A plain dialect travels as its name.
         self._own_format = None if replace(form, stops=()) == DIALECTS[self.dialect] else form
         tokens = control_tokens(tokenizer, "\n".join([own_text, *form.stops]))
-        self.vocabulary = Vocabulary(
-            tokenizer, size or len(tokenizer), _stop_tokens(form, eos, tokens, between), form.markers
-        )
+        stops, turn_starts = _stop_tokens(form, eos, tokens, between)
+        self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, form.markers, turn_starts)
         self._escaper = ControlEscaper(self.vocabulary, tokens)
 
     def build(self, request: Request, context: int | None = None) -> Prompt:
@@ -99,9 +100,18 @@ class PromptBuilder:
         if request.text:
             check_length(request.text, self.vocabulary.tokenizer, context, "prompt")
             backend = self.vocabulary.tokenizer.backend_tokenizer
-            if ids := backend.encode_batch_fast([request.text])[0].ids:
+            if ids := backend.encode_batch_fast(
+                [request.text], add_special_tokens=request.options.add_special_tokens
+            )[0].ids:
                 return Prompt(ids, request.text, None)
         raise WeirError("is empty", "prompt")
+
+    def truncated(self, prompt: Prompt, count: int, side: str) -> Prompt:
+        """At most `count` tokens of it. The rest are cut from this side."""
+        if len(prompt.ids) <= count:
+            return prompt
+        kept = self._from_ids(prompt.ids[-count:] if side == "left" else prompt.ids[:count])
+        return prompt._replace(ids=kept.ids, text=kept.text)
 
     def _from_ids(self, ids: list[int]) -> Prompt:
         size = self.vocabulary.size
@@ -116,7 +126,7 @@ class PromptBuilder:
         learned, form, replay = chat.learned, self.format, options.replay
         if learned.problem and options.callable_tools and not (replay and (replay.dialect or replay.format)):
             raise WeirError(refusal(learned.problem), "tools")
-        messages = read_messages(sent, self._max_values)
+        messages, left_out = read_messages(sent, self._max_values)
         wanted = thinking_wanted(options)
         prefill = ""
         if options.continue_final_message:
@@ -129,12 +139,13 @@ class PromptBuilder:
         may_open = learned.reasoning and not (learned.switches.can_turn_off or form.channels)
         if (
             wanted is False
+            and options.add_generation_prompt
             and not prefill
             and (phase is Phase.THINKING or (phase is Phase.START and may_open))
         ):
             escaped, phase = escaped + closing(form, phase), Phase.THOUGHT
         parser_config = self._parser_config(options, wanted is not False, phase)
-        return Prompt(self._escaper.encode(escaped), self._escaper.unescape(escaped), parser_config)
+        return Prompt(self._escaper.encode(escaped), self._escaper.unescape(escaped), parser_config, left_out)
 
     def _escaped_text(
         self,
@@ -184,7 +195,8 @@ class PromptBuilder:
             repaired = repair(messages, chat.traits, form, instructions)
             if continuing:
                 repaired[-1] = replace(repaired[-1], content=repaired[-1].content + _END_TRACER)
-            text = chat.learned.template.render(repaired, given, escape(variables), open_turn=not continuing)
+            open_turn = options.add_generation_prompt and not continuing
+            text = chat.learned.template.render(repaired, given, escape(variables), open_turn)
             if continuing and _END_TRACER not in text:
                 raise WeirError("the chat template drops the last message", "continue_final_message")
             return text.partition(_END_TRACER)[0]
@@ -213,7 +225,7 @@ class PromptBuilder:
             thinking=wanted and phase is not Phase.THOUGHT,
             starts_in_thinking=phase is Phase.THINKING,
             steering=self._steering,
-            json_answer=options.response_format is not None and options.response_format.type != "text",
+            json_answer=options.constrains_answer,
             starts_in_answer=phase is Phase.ANSWER,
             format=form,
         )
@@ -226,15 +238,18 @@ def refusal(problem: str) -> str:
     )
 
 
-def _stop_tokens(form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str) -> set[int]:
-    """The checkpoint's, the format's and those between two turns, but none that stands within a turn."""
+def _stop_tokens(
+    form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str
+) -> tuple[set[int], set[int]]:
+    """The checkpoint's and the format's, and those between two turns. None stands within a turn."""
     markers = form.markers
-    unused = [text for text in controls if text in between_turns and not is_markup(text, markers)]
-    named = [*sorted(unused, key=between_turns.find)[:2], *form.stops]
     within_turn = form.channels.end + form.channels.start if form.channels else ""
-    return {*eos, *(controls[text] for text in named if text in controls)} - {
-        token for text, token in controls.items() if text in within_turn
-    }
+    stops = {*eos, *(controls[text] for text in form.stops if text in controls)}
+    between = [text for text in controls if text in between_turns and not is_markup(text, markers)]
+    return (
+        stops - {token for text, token in controls.items() if text in within_turn},
+        {controls[text] for text in sorted(between, key=between_turns.find)[:2]},
+    )
 
 
 def _variables(chat: Chat, options: Options, thinking: bool | None) -> dict[str, Any]:

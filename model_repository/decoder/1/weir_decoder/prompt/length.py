@@ -12,7 +12,8 @@ _CUT_COST = 64
 
 
 def too_long(tokens: str, context: int, field: str) -> WeirError:
-    message = f"the prompt has {tokens} tokens, leaving no room in a context of {context}"
+    # LiteLLM and agents look for these first words, to know that they must shorten the conversation.
+    message = f"This model's maximum context length is {context} tokens, and the prompt has {tokens} tokens"
     return WeirError(message, field, "context_length_exceeded")
 
 

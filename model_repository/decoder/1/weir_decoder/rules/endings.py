@@ -17,7 +17,9 @@ def stop_tokens(setup: RuleSetup) -> frozenset[int]:
     for token in options.stop_token_ids:
         if token >= vocabulary.size:
             raise WeirError(f"{token} is not among the model's {vocabulary.size} tokens", "stop_token_ids")
-    return frozenset(options.stop_token_ids) | (frozenset() if options.ignore_eos else vocabulary.eos)
+    return frozenset(options.stop_token_ids) | (
+        frozenset() if options.ignore_eos else vocabulary.stops(setup.output.raw)
+    )
 
 
 class MinTokens(Rule):

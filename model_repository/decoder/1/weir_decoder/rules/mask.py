@@ -38,7 +38,7 @@ FREE = Mask()
 
 
 def combine(masks: list[Mask]) -> Mask:
-    """All of these at once. At most one has a grammar's bitmask."""
+    """All of these at once. Where two bitmasks have no token in common, the later one wins."""
     if not masks:
         return FREE
     if len(masks) == 1 and masks[0].allowed is None:
@@ -48,7 +48,8 @@ def combine(masks: list[Mask]) -> Mask:
     allowed, banned = None, FREE.banned
     for mask in masks:
         if mask.allowed is not None:
-            allowed = mask.allowed
+            both = mask.allowed if allowed is None else allowed & mask.allowed
+            allowed = both if allowed is None or both.any() else mask.allowed
         banned |= mask.banned
     if allowed is None:
         return _banning(banned)

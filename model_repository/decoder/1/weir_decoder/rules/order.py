@@ -22,6 +22,7 @@ from weir_decoder.rules.thinking import (
     ThinkMarkers,
     UnwantedThinking,
 )
+from weir_decoder.rules.tokens import AllowedTokens, BadWords
 from weir_protocol.frames import ParserConfig
 
 
@@ -32,8 +33,10 @@ def ordered_rules(
     options = setup.options
     min_tokens = MinTokens(setup) if options.min_tokens else None
     finished = FinishedGrammar(setup, grammar) if grammar else None
+    allowed = AllowedTokens(setup) if options.allowed_token_ids else None
+    bad_words = BadWords(setup) if options.bad_words else None
     if parser_config is None:
-        return [rule for rule in (min_tokens, grammar, budget, finished) if rule]
+        return [rule for rule in (min_tokens, allowed, bad_words, grammar, budget, finished) if rule]
 
     form, steering = parser_config.chat_format, parser_config.steering
     tools, guards = bool(options.callable_tools), setup.guards
@@ -52,6 +55,8 @@ def ordered_rules(
         answer,
         ToolResponse(setup) if guards.always("tool_response") else None,
         min_tokens,
+        allowed,
+        bad_words,
         UnwantedThinking(setup) if no_thinking else None,
         StrayCloses(setup) if steering and guards.always("think_skip") else None,
         ThinkMarkers(setup, form, lambda: bool(answer and answer.owed)) if own_markers else None,

@@ -41,7 +41,7 @@ class Output:
         self.tracker = Tracker(parser_config or ParserConfig(), tools)
         # In the order of their tokens.
         self.interventions: list[Intervention] = []
-        self._raw = parser_config is None
+        self.raw = parser_config is None
         # The rest describe the newest token.
         self.data = b""
         self.probability = 0.0
@@ -55,7 +55,7 @@ class Output:
         self.offsets.append(len(self.text))
         self.data = data
         self.probability = probability
-        if not self._raw:
+        if not self.raw:
             self.spans = spans = self.tracker.feed(data)
             plain = len(spans) == 1 and spans[0].kind not in _MARKERS
             self.markers = () if plain else [span for span in spans if span.kind in _MARKERS]

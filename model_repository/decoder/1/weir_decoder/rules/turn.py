@@ -60,7 +60,7 @@ class Turn:
         self.replaying = options.replay is not None
 
         self._settings = settings
-        self._texts = vocabulary.texts
+        self._texts = vocabulary.texts if options.skip_special_tokens else vocabulary.spellings
         self._eos = vocabulary.eos
         self._no_stop = Mask(banned=self.stops)
         self._suppressed_stops = 0

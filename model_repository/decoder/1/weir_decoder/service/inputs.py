@@ -18,21 +18,24 @@ from weir_protocol.tensors import LOGGED_BY_CALLER
 _PROMPTS = ("text_input", "messages", "input_ids")
 # A request parameter is a scalar, so these options come as JSON in a string.
 _STRUCTURED = (
+    "allowed_token_ids",
+    "bad_words",
     "chat_template_kwargs",
     "logit_bias",
     "repetition_detection",
     "replay",
     "response_format",
     "stop_token_ids",
+    "structured_outputs",
     "tool_choice",
     "tools",
 )
 # Triton's vLLM backend acts on these, so to ignore one would answer another question.
-_REFUSED = ("guided_decoding", "image", "lora_name", "structured_outputs", "use_beam_search")
+_REFUSED = ("guided_decoding", "image", "lora_name", "use_beam_search")
 # More would only lengthen the log's lines.
 _LONGEST_ID = 256
 # The keys that ask for a schema to be compiled, in JSON or in a string of it.
-_COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true)')
+_COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true|structured_outputs|guided_|tool_choice)')
 
 
 class TritonRequest(NamedTuple):

@@ -147,8 +147,10 @@ class DecoderService:
                 answer: object = self._decoder.info
             case b"tokenize":
                 answer = self._decoder.tokenize(read_request(request, self._limits))
+            case b"tokenizer":
+                answer = self._decoder.tokenizer_info()
             case _:
-                raise WeirError("must be info or tokenize", "query")
+                raise WeirError("must be info, tokenize or tokenizer", "query")
         return {"answer": strings(msgspec.json.encode(answer))}
 
     def _open(self, request: TritonRequest, responder: Responder, stats: RequestStats) -> None:

@@ -17,18 +17,18 @@ _MARKUP = frozenset({Kind.LEAK, Kind.MARKUP})
 
 
 class HideReasoning(Stage):
-    """With thinking off, a model that thinks anyway is not shown."""
+    """With thinking off, a model that thinks anyway is not shown. Nor is one whose client asks so."""
 
     _hiding = False
 
     def wanted(self) -> bool:
-        return not self.context.parser_config.thinking
+        return not (self.context.parser_config.thinking and self.context.options.include_reasoning)
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is not REASONING:
             self._hiding = self._hiding and kind is not Kind.THINK_CLOSE
             self.next.push(kind, text, code)
-        elif not self._hiding and not text.isspace():
+        elif not (self._hiding or text.isspace()) and self.context.options.include_reasoning:
             self._hiding = True
             self.context.report("text_hidden", "reasoning")
 
