@@ -89,12 +89,17 @@ def misread(folder: Path) -> str:
         return f"refused: {problem}"
     traits = prompts.chat.traits
     calls = _CALLS[: 1 + traits.parallel_calls] if traits.calls else ()
-    # Some templates take a last message with text for one to continue, and leave out its calls.
-    beside = traits.text_with_reasoning and traits.text_beside_calls
-    beside = beside and _CALLS[0].name in turn_of(prompts, _TEXT, _THOUGHT, calls)
-    for text, made in (_TEXT, ()), (_TEXT * beside, calls):
+
+    def written(text: str, made: Sequence[ToolCall]) -> str:
         tokens = parser.tokens_of(turn_of(prompts, text, _THOUGHT, made))
-        output = b"".join(map(prompts.vocabulary.spelling, tokens)).decode()
+        return b"".join(map(prompts.vocabulary.spelling, tokens)).decode()
+
+    # Some templates put text and calls in two turns.
+    beside = (
+        traits.text_with_reasoning and traits.text_beside_calls and _CALLS[0].name in written(_TEXT, calls)
+    )
+    for text, made in (_TEXT, ()), (_TEXT * beside, calls):
+        output = written(text, made)
         options: dict[str, Any] = {
             "tools": [*map(tool_for, made)],
             "chat_template_kwargs": {"enable_thinking": True},

@@ -159,7 +159,7 @@ def refused(chance: random.Random, number: int) -> Case:
     faults: dict[str, Json] = {
         "temperature": {"temperature": 9},
         "logit_bias": {"logit_bias": {str(10**6 + number): 1}},
-        "format": {"response_format": _format(_schema(number) | {"not": {"required": ["size"]}})},
+        "format": {"response_format": _format(_schema(number) | {"type": "strng"})},
     }
     name, options = chance.choice(list(faults.items()))
     return Case(chance.choice(CHAT_APIS), _conversation(chance, number), options, refused=name)

@@ -160,7 +160,7 @@ def test_curl_gets_the_same_text_from_generate_stream_and_generate(server):
         ({"text_input": "a", "parameters": {"tools": "[{"}}, "tools"),
         ({"text_input": "a", "parameters": {"stream": "perhaps"}}, "stream"),
         ({"text_input": "a", "parameters": {"image": "aGk="}}, "image"),
-        ({"text_input": "a", "sampling_parameters": {"structured_outputs": "{}"}}, "structured_outputs"),
+        ({"text_input": "a", "sampling_parameters": {"lora_name": "a"}}, "lora_name"),
         ({"text_input": "a", "parameters": {"delta_only": "perhaps"}}, "delta_only"),
         ({"input_ids": [5] * 9000}, "prompt"),
     ],
@@ -176,5 +176,5 @@ def test_the_decoder_answers_queries(server):
     (tokenized,) = infer(server, "decoder", query="tokenize", messages=HELLO)
     assert json.loads(info["answer"][0])["names"] == ["tiny", "*"]
     assert "user\nHello" in json.loads(tokenized["answer"][0])["prompt"]
-    with pytest.raises(InferenceServerException, match="must be info or tokenize"):
+    with pytest.raises(InferenceServerException, match="must be info, tokenize or tokenizer"):
         infer(server, "decoder", query="weather")

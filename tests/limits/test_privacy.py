@@ -153,7 +153,7 @@ def test_the_log_quotes_no_request_however_it_ends(strict, keyed):
         {"user": CANARY * 20_000},
         answering({"type": "string", "pattern": f"({CANARY}"}),
         answering({"type": CANARY}),
-        answering({CANARY: 1, "not": {}}),
+        answering({CANARY: 1, "type": "strng"}),
     ]
     statuses = set()
     for route in ROUTES:

@@ -177,7 +177,7 @@ def test_a_reply_ends_at_the_engines_context(weir):
     assert client(weir).models.list().data[0].max_model_len == 2048
     body = {"model": REAL_MODEL, "max_tokens": 100, "extra_body": {"ignore_eos": True}}
     assert client(weir).completions.create(prompt=[1000] * 2045, **body).usage.completion_tokens == 3
-    with pytest.raises(openai.BadRequestError, match="no room in a context of 2048"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 2048"):
         client(weir).completions.create(prompt=[1000] * 2048, **body)
 
 

@@ -140,7 +140,7 @@ def test_a_conversation_reaches_the_model_whole():
             {"role": "assistant", "content": "I guess"},
         ],
     }
-    made = {"id": "a", "type": "function", "function": {"name": "gauge", "arguments": '{"river":"Wye"}'}}
+    made = {"id": "a", "type": "function", "function": {"name": "gauge", "arguments": {"river": "Wye"}}}
     messages, options = read_request(body, {}, LimitSettings())
     assert messages == [
         {"role": "system", "content": "Be\n\nbrief"},

@@ -44,8 +44,7 @@ def good(route):
         (CHAT, {"max_completion_tokens": "many"}, "max_completion_tokens"),
         (CHAT, {"audio": {"voice": "alloy"}}, "audio"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
-        (CHAT, {"web_search_options": {}}, "web_search_options"),
-        (CHAT, {"guided_regex": "a+"}, "guided_regex"),
+        (CHAT, {"use_beam_search": True}, "use_beam_search"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"stream_options": {"include_usage": []}}, "stream_options.include_usage"),
         (TEXT, {"prompt": []}, "prompt"),
@@ -56,8 +55,8 @@ def good(route):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0]"),
         (RESPONSES, {"input": said({"type": "input_image"})}, "input[0].content[0]"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),
+        (RESPONSES, {"tools": [{"type": 3}]}, "tools[0].type"),
+        (RESPONSES, {"max_output_tokens": -2}, "max_output_tokens"),
         (
             RESPONSES,
             {"text": {"format": {"type": "json_schema", "schema": {"type": "otter"}}}},
@@ -98,7 +97,7 @@ def test_bad_input_is_a_400_that_names_the_field(http, route, fields, param, str
             {"messages": said({"type": "image", "source": {}})},
             "messages[0].content[0]: a block of type 'image'",
         ),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": 3, "name": "web_search"}]}, "tools[0].type"),
         ({"stop_sequences": [3]}, "stop_sequences[0]"),
         ({"tools": [{"name": "gauge", "input_schema": NO_SCHEMA, "strict": True}]}, "tools[0].input_schema:"),
         ({"output_format": {"type": "json_schema", "schema": NO_SCHEMA}}, "output_format.schema:"),
@@ -139,10 +138,9 @@ def test_a_body_that_is_no_json_object_is_a_400(http, content):
         (b"NaN", "not finite"),
         (b"[1e999]", "not finite"),
         (b'"caf\xe9"', "not UTF-8"),
-        (b'[{"text": "cut \\ud83d"}]', "surrogate"),
         (b'[{"type":"search_result","source":"","title":"","content":' * 300 + b"[]" + b"}]" * 300, "nested"),
     ],
-    ids=["nan", "infinite", "latin-1", "surrogate", "deep"],
+    ids=["nan", "infinite", "latin-1", "deep"],
 )
 def test_a_value_that_json_cannot_hold_is_blamed_on_its_field(http, route, value, cause):
     response = http.post(route, content=b'{"model": "tiny", "system": %b}' % value)

@@ -127,7 +127,7 @@ def test_output_sent_back_becomes_one_turn_and_its_results(oai):
     assert (
         [made["id"] for made in turn["tool_calls"]] == [result["tool_call_id"] for result in results] == ids
     )
-    assert [result["content"] for result in results] == ["2.4 m", "dry"]
+    assert [result["content"] for result in results] == ["2.4 m", [{"type": "input_text", "text": "dry"}]]
     second = oai.responses.create(model="tiny", input=items, tools=TOOLS, extra_body=replay("Done."))
     assert second.output_text == "Done."
 

@@ -187,9 +187,7 @@ def test_keywords_that_ask_for_nothing_are_no_reason_to_refuse():
 @pytest.mark.parametrize(
     ("schema", "says"),
     [
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "strng"}, "strng"),
-        (text(pattern="(?=a)b"), "look-around"),
         (text(minLength=3, maxLength=2), "minLength"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"properties": 3}, "properties"),

@@ -105,9 +105,9 @@ def test_a_call_as_models_write_it_passes_token_by_token(dialect, model, strict)
 
 
 @every_dialect
-def test_only_a_strict_tool_is_held_to_its_schema(dialect):
+def test_in_a_call_that_is_not_forced_only_a_strict_tool_is_held_to_its_schema(dialect):
     tools = [tool("strict", record(n=SMALL), True), tool("loose", record(n=SMALL))]
-    grammar = build(SMOL2, dialect, tools=tools, tool_choice="required")
+    grammar = build(SMOL2, dialect, tools=tools, response_format={"type": "json_object"})
     assert admits(grammar, written(dialect, ("strict", {"n": 5})))
     for arguments in ({"n": 4}, {"n": "x"}, {}, {"n": 5, "m": 5}):
         assert not admits(grammar, written(dialect, ("strict", arguments)))
@@ -227,11 +227,11 @@ def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(dialect, sche
 @pytest.mark.parametrize(
     ("dialect", "schema", "says"),
     [
-        ("hermes", record(a={"not": {}}), "not"),
+        ("hermes", record(a={"not": {}}), "Unsatisfiable"),
         ("hermes", text(), "object"),
         ("glm47", record(a={"type": "strng"}), "strng"),
         ("qwen3_xml", record(**{"a>b": text()}), "a>b"),
-        ("minimax", {"minProperties": 1}, "minProperties"),
+        ("minimax", {"const": {}}, "const"),
     ],
 )
 def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_its_place(dialect, schema, says):

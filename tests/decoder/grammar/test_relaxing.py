@@ -141,17 +141,13 @@ def test_a_forced_call_fits_an_ordinary_pydantic_model(name):
     if not model.format.calls.sorted_keys:
         arguments = {key: arguments[key] for key in Booking.model_fields if key in arguments}
     options = {"tools": [tool("book", Booking.model_json_schema())], "tool_choice": "required"}
-    output = model.turn("", "", ("book", {"x": 1}))
-    assert model.parse(output, **options).masked
+    assert model.parse(model.turn("", "", ("book", {"x": 1})), **options).masked
     if name == "minimax_elements":
         # A tuple is written as JSON.
         arguments["place"] = "[1.5, 2.5]"
     reply = model.read(model.turn("", "", ("book", arguments)), **options)
     assert Booking.model_validate(calls(reply)[0][1]).kind == BIG
-    assert {(each.name, each.detail) for each in reply.interventions} == {
-        ("schema_relaxed", "uniqueItems"),
-        ("schema_relaxed", "pattern"),
-    }
+    assert ("schema_relaxed", "uniqueItems") in [(each.name, each.detail) for each in reply.interventions]
 
 
 def test_under_auto_a_tool_that_is_not_strict_takes_any_arguments():

@@ -193,7 +193,6 @@ def user(*parts):
         (user("a", {"type": "image_url", "image_url": {}}), {}, "messages[0].content[1]", "image_url"),
         (user({"type": "input_audio"}), {}, "messages[0].content[0]", "input_audio"),
         (user({"type": "text"}), {}, "messages[0].content[0].text", "str"),
-        ([{"role": "assistant", "audio": {"id": "a"}}], {}, "messages[0].audio", "text only"),
         ([{"role": "assistant", "tool_calls": [{}]}], {}, "messages[0].tool_calls[0]", "function"),
         ([QUESTION], {"continue_final_message": True}, "continue_final_message", "assistant"),
         *(

@@ -21,7 +21,7 @@ VALUES = ("probeValue", "probeWord")
 IDS = ("idAaaaaaa", "idBbbbbbb")
 
 _WORD = re.compile(r"probe[A-Z]\w+")
-_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
 def tool_for(call: ToolCall) -> dict[str, Any]:
