@@ -9,7 +9,7 @@ VLLM_INSTALLED := .venv-vllm/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
 .PHONY: install install-vllm serve test test-deploy test-vllm test-gpu test-large lint fuzz load soak \
-	bench bench-features bench-hybrid bench-rules bench-vllm bench-gpu
+	bench bench-features bench-formats bench-hybrid bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
 
