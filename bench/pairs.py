@@ -24,9 +24,14 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """The median of the pairs' ratios, then its 95% bootstrap interval."""
-    ratios = np.divide(ours, theirs)
-    medians = np.median(np.random.default_rng(0).choice(ratios, (4000, len(ratios))), axis=1)
-    return "{:.2f} ({:.2f}–{:.2f})".format(np.median(ratios), *np.percentile(medians, [2.5, 97.5]))
+    return interval(np.divide(ours, theirs).tolist(), 2)
+
+
+def interval(values: Sequence[float], digits: int) -> str:
+    """The median, then its 95% bootstrap interval."""
+    medians = np.median(np.random.default_rng(0).choice(values, (4000, len(values))), axis=1)
+    low, high = np.percentile(medians, [2.5, 97.5])
+    return f"{np.median(values):.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
 
 
 def row(*cells: object) -> None:

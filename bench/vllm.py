@@ -11,13 +11,14 @@ import typer
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 
 from bench import servers, vllm_server
-from bench.pairs import interleave, ratio, row, spread
+from bench.pairs import interleave, interval, ratio, row, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round, StreamTiming
 
 # Only vLLM's own chat route needs these.
 _CHAT_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 _LONGEST_REPLY = 128
+_FIRST_TOKEN_PAIRS = 50
 
 _TRIP = {
     "type": "object",
@@ -109,14 +110,15 @@ def _free_text(
         before = contenders["Weir"].cpu_seconds()
         ours, theirs = _compare(contenders, batches, tokens, {})
         cpu = (contenders["Weir"].cpu_seconds() - before) / (pairs * count * tokens)
-        firsts = [[each.first_token * 1e3 for each in rounds] for rounds in (ours, theirs)]
         row(
             count,
             *_rates(ours, theirs),
-            " / ".join(f"{statistics.median(each):,.0f}" for each in firsts),
-            spread([one - other for one, other in zip(*firsts, strict=True)], 0),
+            *_first_tokens(ours, theirs),
             f"{cpu * 1e3:.1f}",
         )
+    # A prefill's time varies by more than Weir adds to it, so this takes many short replies.
+    batches = [[prompts.fresh(tokens)] for _ in range(_FIRST_TOKEN_PAIRS)]
+    row("1, first token only", "", "", "", *_first_tokens(*_compare(contenders, batches, 2, {})), "")
 
 
 def _structured(contenders: Mapping[str, Endpoint], pairs: int) -> None:
@@ -158,6 +160,12 @@ def _compare(
 def _rates(ours: list[Round], theirs: list[Round]) -> tuple[str, str, str]:
     one, other = ([each.rate for each in rounds] for rounds in (ours, theirs))
     return spread(one), spread(other), ratio(one, other)
+
+
+def _first_tokens(ours: list[Round], theirs: list[Round]) -> tuple[str, str]:
+    times = [[each.first_token * 1e3 for each in rounds] for rounds in (ours, theirs)]
+    later = [one - other for one, other in zip(*times, strict=True)]
+    return " / ".join(f"{statistics.median(each):,.0f}" for each in times), interval(later, 0)
 
 
 def _trip(task: Task, number: int) -> Messages:
