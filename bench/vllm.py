@@ -2,6 +2,7 @@
 
 import functools
 import json
+import signal
 import statistics
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -64,6 +65,8 @@ def main(
     pairs: int = 6,
     pin: Annotated[bool, typer.Option(help="Give the model a core of its own, unless --url is set.")] = True,
 ) -> None:
+    # vLLM has a process group of its own, and would outlive a sudden exit.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     if text_model:
         with _contenders(text_model, url, pin) as contenders:
             _free_text(
