@@ -87,6 +87,10 @@ bench-rules: install
 	status=0; for name in harm loops schemas rule_cost answers; do \
 		$(BIN)/python -m bench.$$name || status=1; done; exit $$status
 
+# Needs folders of chat templates in ARGS.
+bench-formats: install
+	$(BIN)/python -m bench.formats $(ARGS)
+
 bench-vllm: install install-vllm
 	$(BIN)/python -m bench.vllm $(ARGS)
 
