@@ -138,3 +138,8 @@ def test_a_thought_that_the_client_starts_is_continued():
     reply = model.read(" look.[/THINK]Yes.", messages, continue_final_message=True)
     assert (reply.reasoning, reply.content) == (" look.", "Yes.")
     assert model.vocabulary.single("[THINK]") in model.prompt(messages, continue_final_message=True).ids
+
+
+def test_short_ids_are_replaced_where_the_template_refuses_only_those():
+    check = "{% for c in m.tool_calls or [] if c.id | length < 9 %}{{ raise_exception('id') }}{% endfor %}"
+    assert re.search(r"note \w{9}: of A", after_question(replace(HERMES, check=check)))

@@ -57,8 +57,8 @@ def learn(
     else:
         form, support = learner.unwritten()
     if support == "writes" and not given:
-        short = len(IDS[0]) if samples.needs_short_ids() else 0
-        form = replace(form, calls=replace(form.calls, id_form=samples.id_form, id_length=short))
+        length = 0 if samples.takes_any_id() else len(IDS[0])
+        form = replace(form, calls=replace(form.calls, id_form=samples.id_form, id_length=length))
     return Learned(samples.template, samples.switches, form, support, samples.has_reasoning, problem)
 
 

@@ -83,9 +83,10 @@ class Samples:
             if keeps(text := self.last_turn(message), message) and not _AS_DATA.search(text):
                 yield text
 
-    def needs_short_ids(self) -> bool:
+    def takes_any_id(self) -> bool:
         message = self.calling(ONE_ARGUMENT)
-        return not self.last_turn(replace(message, calls=(replace(message.calls[0], id=f"call_{'a' * 24}"),)))
+        calls = (replace(message.calls[0], id=id_) for id_ in ("0", f"call_{'a' * 24}"))
+        return all(self.last_turn(replace(message, calls=(call,))) for call in calls)
 
     def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
         tools = [tool_for(call) for message in messages for call in message.calls]
