@@ -143,3 +143,17 @@ def test_a_thought_that_the_client_starts_is_continued():
 def test_short_ids_are_replaced_where_the_template_refuses_only_those():
     check = "{% for c in m.tool_calls or [] if c.id | length < 9 %}{{ raise_exception('id') }}{% endfor %}"
     assert re.search(r"note \w{9}: of A", after_question(replace(HERMES, check=check)))
+
+
+def test_answers_with_and_without_reasoning_all_become_blocks_where_the_two_may_not_mix():
+    blocks = (
+        "{% if m.role == 'assistant' %}{% set seen.kinds = seen.kinds + [m.content is string] %}{% endif %}"
+        "{% if seen.kinds | unique | list | length > 1 %}{{ raise_exception('mixed') }}{% endif %}"
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content.blocks %}"
+        "{{ '<think>' ~ b.text ~ '</think>' if b.type == 'thoughts' else b.text }}{% endfor %}{% endif %}"
+    )
+    family = replace(FAMILIES["mistral_list"], preamble="{% set seen = namespace(kinds=[]) %}")
+    model = Model(family.template.replace("{{ m.content }}", blocks))
+    text = model.prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    assert "<think>Hm.</think>Wait." in text
+    assert "assistant\nDone." in text

@@ -101,13 +101,17 @@ class Template:
     def _content(self, message: Message) -> dict[str, Any]:
         place, text, thought = self.style.reasoning, message.content, message.reasoning
         content = None if message.calls and self.style.null_content and not text else text
-        if not (thought or self.style.always_reasoning) or message.role != "assistant":
+        if message.role != "assistant":
+            return {"content": content}
+        if place == "block":
+            # With no thought too, since a conversation may not mix blocks and strings.
+            blocks = [{"type": "thoughts", "text": thought}] if thought else []
+            blocks += [{"type": "response", "text": text}] if text or not thought else []
+            return {"content": {"blocks": blocks}}
+        if not (thought or self.style.always_reasoning):
             return {"content": content}
         if place == "part":
             return {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]}
-        if place == "block":
-            blocks = [{"type": "thoughts", "text": thought}, {"type": "response", "text": text}]
-            return {"content": {"blocks": blocks if text else blocks[:1]}}
         return {"content": content, place: thought}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
