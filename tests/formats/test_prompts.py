@@ -157,3 +157,11 @@ def test_answers_with_and_without_reasoning_all_become_blocks_where_the_two_may_
     text = model.prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
     assert "<think>Hm.</think>Wait." in text
     assert "assistant\nDone." in text
+
+
+NEEDS_TEXT = "{% if not (m.content or m.tool_calls) %}{{ raise_exception('empty') }}{% endif %}"
+
+
+def test_an_empty_answer_stays_empty_where_the_template_refuses_one():
+    messages = [*ASK, {"role": "assistant", "content": None}, *ASK]
+    assert after_question(replace(HERMES, check=NEEDS_TEXT), messages) == after_question(HERMES, messages)

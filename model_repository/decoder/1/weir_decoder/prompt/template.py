@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from weir_decoder.prompt.escaping import new_sentinel
 from weir_decoder.prompt.messages import Message
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
@@ -25,6 +26,8 @@ _TEMPLATE_GLOBALS = {
     "dict",
 }
 _BLANK_EDGES = re.compile(r"\A\s+(?=\{[{%#])|(?<=[}%#]\})\s+\Z")
+# Stands in for an empty text while the template runs.
+_BLANK = new_sentinel()
 
 # A key of the message, or one of two ways to make it a part of the content.
 ReasoningPlace = Literal["reasoning_content", "thinking", "reasoning", "tool_plan", "part", "block"]
@@ -37,6 +40,8 @@ class Style(Struct, frozen=True):
     arguments_as_text: bool = False
     # Calls are written only if the content beside them is null.
     null_content: bool = False
+    # It raises on a message of the assistant with neither text nor calls.
+    needs_text: bool = False
 
 
 def read_text(path: str, setting: str) -> str:
@@ -88,7 +93,7 @@ class Template:
         except Exception as error:  # A template is a program, and may raise anything.
             raise WeirError(f"the chat template failed: {error}", "messages") from None
         [text], _ = rendered
-        return str(text)
+        return str(text).replace(_BLANK, "")
 
     def _plain(self, message: Message) -> dict[str, Any]:
         optional = {
@@ -100,6 +105,8 @@ class Template:
 
     def _content(self, message: Message) -> dict[str, Any]:
         place, text, thought = self.style.reasoning, message.content, message.reasoning
+        if self.style.needs_text and message.role == "assistant" and not (text or message.calls):
+            text = _BLANK
         content = None if message.calls and self.style.null_content and not text else text
         if message.role != "assistant":
             return {"content": content}

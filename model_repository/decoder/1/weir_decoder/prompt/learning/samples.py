@@ -55,6 +55,7 @@ class Samples:
         if not self.last_turn(ANSWER):
             self._restyle(always_reasoning=True)
             self._restyle(always_reasoning=bool(self.last_turn(ANSWER)))
+        self._restyle(needs_text=not rendered(self.template, [QUESTION, Message("assistant"), FOLLOW_UP]))
         self.has_calls = self._find_call_style()
         self.has_reasoning = self._find_reasoning_place()
         tokens = {token for token in self.added if token in source} | {*eos}
