@@ -165,3 +165,34 @@ NEEDS_TEXT = "{% if not (m.content or m.tool_calls) %}{{ raise_exception('empty'
 def test_an_empty_answer_stays_empty_where_the_template_refuses_one():
     messages = [*ASK, {"role": "assistant", "content": None}, *ASK]
     assert after_question(replace(HERMES, check=NEEDS_TEXT), messages) == after_question(HERMES, messages)
+
+
+ALTERNATING = replace(
+    HERMES,
+    preamble="{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('order') }}{% endif %}{% endfor %}",
+    check=NEEDS_TEXT,
+)
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize("kept", [2, 4])
+def test_a_user_may_interrupt_calls_where_the_template_wants_an_answer_first(kept):
+    text = after_question(ALTERNATING, [*TWO_CALLS[:kept], {"role": "user", "content": "Stop."}])
+    assert "<|turn|>assistant\n<|done|><|turn|>user\nStop." in text
+
+
+def test_text_beside_calls_gets_no_message_that_would_break_the_order_of_later_ones():
+    template = ALTERNATING.template.replace("{% if m.content %}", "{% if m.content and not m.tool_calls %}")
+    assert "Done." in Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+
+
+def test_a_merged_system_message_does_not_part_calls_from_their_results():
+    assert "note toolu_1: of A" in after_question(ALTERNATING, [*TWO_CALLS[:2], SYSTEM, *TWO_CALLS[2:]])
+
+
+@pytest.mark.parametrize(("messages", "role"), [(ASK, "system"), (TWO_CALLS, "user")])
+def test_the_system_message_outlasts_a_result_where_the_template_shows_it_only_at_a_question(messages, role):
+    loop = "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    model = Model(HERMES.template.replace("{% for m in messages %}", loop))
+    assert f"{role}\nBe brief." in model.prompt([SYSTEM, *messages]).text

@@ -19,11 +19,13 @@ _ORIGINS = {
 _DROPPED = {
     "system": "the system message: Weir puts it before the first user message",
     "later_system": "a later system message: Weir merges it into the first",
+    "lasting_system": "the system message after a tool result: Weir puts it before the first user message",
     "any_order": "two messages of one role in a row: Weir merges them",
     "names": "a message's name: Weir starts the content with it",
     "tools": "tools: Weir describes them in the system message",
     "calls": "earlier calls: Weir writes them into the assistant's text",
     "results": "tool results: Weir writes them into a user message",
+    "user_after_calls": "a user message right after calls: Weir puts an empty answer between them",
     "parallel_calls": "a second call in one message: Weir gives each call a turn",
     "text_with_reasoning": "text beside both reasoning and a call: Weir adds it to the reasoning",
 }

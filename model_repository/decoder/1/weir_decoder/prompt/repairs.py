@@ -1,7 +1,7 @@
 """Rewrites a conversation so that the template loses none of it."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from msgspec.structs import replace
 
@@ -14,20 +14,23 @@ from weir_protocol.formats.chat_format import ChatFormat
 
 def repair(messages: list[Message], traits: Traits, form: ChatFormat, instructions: str) -> list[Message]:
     """Work around what the template lacks, and append `instructions` to the system message."""
+    # First, since a system message may stand between a call and its result.
+    if not traits.later_system:
+        messages = _with_one_system(messages)
     messages = _place_results(with_ids(messages, form.calls), traits, form)
     if not traits.names:
         messages = [_with_name_written(message) for message in messages]
     if not traits.calls:
         messages = [_with_calls_written(message, form) for message in messages]
-    if not traits.later_system:
-        messages = _with_one_system(messages)
     if instructions:
         at = int(messages[0].role == "system")
         messages = [_merged([*messages[:at], Message("system", instructions)]), *messages[at:]]
-    if not traits.system:
+    if not (traits.system and (traits.lasting_system or messages[-1].role == "user")):
         messages = _without_system(messages)
     if not traits.any_order:
         messages = _alternating(messages)
+    if not traits.user_after_calls:
+        messages = _with_turns_ended(messages)
     if not traits.parallel_calls:
         messages = _one_call_each(messages)
     return [part for message in messages for part in _with_text_placed(message, traits)]
@@ -44,6 +47,16 @@ def _place_results(messages: list[Message], traits: Traits, form: ChatFormat) ->
             texts = [result.content if called else _named(result) for result in run]
             placed.append(Message("user", "\n".join(write_result(text, form) for text in texts)))
     return placed
+
+
+def _with_turns_ended(messages: list[Message]) -> list[Message]:
+    """An empty answer ends a turn that the user interrupted after its calls or their results."""
+    ended = messages[:1]
+    for last, message in pairwise(messages):
+        if message.role == "user" and (last.calls or last.role == "tool"):
+            ended.append(Message("assistant"))
+        ended.append(message)
+    return ended
 
 
 def _one_call_each(messages: list[Message]) -> list[Message]:

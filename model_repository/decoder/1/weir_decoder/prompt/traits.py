@@ -36,11 +36,15 @@ class Traits(Struct, frozen=True):
 
     system: bool
     later_system: bool
+    # It keeps the system message when the last message is not the user's.
+    lasting_system: bool
     names: bool
     any_order: bool
     tools: bool
     calls: bool
     results: bool
+    # With no answer between the two.
+    user_after_calls: bool
     parallel_calls: bool
     text_beside_calls: bool
     # In a message of its own, before the one with the calls.
@@ -55,19 +59,26 @@ def traits_of(learned: Learned) -> Traits:
     def kept(*messages: Message, tools: Sequence[dict[str, Any]] = ()) -> bool:
         return keeps(rendered(template, messages, tools), messages, tools)
 
-    def calling(*turn: Message, shown: object = None) -> bool:
-        """Whether these messages, or what must be `shown` of them, come out with their results."""
+    def calling(*turn: Message, shown: object = None, then: Sequence[Message] = ()) -> bool:
+        """Whether these messages, or what must be `shown` of them, come out with their results.
+
+        The template must also accept those that come `then`, though it may drop the calls before them.
+        """
         results = [Message("tool", f"probeResult{call.id}", call_id=call.id) for call in turn[-1].calls]
-        text = rendered(template, with_ids([QUESTION, *turn, *results], form.calls), _TOOLS, on)
+        messages = with_ids([QUESTION, *turn, *results], form.calls)
+        if then and not rendered(template, [*messages, *then], _TOOLS, on):
+            return False
+        text = rendered(template, messages, _TOOLS, on)
         return keeps(text.partition(QUESTION.content)[2], turn if shown is None else shown, results)
 
     one = Message("assistant", calls=_CALLS[:1])
-    any_order = kept(ANSWER, QUESTION, FOLLOW_UP)
+    system, any_order = kept(_SYSTEM, QUESTION), kept(ANSWER, QUESTION, FOLLOW_UP)
     more_system = [Message("system", "probeSecond"), QUESTION, ANSWER, Message("system", "probeThird")]
     calls = learned.support == "writes" and calling(one)
     return Traits(
-        system=kept(_SYSTEM, QUESTION),
+        system=system,
         later_system=any_order and kept(_SYSTEM, *more_system, FOLLOW_UP),
+        lasting_system=kept(_SYSTEM, QUESTION, ANSWER) or not (system and kept(QUESTION, ANSWER)),
         names=kept(replace(QUESTION, name="probeAsker"), replace(ANSWER, name="probeHelper")),
         any_order=any_order,
         tools=learned.support != "none" and kept(QUESTION, tools=_TOOLS),
@@ -79,9 +90,10 @@ def traits_of(learned: Learned) -> Traits:
             and not form.name
             and kept(QUESTION, ANSWER, Message("tool", "probeResult"))
         ),
+        user_after_calls=not calls or calling(one, then=[FOLLOW_UP]),
         parallel_calls=not calls or calling(replace(one, calls=_CALLS)),
         text_beside_calls=not calls or calling(replace(ANSWER, calls=one.calls)),
-        text_before_calls=calls and calling(ANSWER, one),
+        text_before_calls=calls and calling(ANSWER, one, then=[ANSWER, FOLLOW_UP]),
         text_with_reasoning=not calls
         or calling(replace(ANSWER, calls=one.calls, reasoning=THOUGHT), shown=one),
     )
