@@ -196,3 +196,10 @@ def test_the_system_message_outlasts_a_result_where_the_template_shows_it_only_a
     loop = "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
     model = Model(HERMES.template.replace("{% for m in messages %}", loop))
     assert f"{role}\nBe brief." in model.prompt([SYSTEM, *messages]).text
+
+
+def test_calls_with_no_text_get_no_empty_answer_before_them():
+    family = FAMILIES["inkling"]
+    model = Model(family.template.replace("{% if m.content %}", "{% if m.content is string %}"))
+    messages = [*ASK, {"role": "assistant", "content": None, "tool_calls": [call("a", "A")]}, result("a", "R")]
+    assert model.prompt(messages).text == Model(family.template).prompt(messages).text

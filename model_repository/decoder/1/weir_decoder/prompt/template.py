@@ -38,7 +38,7 @@ class Style(Struct, frozen=True):
     # It raises unless every message of the assistant has that key.
     always_reasoning: bool = False
     arguments_as_text: bool = False
-    # Calls are written only if the content beside them is null.
+    # No text beside calls has to be null. An empty string would hide the calls, or add an empty answer.
     null_content: bool = False
     # It raises on a message of the assistant with neither text nor calls.
     needs_text: bool = False

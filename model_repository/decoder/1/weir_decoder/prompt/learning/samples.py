@@ -101,11 +101,17 @@ class Samples:
     def _find_call_style(self) -> bool:
         """Garbled calls count if there are no others, so that the proof refuses them."""
         either = (False, True)
-        for garbled, named_id, null, as_text in product(either, either, either, either):
+        for garbled, named_id, as_text in product(either, either, either):
             self.id_form = _NAMED_ID if named_id else ""
-            self._restyle(null_content=null, arguments_as_text=as_text)
-            text = self.last_turn(message := self.calling(ONE_ARGUMENT))
-            if keeps(text, message) and (garbled or not _GARBLED.search(text)):
+            sizes = {}
+            for null in either:
+                self._restyle(null_content=null, arguments_as_text=as_text)
+                text = self.last_turn(message := self.calling(ONE_ARGUMENT))
+                if keeps(text, message) and (garbled or not _GARBLED.search(text)):
+                    sizes[null] = len("".join(text.split()))
+            if sizes:
+                # Some templates write an empty answer for an empty string, and some `None` for null.
+                self._restyle(null_content=min(sizes, key=sizes.__getitem__))
                 return True
         self.id_form = ""
         self._restyle(null_content=False, arguments_as_text=False)
