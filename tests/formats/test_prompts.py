@@ -203,3 +203,9 @@ def test_calls_with_no_text_get_no_empty_answer_before_them():
     model = Model(family.template.replace("{% if m.content %}", "{% if m.content is string %}"))
     messages = [*ASK, {"role": "assistant", "content": None, "tool_calls": [call("a", "A")]}, result("a", "R")]
     assert model.prompt(messages).text == Model(family.template).prompt(messages).text
+
+
+def test_a_tool_with_only_a_name_is_written_by_a_template_that_needs_the_other_fields():
+    listing = "{% for t in tools or [] %}{{ '// ' + t.function.description }}{{ t.function.parameters.type }}"
+    model = Model(replace(HERMES, preamble=listing + "{% endfor %}").template)
+    assert model.prompt(tools=[{"type": "function", "function": {"name": "now"}}]).text.startswith("// object")

@@ -85,7 +85,7 @@ def test_tools_offered_in_an_unknown_dialect_are_described_anew():
 
 
 def test_a_tool_that_the_template_trips_over_is_still_offered():
-    listing = "{% for t in tools or [] %}<tool_call>{{ t.function.description + (t | tojson) }}{% endfor %}"
+    listing = "{% for t in tools or [] %}<tool_call>{{ t.function.returns + (t | tojson) }}{% endfor %}"
     assert '{"name": "f"}' in chat(small_prompter(template(listing)), [QUESTION], tools=TOOLS).text
 
 

@@ -1,7 +1,7 @@
 """Builds a request's prompt."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -191,11 +191,10 @@ class PromptBuilder:
 
         if tools and chat.traits.tools:
             # A template may trip over an odd schema, or leave the tools out for some system messages.
-            traced = escape(msgspec.to_builtins(options.callable_tools))
-            traced[-1]["function"]["name"] += _TOOL_TRACER
-            with suppress(WeirError):
-                if _TOOL_TRACER in (text := render(traced, "")):
-                    return text.replace(_TOOL_TRACER, "")
+            for traced in _traced(tools):
+                with suppress(WeirError):
+                    if _TOOL_TRACER in (text := render(traced, "")):
+                        return text.replace(_TOOL_TRACER, "")
         described = describe_tools(tools, form) if tools else ""
         return render([], escaper.escape_switches(described) if escaper else described)
 
@@ -224,6 +223,16 @@ def refusal(problem: str) -> str:
         f"Weir cannot read this model's tool calls: {problem}. Start the server with --dialect to have the "
         "model write a dialect instead, or describe its format in a file and pass --chat-format"
     )
+
+
+def _traced(tools: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    """As they were sent, and then with the optional fields that some templates cannot do without."""
+    functions = [dict(tool["function"]) for tool in tools]
+    functions[-1]["name"] += _TOOL_TRACER
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    whole = [{"name": function["name"]} | empty | function for function in functions]
+    for given in [functions] if whole == functions else [functions, whole]:
+        yield [tool | {"function": function} for tool, function in zip(tools, given, strict=True)]
 
 
 def _stop_tokens(form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str) -> set[int]:
