@@ -184,7 +184,9 @@ def test_a_user_may_interrupt_calls_where_the_template_wants_an_answer_first(kep
 
 def test_text_beside_calls_gets_no_message_that_would_break_the_order_of_later_ones():
     template = ALTERNATING.template.replace("{% if m.content %}", "{% if m.content and not m.tool_calls %}")
-    assert "Done." in Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    assert (
+        "Done." in Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    )
 
 
 def test_a_merged_system_message_does_not_part_calls_from_their_results():
@@ -201,11 +203,21 @@ def test_the_system_message_outlasts_a_result_where_the_template_shows_it_only_a
 def test_calls_with_no_text_get_no_empty_answer_before_them():
     family = FAMILIES["inkling"]
     model = Model(family.template.replace("{% if m.content %}", "{% if m.content is string %}"))
-    messages = [*ASK, {"role": "assistant", "content": None, "tool_calls": [call("a", "A")]}, result("a", "R")]
+    messages = [
+        *ASK,
+        {"role": "assistant", "content": None, "tool_calls": [call("a", "A")]},
+        result("a", "R"),
+    ]
     assert model.prompt(messages).text == Model(family.template).prompt(messages).text
 
 
 def test_a_tool_with_only_a_name_is_written_by_a_template_that_needs_the_other_fields():
     listing = "{% for t in tools or [] %}{{ '// ' + t.function.description }}{{ t.function.parameters.type }}"
     model = Model(replace(HERMES, preamble=listing + "{% endfor %}").template)
-    assert model.prompt(tools=[{"type": "function", "function": {"name": "now"}}]).text.startswith("// object")
+    assert model.prompt(tools=[{"type": "function", "function": {"name": "now"}}]).text.startswith(
+        "// object"
+    )
+
+
+def test_a_template_that_counts_the_tools_serves_a_chat_with_none():
+    assert Model(replace(HERMES, preamble="({{ tools | length }})").template).prompt().text.startswith("(0)")

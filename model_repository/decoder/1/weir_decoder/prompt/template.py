@@ -80,20 +80,24 @@ class Template:
         variables: Mapping[str, Any] = {},
         open_turn: bool = True,
     ) -> str:
-        given: Any = list(tools) or None
-        try:
-            # What `apply_chat_template` calls, after it has taken out a null content.
-            rendered: Any = render_jinja_template(
-                [[self._plain(message) for message in messages]],
-                tools=given,
-                chat_template=self.tokenizer.get_chat_template(tools=given),
-                add_generation_prompt=open_turn,
-                **{**self.tokenizer.special_tokens_map, **variables},
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise WeirError(f"the chat template failed: {error}", "messages") from None
-        [text], _ = rendered
-        return str(text).replace(_BLANK, "")
+        # Some templates take `tools` for a list even when there are none.
+        choices: list[Any] = [list(tools)] if tools else [None, []]
+        for given in choices:
+            try:
+                # What `apply_chat_template` calls, after it has taken out a null content.
+                rendered: Any = render_jinja_template(
+                    [[self._plain(message) for message in messages]],
+                    tools=given,
+                    chat_template=self.tokenizer.get_chat_template(tools=choices[0]),
+                    add_generation_prompt=open_turn,
+                    **{**self.tokenizer.special_tokens_map, **variables},
+                )
+            except Exception as error:  # A template is a program, and may raise anything.
+                failure = f"the chat template failed: {error}"
+            else:
+                [text], _ = rendered
+                return str(text).replace(_BLANK, "")
+        raise WeirError(failure, "messages")
 
     def _plain(self, message: Message) -> dict[str, Any]:
         optional = {
