@@ -90,6 +90,8 @@ class Frame(Struct, array_like=True):
     header: StreamHeader | None = None
     # An error follows, which Triton takes to the client past postprocess.
     failed: bool = False
+    # The Triton model that sent it, which is where its halts and acknowledgements go.
+    decoder: str = ""
 
     @property
     def pieces(self) -> list[TokenChunk]:
