@@ -1,8 +1,8 @@
 """The blocking and the asyncio client, which differ only in how they wait."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Generator, Iterator
+from contextlib import aclosing, closing, contextmanager
 from typing import Any, Self
 
 import grpc
@@ -14,6 +14,7 @@ from weir.wire import AnyOptions, EnsembleRequest, Message, Prompt
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 from weir_protocol.request import ModelInfo, Tokenized
+from weir_protocol.tensors import CHAT
 
 DEFAULT_ADDRESS = "127.0.0.1:8001"
 _READY_SECONDS = 5
@@ -22,8 +23,9 @@ _READY_SECONDS = 5
 class Client:
     """A connection to Triton's gRPC port, which threads may share. Every failure is a WeirError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
+    def __init__(self, address: str = DEFAULT_ADDRESS, model: str = CHAT) -> None:
+        """`model` is the name of Weir's ensemble on that Triton."""
+        self._address, self._ensemble = address, wire.Ensemble(model)
         self._channel = grpc.insecure_channel(address, wire.CHANNEL_OPTIONS)
         self._stub = GRPCInferenceServiceStub(self._channel)
 
@@ -31,12 +33,20 @@ class Client:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> Generator[Delta, None, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(EnsembleRequest(prompt, options, stream=True, request_id=request_id))
+        return self._generate(
+            EnsembleRequest(prompt, options, stream=True, request_id=request_id, model=self._ensemble.name)
+        )
 
     def complete(self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = "") -> list[Delta]:
         """The whole reply: one delta per choice, in order."""
         return _choices(
-            list(self._generate(EnsembleRequest(prompt, options, stream=False, request_id=request_id)))
+            list(
+                self._generate(
+                    EnsembleRequest(
+                        prompt, options, stream=False, request_id=request_id, model=self._ensemble.name
+                    )
+                )
+            )
         )
 
     def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
@@ -49,8 +59,8 @@ class Client:
     def ready(self) -> bool:
         try:
             for probe in wire.probes():
-                _answer(list(self._responses(probe, _READY_SECONDS)))
-            return bool(self._stub.ModelReady(wire.READY, timeout=_READY_SECONDS).ready)
+                self._query(probe, _READY_SECONDS)
+            return bool(self._stub.ModelReady(self._ensemble.ready_request, timeout=_READY_SECONDS).ready)
         except (WeirError, grpc.RpcError):
             return False
 
@@ -69,8 +79,15 @@ class Client:
                 yield from ensemble_request.read(response)
         ensemble_request.check_finished()
 
-    def _query(self, request: Message) -> bytes:
-        return _answer(list(self._responses(request)))
+    def _query(self, request: Message, timeout: float | None = None) -> bytes:
+        # Asked each time, since the models may have been reloaded under other names.
+        try:
+            self._ensemble.direct(
+                request, self._stub.ModelConfig(self._ensemble.config_request, timeout=timeout)
+            )
+        except grpc.RpcError as error:
+            self._ensemble.check_unread_config(error, self._address)
+        return _answer(list(self._responses(request, timeout)))
 
     def _responses(self, request: Message, timeout: float | None = None) -> Generator[Message, None, None]:
         # Each request gets its own RPC, because Triton can only cancel a whole RPC.
@@ -86,8 +103,9 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it inside the loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
+    def __init__(self, address: str = DEFAULT_ADDRESS, model: str = CHAT) -> None:
+        """`model` is the name of Weir's ensemble on that Triton."""
+        self._address, self._ensemble = address, wire.Ensemble(model)
         self._channel = grpc.aio.insecure_channel(address, wire.CHANNEL_OPTIONS)
         self._stub = GRPCInferenceServiceStub(self._channel)
         # The open RPCs. The value is the error to raise once this client has cancelled one.
@@ -97,13 +115,17 @@ class AsyncClient:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> AsyncGenerator[Delta, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(EnsembleRequest(prompt, options, stream=True, request_id=request_id))
+        return self._generate(
+            EnsembleRequest(prompt, options, stream=True, request_id=request_id, model=self._ensemble.name)
+        )
 
     async def complete(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> list[Delta]:
         """The whole reply: one delta per choice, in order."""
-        ensemble_request = EnsembleRequest(prompt, options, stream=False, request_id=request_id)
+        ensemble_request = EnsembleRequest(
+            prompt, options, stream=False, request_id=request_id, model=self._ensemble.name
+        )
         return _choices([delta async for delta in self._generate(ensemble_request)])
 
     async def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
@@ -118,7 +140,7 @@ class AsyncClient:
             async with asyncio.timeout(_READY_SECONDS):
                 for probe in wire.probes():
                     await self._query(probe)
-                return bool((await self._stub.ModelReady(wire.READY)).ready)
+                return bool((await self._stub.ModelReady(self._ensemble.ready_request)).ready)
         except (WeirError, grpc.RpcError, TimeoutError):
             return False
 
@@ -140,14 +162,23 @@ class AsyncClient:
         ensemble_request.check_finished()
 
     async def _query(self, request: Message) -> bytes:
+        with self._tracked(self._stub.ModelConfig(self._ensemble.config_request)) as rpc:
+            try:
+                self._ensemble.direct(request, await rpc)
+            except grpc.RpcError as error:
+                self._ensemble.check_unread_config(error, self._address)
         return _answer([response async for response in self._responses(request)])
 
     async def _responses(self, request: Message) -> AsyncGenerator[Message, None]:
-        rpc = self._stub.ModelStreamInfer(iter([request]))
-        self._rpcs[rpc] = None
-        try:
+        with self._tracked(self._stub.ModelStreamInfer(iter([request]))) as rpc:
             async for response in rpc:
                 yield response
+
+    @contextmanager
+    def _tracked(self, rpc: Any) -> Iterator[Any]:
+        self._rpcs[rpc] = None
+        try:
+            yield rpc
         except grpc.RpcError as error:
             raise wire.failure(error, self._address) from None
         except asyncio.CancelledError:

@@ -13,7 +13,7 @@ from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.options import Count, Options, read_options
-from weir_protocol.tensors import DELTA_ONLY
+from weir_protocol.tensors import CHAT, DECODER, DELTA_ONLY, POSTPROCESS
 
 # Raw text, token ids, or messages in OpenAI's chat form.
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -21,7 +21,6 @@ AnyOptions: TypeAlias = Options | Mapping[str, object] | None
 # The generated protobuf classes have no types.
 Message: TypeAlias = Any
 
-READY: Message = service_pb2.ModelReadyRequest(name="chat")
 CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -45,12 +44,41 @@ class NotServing(WeirError):
     """Triton is reachable but cannot run the models, so its open streams will not finish."""
 
 
+class Ensemble:
+    """Weir's ensemble on one Triton. Its config says what the other two models are called."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.ready_request: Message = service_pb2.ModelReadyRequest(name=name)
+        self.config_request: Message = service_pb2.ModelConfigRequest(name=name)
+
+    def direct(self, request: Message, config_response: Message) -> None:
+        """Point a request for `decoder` or `postprocess` at the model that has that role here."""
+        for step in config_response.config.ensemble_scheduling.step:
+            if "frame" in (step.output_map if request.model_name == DECODER else step.input_map):
+                request.model_name = step.model_name
+                return
+        raise WeirError(f"Triton's model {self.name!r} is not a Weir ensemble", code="unavailable")
+
+    def check_unread_config(self, error: grpc.RpcError, address: str) -> None:
+        """Raises, unless Triton only keeps its configs secret and the shipped names may hold."""
+        if self.name == CHAT and "restricted" in (error.details() or ""):
+            return
+        if "unknown model" in (error.details() or ""):
+            advice = "if Weir's ensemble has another name, give that (--triton-model, or the client's model)"
+            message = f"Triton at {address} is not serving: it has no model {self.name!r} ready; {advice}"
+            raise NotServing(message, code="unavailable")
+        raise failure(error, address)
+
+
 class EnsembleRequest:
     """One request to the ensemble, and the reader of its responses."""
 
-    def __init__(self, prompt: Prompt, options: AnyOptions, *, stream: bool, request_id: str) -> None:
+    def __init__(
+        self, prompt: Prompt, options: AnyOptions, *, stream: bool, request_id: str, model: str = CHAT
+    ) -> None:
         options = _as_options(options)
-        self.request = _request("chat", "delta", request_id)
+        self.request = _request(model, "delta", request_id)
         self.request.parameters[DELTA_ONLY].bool_param = True
         _add_prompt(self.request, prompt, options)
         _add(self.request, "stream", "BOOL", 1, bytes([stream]))
@@ -72,7 +100,7 @@ class EnsembleRequest:
 
 def query(question: str, prompt: Prompt | None = None, options: AnyOptions = None) -> Message:
     """A request such as `info` or `tokenize`, which the decoder answers without generating."""
-    request = _request("decoder", "answer", "")
+    request = _request(DECODER, "answer", "")
     _add_text(request, "query", question.encode())
     if prompt is not None:
         _add_prompt(request, prompt, _as_options(options))
@@ -81,7 +109,7 @@ def query(question: str, prompt: Prompt | None = None, options: AnyOptions = Non
 
 def probes() -> list[Message]:
     """One request per model process, because Triton reports a model as ready even if its process died."""
-    frame = _request("postprocess", "delta", "")
+    frame = _request(POSTPROCESS, "delta", "")
     _add_text(frame, "frame", msgspec.json.encode(Frame("", 0, failed=True)))
     return [query("info"), frame]
 

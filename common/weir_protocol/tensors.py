@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# The names that the three models are shipped with. An operator may give them others.
+CHAT, DECODER, POSTPROCESS = "chat", "decoder", "postprocess"
+
 # Triton's type names, by tensor.
 CHAT_INPUTS = {
     "text_input": "STRING",

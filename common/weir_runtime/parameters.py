@@ -2,23 +2,26 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import Settings, from_environment, read_settings
+from weir_protocol.tensors import CHAT, DECODER, POSTPROCESS
 
 _PYTHON_BACKEND_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 _SHIM_SETTINGS = ("api_key", "drain_s")
 _SETTINGS_OF_BOTH_MODELS = ("kill_stuck_triton",)
-_PATHS = ("model", "chat_template", "dump")
+_PATHS = ("model", "chat_template", "chat_format", "dump")
 _PARAMETER = re.compile(r"""\bparameters\b.*?\bkey\s*:\s*["'](.*?)["']""", re.DOTALL)
+_STEP = re.compile(r"""\bmodel_name\s*:\s*["'](.*?)["']""")
 
 
-def model_settings(arguments: Mapping[str, str]) -> Settings:
-    """The settings of the model that Triton initializes with these arguments."""
+def model_settings(arguments: Mapping[str, str], role: str) -> Settings:
+    """The settings of the model that Triton initializes with these arguments. `role` is its shipped name."""
     parameters = msgspec.json.decode(arguments["model_config"]).get("parameters", {})
     values = {
         name: value["string_value"]
@@ -26,9 +29,17 @@ def model_settings(arguments: Mapping[str, str]) -> Settings:
         if name not in _PYTHON_BACKEND_PARAMETERS
     }
     settings = read_settings(_encoded(values | from_environment(os.environ)))
-    _check_placement(arguments["model_name"], list(values))
-    _check_placement("chat", _ensemble_parameters(Path(arguments["model_repository"]).parent))
+    model = readable(arguments["model_name"])
+    _check_placement(model, role, list(values))
+    for ensemble, names in _ensemble_parameters(Path(arguments["model_repository"]).parent, model):
+        _check_placement(ensemble, CHAT, names)
     return settings
+
+
+def metric_labels(arguments: Mapping[str, str], role: str) -> dict[str, str]:
+    """A renamed model labels its metrics, or two on one Triton would overwrite each other's gauges."""
+    model = readable(arguments["model_name"])
+    return {} if model == role else {"model": model}
 
 
 def readable(text: str) -> str:
@@ -45,20 +56,24 @@ def _encoded(values: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _check_placement(model: str, names: list[str]) -> None:
+def _check_placement(model: str, role: str, names: list[str]) -> None:
     for name in names:
         if name in _SHIM_SETTINGS:
             raise WeirError(f"has no effect in {model}/config.pbtxt; give it to the shim", name)
-        owner = "postprocess" if name == "dump" else "decoder"
-        if owner != model and (model == "chat" or name not in _SETTINGS_OF_BOTH_MODELS):
-            raise WeirError(f"has no effect in {model}/config.pbtxt; move it to {owner}/config.pbtxt", name)
+        owner = POSTPROCESS if name == "dump" else DECODER
+        if owner != role and (role == CHAT or name not in _SETTINGS_OF_BOTH_MODELS):
+            place = f"{owner}/config.pbtxt" if model == role else f"the config.pbtxt of its {owner} model"
+            raise WeirError(f"has no effect in {model}/config.pbtxt; move it to {place}", name)
 
 
-def _ensemble_parameters(repository: Path) -> list[str]:
-    """The parameter names in the ensemble's config, which has no code of its own to check them.
+def _ensemble_parameters(repository: Path, model: str) -> Iterator[tuple[str, list[str]]]:
+    """Each ensemble that has `model` as one of two steps, and the parameters that it cannot check itself.
 
-    With a remote model repository there is no such file, and nothing is checked.
+    With a remote model repository there are no such files, and nothing is checked.
     """
-    config = repository / "chat" / "config.pbtxt"
-    text = config.read_text(errors="replace") if config.exists() else ""
-    return _PARAMETER.findall(re.sub("#.*", "", text))
+    for config in repository.glob("*/config.pbtxt"):
+        # Another team's model may be unreadable.
+        with suppress(OSError):
+            text = re.sub("#.*", "", config.read_text("utf-8", errors="replace"))
+            if len(steps := _STEP.findall(text)) == 2 and model in steps:
+                yield config.parent.name, _PARAMETER.findall(text)

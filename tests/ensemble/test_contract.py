@@ -52,14 +52,16 @@ def test_the_package_carries_the_same_configs_and_adapters():
     assert (REPOSITORY / "chat" / "1").is_dir()
 
 
-def settings_of(model, repository=SOURCE, **parameters):
+def settings_of(role, repository=SOURCE, model=None, **parameters):
+    model = model or role
     written = {"parameters": {name: {"string_value": value} for name, value in parameters.items()}}
     return model_settings(
         {
             "model_name": model,
             "model_repository": str(repository / model),
             "model_config": json.dumps(written),
-        }
+        },
+        role,
     )
 
 
@@ -88,3 +90,12 @@ def test_a_parameter_on_the_ensemble_stops_the_start(tmp_path):
         file.write('parameters: {\n  key: "model"\n  value: { string_value: "x" }\n}\n')
     with pytest.raises(WeirError, match="model: has no effect in chat/config"):
         settings_of("decoder", tmp_path)
+
+
+def test_renamed_models_have_their_parameters_checked_and_other_ensembles_do_not(tmp_path):
+    config = (REPOSITORY / "chat" / "config.pbtxt").read_text().replace('"decoder"', '"big-decoder"')
+    (tmp_path / "big").mkdir()
+    (tmp_path / "big" / "config.pbtxt").write_text(config + 'parameters { key: "threads" }')
+    assert settings_of("decoder", tmp_path, "small-decoder", threads="3").engine.threads == 3
+    with pytest.raises(WeirError, match=r"threads: has no effect in big/config.* of its decoder model"):
+        settings_of("decoder", tmp_path, "big-decoder")

@@ -10,6 +10,7 @@ from weir_protocol.deltas import Delta, join
 from weir_protocol.formats.dialects import DIALECTS
 
 Triton = Annotated[str, typer.Option(metavar="HOST:PORT", help="Triton's gRPC address.")]
+TritonModel = Annotated[str, typer.Option(metavar="NAME", help="The name of Weir's ensemble on Triton.")]
 ApiKey = Annotated[
     list[str] | None,
     typer.Option(help="A key that clients must send; repeat it for several, or set WEIR_API_KEY."),

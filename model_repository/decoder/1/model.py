@@ -9,9 +9,10 @@ from weir_decoder.service.inputs import TritonRequest
 from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReporter
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
+from weir_protocol.tensors import DECODER
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
 from weir_runtime.logs import start_logging
-from weir_runtime.parameters import model_settings, readable
+from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
 
 
@@ -21,10 +22,11 @@ class TritonPythonModel:
         self._families: list[Any] = []
         self._metrics: dict[tuple[str, str], Any] = {}
         for metric in METRICS:
-            self._register(metric)
+            self._register(metric, metric_labels(arguments, DECODER))
         try:
-            settings = model_settings(arguments)
-            self._service = DecoderService(lambda: Decoder(settings), settings, MetricsReporter(self._update))
+            settings = model_settings(arguments, DECODER)
+            metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
+            self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name)
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
@@ -44,13 +46,13 @@ class TritonPythonModel:
         self._metrics.clear()
         self._families.clear()
 
-    def _register(self, metric: Metric) -> None:
+    def _register(self, metric: Metric, own_labels: dict[str, str]) -> None:
         kind = getattr(pb.MetricFamily, metric.kind)
         self._families.append(family := pb.MetricFamily(metric.name, metric.description, kind))
         buckets = {"buckets": BUCKETS} if metric.kind == "HISTOGRAM" else {}
         for value in metric.values:
             labels = {metric.label: value} if metric.label else {}
-            self._metrics[metric.name, value] = family.Metric(labels=labels, **buckets)
+            self._metrics[metric.name, value] = family.Metric(labels=labels | own_labels, **buckets)
 
     def _update(self, metric: Metric, label: str, amount: float) -> None:
         verb = {"GAUGE": "set", "COUNTER": "increment", "HISTOGRAM": "observe"}[metric.kind]

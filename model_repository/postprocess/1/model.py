@@ -9,10 +9,10 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import strings
+from weir_protocol.tensors import POSTPROCESS, strings
 from weir_runtime.lifecycle import Watchdog
 from weir_runtime.logs import start_logging
-from weir_runtime.parameters import model_settings, readable
+from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
 
 _STOPPING = re.compile("Server not ready|Server is stopping")
@@ -22,10 +22,11 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
         try:
-            settings = model_settings(arguments).server
+            settings = model_settings(arguments, POSTPROCESS).server
             dump = Dump(settings.dump) if settings.dump else None
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
+        own_labels = metric_labels(arguments, POSTPROCESS)
         self._families: list[Any] = []
         self._counters: dict[tuple[str, str], Any] = {}
         for name, description, label, values in (
@@ -33,11 +34,13 @@ class TritonPythonModel:
             ("weir_interventions_total", "What Weir did to replies", "intervention", INTERVENTIONS),
         ):
             self._families.append(family := pb.MetricFamily(name, description, pb.MetricFamily.COUNTER))
-            self._counters |= {(label, value): family.Metric(labels={label: value}) for value in values}
+            self._counters |= {
+                (label, value): family.Metric(labels={label: value} | own_labels) for value in values
+            }
         self._open_family = pb.MetricFamily(
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
-        self._open = self._open_family.Metric(labels={})
+        self._open = self._open_family.Metric(labels=own_labels)
         self._channel = BackChannel(self._tell_decoder)
         self._service = PostprocessService(
             self._channel, lambda label, value: self._counters[label, value].increment(1), dump
@@ -59,9 +62,9 @@ class TritonPythonModel:
         self._counters.clear()
         del self._open
 
-    def _tell_decoder(self, control: bytes) -> None:
+    def _tell_decoder(self, decoder: str, control: bytes) -> None:
         try:
-            _call_decoder(control)
+            _call_decoder(decoder, control)
         except pb.TritonModelException as error:
             # After SIGTERM, Triton drops each frame and tells no client.
             if _STOPPING.search(str(error)) and self._service.open_replies:
@@ -69,9 +72,9 @@ class TritonPythonModel:
             raise
 
 
-def _call_decoder(control: bytes) -> None:
+def _call_decoder(decoder: str, control: bytes) -> None:
     request = pb.InferenceRequest(
-        model_name="decoder", inputs=[pb.Tensor("control", strings(control))], requested_output_names=[]
+        model_name=decoder, inputs=[pb.Tensor("control", strings(control))], requested_output_names=[]
     )
     for response in request.exec(decoupled=True):
         if response.has_error():

@@ -5,6 +5,7 @@ import pytest
 
 from tests.decoder.service.test_sender import Client
 from tests.servers import wait_for
+from weir_postprocess.service import backchannel
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.service import FORGET, PostprocessService
 from weir_protocol.frames import Control, Frame, StreamHeader
@@ -20,8 +21,12 @@ class Decoder:
     def __init__(self):
         self.refusals = 0
         self.halts = []
+        self.called = []
 
-    def call(self, message):
+    def call(self, name, message):
+        self.called.append(name)
+        if name != "ours":
+            raise RuntimeError("unknown model")
         control = msgspec.json.decode(message, type=Control)
         if control.halts and self.refusals:
             self.refusals -= 1
@@ -39,7 +44,7 @@ def decoder():
 
 def test_a_halt_that_fails_is_sent_again(decoder):
     decoder.refusals = 1
-    decoder.channel.halt("a", 2)
+    decoder.channel.halt("ours", "a", 2)
     wait_for(lambda: decoder.halts)
     assert (decoder.refusals, decoder.halts) == (0, [("a", 2)])
 
@@ -50,7 +55,7 @@ def test_a_silent_stream_is_forgotten_and_a_late_frame_of_it_is_an_error(decoder
 
     def take(stream, number):
         client = Client(0)
-        frame = Frame(stream, number, header=None if number else HEADER)
+        frame = Frame(stream, number, header=None if number else HEADER, decoder="ours")
         service.take(msgspec.json.encode(frame), lambda: "{}", client)
         return client.ends
 
@@ -58,3 +63,12 @@ def test_a_silent_stream_is_forgotten_and_a_late_frame_of_it_is_an_error(decoder
     wait_for(lambda: decoder.halts)
     assert decoder.halts == [("silent", None)]
     assert take("silent", 1) == ["a frame before number 1 was lost"]
+
+
+def test_a_decoder_that_is_gone_is_given_up_and_holds_up_no_other(decoder, monkeypatch):
+    monkeypatch.setattr(backchannel, "GIVE_UP", 0)
+    for count, stream in enumerate("abc", 1):
+        decoder.channel.halt("gone" if stream == "a" else "", stream)
+        decoder.channel.halt("ours", stream)
+        wait_for(lambda count=count: len(decoder.halts) == count)
+    assert (decoder.called.count("gone"), decoder.called.count("")) == (1, 0)

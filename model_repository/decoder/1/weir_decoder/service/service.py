@@ -25,7 +25,7 @@ from weir_protocol.frames import Control, Frame
 from weir_protocol.limits import check_size, read_json
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
-from weir_protocol.tensors import Tensors, strings
+from weir_protocol.tensors import DECODER, Tensors, strings
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
 
@@ -41,8 +41,11 @@ _STOPPING = WeirError("the server is stopping", code="unavailable")
 
 
 class DecoderService:
-    def __init__(self, load: Callable[[], Decoder], settings: Settings, metrics: MetricsReporter) -> None:
-        self._limits, self._metrics = settings.limits, metrics
+    def __init__(
+        self, load: Callable[[], Decoder], settings: Settings, metrics: MetricsReporter, name: str = DECODER
+    ) -> None:
+        """`name` is this model's on Triton."""
+        self._limits, self._metrics, self._name = settings.limits, metrics, name
         self._admission = AdmissionControl(settings.limits)
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
@@ -160,8 +163,10 @@ class DecoderService:
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs
-        stream = Stream(name, choices, self._loop, responder, stats, acknowledged, time.monotonic())
+        stream = Stream(
+            name, choices, self._loop, responder, stats, acknowledged, time.monotonic(), self._name
+        )
         with self._sender.registering(stream):
-            responder.send(frame_tensors(Frame(name, 0, header=header)))
+            responder.send(frame_tensors(Frame(name, 0, header=header, decoder=self._name)))
             # Admission control counts the request until the backend does.
             self._loop.add(choices, then=partial(self._admission.leave, request.size))

@@ -31,8 +31,10 @@ class Stream:
         stats: RequestStats,
         acknowledged: bool,
         now: float,
+        decoder: str = "",
     ) -> None:
         self.name = name
+        self._decoder = decoder
         self.responder = responder
         self.stats = stats
         # False for a direct caller, who has no postprocess behind it.
@@ -103,7 +105,8 @@ class Stream:
 
     def next_frame(self, now: float) -> Frame:
         self._number += 1
-        frame = Frame(self.name, self._number, list(self._chunks.values()), failed=bool(self.error))
+        chunks = list(self._chunks.values())
+        frame = Frame(self.name, self._number, chunks, failed=bool(self.error), decoder=self._decoder)
         self.stats.see(frame, now)
         self._started = self._started or any(chunk.ids for chunk in frame.chunks)
         self._chunks = {}

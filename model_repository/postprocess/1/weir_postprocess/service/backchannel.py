@@ -2,11 +2,13 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 import msgspec
 
 from weir_protocol.frames import Control
+from weir_protocol.tensors import DECODER
 
 log = logging.getLogger("weir")
 
@@ -14,33 +16,35 @@ log = logging.getLogger("weir")
 INTERVAL = 0.25
 # Only a call shows that Triton is stopping, so this many empty ones follow the last frame, a second apart.
 _ECHOES = 5
+# Seconds of failed calls after which a decoder is taken to be gone, with its streams.
+GIVE_UP = 120.0
 
 
 class BackChannel:
-    """`call` delivers one message to the decoder, or raises. It runs on a thread of its own."""
+    """`call` delivers one message to the named decoder, or raises. It runs on a thread of its own."""
 
-    def __init__(self, call: Callable[[bytes], None]) -> None:
+    def __init__(self, call: Callable[[str, bytes], None]) -> None:
         self._call = call
         self._lock = threading.Lock()
-        self._control = Control()
+        # By decoder. The first call is slow, so an empty message goes as soon as the usual one has loaded.
+        self._controls = {DECODER: Control()}
+        self._working: set[str] = set()
+        self._failing_since: dict[str, float] = {}
         self._pending = threading.Event()
         self._urgent = threading.Event()
         self._closed = False
-        # The first call is slow, so an empty message goes as soon as the decoder has loaded.
         self._pending.set()
         self._thread = threading.Thread(target=self._run, name="weir-back-channel", daemon=True)
         self._thread.start()
 
-    def halt(self, stream: str, choice: int | None = None) -> None:
+    def halt(self, decoder: str, stream: str, choice: int | None = None) -> None:
         with self._lock:
-            self._control.halts.append((stream, choice))
+            self._control_for(decoder).halts.append((stream, choice))
             self._urgent.set()
-            self._pending.set()
 
-    def acknowledge(self, stream: str, number: int) -> None:
+    def acknowledge(self, decoder: str, stream: str, number: int) -> None:
         with self._lock:
-            self._control.seen[stream] = number
-            self._pending.set()
+            self._control_for(decoder).seen[stream] = number
 
     def close(self) -> None:
         with self._lock:
@@ -49,28 +53,43 @@ class BackChannel:
             self._pending.set()
         self._thread.join()
 
+    def _control_for(self, decoder: str) -> Control:
+        self._pending.set()
+        return self._controls.setdefault(decoder, Control())
+
     def _run(self) -> None:
-        working, echoes = False, 0
+        echoes = 0
         while True:
             self._pending.wait(1 if echoes > 0 else None)
             self._urgent.wait(INTERVAL)
             with self._lock:
                 if self._closed:
                     return
-                control, self._control = self._control, Control()
+                controls, self._controls = self._controls, {}
                 self._urgent.clear()
                 self._pending.clear()
-            echoes = _ECHOES if control.seen else echoes - 1
-            try:
-                self._call(msgspec.json.encode(control))
-                working = True
-            except Exception as error:
-                if working and control.halts:
-                    log.warning("a halt did not reach the decoder: %s", error)
-                working = False
-                self._put_back(control)
+            # A health check's frame comes from no decoder.
+            controls.pop("", None)
+            echoes = _ECHOES if any(control.seen for control in controls.values()) else echoes - 1
+            for decoder, control in (dict.fromkeys(self._working, Control()) | controls).items():
+                self._send(decoder, control)
 
-    def _put_back(self, control: Control) -> None:
+    def _send(self, decoder: str, control: Control) -> None:
+        try:
+            self._call(decoder, msgspec.json.encode(control))
+        except Exception as error:
+            if decoder in self._working and control.halts:
+                log.warning("a halt did not reach the decoder: %s", error)
+            self._working.discard(decoder)
+            now = time.monotonic()
+            if now - self._failing_since.setdefault(decoder, now) < GIVE_UP:
+                self._put_back(decoder, control)
+                return
+        else:
+            self._working.add(decoder)
+        self._failing_since.pop(decoder, None)
+
+    def _put_back(self, decoder: str, control: Control) -> None:
         with self._lock:
-            self._control = Control(control.halts + self._control.halts, control.seen | self._control.seen)
-            self._pending.set()
+            newer = self._control_for(decoder)
+            newer.halts, newer.seen = control.halts + newer.halts, control.seen | newer.seen

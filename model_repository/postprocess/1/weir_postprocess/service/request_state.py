@@ -13,8 +13,9 @@ from weir_protocol.tensors import Tensors
 
 class RequestState:
     def __init__(
-        self, header: StreamHeader, delta_only: bool, dump: Dump | None, logged_by_caller: bool
+        self, decoder: str, header: StreamHeader, delta_only: bool, dump: Dump | None, logged_by_caller: bool
     ) -> None:
+        self.decoder = decoder
         self.logged_by_caller = logged_by_caller
         # Only the dump needs the prompt, which may be megabytes.
         self.header = header = header if dump else replace(header, sent=Raw(b"null"))

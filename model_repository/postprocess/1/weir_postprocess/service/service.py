@@ -64,11 +64,11 @@ class PostprocessService:
             for response in responses[:-1]:
                 responder.send(response)
         except WeirError as error:
-            self._abandon(frame.stream)
+            self._abandon(frame.decoder, frame.stream)
             responder.fail(error)
         except Exception as error:
             log.exception("postprocess failed")
-            self._abandon(frame.stream)
+            self._abandon(frame.decoder, frame.stream)
             responder.fail(WeirError(f"postprocess failed: {describe(error)}", code="server_error"))
         else:
             responder.finish(responses[-1] if responses else None)
@@ -79,16 +79,16 @@ class PostprocessService:
             given = msgspec.json.decode(parameters())
             delta_only = checked(given.get(DELTA_ONLY, False), bool, DELTA_ONLY)
             self._states[frame.stream] = RequestState(
-                frame.header, delta_only, self._dump, given.get(LOGGED_BY_CALLER) is True
+                frame.decoder, frame.header, delta_only, self._dump, given.get(LOGGED_BY_CALLER) is True
             )
         state = self._states.get(frame.stream)
         if (known and state is None) or frame.failed or responder.cancelled():
-            self._abandon(frame.stream)
+            self._abandon(frame.decoder, frame.stream)
             return []
         if state is None or frame.number != state.next_number:
             raise WeirError(f"a frame before number {frame.number} was lost", code="server_error")
         state.next_number += 1
-        self._channel.acknowledge(frame.stream, frame.number)
+        self._channel.acknowledge(frame.decoder, frame.stream, frame.number)
         return state.responses(frame, self._feed(state, frame))
 
     def _feed(self, state: RequestState, frame: Frame) -> list[Delta]:
@@ -100,7 +100,7 @@ class PostprocessService:
             deltas += fresh
             if fresh and fresh[-1].finish_reason:
                 if not chunk.ending:
-                    self._channel.halt(frame.stream, chunk.choice)
+                    self._channel.halt(frame.decoder, frame.stream, chunk.choice)
                 self._report(state, fresh[-1])
         if state.finished:
             del self._states[frame.stream]
@@ -125,11 +125,11 @@ class PostprocessService:
         self._heard[stream] = now
         while now - next(iter(self._heard.values())) > FORGET:
             silent, _ = self._heard.popitem(last=False)
-            if silent in self._states:
-                self._abandon(silent)
+            if state := self._states.get(silent):
+                self._abandon(state.decoder, silent)
         return known
 
-    def _abandon(self, stream: str) -> None:
-        self._channel.halt(stream)
+    def _abandon(self, decoder: str, stream: str) -> None:
+        self._channel.halt(decoder, stream)
         if state := self._states.pop(stream, None):
             state.abandon()
