@@ -35,6 +35,7 @@ from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.tensors import CHAT
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
@@ -48,12 +49,12 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 log = logging.getLogger("weir.shim")
 
 
-def create_app(triton: str, keys: Sequence[str] = ()) -> FastAPI:
+def create_app(triton: str, keys: Sequence[str] = (), model: str = CHAT) -> FastAPI:
     """The shim for the Triton at `HOST:PORT`, which need not be up yet."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
-        async with Triton(triton) as client:
+        async with Triton(triton, model) as client:
             yield {
                 "client": client,
                 "models": Models(client),
