@@ -6,14 +6,16 @@ from typing import Annotated
 import typer
 
 from weir.client import DEFAULT_ADDRESS
-from weir.commands.terminal import ApiKey, Triton, complain, key_setting
+from weir.commands.terminal import ApiKey, Triton, TritonModel, complain, key_setting
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
+from weir_protocol.tensors import CHAT
 from weir_runtime.logs import start_logging
 
 
 def shim(
     triton: Triton = DEFAULT_ADDRESS,
+    triton_model: TritonModel = CHAT,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 9000,
     api_key: ApiKey = None,
@@ -29,4 +31,4 @@ def shim(
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
     start_logging()
-    Server(create_app(triton, settings.keys), host, port, settings.drain_s).run()
+    Server(create_app(triton, settings.keys, model=triton_model), host, port, settings.drain_s).run()
