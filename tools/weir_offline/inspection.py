@@ -57,13 +57,13 @@ def example_turn(form: ChatFormat) -> str:
     return f"{form.reasoning[0]}Reasoning.{form.reasoning[1]}{between}{header}{form.calls.write([_EXAMPLE])}"
 
 
-def weights_verdict(model: str) -> str:
+def weights_verdict(model: str, revision: str = "") -> str:
     """From the configuration alone."""
     # This imports torch, which nothing else here needs.
     from weir_decoder.model.loading import servable_config
 
     try:
-        return f"Weir can serve this architecture ({servable_config(model).model_type})"
+        return f"Weir can serve this architecture ({servable_config(model, revision).model_type})"
     except WeirError as error:
         return error.message
 

@@ -9,5 +9,6 @@ from weir_protocol.settings import Settings
 
 def offline_decoder(settings: Settings) -> Decoder:
     """Its backend is a `ScriptedBackend`, with the checkpoint's stop tokens."""
-    info = BackendInfo(UNLIMITED.vocab_size, UNLIMITED.context, generation_defaults(settings.engine.model))
+    defaults = generation_defaults(settings.engine.model, settings.engine.revision)
+    info = BackendInfo(UNLIMITED.vocab_size, UNLIMITED.context, defaults)
     return Decoder(settings, ScriptedBackend(info))

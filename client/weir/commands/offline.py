@@ -61,11 +61,12 @@ def inspect(
         from weir_offline.inspection import describe, weights_verdict
         from weir_offline.loading import offline_decoder
 
-        decoder = offline_decoder(_settings(model, chat_template, dialect, chat_format))
+        settings = _settings(model, chat_template, dialect, chat_format)
+        decoder = offline_decoder(settings)
     if as_json:
         typer.echo(msgspec.json.format(msgspec.json.encode(decoder.prompts.format)))
         return
-    for heading, text in *describe(decoder), ("weights", weights_verdict(model)):
+    for heading, text in *describe(decoder), ("weights", weights_verdict(model, settings.engine.revision)):
         typer.secho(heading, bold=True)
         typer.echo(textwrap.indent(plain(text), "  "))
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import read_guards
-from weir_protocol.settings.engine import EngineSettings
+from weir_protocol.settings.engine import EngineSettings, read_length
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.rules import RuleSettings
 from weir_protocol.settings.server import ServerSettings
@@ -24,6 +24,8 @@ _EAGER = re.compile(
     "(loop|fuzzy|think_loop|confident|line_loop|semantic_loop)_.*"
     "|tool_reopen_cap|repeated_call_wait|inter_tool_prose|think_leak_openers"
 )
+# These settings have more spellings than their types do.
+_READERS = {"guards": read_guards, "max_model_len": read_length}
 
 
 class Settings(Struct, frozen=True):
@@ -56,7 +58,7 @@ def read_settings(values: Mapping[str, object]) -> Settings:
                 f"; did you mean {near}?" for near in difflib.get_close_matches(name, _GROUP_OF, 1)
             )
             raise WeirError(f"no such setting{hint}", name)
-        grouped[_GROUP_OF[name]][name] = read_guards(value) if name == "guards" else value
+        grouped[_GROUP_OF[name]][name] = _READERS[name](value) if name in _READERS else value
     settings = msgspec.convert(
         {group: checked(grouped[group], kind) for group, kind in GROUPS.items()}, Settings
     )

@@ -1,5 +1,7 @@
 """Settings of the model and the engine that runs it."""
 
+import re
+from decimal import Decimal
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -8,7 +10,9 @@ from msgspec import Meta, Struct
 # The settings that have no effect with `engine_url`.
 LOCAL_ONLY = (
     "device",
+    "dtype",
     "quantize",
+    "gpu_memory_utilization",
     "kv_cache_gb",
     "state_share",
     "step_tokens",
@@ -18,15 +22,22 @@ LOCAL_ONLY = (
     "fused",
     "cuda_graphs",
 )
+_LENGTH = re.compile(r"(\d{1,12}(?:\.\d+)?)([kKmM])")
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="A hub name or a folder.")] = (
         "HuggingFaceTB/SmolLM3-3B"
     )
+    revision: Annotated[str, Meta(description="A hub model's branch, tag or commit.")] = ""
     device: Annotated[Literal["auto", "cpu", "cuda"], Meta(description="`auto` is CUDA if there is one.")] = (
         "auto"
     )
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        Meta(description="The weights' type on a CPU; `auto` is the checkpoint's. CUDA uses bfloat16."),
+    ] = "auto"
     quantize: Annotated[Literal["none", "int8"], Meta(description="The format of the weights.")] = "none"
     max_model_len: Annotated[
         int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")
@@ -34,6 +45,12 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_gb: Annotated[
         float, Meta(ge=0, description="The cache's budget in GiB; 0 sizes it from the free memory.")
     ] = 0.0
+    gpu_memory_utilization: Annotated[
+        float,
+        Meta(
+            gt=0, le=1, description="Without `kv_cache_gb`, the most of the device's memory that Weir takes."
+        ),
+    ] = 1.0
     state_share: Annotated[
         float, Meta(gt=0, lt=1, description="The most of that budget that a hybrid's recurrent states take.")
     ] = 0.5
@@ -79,6 +96,14 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
             )
         if not (self.engine_key.isascii() and self.engine_key.isprintable()):
             raise ValueError("engine_key: must be printable ASCII characters")
+
+
+def read_length(value: object) -> object:
+    """A context length as vLLM takes it: 32k is 32,000 and 32K is 32,768. Other values pass unchanged."""
+    text = str(value).strip()
+    if match := _LENGTH.fullmatch(text):
+        return int(Decimal(match[1]) * _MULTIPLES[match[2]])
+    return 0 if text.lower() in ("auto", "-1") else value
 
 
 def _is_plain_url(url: str) -> bool:

@@ -1,10 +1,23 @@
 """Settings of the service around the engine."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from weir_protocol.errors import checked, parse_json
 from weir_protocol.formats.dialects import DialectName
+from weir_protocol.options import Options, Positive
+
+# The fields of a generation config that are defaults for the options of the same names.
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
@@ -17,6 +30,12 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     ] = None
     chat_format: Annotated[
         str, Meta(description="A JSON file with the output's format, in place of the learned one.")
+    ] = ""
+    default_chat_template_kwargs: Annotated[
+        str, Meta(description="A JSON object of template variables, for requests that do not set them.")
+    ] = ""
+    override_generation_config: Annotated[
+        str, Meta(description="A JSON object of sampling defaults. Its `max_new_tokens` caps every request.")
     ] = ""
     allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
     dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
@@ -44,7 +63,32 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     def keys(self) -> list[str]:
         return [key.strip() for key in self.api_key.split(",")] if self.api_key else []
 
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return _object(self.default_chat_template_kwargs, "default_chat_template_kwargs")
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return _object(self.override_generation_config, "override_generation_config")
+
+    @property
+    def default_options(self) -> Options:
+        """Those two settings, as a request's options."""
+        config, name = self.generation_config, "override_generation_config"
+        fields = {field: config[field] for field in SAMPLING_FIELDS if field in config}
+        if "max_new_tokens" in config:
+            fields["max_tokens"] = checked(config["max_new_tokens"], Positive, f"{name}.max_new_tokens")
+        return checked(fields | {"chat_template_kwargs": self.template_variables}, Options, name)
+
     def __post_init__(self) -> None:
+        # Reading them checks them.
+        _ = self.default_options
         # An empty one would match a header that is absent.
         if not all(key.isascii() and key.isprintable() and key for key in self.keys):
             raise ValueError("api_key: each key must be one or more printable ASCII characters")
+
+
+def _object(text: str, setting: str) -> dict[str, Any]:
+    """A null is the same as no entry."""
+    given = checked(parse_json(text.removeprefix("\ufeff"), setting), dict[str, Any], setting) if text else {}
+    return {name: value for name, value in given.items() if value is not None}

@@ -16,6 +16,12 @@ class HostDevice:
     def free_bytes(self):
         return self.free
 
+    def total_bytes(self):
+        return 2**21
+
+    def held_bytes(self):
+        return 2**19
+
     def peak_bytes(self, run):
         run()
         return 1000

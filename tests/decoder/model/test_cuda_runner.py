@@ -143,6 +143,14 @@ def test_a_cache_that_does_not_fit_is_refused(free, budget, reason):
         start(tiny("llama", **NARROW), HostDevice(free=free), kv_cache_gb=budget, fused=False)
 
 
+def test_a_share_of_the_gpu_covers_the_weights_a_step_and_the_cache():
+    # A quarter of the device is held already, and a step takes 1,000 bytes.
+    share = 0.25 + (2 * 1000 + 30_720) / 2**21
+    assert start(tiny("llama", **NARROW), gpu_memory_utilization=share, fused=False).num_blocks == 9
+    with pytest.raises(WeirError, match="gpu_memory_utilization: allows"):
+        start(tiny("llama", **NARROW), gpu_memory_utilization=0.25, fused=False)
+
+
 def test_weights_that_do_not_fit_are_refused(monkeypatch):
     def full(weight, card):
         raise torch.OutOfMemoryError

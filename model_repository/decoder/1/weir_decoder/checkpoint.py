@@ -9,29 +9,32 @@ from transformers.utils.hub import cached_file
 from weir_protocol.errors import WeirError
 
 
-def find_file(model: str, *files: str) -> str | None:
+def find_file(model: str, *files: str, revision: str = "") -> str | None:
     """The local path of the first of these files that the folder or hub repo has."""
-    paths = (cached_file(model, file, _raise_exceptions_for_missing_entries=False) for file in files)
+    paths = (
+        cached_file(model, file, revision=revision or None, _raise_exceptions_for_missing_entries=False)
+        for file in files
+    )
     return next(filter(None, paths), None)
 
 
-def text_config(model: str) -> dict[str, Any]:
+def text_config(model: str, revision: str = "") -> dict[str, Any]:
     """`config.json`, with the text model's fields on top where it has several models."""
-    config = _read(model, "config.json")
+    config = _read(model, revision, "config.json")
     return config | (config.get("text_config") or {})
 
 
-def generation_defaults(model: str) -> dict[str, Any]:
+def generation_defaults(model: str, revision: str = "") -> dict[str, Any]:
     """`generation_config.json` or, without one, the stop tokens of `config.json`."""
-    config = _read(model, "generation_config.json") or {
-        "eos_token_id": text_config(model).get("eos_token_id")
+    config = _read(model, revision, "generation_config.json") or {
+        "eos_token_id": text_config(model, revision).get("eos_token_id")
     }
     return {name: value for name, value in config.items() if value is not None}
 
 
-def _read(model: str, file: str) -> dict[str, Any]:
+def _read(model: str, revision: str, file: str) -> dict[str, Any]:
     try:
-        path = find_file(model, file)
+        path = find_file(model, file, revision=revision)
         return json.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
     except (OSError, ValueError) as error:
         raise WeirError(f"cannot read {file} of {model}: {' '.join(str(error).split())}", "model") from None

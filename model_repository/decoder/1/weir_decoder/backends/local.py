@@ -1,5 +1,7 @@
 """Weir's own engine, on a CUDA device or a CPU."""
 
+import logging
+
 import torch
 from transformers import PreTrainedModel
 
@@ -13,20 +15,26 @@ from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
+log = logging.getLogger("weir")
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
 
 class LocalBackend(InProcessBackend):
     """Build it on the thread that will step it, since torch and numba keep state by thread."""
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__()
-        model = load_model(settings.model)
+        cuda = _uses_cuda(settings)
+        model = load_model(settings.model, settings.revision, _dtype(settings, cuda))
+        dtype = "bfloat16" if cuda else str(model.dtype).removeprefix("torch.")
         defaults = model.generation_config.to_diff_dict()
         asked = _asked_context(model, settings)
-        runner = _runner(model, settings, asked)
+        runner = _runner(model, settings, asked, cuda)
         context = min(asked, runner.num_blocks * BLOCK_SIZE)
         if context < max(settings.max_model_len, 1):
             raise WeirError(f"the cache holds {context} tokens, the context {asked}", "kv_cache_gb")
-        self.info = BackendInfo(runner.vocab_size, context, defaults)
+        self.info = BackendInfo(runner.vocab_size, context, defaults, _summary(runner, settings, dtype))
         self._engine = Engine(runner, settings, context)
         self._sequences: dict[Generation, Sequence] = {}
 
@@ -64,11 +72,36 @@ def _asked_context(model: PreTrainedModel, settings: EngineSettings) -> int:
     return settings.max_model_len or own
 
 
-def _runner(model: PreTrainedModel, settings: EngineSettings, context: int) -> Runner:
-    """Each device's code is imported only there: one needs numba, the other the Triton language."""
+def _uses_cuda(settings: EngineSettings) -> bool:
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise WeirError("is cuda, but torch finds no CUDA device", "device")
-    if settings.device != "cpu" and torch.cuda.is_available():
+    return settings.device != "cpu" and torch.cuda.is_available()
+
+
+def _dtype(settings: EngineSettings, cuda: bool) -> str:
+    """The type to load the weights in."""
+    dtype = _DTYPE_ALIASES.get(settings.dtype, settings.dtype)
+    if cuda and dtype == "float32":
+        raise WeirError("is float32, but on CUDA Weir computes only in bfloat16", "dtype")
+    if cuda and dtype == "float16":
+        log.warning("dtype is float16, but on CUDA Weir computes in bfloat16, which takes the same memory")
+    return "auto" if cuda else dtype
+
+
+def _summary(runner: Runner, settings: EngineSettings, dtype: str) -> str:
+    device = str(runner.device)
+    if runner.device.type == "cuda":
+        device += f" ({torch.cuda.get_device_name(runner.device)})"
+    weights = dtype if settings.quantize == "none" else settings.quantize
+    size = runner.num_blocks * runner.block_bytes / 2**30
+    states = f" and {runner.num_states:,} recurrent states" if runner.num_states else ""
+    cache = f"cache of {runner.num_blocks * BLOCK_SIZE:,} tokens ({size:.2f} GiB){states}"
+    return f"{device}; {weights} weights; {cache}"
+
+
+def _runner(model: PreTrainedModel, settings: EngineSettings, context: int, cuda: bool) -> Runner:
+    """Each device's code is imported only there: one needs numba, the other the Triton language."""
+    if cuda:
         from weir_decoder.model.cuda.runner import CudaRunner
 
         return CudaRunner(model, settings, context, step_tokens(settings, torch.device("cuda")))

@@ -21,6 +21,8 @@ class BackendInfo:
     context: int
     # The model's generation config: its sampling defaults and `eos_token_id`.
     defaults: Mapping[str, Any]
+    # For the log: the device, the weights' type and the cache.
+    summary: str = "remote engines"
 
 
 class Backend(Protocol):

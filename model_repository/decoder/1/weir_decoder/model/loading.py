@@ -23,23 +23,25 @@ _UNSTATED_CONTEXT = 2048
 _UNSTATED_RECURRENT_CONTEXT = 32768
 
 
-def servable_config(name: str) -> PreTrainedConfig:
+def servable_config(name: str, revision: str = "") -> PreTrainedConfig:
     """Raises if the configuration alone rules the model out. No weights are downloaded."""
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            name, revision=revision or None, trust_remote_code=False
+        )
     except Exception as error:  # transformers and the hub raise a dozen kinds
-        raise _refusal(name, _why_no_config(name, error)) from error
+        raise _refusal(name, _why_no_config(name, revision, error)) from error
     if reason := _config_problem(config):
         raise _refusal(name, reason)
     return config
 
 
-def load_model(name: str) -> PreTrainedModel:
-    """The model of a hub name or a folder: on the CPU, in the checkpoint's dtype, ready for a flat pass."""
-    servable_config(name)
+def load_model(name: str, revision: str = "", dtype: str = "auto") -> PreTrainedModel:
+    """The model of a hub name or a folder: on the CPU, and ready for a flat pass."""
+    servable_config(name, revision)
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", trust_remote_code=False, output_loading_info=True
+            name, revision=revision or None, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
     except Exception as error:
         raise _refusal(name, f"its weights cannot be loaded: {error}") from error
@@ -90,7 +92,7 @@ def _refusal(name: str, reason: str) -> WeirError:
     return WeirError(f"cannot serve {name}: {reason}", "model")
 
 
-def _why_no_config(name: str, error: Exception) -> str:
+def _why_no_config(name: str, revision: str, error: Exception) -> str:
     folder = Path(name)
     if folder.is_dir() and not (folder / "config.json").exists():
         return "the folder has no config.json"
@@ -98,6 +100,8 @@ def _why_no_config(name: str, error: Exception) -> str:
         return "it needs code of its own, and Weir runs only the architectures in transformers"
     if folder.exists() or not isinstance(error, OSError):
         return f"its configuration cannot be read: {error}"
+    if revision:
+        return f"the hub did not give its revision {revision} ({error})"
     return f"there is no such folder, and the hub did not give a model of that name ({error})"
 
 

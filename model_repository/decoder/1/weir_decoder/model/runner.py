@@ -1,11 +1,15 @@
 """The one interface between the engine and a device."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
 
 BLOCK_SIZE = 16
 # The slot of the recurrent state before any token. Nothing writes to it.
@@ -40,7 +44,19 @@ class Runner(Protocol):
     num_blocks: int
     num_states: int  # 0 for a model without recurrent layers
     vocab_size: int
+    block_bytes: int
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Float32 logits, (wanted, vocab_size), valid until the next call. No host sync."""
         ...
+
+
+def room_for_cache(settings: EngineSettings, total: int, needed: int) -> float:
+    """The bytes that `gpu_memory_utilization` leaves of a device's `total`, after what else is `needed`."""
+    if settings.gpu_memory_utilization == 1:
+        return math.inf
+    allowed = settings.gpu_memory_utilization * total
+    if allowed <= needed:
+        sizes = f"{allowed / 2**30:.1f} GiB, and the model needs {needed / 2**30:.1f} GiB without a cache"
+        raise WeirError(f"allows {sizes}", "gpu_memory_utilization")
+    return allowed - needed

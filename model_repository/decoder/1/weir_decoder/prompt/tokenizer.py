@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,12 @@ _MISTRAL_FILES = (_TEKKEN, "tokenizer.model.v7", "tokenizer.model.v3")
 _ADVICE = f"Name a folder or hub repo with one of these, intact: tokenizer.json, {', '.join(_MISTRAL_FILES)}"
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, revision: str = "") -> Any:
     # transformers would call it a malformed repo id.
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise WeirError(f"{name} is not a folder. {_ADVICE}", "model")
     try:
-        tokenizer = _load(name)
+        tokenizer = _load(name, revision)
     except Exception as error:  # A corrupt file can raise anything, even a bare Exception.
         cause = f"{type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
         raise WeirError(f"cannot load the tokenizer of {name} ({cause}). {_ADVICE}", "model") from None
@@ -37,22 +38,23 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _load(name: str) -> Any:
-    if not find_file(name, "tokenizer.json") and (file := find_file(name, *_MISTRAL_FILES)):
-        tokenizer = _convert(name, file)
+def _load(name: str, revision: str) -> Any:
+    find = partial(find_file, name, revision=revision)
+    if not find("tokenizer.json") and (file := find(*_MISTRAL_FILES)):
+        tokenizer = _convert(name, revision, file)
     else:
         # With mistral-common installed, the default would be a tokenizer without `backend_tokenizer`.
         # The class is looked up only here because that imports torch.
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, trust_remote_code=False, mistral_format=False
+            name, revision=revision or None, trust_remote_code=False, mistral_format=False
         )
-    if not tokenizer.chat_template and (file := find_file(name, *_MISTRAL_FILES)):
+    if not tokenizer.chat_template and (file := find(*_MISTRAL_FILES)):
         # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.
         tokenizer.chat_template = _resolve_chat_template(file, None)
     return tokenizer
 
 
-def _convert(name: str, file: str) -> Any:
+def _convert(name: str, revision: str, file: str) -> Any:
     """AutoTokenizer overlooks `tokenizer.model.v*`, and gives a tekken vocabulary no BOS or EOS."""
     with tempfile.TemporaryDirectory() as folder:
         if not file.endswith(_TEKKEN):
@@ -62,6 +64,7 @@ def _convert(name: str, file: str) -> Any:
             file = str(shutil.copyfile(file, Path(folder, "tokenizer.model")))
         return transformers.TokenizersBackend.from_pretrained(
             name,
+            revision=revision or "main",
             vocab_file=file,
             bos_token="<s>",
             eos_token="</s>",

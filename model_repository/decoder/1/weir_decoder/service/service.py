@@ -27,6 +27,7 @@ from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.tensors import DECODER, Tensors, strings
 from weir_runtime.logs import describe
+from weir_runtime.parameters import readable
 from weir_runtime.responder import Responder
 
 log = logging.getLogger("weir")
@@ -54,6 +55,7 @@ class DecoderService:
         self._draining, self._stopped = threading.Event(), threading.Event()
         self._loop = EngineLoop(load, self._sender)
         self._decoder = self._loop.decoder
+        _log_start(self._decoder, settings)
         # Loading leaves a million objects, and a collection that walks them stalls every stream.
         gc.collect()
         gc.freeze()
@@ -170,3 +172,16 @@ class DecoderService:
             responder.send(frame_tensors(Frame(name, 0, header=header, decoder=self._name)))
             # Admission control counts the request until the backend does.
             self._loop.add(choices, then=partial(self._admission.leave, request.size))
+
+
+def _log_start(decoder: Decoder, settings: Settings) -> None:
+    model = "@".join(filter(None, (settings.engine.model, settings.engine.revision)))
+    chat, info = decoder.prompts.chat, decoder.backend.info
+    form = f"none ({chat})" if isinstance(chat, str) else decoder.prompts.format.name or "learned"
+    log.info(
+        "serving %s on %s; context of %s tokens; format %s",
+        readable(model),
+        info.summary,
+        f"{info.context:,}",
+        form,
+    )

@@ -14,7 +14,7 @@ from weir_decoder.model.cpu.fused import FusedModel
 from weir_decoder.model.cpu.matrix import format_of
 from weir_decoder.model.cpu.transformers_model import TransformersModel
 from weir_decoder.model.llama_shape import llama_shape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, room_for_cache
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
@@ -42,6 +42,7 @@ class CpuRunner:
         )
         self.vocab_size = self._model.vocab_size
         block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
+        self.block_bytes = block_bytes
         states, context_blocks = self._model.states, -(-context // BLOCK_SIZE)
         budget = _budget(settings, context_blocks * block_bytes / (1 - settings.state_share if states else 1))
         if states:
@@ -78,7 +79,9 @@ def _budget(settings: EngineSettings, context_bytes: float) -> float:
     )
     if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
         raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
-    return settings.kv_cache_gb * _GIB or usual
+    if settings.kv_cache_gb:
+        return settings.kv_cache_gb * _GIB
+    return min(usual, room_for_cache(settings, total, psutil.Process().memory_info().rss))
 
 
 def _blocks(budget: float, block_bytes: int, most: int) -> int:

@@ -25,6 +25,13 @@ class CudaDevice:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info()[0]
 
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
+
+    def held_bytes(self) -> int:
+        """What this process has taken, whatever others do on the same GPU."""
+        return torch.cuda.memory_reserved()
+
     def peak_bytes(self, run: Callable[[], object]) -> int:
         """The most memory that `run` holds at once."""
         torch.cuda.reset_peak_memory_stats()
