@@ -11,6 +11,7 @@ from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.prompt.builder import PromptBuilder
 from weir_decoder.prompt.length import too_long
+from weir_decoder.request_defaults import RequestDefaults
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.errors import WeirError
@@ -36,6 +37,7 @@ class Decoder:
             settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos
         )
         self.vocabulary = self.prompts.vocabulary
+        self._request_defaults = RequestDefaults(settings.server, self.prompts.chat)
         self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
@@ -47,12 +49,14 @@ class Decoder:
         )
 
     def tokenize(self, request: Request) -> Tokenized:
+        request = self._request_defaults.apply(request)
         check_request(request, self._settings.limits)
         # Agents ask how far over they are, but each token takes hundreds of bytes to count.
         prompt = self.prompts.build(request, max(self._context, self._settings.limits.max_json_values))
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(self, request: Request, stream: str) -> tuple[StreamHeader, list[Generation]]:
+        request = self._request_defaults.apply(request)
         settings, brief = self._settings, _without_prompt(request)
         options = brief.options
         self._check(request)

@@ -57,7 +57,7 @@ class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
-        tokenizer, eos = load_tokenizer(settings.engine.model), list(eos)
+        tokenizer, eos = load_tokenizer(settings.engine.model, settings.engine.revision), list(eos)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
         learned = _learned(tokenizer, eos, settings.server)

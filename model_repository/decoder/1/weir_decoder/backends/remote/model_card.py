@@ -21,11 +21,11 @@ _PROBED_TOKENS = 256
 class ModelCard:
     def __init__(self, settings: EngineSettings) -> None:
         self._name, self._engine_name = settings.model, settings.engine_model
-        tokenizer = load_tokenizer(settings.model).backend_tokenizer
-        config = _read_config(settings.model, "config.json")
+        tokenizer = load_tokenizer(settings.model, settings.revision).backend_tokenizer
+        config = _read_config(settings, "config.json")
         config |= config.get("text_config") or {}
         self.vocab_size: int = config.get("vocab_size") or tokenizer.get_vocab_size()
-        generation = _read_config(settings.model, "generation_config.json") or {
+        generation = _read_config(settings, "generation_config.json") or {
             "eos_token_id": config.get("eos_token_id")
         }
         self.defaults = {name: value for name, value in generation.items() if value is not None}
@@ -74,9 +74,10 @@ class ModelCard:
         raise WeirError(f"{served}. If that is the same model, add --set engine_model=NAME", "model")
 
 
-def _read_config(model: str, name: str) -> dict[str, Any]:
+def _read_config(settings: EngineSettings, name: str) -> dict[str, Any]:
     """As plain JSON, since the engine may run an architecture that transformers does not know."""
-    path = cached_file(model, name, _raise_exceptions_for_missing_entries=False)
+    model, revision = settings.model, settings.revision or None
+    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     try:
         return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, Any]) if path else {}
     except msgspec.DecodeError as error:
