@@ -5,21 +5,36 @@ import os
 import shlex
 import signal
 from collections.abc import Mapping
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from weir.commands import vllm_flags
 from weir.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, key_setting
 from weir.launcher.addresses import Addresses
 from weir.launcher.wheel import check_engine_libraries, find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
+from weir_protocol.settings.engine import read_length
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_PORT_SHIFT = 10
+
+
+def _length(text: str) -> int:
+    try:
+        return int(str(read_length(text)))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a length such as 8192, 32k, 32K or auto") from None
 
 
 def serve(
-    model: Annotated[str | None, typer.Option(help="A hub name or a folder; SmolLM3-3B if unset.")] = None,
+    context: typer.Context,
+    named_model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub name or a folder; SmolLM3-3B if unset.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The same as MODEL.")] = None,
+    revision: Annotated[str | None, typer.Option(help="A hub model's branch, tag or commit.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     triton_host: Annotated[
         str, typer.Option(help="That of Triton's HTTP and gRPC; --host if unset, or loopback with a key.")
@@ -32,7 +47,21 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="A name to answer to; repeat it for several. * takes any.")
     ] = None,
-    max_model_len: Annotated[int | None, typer.Option(help="The context, in tokens.")] = None,
+    max_model_len: Annotated[
+        int | None,
+        typer.Option(parser=_length, metavar="TOKENS", help="The context: 32k is 32,000 and 32K 32,768."),
+    ] = None,
+    max_num_seqs: Annotated[int | None, typer.Option(min=1, help="Sequences that run at once.")] = None,
+    gpu_memory_utilization: Annotated[
+        float | None, typer.Option(help="The most of the device's memory to take, from 0 to 1.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="auto, bfloat16, float16 or float32.")] = None,
+    override_generation_config: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Sampling defaults, in place of the model's.")
+    ] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Template variables, unless a request sets them.")
+    ] = None,
     quantize: Annotated[str | None, typer.Option(help="int8 halves the weights' size.")] = None,
     chat_template: ChatTemplate = None,
     dialect: Dialect = None,
@@ -46,10 +75,26 @@ def serve(
         list[str] | None, typer.Option(help="A vLLM server that runs the model; repeat it for several.")
     ] = None,
     engine_key: Annotated[str | None, typer.Option(help="Its API key, or set WEIR_ENGINE_KEY.")] = None,
+    enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
+    enable_prefix_caching: Annotated[bool | None, typer.Option(hidden=True)] = None,
+    enable_auto_tool_choice: vllm_flags.Switch = False,
+    enable_chunked_prefill: Annotated[bool, typer.Option("--enable-chunked-prefill", hidden=True)] = False,
+    trust_remote_code: vllm_flags.Switch = False,
+    tool_call_parser: vllm_flags.Name = None,
+    reasoning_parser: vllm_flags.Name = None,
+    tensor_parallel_size: vllm_flags.TensorParallelSize = 1,
 ) -> None:
     """Serve a model: start Triton and the shim."""
     flags = {
-        "model": model,
+        "model": model if named_model is None else named_model,
+        "revision": revision,
+        "dtype": dtype,
+        "gpu_memory_utilization": gpu_memory_utilization,
+        "max_sequences": max_num_seqs,
+        "override_generation_config": override_generation_config,
+        "default_chat_template_kwargs": default_chat_template_kwargs,
+        "prefix_cache": enable_prefix_caching,
+        "cuda_graphs": "false" if enforce_eager else None,
         "served_model_name": ",".join(served_model_name) if served_model_name else None,
         "max_model_len": max_model_len,
         "quantize": quantize,
@@ -64,11 +109,31 @@ def serve(
         **key_setting(api_key),
     }
     try:
+        if None not in (model, named_model) and model != named_model:
+            raise WeirError(f"names {model!r}, but {named_model!r} is given as the model too", "--model")
         settings = _assigned(assignments or []) | {k: str(v) for k, v in flags.items() if v is not None}
-        _run(Addresses(host, port, http_port, grpc_port, metrics_port, triton_host), settings)
+        remote = bool((from_environment(os.environ) | settings).get("engine_url"))
+        for note in vllm_flags.notes(context.params, remote):
+            typer.echo(note, err=True)
+        addresses = Addresses(host, port, http_port, grpc_port, metrics_port, triton_host)
+        _run(_making_way(addresses, context), settings)
     except WeirError as error:
         typer.echo(f"weir serve: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _making_way(addresses: Addresses, context: typer.Context) -> Addresses:
+    """vLLM's usual port is that of Triton's HTTP, so a port of Triton's that was not given yields."""
+    ports = {name: context.params[name] for name in ("http_port", "grpc_port", "metrics_port")}
+    for name, port in ports.items():
+        source = context.get_parameter_source(name)
+        if port == addresses.port and source and source.name == "DEFAULT":
+            moved: dict[str, Any] = {name: port + _PORT_SHIFT}
+            typer.echo(
+                f"--port takes {port}, so Triton's --{name.replace('_', '-')} is {moved[name]}.", err=True
+            )
+            return addresses._replace(**moved)
+    return addresses
 
 
 def _assigned(assignments: list[str]) -> dict[str, str]:
