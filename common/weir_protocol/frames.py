@@ -42,6 +42,26 @@ class ParserConfig(Struct, frozen=True, omit_defaults=True):
         return self.format or DIALECTS[self.dialect]
 
 
+class Origin(Struct, frozen=True):
+    """What only the decoder knows of a request, and only the dump needs."""
+
+    model: str
+    checkpoint: str
+    revision: str
+    prompt: str
+
+
+class Discarded(Struct, frozen=True):
+    """Tokens that the model wrote after `token` others, or `offset` bytes, and that were never sent."""
+
+    fate: Literal["rolled_back", "withheld"]
+    guard: str | None
+    token: int
+    offset: int
+    ids: list[int]
+    data: bytes
+
+
 class StreamHeader(Struct, frozen=True, omit_defaults=True):
     """All that postprocess needs to know, since it cannot read the ensemble's own inputs."""
 
@@ -55,6 +75,7 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     # The whole request, since `request` leaves out the prompt. Only the dump has it parsed.
     sent: Raw = Raw(b"null")
     guards: ActiveGuards = ActiveGuards()
+    origin: Origin | None = None
 
     @property
     def framing(self) -> ParserConfig | None:
@@ -78,6 +99,8 @@ class TokenChunk(Struct, array_like=True):
     prompt_logprobs: list[Logprob] | None = None
     # What the token rules did at these tokens.
     interventions: tuple[Intervention, ...] = ()
+    # Only for the dump.
+    discarded: tuple[Discarded, ...] = ()
 
 
 class Frame(Struct, array_like=True):
@@ -111,3 +134,5 @@ class Control(Struct, array_like=True):
     halts: list[tuple[str, int | None]] = []
     # The number of the last frame seen, by stream.
     seen: dict[str, int] = {}
+    # False spares the decoder what only a dump needs.
+    dumping: bool = True

@@ -15,10 +15,11 @@ from weir_decoder.request_defaults import RequestDefaults
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import StreamHeader
+from weir_protocol.frames import Origin, StreamHeader
 from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
 from weir_protocol.settings import Settings, changed_eager_settings
+from weir_runtime.parameters import readable
 
 log = logging.getLogger("weir")
 
@@ -55,7 +56,9 @@ class Decoder:
         prompt = self.prompts.build(request, max(self._context, self._settings.limits.max_json_values))
         return Tokenized(prompt.text, prompt.ids, self._context)
 
-    def prepare(self, request: Request, stream: str) -> tuple[StreamHeader, list[Generation]]:
+    def prepare(
+        self, request: Request, stream: str, dumped: bool = False
+    ) -> tuple[StreamHeader, list[Generation]]:
         request = self._request_defaults.apply(request)
         settings, brief = self._settings, _without_prompt(request)
         options = brief.options
@@ -81,6 +84,14 @@ class Decoder:
                     prompt_only=options.max_tokens == 0,
                 )
             )
+        origin = None
+        if dumped:
+            engine = settings.engine
+            origin = Origin(
+                readable(self.info.names[0]), readable(engine.model), engine.revision, prompt.text
+            )
+            for generation in generations:
+                generation.turn.discarded = []
         echo = prompt.text if options.echo else ""
         sent = msgspec.Raw(msgspec.json.encode(request))
         return StreamHeader(
@@ -91,6 +102,7 @@ class Decoder:
             echo,
             sent,
             settings.rules.guards_for(options),
+            origin,
         ), generations
 
     def _check(self, request: Request) -> None:

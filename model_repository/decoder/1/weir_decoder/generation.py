@@ -86,6 +86,8 @@ class Generation:
         self._sent = end = turn.released
         chunk = TokenChunk(self.choice, turn.tokens[start:end], [*map(turn.text_of, range(start, end))])
         chunk.ending = ending
+        if turn.discarded:
+            chunk.discarded, turn.discarded = tuple(turn.discarded), []
         if len(turn.interventions) > self._reported:
             news = turn.interventions[self._reported :]
             chunk.interventions = tuple(each for each in news if each.token < end + bool(ending))

@@ -1,6 +1,6 @@
 """One choice's turn: runs the rules over each token and carries out their verdicts."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.rules.endings import MaxTokens, ReplayTokens, stop_tokens
@@ -11,7 +11,7 @@ from weir_decoder.rules.output import Output
 from weir_decoder.rules.rule import GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.frames import Cause, Ending, ParserConfig
+from weir_protocol.frames import Cause, Discarded, Ending, ParserConfig
 from weir_protocol.guards import Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
@@ -50,6 +50,8 @@ class Turn:
         self.interventions = output.interventions
         # The guard behind each rollback.
         self.rolled_back: list[Guard] = []
+        # For a dump, set it to a list. It then gets the tokens that are never sent.
+        self.discarded: list[Discarded] | None = None
         # A loop is not rolled back to fewer tokens than this, since the model's state there is gone.
         self.floor = 0
         # What a remote engine must be told in advance. With `ignore_eos`, `min_tokens` does not ban an EOS.
@@ -211,21 +213,33 @@ class Turn:
                 self._wake()
                 self._settle()
             case Retry(index, ban):
+                self._note_discarded(index, "rolled_back")
                 self._rewind(next(point for point in self._rollback_points if point.length == index), ban)
             case Loop(guard):
                 points = [point for point in self._rollback_points if point.length >= self.floor]
                 points = [point for point in points if point.after_boundary] or points
                 if points and not self._replay and len(self.rolled_back) < self._settings.max_rollbacks:
                     self.rolled_back.append(guard)
+                    self._note_discarded(points[0].length, "rolled_back", guard)
                     self._rewind(points[0], ban=True)
                     self._output.report("rollback", guard)
                 elif self._grammar and self._grammar.in_answer:
                     # The withheld tokens go, and what is left still fits its schema.
                     if self._rollback_points:
+                        self._note_discarded(self._rollback_points[0].length, "withheld")
                         self._rewind(self._rollback_points[0], ban=False)
                     self._obey(Stop(guard, closing=self._grammar.closing()))
                 else:
                     self._end(guard, self.released)
+
+    def _note_discarded(
+        self, start: int, fate: Literal["rolled_back", "withheld"], guard: Guard | None = None
+    ) -> None:
+        if self.discarded is not None and (ids := self.tokens[start:]):
+            output = self._output
+            self.discarded.append(
+                Discarded(fate, guard, start, output.offsets[start], ids, output.since(start))
+            )
 
     def _rewind(self, point: _RollbackPoint, ban: bool) -> None:
         if ban:
@@ -241,4 +255,5 @@ class Turn:
 
     def _end(self, cause: Cause, kept: int, offset: int | None = None) -> None:
         self.released = max(self.released, kept)
+        self._note_discarded(self.released, "withheld")
         self.ending = Ending(cause, self._output.offsets[self.released] if offset is None else offset)
