@@ -1,7 +1,9 @@
 """The lines that `--dump` writes and `weir replay` reads."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -9,18 +11,51 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from weir_protocol.deltas import FinishReason
+from weir_protocol.deltas import Delta, FinishReason, Intervention
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Cause, ParserConfig
-from weir_protocol.guards import GuardLevel
+from weir_protocol.guards import GUARD_NAMES, GuardLevel
 from weir_protocol.options import Replay
 from weir_protocol.request import Request
 
+_LINE_START = b'{"version":'
+
+
+class Mark(Struct, frozen=True):
+    """An intervention, with the byte of the output at which it took effect."""
+
+    name: str
+    token: int
+    detail: str
+    offset: int
+
+
+def marks_of(interventions: Iterable[Intervention], texts: Iterable[bytes]) -> list[Mark]:
+    """`texts` are the bytes of the output's tokens."""
+    offsets = [0, *accumulate(map(len, texts))]
+    return [Mark(e.name, e.token, e.detail, offsets[min(e.token, len(offsets) - 1)]) for e in interventions]
+
+
+class Unsent(Struct, frozen=True, kw_only=True):
+    """What the model wrote after `token` tokens, or `offset` bytes, and the decoder did not release."""
+
+    fate: Literal["rolled_back", "withheld"]
+    # The loop guard that rolled it back, if one did.
+    guard: str | None
+    token: int
+    offset: int
+    text: str
+    # As `output_bytes`.
+    text_bytes: bytes | None = None
+    token_ids: list[int]
+
 
 class DumpRecord(Struct, frozen=True, kw_only=True):
-    """One choice, as the model wrote it."""
+    """One choice, as the model wrote it. Version 2 added the fields after `guards`, and `time`."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
+    # When the request was accepted.
+    time: datetime | None = None
     request: Request
     parser_config: ParserConfig | None = field(name="framing")
     index: int
@@ -34,13 +69,45 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
     guard: str | None
     # The guards' level. Files without it were written before there was any other.
     guards: GuardLevel | Literal["off"] = "eager"
+    # The served name, and the hub name or folder behind it.
+    model: str = ""
+    checkpoint: str = ""
+    revision: str = ""
+    prompt: str | None = None
+    # In the order in which it happened.
+    unsent: list[Unsent] = []
+    interventions: list[Mark] = []
+    reply: Delta | None = None
+
+    @property
+    def data(self) -> bytes:
+        return self.output_bytes or self.output.encode()
+
+    @property
+    def guards_that_acted(self) -> set[str]:
+        """Those that ended the reply, rolled it back or closed its thinking."""
+        return set(GUARD_NAMES) & {self.guard, *(mark.detail for mark in self.interventions)}
+
+    def attempts(self) -> list[tuple[Unsent, str]]:
+        """Each unsent run, with the whole output as it stood just before that run was taken away."""
+        found, data = [], self.data
+        for unsent in reversed(self.unsent):
+            data = data[: unsent.offset] + (unsent.text_bytes or unsent.text.encode())
+            found.append((unsent, data.decode(errors="replace")))
+        return found[::-1]
 
     def replay_request(self) -> Request:
-        """The request that sends this output through a server again."""
+        """The request that sends this output through a server again, with the loop that a guard cut off."""
+        cut = self.ending in GUARD_NAMES and self.unsent and self.unsent[-1].fate == "withheld"
+        text = self.attempts()[-1][1] if cut else self.output
+        return self.request_for(text, "length" if self.ending in ("max_tokens", "context") else "eos")
+
+    def request_for(self, text: str, end: Literal["eos", "length"]) -> Request:
+        """The recorded request, with `text` in place of what the model would write."""
         config = self.parser_config
         replay = Replay(
-            self.output,
-            "length" if self.ending in ("max_tokens", "context") else "eos",
+            text,
+            end,
             config.dialect if config else None,
             config.starts_in_thinking if config else None,
             config.format if config else None,
@@ -59,12 +126,40 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
         return replace(self.request, options=options)
 
 
+class TornLine(WeirError):
+    """A record whose writing was cut off, by a crash or a full disk."""
+
+
 def read_records(path: Path) -> Iterator[DumpRecord]:
     """The records of a dump file. An error names the line at fault."""
+
+    def refuse(error: WeirError) -> None:
+        raise error
+
+    return (record for _, record in read_numbered(path, refuse))
+
+
+def read_numbered(path: Path, skip: Callable[[WeirError], None]) -> Iterator[tuple[int, DumpRecord]]:
+    """Each record with its number, from 1. `skip` is told of a line that is none."""
+    count = 0
     with path.open("rb") as file:
+        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise WeirError(f"{path} is in UTF-16; save it as UTF-8")
         for number, line in enumerate(file, 1):
-            if text := line.removeprefix(codecs.BOM_UTF8).strip():
+            # After a power cut, a file may end in zeros.
+            if text := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0"):
+                count += 1
                 try:
-                    yield msgspec.json.decode(text, type=DumpRecord)
+                    record = msgspec.json.decode(text, type=DumpRecord)
                 except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                    raise WeirError(f"{path}, line {number}: not a dump record in UTF-8: {error}") from None
+                    skip(_line_error(f"{path}, line {number}", text, error))
+                else:
+                    yield count, record
+
+
+def _line_error(place: str, text: bytes, error: Exception) -> WeirError:
+    if _LINE_START.startswith(text[: len(_LINE_START)]) and (
+        not text.endswith(b"}") or "truncated" in str(error)
+    ):
+        return TornLine(f"{place}: the record is cut off")
+    return WeirError(f"{place}: not a dump record in UTF-8: {error}")

@@ -1,13 +1,16 @@
 import codecs
+from datetime import UTC, datetime, timedelta
 
 import msgspec
 import pytest
 
 from tests.ensemble.calls import infer
-from weir_postprocess.service.dump import Dump
-from weir_protocol.dump import read_records
+from tests.servers import wait_for
+from weir import Client, wire
+from weir_postprocess.service.dump import Dump, Trace
+from weir_protocol.dump import TornLine, read_numbered, read_records
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Ending, StreamHeader, TokenChunk
+from weir_protocol.frames import Ending, Frame, StreamHeader, TokenChunk
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
 
@@ -33,7 +36,7 @@ def test_each_choice_is_dumped_and_its_record_replays_to_the_same_answer(narrow_
 def dump_file(tmp_path):
     header = StreamHeader(Request(text="Hi"), None, StageSettings(), 1)
     chunks = [TokenChunk(0, [7], [b"caf"]), TokenChunk(0, [8], [b"\xc3"], ending=Ending("max_tokens", 4))]
-    Dump(str(tmp_path / "dump")).write(header, 0, chunks, None)
+    Dump(str(tmp_path / "dump")).write(header, 0, Trace(chunks))
     return tmp_path / "dump"
 
 
@@ -51,7 +54,7 @@ def test_a_dump_saved_with_a_bom_crlf_and_blank_lines_reads_the_same(dump_file):
 
 def test_a_record_of_another_version_is_refused_with_its_line(dump_file):
     line = dump_file.read_bytes()
-    dump_file.write_bytes(line + line.replace(b'"version":1', b'"version":2'))
+    dump_file.write_bytes(line + line.replace(b'"version":2', b'"version":3'))
     with pytest.raises(WeirError, match=r"line 2: .*version"):
         list(read_records(dump_file))
 
@@ -59,3 +62,41 @@ def test_a_record_of_another_version_is_refused_with_its_line(dump_file):
 def test_a_dump_file_that_cannot_be_written_stops_the_start(tmp_path):
     with pytest.raises(WeirError, match=r"dump: cannot write .*No such file"):
         Dump(str(tmp_path / "missing" / "dump"))
+
+
+def test_a_record_has_the_time_the_model_the_prompt_the_level_and_the_reply(narrow_server):
+    with Client(narrow_server.grpc) as client:
+        client.complete(HELLO, {"replay": {"text": "<think>Hm.</think>Fine."}}, request_id="whole")
+        prompt = client.tokenize(HELLO).prompt
+    [record] = [r for r in read_records(narrow_server.dump_file) if r.request.request_id == "whole"]
+    assert (record.version, record.model, record.prompt, record.guards) == (2, "modèle", prompt, "safe")
+    assert record.checkpoint == str(narrow_server.dump_file.with_name("modèle"))
+    assert (record.reply.reasoning, record.reply.content) == ("Hm.", "Fine.")
+    assert timedelta(0) < datetime.now(UTC) - record.time < timedelta(minutes=1)
+
+
+def test_without_a_dump_the_decoder_sends_nothing_for_one(server, narrow_server):
+    def origin(server):
+        request = wire.EnsembleRequest(HELLO, {"max_tokens": 1}, stream=True, request_id="").request
+        request.model_name = "decoder"
+        request.ClearField("outputs")
+        with Client(server.grpc) as client:
+            first, *_ = client._responses(request)
+        return msgspec.json.decode(wire.payload_of(first), type=Frame).header.origin
+
+    wait_for(lambda: origin(server) is None)
+    assert "Hello" in origin(narrow_server).prompt
+
+
+def test_a_line_torn_anywhere_is_skipped_and_the_next_record_starts_a_line_of_its_own(dump_file):
+    line = dump_file.read_bytes()
+    header = StreamHeader(Request(text="Hi"), None, StageSettings(), 1)
+    for length in range(1, len(line) - 1):
+        dump_file.write_bytes(line + line[:length])
+        Dump(str(dump_file)).write(header, 5, Trace())
+        skipped = []
+        assert [(n, record.index) for n, record in read_numbered(dump_file, skipped.append)] == [
+            (1, 0),
+            (3, 5),
+        ]
+        assert [type(error) for error in skipped] == [TornLine], line[:length]

@@ -1,10 +1,10 @@
-"""`weir parse` and `weir inspect`, which need a tokenizer's files and no server."""
+"""`weir parse`, `weir inspect` and an offline replay, which need a tokenizer's files and no server."""
 
 import os
 import sys
 import textwrap
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +12,7 @@ import msgspec
 import typer
 
 from weir.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain
+from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings, from_environment, read_settings
@@ -71,6 +72,18 @@ def inspect(
         typer.echo(textwrap.indent(plain(text), "  "))
 
 
+def offline_replayer(model: str, revision: str, chat_template: str | None) -> Callable[[Request], Delta]:
+    with _reporting("replay"):
+        from weir_offline.replaying import Replayer
+
+        try:
+            return Replayer(_settings(model, chat_template, None, None, revision or None)).complete
+        except WeirError as error:
+            if error.param != "model":
+                raise
+            raise WeirError(f"{error.message}. To use another model's tokenizer, give --model") from None
+
+
 @contextmanager
 def _reporting(command: str) -> Iterator[None]:
     try:
@@ -84,9 +97,19 @@ def _reporting(command: str) -> Iterator[None]:
 
 
 def _settings(
-    model: str, chat_template: str | None, dialect: str | None, chat_format: str | None
+    model: str,
+    chat_template: str | None,
+    dialect: str | None,
+    chat_format: str | None,
+    revision: str | None = None,
 ) -> Settings:
-    flags = {"model": model, "chat_template": chat_template, "dialect": dialect, "chat_format": chat_format}
+    flags = {
+        "model": model,
+        "chat_template": chat_template,
+        "dialect": dialect,
+        "chat_format": chat_format,
+        "revision": revision,
+    }
     return read_settings(
         {**from_environment(os.environ), **{k: v for k, v in flags.items() if v is not None}}
     )

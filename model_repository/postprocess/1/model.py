@@ -41,7 +41,7 @@ class TritonPythonModel:
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
         self._open = self._open_family.Metric(labels=own_labels)
-        self._channel = BackChannel(self._tell_decoder)
+        self._channel = BackChannel(self._tell_decoder, dumping=dump is not None)
         self._service = PostprocessService(
             self._channel, lambda label, value: self._counters[label, value].increment(1), dump
         )

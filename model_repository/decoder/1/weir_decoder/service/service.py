@@ -47,6 +47,8 @@ class DecoderService:
     ) -> None:
         """`name` is this model's on Triton."""
         self._limits, self._metrics, self._name = settings.limits, metrics, name
+        # Until postprocess says otherwise. The setting may be in its config alone.
+        self._dumped = True
         self._admission = AdmissionControl(settings.limits)
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
@@ -115,8 +117,9 @@ class DecoderService:
         try:
             if "control" in request.inputs:
                 check_size(request.size, _CONTROL_LIMITS.max_body_bytes)
-                control = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
-                self._sender.control(checked(control, Control, "control"))
+                given = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
+                self._sender.control(control := checked(given, Control, "control"))
+                self._dumped = control.dumping
                 answer = None
             elif fault := _STOPPING if self._stopped.is_set() else self._loop.fault:
                 raise WeirError(fault.message, code="unavailable")
@@ -161,7 +164,7 @@ class DecoderService:
         self._admission.check(self._loop.stats.waiting)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
-        header, choices = self._decoder.prepare(read_request(request, self._limits), name)
+        header, choices = self._decoder.prepare(read_request(request, self._limits), name, self._dumped)
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs

@@ -75,6 +75,7 @@ class Stream:
             buffered.ending = chunk.ending
             buffered.cached_tokens += chunk.cached_tokens
             buffered.interventions += chunk.interventions
+            buffered.discarded += chunk.discarded
             if chunk.logprobs:
                 buffered.logprobs = [*(buffered.logprobs or ()), *chunk.logprobs]
 

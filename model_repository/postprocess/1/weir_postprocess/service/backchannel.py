@@ -23,8 +23,8 @@ GIVE_UP = 120.0
 class BackChannel:
     """`call` delivers one message to the named decoder, or raises. It runs on a thread of its own."""
 
-    def __init__(self, call: Callable[[str, bytes], None]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[[str, bytes], None], dumping: bool = False) -> None:
+        self._call, self._dumping = call, dumping
         self._lock = threading.Lock()
         # By decoder. The first call is slow, so an empty message goes as soon as the usual one has loaded.
         self._controls = {DECODER: Control()}
@@ -75,6 +75,7 @@ class BackChannel:
                 self._send(decoder, control)
 
     def _send(self, decoder: str, control: Control) -> None:
+        control.dumping = self._dumping
         try:
             self._call(decoder, msgspec.json.encode(control))
         except Exception as error:

@@ -4,7 +4,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from weir_postprocess.choice import ChoiceProcessor
-from weir_postprocess.service.dump import Dump
+from weir_postprocess.service.dump import Dump, Trace
 from weir_postprocess.service.outputs import PlainTensors, delta_tensor
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
@@ -18,14 +18,14 @@ class RequestState:
         self.decoder = decoder
         self.logged_by_caller = logged_by_caller
         # Only the dump needs the prompt, which may be megabytes.
-        self.header = header = header if dump else replace(header, sent=Raw(b"null"))
+        self.header = header = header if dump else replace(header, sent=Raw(b"null"), origin=None)
         self.next_number = 0
         self._dump = dump
         self._render = delta_tensor if delta_only else PlainTensors(header).render
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
-        # A blocking reply's deltas, and the chunks for the dump.
+        # A blocking reply's deltas.
         self._held: list[list[Delta]] = [[] for _ in self._open]
-        self._chunks: list[list[TokenChunk]] = [[] for _ in self._open]
+        self._traces = {index: Trace() for index in self._open} if dump else {}
 
     @property
     def finished(self) -> bool:
@@ -35,11 +35,14 @@ class RequestState:
         choice = self._open.get(chunk.choice)
         if choice is None:
             return []
-        if self._dump:
-            self._chunks[chunk.choice].append(chunk)
+        # First, in case this chunk breaks a stage.
+        if trace := self._traces.get(chunk.choice):
+            trace.chunks.append(chunk)
         deltas = choice.feed(chunk)
+        if trace:
+            trace.deltas += deltas
         if choice.finished:
-            self._close(chunk.choice, deltas[-1])
+            self._close(chunk.choice)
         return deltas
 
     def responses(self, frame: Frame, deltas: list[Delta]) -> list[Tensors]:
@@ -56,9 +59,9 @@ class RequestState:
     def abandon(self) -> None:
         """The choices still open go to the dump too: the output that broke a stage is the one to replay."""
         for index in list(self._open):
-            self._close(index, None)
+            self._close(index)
 
-    def _close(self, index: int, last: Delta | None) -> None:
+    def _close(self, index: int) -> None:
         del self._open[index]
         if self._dump:
-            self._dump.write(self.header, index, self._chunks[index], last)
+            self._dump.write(self.header, index, self._traces.pop(index))
