@@ -96,7 +96,7 @@ def _triton_flags(addresses: Addresses, repository: Path, backends: str, shm_pre
 
 def _shim_command(addresses: Addresses) -> list[str]:
     flags = ["--triton", addresses.grpc, "--host", addresses.host, "--port", str(addresses.port)]
-    return [sys.executable, "-m", "weir", "shim", *flags]
+    return [sys.executable, "-m", "weir", "shim", *flags, "--metrics", addresses.metrics]
 
 
 def _wait_until_ready(
