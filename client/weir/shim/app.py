@@ -33,6 +33,7 @@ from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
 from weir_protocol.errors import WeirError
+from weir_protocol.tensors import CHAT
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
@@ -48,13 +49,18 @@ log = logging.getLogger("weir.shim")
 
 
 def create_app(
-    triton: str, keys: Sequence[str] = (), *, metrics: str = "", origins: Sequence[str] = ()
+    triton: str,
+    keys: Sequence[str] = (),
+    *,
+    metrics: str = "",
+    origins: Sequence[str] = (),
+    model: str = CHAT,
 ) -> FastAPI:
     """The shim for the Triton at `HOST:PORT`, which need not be up yet, with its `metrics` at another."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
-        async with Triton(triton) as client:
+        async with Triton(triton, model) as client:
             yield {
                 "client": client,
                 "models": Models(client),

@@ -11,14 +11,16 @@ from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
+from weir_decoder.request_defaults import RequestDefaults
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import StreamHeader
+from weir_protocol.frames import Origin, StreamHeader
 from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import ModelInfo, Request, Tokenized
 from weir_protocol.settings import Settings, changed_eager_settings
+from weir_runtime.parameters import readable
 
 # Clients choose some of these details.
 _MOST_NOTES, _LONGEST_NOTE = 64, 80
@@ -42,6 +44,7 @@ class Decoder:
         self.vocabulary = self.prompts.vocabulary
         # Agents ask how far over the context they are, but each token takes hundreds of bytes to count.
         self._most_counted = max(self._context, settings.limits.max_json_values)
+        self._request_defaults = RequestDefaults(settings.server, self.prompts.chat)
         self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
@@ -53,11 +56,15 @@ class Decoder:
         )
 
     def tokenize(self, request: Request) -> Tokenized:
+        request = self._request_defaults.apply(request)
         check_request(request, self._settings.limits)
         prompt = self._prompt(request, self._most_counted)
         return Tokenized(prompt.text, prompt.ids, self._context)
 
-    def prepare(self, request: Request, stream: str) -> tuple[StreamHeader, list[Generation]]:
+    def prepare(
+        self, request: Request, stream: str, dumped: bool = False
+    ) -> tuple[StreamHeader, list[Generation]]:
+        request = self._request_defaults.apply(request)
         self._check(request)
         settings, brief = self._settings, _brief(request, self.vocabulary.size)
         options = brief.options
@@ -83,6 +90,14 @@ class Decoder:
                     prompt_only=options.max_tokens == 0,
                 )
             )
+        origin = None
+        if dumped:
+            engine = settings.engine
+            origin = Origin(
+                readable(self.info.names[0]), readable(engine.model), engine.revision, prompt.text
+            )
+            for generation in generations:
+                generation.turn.discarded = []
         echo = prompt.text if options.echo else ""
         sent = msgspec.Raw(msgspec.json.encode(request))
         return StreamHeader(
@@ -98,6 +113,7 @@ class Decoder:
                 *_noted("schema_relaxed", relaxed),
             ),
             prompt_token_ids=prompt.ids if options.return_token_ids else [],
+            origin=origin,
         ), generations
 
     def tokenizer_info(self) -> dict[str, object]:

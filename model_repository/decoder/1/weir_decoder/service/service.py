@@ -25,8 +25,9 @@ from weir_protocol.frames import Control, Frame
 from weir_protocol.limits import check_size, read_json
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
-from weir_protocol.tensors import Tensors, strings
+from weir_protocol.tensors import DECODER, Tensors, strings
 from weir_runtime.logs import describe
+from weir_runtime.parameters import readable
 from weir_runtime.responder import Responder
 
 log = logging.getLogger("weir")
@@ -41,8 +42,13 @@ _STOPPING = WeirError("the server is stopping", code="unavailable")
 
 
 class DecoderService:
-    def __init__(self, load: Callable[[], Decoder], settings: Settings, metrics: MetricsReporter) -> None:
-        self._limits, self._metrics = settings.limits, metrics
+    def __init__(
+        self, load: Callable[[], Decoder], settings: Settings, metrics: MetricsReporter, name: str = DECODER
+    ) -> None:
+        """`name` is this model's on Triton."""
+        self._limits, self._metrics, self._name = settings.limits, metrics, name
+        # Until postprocess says otherwise. The setting may be in its config alone.
+        self._dumped = True
         self._admission = AdmissionControl(settings.limits)
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
@@ -51,6 +57,7 @@ class DecoderService:
         self._draining, self._stopped = threading.Event(), threading.Event()
         self._loop = EngineLoop(load, self._sender)
         self._decoder = self._loop.decoder
+        _log_start(self._decoder, settings)
         # Loading leaves a million objects, and a collection that walks them stalls every stream.
         gc.collect()
         gc.freeze()
@@ -110,8 +117,9 @@ class DecoderService:
         try:
             if "control" in request.inputs:
                 check_size(request.size, _CONTROL_LIMITS.max_body_bytes)
-                control = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
-                self._sender.control(checked(control, Control, "control"))
+                given = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
+                self._sender.control(control := checked(given, Control, "control"))
+                self._dumped = control.dumping
                 answer = None
             elif fault := _STOPPING if self._stopped.is_set() else self._loop.fault:
                 raise WeirError(fault.message, code="unavailable")
@@ -158,12 +166,27 @@ class DecoderService:
         self._admission.check(self._loop.stats.waiting)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
-        header, choices = self._decoder.prepare(read_request(request, self._limits), name)
+        header, choices = self._decoder.prepare(read_request(request, self._limits), name, self._dumped)
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs
-        stream = Stream(name, choices, self._loop, responder, stats, acknowledged, time.monotonic())
+        stream = Stream(
+            name, choices, self._loop, responder, stats, acknowledged, time.monotonic(), self._name
+        )
         with self._sender.registering(stream):
-            responder.send(frame_tensors(Frame(name, 0, header=header)))
+            responder.send(frame_tensors(Frame(name, 0, header=header, decoder=self._name)))
             # Admission control counts the request until the backend does.
             self._loop.add(choices, then=partial(self._admission.leave, request.size))
+
+
+def _log_start(decoder: Decoder, settings: Settings) -> None:
+    model = "@".join(filter(None, (settings.engine.model, settings.engine.revision)))
+    chat, info = decoder.prompts.chat, decoder.backend.info
+    form = f"none ({chat})" if isinstance(chat, str) else decoder.prompts.format.name or "learned"
+    log.info(
+        "serving %s on %s; context of %s tokens; format %s",
+        readable(model),
+        info.summary,
+        f"{info.context:,}",
+        form,
+    )
