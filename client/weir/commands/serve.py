@@ -75,6 +75,9 @@ def serve(
         list[str] | None, typer.Option(help="A vLLM server that runs the model; repeat it for several.")
     ] = None,
     engine_key: Annotated[str | None, typer.Option(help="Its API key, or set WEIR_ENGINE_KEY.")] = None,
+    allowed_origins: Annotated[
+        str | None, typer.Option(help="Origins whose pages may call the APIs: a JSON list, or with commas.")
+    ] = None,
     enforce_eager: Annotated[bool, typer.Option("--enforce-eager", help="Use no CUDA graphs.")] = False,
     enable_prefix_caching: Annotated[bool | None, typer.Option(hidden=True)] = None,
     enable_auto_tool_choice: vllm_flags.Switch = False,
@@ -106,6 +109,7 @@ def serve(
         # An empty flag, as from an unset variable, is refused and does not choose the local engine.
         "engine_url": (",".join(engine_url) or " ") if engine_url else None,
         "engine_key": engine_key,
+        "allowed_origins": allowed_origins,
         **key_setting(api_key),
     }
     try:
