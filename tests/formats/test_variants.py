@@ -122,3 +122,9 @@ def test_a_thought_that_the_prompt_opens_after_a_result_is_reasoning():
     ]
     reply = family("gemma").read("Good.\n<channel|>Noted.", [*ASK, *turns], tools=TOOLS)
     assert (reply.reasoning, reply.content) == ("Good.", "Noted.")
+
+
+def test_each_quotation_in_an_unescaped_string_is_counted_once():
+    text = "g('a', x=1) g('b', x=2) g('c', x=3)"
+    output = f"<|tool_call_start|>[note(text='{text}', n=1)]<|tool_call_end|>"
+    assert calls(family("lfm").parse(output, tools=TOOLS).reply) == [("note", {"text": text, "n": 1})]

@@ -236,8 +236,10 @@ class MarkerChecks:
             return self._string_ends.grammar_ends(ahead)
 
         def is_next_key(key: bytes) -> bool:
+            quotes = call.quotes + self._output.count(quote, max(call.start, call.counted))
+            self._call = call._replace(quotes=quotes, counted=len(self._output))
             # The string's own opening quote makes the count odd, unless this one closes a quotation in it.
-            return self._tools.has_argument(call.name, key) or self._output.count(quote, call.start) % 2 == 1
+            return self._tools.has_argument(call.name, key) or quotes % 2 == 1
 
         return self._string_ends.quote_ends(ahead, is_next_key)
 

@@ -35,6 +35,9 @@ class OpenCall(NamedTuple):
     quotes_call: bool = False
     # Prose ended it and no closer did, so more of its arguments may follow.
     interrupted: bool = False
+    # The quotes in a literal's string, and how far into the output they have been counted.
+    quotes: int = 0
+    counted: int = 0
 
 
 def _mentioned(output: bytearray) -> bool:
