@@ -26,6 +26,7 @@ def _attributes(
         key_close='">',
         value_close=value_close,
         call_close=call_close,
+        verbatim=True,
         cdata=cdata,
     )
 

@@ -1,5 +1,6 @@
 """The prompt is the one that the model was trained on."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -221,3 +222,14 @@ def test_a_tool_with_only_a_name_is_written_by_a_template_that_needs_the_other_f
 
 def test_a_template_that_counts_the_tools_serves_a_chat_with_none():
     assert Model(replace(HERMES, preamble="({{ tools | length }})").template).prompt().text.startswith("(0)")
+
+
+def test_definitions_are_written_out_where_the_template_shows_only_properties():
+    shown = (
+        "{% for t in tools %}{{ t.function.name }}{{ t.function.parameters.properties | tojson }}{% endfor %}"
+    )
+    model = Model(HERMES.template.replace("{{ tools | tojson }}", shown))
+    berth = {"properties": {"pier": {"type": "string"}, "next": {"$ref": "#/$defs/Berth"}}}
+    schema = {"properties": {"at": {"$ref": "#/$defs/Berth", "title": "At"}}, "$defs": {"Berth": berth}}
+    text = model.prompt(tools=[{"function": {"name": "book", "parameters": schema}}]).text
+    assert "book" + json.dumps({"at": berth | {"title": "At"}}) in text

@@ -128,3 +128,12 @@ def test_each_quotation_in_an_unescaped_string_is_counted_once():
     text = "g('a', x=1) g('b', x=2) g('c', x=3)"
     output = f"<|tool_call_start|>[note(text='{text}', n=1)]<|tool_call_end|>"
     assert calls(family("lfm").parse(output, tools=TOOLS).reply) == [("note", {"text": text, "n": 1})]
+
+
+@pytest.mark.parametrize("name", ["muse", "deepseek_tags", "seed", "kimi_compound", "lfm"])
+@pytest.mark.parametrize("text", ["\na\n", "g('a', x=1) g('b', x=2)"])
+def test_a_value_arrives_as_the_template_writes_it(name, text):
+    model = family(name)
+    assert calls(model.read(model.turn("", "", ("note", {"text": text})), tools=TOOLS)) == [
+        ("note", {"text": text})
+    ]

@@ -23,8 +23,8 @@ def test_no_generated_output_breaks_an_invariant():
     check_seeds()
 
 
-def _never_waits(mode, data, start, stop, find=Mode.find):
-    at, marker = find(mode, data, start, stop)
+def _never_waits(mode, data, start, stop, more, find=Mode.find):
+    at, marker = find(mode, data, start, stop, more)
     return (at, marker) if marker else (stop, b"")
 
 

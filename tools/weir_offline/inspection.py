@@ -23,6 +23,7 @@ _DROPPED = {
     "any_order": "two messages of one role in a row: Weir merges them",
     "names": "a message's name: Weir starts the content with it",
     "tools": "tools: Weir describes them in the system message",
+    "definitions": "a schema's $defs: Weir writes them out where they are used",
     "calls": "earlier calls: Weir writes them into the assistant's text",
     "results": "tool results: Weir writes them into a user message",
     "user_after_calls": "a user message right after calls: Weir puts an empty answer between them",

@@ -16,7 +16,7 @@ class DeclaredTools:
         )
         # The tools whose calls count even without their markers. No grammar has checked such a call,
         # so it could not be promised to fit a strict schema.
-        self.recoverable = ToolNames(name for name in self.callable if not self.is_strict(name))
+        self.recoverable = ToolNames(name for name in self.callable if not self.is_enforced(name))
         self.schemas = {tool.function.name: tool.function.parameters for tool in options.tools}
 
     def __bool__(self) -> bool:
@@ -26,6 +26,9 @@ class DeclaredTools:
         return name in self._functions
 
     def is_strict(self, name: bytes) -> bool:
+        return name in self._functions and bool(self._functions[name].strict)
+
+    def is_enforced(self, name: bytes) -> bool:
         """Whether a grammar holds its arguments to its schema, as it does in any call that is forced."""
         function = self._functions.get(name)
         return bool(function and (function.strict or (self._required and function.parameters)))

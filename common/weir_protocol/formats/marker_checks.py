@@ -135,8 +135,11 @@ class MarkerChecks:
 
     def _unannounced_call(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
         """Whether a call starts here, in a format whose opener is absent or is ordinary text too."""
-        before = self._prose.start, len(self._output)
-        if first := _INK.search(self._output, *before):
+        start, end = self._prose.start, len(self._output)
+        first = _INK.search(self._output, start, min(end, start + value_ends.LOOKAHEAD))
+        if not first and end - start > value_ends.LOOKAHEAD:
+            return False
+        if first:
             # Inside a sentence or a JSON answer, it is an example.
             glued = place is Place.GLUED and self._output[-1] in b".!?"
             if self._json_answer or first[0] in b"{[" or not (glued or place in _BETWEEN_SENTENCES):
@@ -232,7 +235,7 @@ class MarkerChecks:
     def _quote_ends(self, quote: bytes, ahead: Lookahead) -> bool:
         call = self._call
         assert self._string_ends
-        if self._tools.is_strict(call.name):
+        if self._tools.is_enforced(call.name):
             return self._string_ends.grammar_ends(ahead)
 
         def is_next_key(key: bytes) -> bool:

@@ -111,7 +111,7 @@ def branches(schema: Schema | bool, root: Schema) -> list[Branch]:
         return [[]] if schema else []
     factors = [[[{key: value for key, value in schema.items() if key not in _COMBINING}]]]
     if "$ref" in schema:
-        factors.append(branches(_resolve(schema["$ref"], root), root))
+        factors.append(branches(resolve(schema["$ref"], root), root))
     factors += [branches(part, root) for part in schema.get("allOf", ())]
     for key in ("anyOf", "oneOf"):
         if key in schema:
@@ -158,7 +158,7 @@ def types_of(branch: Branch) -> list[str]:
     return [name for name in TYPES if name in allowed]
 
 
-def _resolve(reference: str, root: Schema) -> Any:
+def resolve(reference: str, root: Schema) -> Any:
     if reference != "#" and not reference.startswith("#/"):
         raise WeirError(f"the reference {reference!r} must be a path that starts with '#/'")
     node: Any = root

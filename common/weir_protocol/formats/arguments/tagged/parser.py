@@ -56,6 +56,10 @@ class TaggedCallParser(KeyedCallParser):
         elif is_string and "string" in types:
             types = STRING
         value = ValueParser(
-            types, schemas or [], root, self._tags.framed or (False if self._tags.cdata else None), self.mends
+            types,
+            schemas or [],
+            root,
+            self._tags.framed or (False if self._tags.verbatim else None),
+            self.mends,
         )
         return key, _Unwrapped(value) if self._tags.cdata else value

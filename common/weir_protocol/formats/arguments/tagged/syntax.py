@@ -24,6 +24,8 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
     string_open: Marker = ""
     # The template puts a newline on each side of a value.
     framed: bool = False
+    # A value's own first and last newline are part of it. A dialect's models add them out of habit.
+    verbatim: bool = False
     # A value may stand in XML's `<![CDATA[` and `]]>`.
     cdata: bool = False
 
@@ -83,7 +85,7 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
         for key, value in call.arguments.items():
             raw = isinstance(value, str)
             text = value if raw else as_json(value)
-            if self.framed or (text.startswith("\n") and not self.cdata):
+            if self.framed or (text.startswith("\n") and not self.verbatim):
                 text = f"\n{text}\n"
             opener = (raw and self.string_open) or filled(self.value_open, call_id="json")
             lines.append(f"{self.key_open}{key}{self.key_close}{opener}{text}{self.value_close}")

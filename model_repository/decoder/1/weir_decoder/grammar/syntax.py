@@ -10,6 +10,7 @@ from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.arguments.grammars import grammar_for
 from weir_protocol.formats.arguments.json.exact import json_value
 from weir_protocol.formats.arguments.json.syntax import JsonObject
+from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, regex
@@ -102,10 +103,18 @@ class _Blocks:
         self._grammar = grammar_for(self._calls, lark)
         self._arguments = {tool.name: self._arguments_of(tool) for tool in spec.tools}
         self._call = self._call_to(list(self._arguments))
+        self._any_schema = any(tool.parameters for tool in spec.tools)
 
     def after_opener(self) -> str:
         """The token that ends the block may run on into free text."""
         lark, calls, inside = self._lark, self._calls, self._inside(self._call)
+        syntax = calls.syntax
+        if isinstance(syntax, Literals) and not (syntax.escapes or syntax.delimiter or self._any_schema):
+            # Only what comes much later tells which quote ends an unescaped string, so only the name is held.
+            rest = lark.terminal(f"{literal(syntax.brackets[0])} {ANY}")
+            return (
+                f"{lark.gap} {literal('[' * calls.listed)} {self._grammar.call(list(self._arguments), rest)}"
+            )
         if all(closer.strip() for _, closer in calls.blocks):
             return f"{inside} {lark.spaced(either([*map(literal, calls.closers)]))} {ANY}"
         start = "{" if isinstance(calls.syntax, JsonObject) else calls.syntax.name_start

@@ -15,6 +15,7 @@ from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.phase import Phase, closing, phase_of
 from weir_decoder.prompt.probes import QUESTION, rendered
+from weir_decoder.prompt.references import inlined
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.switches import thinking_wanted
 from weir_decoder.prompt.template import Template, read_template
@@ -203,7 +204,7 @@ class PromptBuilder:
 
         if tools and chat.traits.tools:
             # A template may trip over an odd schema, or leave the tools out for some system messages.
-            for traced in _traced(tools):
+            for traced in _traced(tools, chat.traits.definitions):
                 with suppress(WeirError):
                     if _TOOL_TRACER in (text := render(traced, "")):
                         return text.replace(_TOOL_TRACER, "")
@@ -237,10 +238,13 @@ def refusal(problem: str) -> str:
     )
 
 
-def _traced(tools: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def _traced(tools: list[dict[str, Any]], shows_definitions: bool) -> Iterator[list[dict[str, Any]]]:
     """As they were sent, and then with the optional fields that some templates cannot do without."""
     functions = [dict(tool["function"]) for tool in tools]
     functions[-1]["name"] += _TOOL_TRACER
+    for function in [] if shows_definitions else functions:
+        if function.get("parameters", {}).keys() & {"$defs", "definitions"}:
+            function["parameters"] = inlined(function["parameters"])
     empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
     whole = [{"name": function["name"]} | empty | function for function in functions]
     for given in [functions] if whole == functions else [functions, whole]:

@@ -103,7 +103,7 @@ def _message(sent: _Sent, field: str, left_out: dict[str, None]) -> Message:
     for at, call in enumerate(sent.tool_calls or ()):
         if not (call.function or call.custom):
             if call.type in (None, "function"):
-                raise WeirError("is required", f"{field}.tool_calls[{at}].function")
+                raise WeirError("has no function", f"{field}.tool_calls[{at}]")
             left_out[f"call {call.type}"] = None
     if sent.audio is not None:
         left_out["audio"] = None

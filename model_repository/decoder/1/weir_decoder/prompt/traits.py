@@ -29,6 +29,17 @@ _CALLS = tuple(
     ToolCall(id_, name, {KEYS[0]: value}) for id_, name, value in zip(IDS, NAMES, VALUES, strict=True)
 )
 _TOOLS = [*map(tool_for, _CALLS)]
+_DEFINED = {"type": "object", "description": "A part.", "properties": {"probeInner": {"type": "string"}}}
+_REFERRING = _TOOLS[0] | {
+    "function": _TOOLS[0]["function"]
+    | {
+        "parameters": {
+            "type": "object",
+            "properties": {KEYS[0]: {"$ref": "#/$defs/Part"}},
+            "$defs": {"Part": _DEFINED},
+        }
+    }
+}
 
 
 class Traits(Struct, frozen=True):
@@ -41,6 +52,8 @@ class Traits(Struct, frozen=True):
     names: bool
     any_order: bool
     tools: bool
+    # Those in a tool's `$defs`.
+    definitions: bool
     calls: bool
     results: bool
     # With no answer between the two.
@@ -82,6 +95,7 @@ def traits_of(learned: Learned) -> Traits:
         names=kept(replace(QUESTION, name="probeAsker"), replace(ANSWER, name="probeHelper")),
         any_order=any_order,
         tools=learned.support != "none" and kept(QUESTION, tools=_TOOLS),
+        definitions=learned.support == "none" or kept(QUESTION, tools=[_REFERRING]),
         calls=calls,
         # The dialects' models were trained on results in a user's turn.
         results=calls

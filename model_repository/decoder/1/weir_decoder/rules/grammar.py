@@ -50,7 +50,7 @@ class FollowGrammar(Rule):
             return True
         if not self.active or self.tracker.in_doubt or (self._whole_call and not self.tracker.in_call):
             return False
-        return not self._grammar.can_stop
+        return not self._grammar.can_stop or (self._grammar.lazy and self.tracker.in_call)
 
     def mask(self) -> Mask | None:
         if not self.active or self._on_trial() or self._between_blocks or self.tracker.in_doubt:

@@ -129,6 +129,7 @@ def _keyed(write: Write, atoms: Atoms) -> tuple[Syntax, str]:
         key_open=key_open,
         value_close=value_close,
         framed=framed,
+        verbatim=not framed,
         cdata=CDATA[0] in write({KEYS[0]: "<\n"}),
         **_value_openers(write, atoms, to_value.rstrip("\n")),
     )
