@@ -57,8 +57,8 @@ class Model:
         )
         turn = choice.generation.turn
         while not choice.processor.finished:
-            forced = turn.mask().forced
-            backend.scripts[choice.generation].write([choose(turn) if forced is None else forced])
+            # A rule's own tokens are not the model's, unlike the only one that a grammar leaves.
+            backend.scripts[choice.generation].write(turn._forced[:1] or [choose(turn)])
             pipeline.step()
         return choice.reply, b"".join(map(self.vocabulary.spelling, turn.tokens)).decode(errors="replace")
 

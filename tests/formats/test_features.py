@@ -92,6 +92,8 @@ def at_random(model, random):
 
     def choose(turn):
         mask = turn.mask()
+        if mask.forced is not None:
+            return mask.forced
         if mask.allows(model.vocabulary.main_eos) and b"f" in b"".join(
             map(turn.text_of, range(len(turn.tokens)))
         ):

@@ -16,11 +16,13 @@ class LiteralsGrammar(NestedGrammar):
     def __init__(self, lark: Lark, syntax: Literals) -> None:
         super().__init__(lark, syntax)
         self._literals = syntax
-        self._separator = lark.spaced('","')
+        # A quote ends an unescaped string only right before a comma or the bracket.
+        self._after_value = lark.gap if syntax.escapes or syntax.delimiter else ""
+        self._separator = f'{self._after_value} ","'
 
     def arguments(self, schema: Schema) -> str:
         opener, closer = map(literal, self._literals.brackets)
-        return f"{opener} {super().arguments(schema)} {self._lark.spaced(closer)}"
+        return f"{opener} {super().arguments(schema)} {self._after_value} {closer}"
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
         keys = either([key, *self._quoted(key)]) if self._literals.delimiter else key

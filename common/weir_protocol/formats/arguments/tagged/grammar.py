@@ -45,10 +45,10 @@ class TaggedGrammar(KeyedGrammar):
     def _raw(self, text: str) -> str:
         """A raw string and its closing tag.
 
-        The parser strips one newline from each end, unless the format marks which values are strings.
+        The parser strips one newline from each end, unless the format marks its strings or is verbatim.
         """
         closer = literal(self._tags.value_close)
-        if text != either([ANY]) and not self._tags.string_open:
+        if text != either([ANY]) and not (self._tags.string_open or self._tags.verbatim):
             text = self._lark.terminal(text)
             text = rf'("\n" {text} "\n" | {text} & ~/(?s:\n.*|.*\n)/)'
         return self._lark.until(text, closer)
