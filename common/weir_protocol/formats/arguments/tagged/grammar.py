@@ -28,7 +28,7 @@ class TaggedGrammar(KeyedGrammar):
             if strings:
                 schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
                 # After any more white space than one newline, the parser would take the value for a string.
-                gap = r'"\n"?'
+                gap = "" if tags.verbatim else r'"\n"?'
             value = json_value(lark, standalone(schema, root))
             value = f"{gap} {value} {lark.spaced(literal(tags.value_close))}"
             values.append(self._opened(tags.value_open, value))
