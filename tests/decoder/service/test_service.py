@@ -79,10 +79,10 @@ def test_an_error_in_preparing_is_an_error_response(ask, decoder, monkeypatch):
 def test_a_slow_prompt_stalls_no_other_request(ask, decoder, monkeypatch):
     prepare, go_on = decoder.prepare, threading.Event()
 
-    def slowly(request, stream):
+    def slowly(request, *rest):
         if request.text == "slow":
             go_on.wait(200)
-        return prepare(request, stream)
+        return prepare(request, *rest)
 
     monkeypatch.setattr(decoder, "prepare", slowly)
     slow = ask(b"slow", wait=False)
