@@ -32,8 +32,12 @@ class Mark(Struct, frozen=True):
 
 def marks_of(interventions: Iterable[Intervention], texts: Iterable[bytes]) -> list[Mark]:
     """`texts` are the bytes of the output's tokens."""
-    offsets = [0, *accumulate(map(len, texts))]
-    return [Mark(e.name, e.token, e.detail, offsets[min(e.token, len(offsets) - 1)]) for e in interventions]
+    offsets, marks = [0, *accumulate(map(len, texts))], []
+    for each in interventions:
+        # A guard's stop names the last token of the reply, and so follows it.
+        place = min(each.token + (each.name == "guard_stop"), len(offsets) - 1)
+        marks.append(Mark(each.name, each.token, each.detail, offsets[place]))
+    return marks
 
 
 class Unsent(Struct, frozen=True, kw_only=True):

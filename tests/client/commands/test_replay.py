@@ -138,7 +138,7 @@ def test_a_version_1_record_replays_at_the_level_eager_with_the_replays_marks(ti
     for where in (["--triton", server.grpc], ["--model", tiny_model]):
         output = weir("replay", old, *where).output
         assert "[length, guard content_loop; the dump has stop]" in output
-        assert re.search(rf"{START}{AGAIN[:-1]}\.?«guard_stop content_loop»", output)
+        assert f"{START}{AGAIN}«guard_stop content_loop»{AGAIN}" in output
     assert "--model: is needed" in weir("replay", old, "--offline").output
 
 
