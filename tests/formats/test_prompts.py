@@ -138,3 +138,86 @@ def test_a_thought_that_the_client_starts_is_continued():
     reply = model.read(" look.[/THINK]Yes.", messages, continue_final_message=True)
     assert (reply.reasoning, reply.content) == (" look.", "Yes.")
     assert model.vocabulary.single("[THINK]") in model.prompt(messages, continue_final_message=True).ids
+
+
+def test_short_ids_are_replaced_where_the_template_refuses_only_those():
+    check = "{% for c in m.tool_calls or [] if c.id | length < 9 %}{{ raise_exception('id') }}{% endfor %}"
+    assert re.search(r"note \w{9}: of A", after_question(replace(HERMES, check=check)))
+
+
+def test_answers_with_and_without_reasoning_all_become_blocks_where_the_two_may_not_mix():
+    blocks = (
+        "{% if m.role == 'assistant' %}{% set seen.kinds = seen.kinds + [m.content is string] %}{% endif %}"
+        "{% if seen.kinds | unique | list | length > 1 %}{{ raise_exception('mixed') }}{% endif %}"
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content.blocks %}"
+        "{{ '<think>' ~ b.text ~ '</think>' if b.type == 'thoughts' else b.text }}{% endfor %}{% endif %}"
+    )
+    family = replace(FAMILIES["mistral_list"], preamble="{% set seen = namespace(kinds=[]) %}")
+    model = Model(family.template.replace("{{ m.content }}", blocks))
+    text = model.prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    assert "<think>Hm.</think>Wait." in text
+    assert "assistant\nDone." in text
+
+
+NEEDS_TEXT = "{% if not (m.content or m.tool_calls) %}{{ raise_exception('empty') }}{% endif %}"
+
+
+def test_an_empty_answer_stays_empty_where_the_template_refuses_one():
+    messages = [*ASK, {"role": "assistant", "content": None}, *ASK]
+    assert after_question(replace(HERMES, check=NEEDS_TEXT), messages) == after_question(HERMES, messages)
+
+
+ALTERNATING = replace(
+    HERMES,
+    preamble="{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('order') }}{% endif %}{% endfor %}",
+    check=NEEDS_TEXT,
+)
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize("kept", [2, 4])
+def test_a_user_may_interrupt_calls_where_the_template_wants_an_answer_first(kept):
+    text = after_question(ALTERNATING, [*TWO_CALLS[:kept], {"role": "user", "content": "Stop."}])
+    assert "<|turn|>assistant\n<|done|><|turn|>user\nStop." in text
+
+
+def test_text_beside_calls_gets_no_message_that_would_break_the_order_of_later_ones():
+    template = ALTERNATING.template.replace("{% if m.content %}", "{% if m.content and not m.tool_calls %}")
+    assert (
+        "Done." in Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    )
+
+
+def test_a_merged_system_message_does_not_part_calls_from_their_results():
+    assert "note toolu_1: of A" in after_question(ALTERNATING, [*TWO_CALLS[:2], SYSTEM, *TWO_CALLS[2:]])
+
+
+@pytest.mark.parametrize(("messages", "role"), [(ASK, "system"), (TWO_CALLS, "user")])
+def test_the_system_message_outlasts_a_result_where_the_template_shows_it_only_at_a_question(messages, role):
+    loop = "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+    model = Model(HERMES.template.replace("{% for m in messages %}", loop))
+    assert f"{role}\nBe brief." in model.prompt([SYSTEM, *messages]).text
+
+
+def test_calls_with_no_text_get_no_empty_answer_before_them():
+    family = FAMILIES["inkling"]
+    model = Model(family.template.replace("{% if m.content %}", "{% if m.content is string %}"))
+    messages = [
+        *ASK,
+        {"role": "assistant", "content": None, "tool_calls": [call("a", "A")]},
+        result("a", "R"),
+    ]
+    assert model.prompt(messages).text == Model(family.template).prompt(messages).text
+
+
+def test_a_tool_with_only_a_name_is_written_by_a_template_that_needs_the_other_fields():
+    listing = "{% for t in tools or [] %}{{ '// ' + t.function.description }}{{ t.function.parameters.type }}"
+    model = Model(replace(HERMES, preamble=listing + "{% endfor %}").template)
+    assert model.prompt(tools=[{"type": "function", "function": {"name": "now"}}]).text.startswith(
+        "// object"
+    )
+
+
+def test_a_template_that_counts_the_tools_serves_a_chat_with_none():
+    assert Model(replace(HERMES, preamble="({{ tools | length }})").template).prompt().text.startswith("(0)")

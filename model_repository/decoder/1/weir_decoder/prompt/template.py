@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from weir_decoder.prompt.escaping import new_sentinel
 from weir_decoder.prompt.messages import Message
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
@@ -25,6 +26,8 @@ _TEMPLATE_GLOBALS = {
     "dict",
 }
 _BLANK_EDGES = re.compile(r"\A\s+(?=\{[{%#])|(?<=[}%#]\})\s+\Z")
+# Stands in for an empty text while the template runs.
+_BLANK = new_sentinel()
 
 # A key of the message, or one of two ways to make it a part of the content.
 ReasoningPlace = Literal["reasoning_content", "thinking", "reasoning", "tool_plan", "part", "block"]
@@ -35,8 +38,10 @@ class Style(Struct, frozen=True):
     # It raises unless every message of the assistant has that key.
     always_reasoning: bool = False
     arguments_as_text: bool = False
-    # Calls are written only if the content beside them is null.
+    # No text beside calls has to be null. An empty string would hide the calls, or add an empty answer.
     null_content: bool = False
+    # It raises on a message of the assistant with neither text nor calls.
+    needs_text: bool = False
 
 
 def read_text(path: str, setting: str) -> str:
@@ -75,20 +80,24 @@ class Template:
         variables: Mapping[str, Any] = {},
         open_turn: bool = True,
     ) -> str:
-        given: Any = list(tools) or None
-        try:
-            # What `apply_chat_template` calls, after it has taken out a null content.
-            rendered: Any = render_jinja_template(
-                [[self._plain(message) for message in messages]],
-                tools=given,
-                chat_template=self.tokenizer.get_chat_template(tools=given),
-                add_generation_prompt=open_turn,
-                **{**self.tokenizer.special_tokens_map, **variables},
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise WeirError(f"the chat template failed: {error}", "messages") from None
-        [text], _ = rendered
-        return str(text)
+        # Some templates take `tools` for a list even when there are none.
+        choices: list[Any] = [list(tools)] if tools else [None, []]
+        for given in choices:
+            try:
+                # What `apply_chat_template` calls, after it has taken out a null content.
+                rendered: Any = render_jinja_template(
+                    [[self._plain(message) for message in messages]],
+                    tools=given,
+                    chat_template=self.tokenizer.get_chat_template(tools=choices[0]),
+                    add_generation_prompt=open_turn,
+                    **{**self.tokenizer.special_tokens_map, **variables},
+                )
+            except Exception as error:  # A template is a program, and may raise anything.
+                failure = f"the chat template failed: {error}"
+            else:
+                [text], _ = rendered
+                return str(text).replace(_BLANK, "")
+        raise WeirError(failure, "messages")
 
     def _plain(self, message: Message) -> dict[str, Any]:
         optional = {
@@ -100,14 +109,20 @@ class Template:
 
     def _content(self, message: Message) -> dict[str, Any]:
         place, text, thought = self.style.reasoning, message.content, message.reasoning
+        if self.style.needs_text and message.role == "assistant" and not (text or message.calls):
+            text = _BLANK
         content = None if message.calls and self.style.null_content and not text else text
-        if not (thought or self.style.always_reasoning) or message.role != "assistant":
+        if message.role != "assistant":
+            return {"content": content}
+        if place == "block":
+            # With no thought too, since a conversation may not mix blocks and strings.
+            blocks = [{"type": "thoughts", "text": thought}] if thought else []
+            blocks += [{"type": "response", "text": text}] if text or not thought else []
+            return {"content": {"blocks": blocks}}
+        if not (thought or self.style.always_reasoning):
             return {"content": content}
         if place == "part":
             return {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]}
-        if place == "block":
-            blocks = [{"type": "thoughts", "text": thought}, {"type": "response", "text": text}]
-            return {"content": {"blocks": blocks if text else blocks[:1]}}
         return {"content": content, place: thought}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class Samples:
         if not self.last_turn(ANSWER):
             self._restyle(always_reasoning=True)
             self._restyle(always_reasoning=bool(self.last_turn(ANSWER)))
+        self._restyle(needs_text=not rendered(self.template, [QUESTION, Message("assistant"), FOLLOW_UP]))
         self.has_calls = self._find_call_style()
         self.has_reasoning = self._find_reasoning_place()
         tokens = {token for token in self.added if token in source} | {*eos}
@@ -83,9 +84,10 @@ class Samples:
             if keeps(text := self.last_turn(message), message) and not _AS_DATA.search(text):
                 yield text
 
-    def needs_short_ids(self) -> bool:
+    def takes_any_id(self) -> bool:
         message = self.calling(ONE_ARGUMENT)
-        return not self.last_turn(replace(message, calls=(replace(message.calls[0], id=f"call_{'a' * 24}"),)))
+        calls = (replace(message.calls[0], id=id_) for id_ in ("0", f"call_{'a' * 24}"))
+        return all(self.last_turn(replace(message, calls=(call,))) for call in calls)
 
     def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
         tools = [tool_for(call) for message in messages for call in message.calls]
@@ -99,11 +101,17 @@ class Samples:
     def _find_call_style(self) -> bool:
         """Garbled calls count if there are no others, so that the proof refuses them."""
         either = (False, True)
-        for garbled, named_id, null, as_text in product(either, either, either, either):
+        for garbled, named_id, as_text in product(either, either, either):
             self.id_form = _NAMED_ID if named_id else ""
-            self._restyle(null_content=null, arguments_as_text=as_text)
-            text = self.last_turn(message := self.calling(ONE_ARGUMENT))
-            if keeps(text, message) and (garbled or not _GARBLED.search(text)):
+            sizes = {}
+            for null in either:
+                self._restyle(null_content=null, arguments_as_text=as_text)
+                text = self.last_turn(message := self.calling(ONE_ARGUMENT))
+                if keeps(text, message) and (garbled or not _GARBLED.search(text)):
+                    sizes[null] = len("".join(text.split()))
+            if sizes:
+                # Some templates write an empty answer for an empty string, and some `None` for null.
+                self._restyle(null_content=min(sizes, key=sizes.__getitem__))
                 return True
         self.id_form = ""
         self._restyle(null_content=False, arguments_as_text=False)
