@@ -43,6 +43,8 @@ class TritonWheel(NamedTuple):
         return {
             # With a malloc arena per thread, the memory of freed grammars is not reused by other threads.
             "MALLOC_ARENA_MAX": "2",
+            # Otherwise transformers warns that it has no torch, which a server on vLLM does not need.
+            **({} if importlib.util.find_spec("torch") else {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"}),
             **base,
             "PATH": os.pathsep.join(str(part) for part in path if part),
             "LD_LIBRARY_PATH": os.pathsep.join(
