@@ -39,7 +39,7 @@ def test_the_context_is_what_the_cache_holds_and_a_prompt_must_leave_room_in_it(
     assert decoder.info.max_model_len == 64
     [last] = prepared(decoder, 63, max_tokens=1000, ignore_eos=True)
     assert run(decoder.backend, [last])[last][-1].ending.cause == "context"
-    with pytest.raises(WeirError, match=r"64 tokens.*context of 64") as refusal:
+    with pytest.raises(WeirError, match=r"context length is 64 tokens.*has 64 tokens") as refusal:
         prepared(decoder, 64)
     assert (refusal.value.code, refusal.value.param) == ("context_length_exceeded", "prompt")
 
