@@ -12,7 +12,8 @@ from openai import OpenAI
 
 from bench.round_trip import misread, save_tokenizer
 from bench.servers import weir
-from weir_decoder.prompt.builder import Chat, PromptBuilder
+from weir_decoder.prompt.builder import PromptBuilder
+from weir_decoder.prompt.chat import Chat
 from weir_protocol.settings import read_settings
 
 # By a pattern for its templates' file names. The first match counts.

@@ -10,8 +10,9 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from weir_decoder.prompt.builder import Chat, PromptBuilder
+from weir_decoder.prompt.builder import PromptBuilder
 from weir_decoder.prompt.call_ids import with_ids
+from weir_decoder.prompt.chat import Chat
 from weir_decoder.prompt.learning.atoms import Atoms
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.phase import Phase, phase_of

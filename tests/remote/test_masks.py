@@ -135,7 +135,7 @@ def test_only_a_seeded_request_sends_seeds_and_no_two_are_alike(connect, engine)
     assert engine.requests.pop()["seed"] is None
     runs = []
     for _ in range(2):
-        weir.start(PROMPT, temperature=1, seed=-1, n=2, max_tokens=3, **DIGIT)
+        weir.start(PROMPT, temperature=1, seed=-2, n=2, max_tokens=3, **DIGIT)
         weir.pipeline.run()
         runs.append([request["seed"] for request in engine.requests])
         engine.requests.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from weir_decoder.decoder import Decoder
-from weir_decoder.prompt.builder import Chat, refusal
+from weir_decoder.prompt.chat import Chat, refusal
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.chat_format import ChatFormat

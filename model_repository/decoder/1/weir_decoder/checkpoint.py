@@ -33,6 +33,7 @@ def generation_defaults(model: str, revision: str = "") -> dict[str, Any]:
 
 
 def _read(model: str, revision: str, file: str) -> dict[str, Any]:
+    """As plain JSON, since an engine may run an architecture that transformers does not know."""
     try:
         path = find_file(model, file, revision=revision)
         return json.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}

@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from weir_decoder.prompt.calls import describe_tools
+from weir_decoder.prompt.chat import Chat, learn_chat, refusal, stop_tokens
 from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
-from weir_decoder.prompt.learning.learn import Learned, learn, read_format
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.phase import Phase, closing, phase_of
@@ -18,10 +18,9 @@ from weir_decoder.prompt.probes import QUESTION, rendered
 from weir_decoder.prompt.references import inlined
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.switches import thinking_wanted
-from weir_decoder.prompt.template import Template, read_template
 from weir_decoder.prompt.tokenizer import load_tokenizer
-from weir_decoder.prompt.traits import Traits, between_turns, traits_of
-from weir_decoder.vocabulary import Vocabulary, is_markup
+from weir_decoder.prompt.traits import between_turns, traits_of
+from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS, DialectName
@@ -29,7 +28,6 @@ from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings
-from weir_protocol.settings.server import ServerSettings
 
 log = logging.getLogger("weir")
 
@@ -47,15 +45,6 @@ class Prompt(NamedTuple):
     left_out: tuple[str, ...] = ()
 
 
-class Chat(NamedTuple):
-    """What a model with a working template has."""
-
-    learned: Learned
-    traits: Traits
-    # The template variables that a request may not set.
-    reserved: set[str]
-
-
 class PromptBuilder:
     """Safe to share between threads."""
 
@@ -63,7 +52,7 @@ class PromptBuilder:
         tokenizer, eos = load_tokenizer(settings.engine.model, settings.engine.revision), list(eos)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
-        learned = _learned(tokenizer, eos, settings.server)
+        learned = learn_chat(tokenizer, eos, settings.server)
         # The reason, if chat is unavailable.
         self.chat: Chat | str
         if isinstance(learned, str):
@@ -81,7 +70,7 @@ class PromptBuilder:
         # A plain dialect travels as its name.
         self._own_format = None if replace(form, stops=()) == DIALECTS[self.dialect] else form
         tokens = control_tokens(tokenizer, "\n".join([own_text, *form.stops]))
-        stops, turn_starts = _stop_tokens(form, eos, tokens, between)
+        stops, turn_starts = stop_tokens(form, eos, tokens, between)
         self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, form.markers, turn_starts)
         self._escaper = ControlEscaper(self.vocabulary, tokens)
 
@@ -231,13 +220,6 @@ class PromptBuilder:
         )
 
 
-def refusal(problem: str) -> str:
-    return (
-        f"Weir cannot read this model's tool calls: {problem}. Start the server with --dialect to have the "
-        "model write a dialect instead, or describe its format in a file and pass --chat-format"
-    )
-
-
 def _traced(tools: list[dict[str, Any]], shows_definitions: bool) -> Iterator[list[dict[str, Any]]]:
     """As they were sent, and then with the optional fields that some templates cannot do without."""
     functions = [dict(tool["function"]) for tool in tools]
@@ -249,20 +231,6 @@ def _traced(tools: list[dict[str, Any]], shows_definitions: bool) -> Iterator[li
     whole = [{"name": function["name"]} | empty | function for function in functions]
     for given in [functions] if whole == functions else [functions, whole]:
         yield [tool | {"function": function} for tool, function in zip(tools, given, strict=True)]
-
-
-def _stop_tokens(
-    form: ChatFormat, eos: list[int], controls: dict[str, int], between_turns: str
-) -> tuple[set[int], set[int]]:
-    """The checkpoint's and the format's, and those between two turns. None stands within a turn."""
-    markers = form.markers
-    within_turn = form.channels.end + form.channels.start if form.channels else ""
-    stops = {*eos, *(controls[text] for text in form.stops if text in controls)}
-    between = [text for text in controls if text in between_turns and not is_markup(text, markers)]
-    return (
-        stops - {token for text, token in controls.items() if text in within_turn},
-        {controls[text] for text in sorted(between, key=between_turns.find)[:2]},
-    )
 
 
 def _variables(chat: Chat, options: Options, thinking: bool | None) -> dict[str, Any]:
@@ -282,21 +250,3 @@ def _escaped(message: Message, escaper: ControlEscaper, form: ChatFormat) -> Mes
         for marker in form.think_open, form.think_close:
             content = content.replace(escaper.escape(marker), marker)
     return replace(escaped, content=content)
-
-
-def _learned(tokenizer: Any, eos: list[int], settings: ServerSettings) -> Learned | str:
-    """Or the reason why chat is unavailable. Only a bad file among the settings raises."""
-    given = read_format(settings.chat_format) if settings.chat_format else None
-    if path := settings.chat_template:
-        tokenizer.chat_template = read_template(path)
-    elif not tokenizer.chat_template:
-        return "the model has no chat template"
-    try:
-        if QUESTION.content not in Template(tokenizer).render([QUESTION]):
-            raise WeirError("the chat template does not write the user's message", "messages")
-    except WeirError as error:
-        if path:
-            raise WeirError(f"{path}: {error.message}", "chat_template") from None
-        return error.message
-    stops = tokenizer.convert_ids_to_tokens([token for token in eos if token in range(len(tokenizer))])
-    return learn(tokenizer, {*filter(None, [*stops, tokenizer.eos_token])}, settings.dialect, given)

@@ -1,13 +1,10 @@
 """What Weir knows of a model without its weights, and the check that an engine serves that model."""
 
 import logging
-from pathlib import Path, PurePosixPath
-from typing import Any
-
-import msgspec
-from transformers.utils.hub import cached_file
+from pathlib import PurePosixPath
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, ServedModel, Unreachable
+from weir_decoder.checkpoint import generation_defaults, text_config
 from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
@@ -22,13 +19,9 @@ class ModelCard:
     def __init__(self, settings: EngineSettings) -> None:
         self._name, self._engine_name = settings.model, settings.engine_model
         tokenizer = load_tokenizer(settings.model, settings.revision).backend_tokenizer
-        config = _read_config(settings, "config.json")
-        config |= config.get("text_config") or {}
+        config = text_config(settings.model, settings.revision)
         self.vocab_size: int = config.get("vocab_size") or tokenizer.get_vocab_size()
-        generation = _read_config(settings, "generation_config.json") or {
-            "eos_token_id": config.get("eos_token_id")
-        }
-        self.defaults = {name: value for name, value in generation.items() if value is not None}
+        self.defaults = generation_defaults(settings.model, settings.revision)
 
         size = min(self.vocab_size, tokenizer.get_vocab_size())
         added = sorted(token for token in tokenizer.get_added_tokens_decoder() if token < size)
@@ -72,16 +65,6 @@ class ModelCard:
         if self._engine_name:
             raise WeirError(served, "engine_model")
         raise WeirError(f"{served}. If that is the same model, add --set engine_model=NAME", "model")
-
-
-def _read_config(settings: EngineSettings, name: str) -> dict[str, Any]:
-    """As plain JSON, since the engine may run an architecture that transformers does not know."""
-    model, revision = settings.model, settings.revision or None
-    path = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-    try:
-        return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, Any]) if path else {}
-    except msgspec.DecodeError as error:
-        raise WeirError(f"the {name} of {model} cannot be read: {error}", "model") from None
 
 
 def _is_word(text: str) -> bool:
