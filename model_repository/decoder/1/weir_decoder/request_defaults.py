@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from weir_decoder.prompt.builder import Chat
+from weir_decoder.prompt.chat import Chat
 from weir_decoder.prompt.switches import thinking_wanted
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
