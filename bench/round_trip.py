@@ -61,7 +61,8 @@ def turn_of(
     """What the template writes after the prompt, for an assistant that answers `QUESTION` like this."""
     assert isinstance(prompts.chat, Chat)
     learned, form = prompts.chat.learned, prompts.format
-    question, tools, on = Message("user", QUESTION), [*map(tool_for, calls)], learned.switches.variables(True)
+    question, on = Message("user", QUESTION), learned.switches.variables(True)
+    tools = [tool_for(ToolCall("", call.name, {"key": ""})) for call in calls]
     messages = with_ids(
         [question, Message("assistant", text, reasoning=reasoning, calls=tuple(calls))], form.calls
     )
@@ -77,8 +78,11 @@ def turn_of(
 
 
 def _after(prompt: str, whole: str) -> str:
-    """A template may space a turn's header otherwise in a prompt."""
-    return whole[len(prompt) :] if whole.startswith(prompt) else Atoms((), "").split_start(whole, prompt)[1]
+    """In a prompt, a template may space the turn's header otherwise, or put a reminder before it."""
+    if whole.startswith(prompt):
+        return whole[len(prompt) :]
+    atoms = Atoms((), "")
+    return atoms.split_start(whole, prompt)[1].removeprefix(atoms.before_last_marker(prompt)[1])
 
 
 def misread(folder: Path) -> str:

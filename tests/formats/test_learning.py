@@ -75,6 +75,16 @@ def test_any_generated_format_is_learned(family):
     assert misread(folder_for(family.template)) == ""
 
 
+def test_a_fenced_list_after_a_word_is_learned_past_a_reminder_in_the_prompt():
+    family = Family(families.json_object("tool_name", "parameters"), ("\nAction:\n```json\n[", "]```"), ", ")
+    asking = "{% if add_generation_prompt %}"
+    model = Model(family.template.replace(asking, asking + "<|turn|>system Be exact.<|done|>"))
+    output = 'I will.\nAction:\n```json\n[{"tool_name": "note", "parameters": {"text": "a"}}]```'
+    reply = model.read(output, tools=[NOTE])
+    assert (reply.content, calls(reply)) == ("I will.", [("note", {"text": "a"})])
+    assert model.read("Action: none today.", tools=[NOTE]).content == "Action: none today."
+
+
 def test_a_template_that_writes_a_dialect_gets_that_dialect():
     config = Model(FAMILIES["hermes"].template).prompt().parser_config
     assert (config.dialect, config.format) == ("hermes", None)

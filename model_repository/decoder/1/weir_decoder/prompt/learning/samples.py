@@ -62,7 +62,10 @@ class Samples:
         self.atoms = Atoms(tokens, next(self.with_thought(), ""))
 
     def prompt(self, thinking: bool = True) -> str:
-        return self._after_question([], self.switches.variables(thinking), open_turn=True)
+        text = self._after_question([], self.switches.variables(thinking), open_turn=True)
+        # A template may put a turn of its own, such as a reminder, before the assistant's.
+        between_turns = "".join(self.atoms.of(text)[:2])
+        return text[text.rfind(between_turns) :] if text.count(between_turns) > 1 and between_turns else text
 
     def last_turn(self, message: Message) -> str:
         return self._after_question([message], self._on, open_turn=False)
@@ -90,7 +93,8 @@ class Samples:
         return all(self.last_turn(replace(message, calls=(call,))) for call in calls)
 
     def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
-        tools = [tool_for(call) for message in messages for call in message.calls]
+        # The plainest schema, since some templates trip over others.
+        tools = [tool_for(replace(call, arguments=ONE_ARGUMENT)) for each in messages for call in each.calls]
         text = rendered(self.template, [QUESTION, *messages], tools, variables, open_turn)
         # Some templates append a word such as `/nothink` to the question.
         return re.sub(r"\A\s*/\w+", "", text.rpartition(QUESTION.content)[2])
