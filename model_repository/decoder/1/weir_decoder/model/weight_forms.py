@@ -1,0 +1,58 @@
+"""What a loader hands to a device's kernels: one matrix at a time, in a form that names no file format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+# The attribute of a module that maps its parameters' names to their readers, while they are still in a file.
+READERS = "weight_readers"
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedWeight:
+    """An (outputs, inputs) matrix, whose weights are `value(code) * scale - offset`.
+
+    It has a byte for each code, so it is only on its way from a file to a device's own packing.
+    """
+
+    codes: Tensor  # uint8 (outputs, inputs), each below 2 ** bits
+    bits: int
+    # The inputs that share a scale. The last group of a row may be short.
+    group: int
+    scales: Tensor  # float32 (outputs, groups)
+    # A code's value is its entry in `table`, or without one the code less `zero`.
+    zero: int = 0
+    table: Tensor | None = None  # float32 (2 ** bits,)
+    offsets: Tensor | None = None  # float32 (outputs, groups)
+    # Column i of `codes` belongs to input `order[i]`, where a checkpoint's groups are not runs of inputs.
+    order: Tensor | None = None  # int64 (inputs,)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def dequantize(self) -> Tensor:
+        values = self.codes.float() - self.zero if self.table is None else self.table[self.codes.long()]
+        groups = torch.arange(self.shape[1]) // self.group
+        weights = values * self.scales[:, groups]
+        if self.offsets is not None:
+            weights -= self.offsets[:, groups]
+        return weights if self.order is None else weights[:, self.order.argsort()]
+
+
+Weight = Tensor | QuantizedWeight
+# Its argument is the expert to read, or None for a parameter that is one matrix.
+Reader = Callable[[int | None], Weight]
+
+
+def read_weight(module: nn.Module, name: str = "weight", expert: int | None = None) -> Weight:
+    """A module's matrix, or one expert's, as (outputs, inputs). Each call may read the checkpoint again."""
+    if reader := getattr(module, READERS, {}).get(name):
+        read: Weight = reader(expert)
+        return read
+    weight: Tensor = getattr(module, name)
+    weight = weight if expert is None else weight[expert]
+    transposed = getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D"
+    return weight.T if transposed else weight
