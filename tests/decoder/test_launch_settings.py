@@ -13,6 +13,7 @@ from weir_protocol.errors import WeirError
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
+from weir_runtime.resources import usable_memory
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -72,7 +73,7 @@ def backend(model, **settings):
 
 
 def test_on_a_cpu_the_share_limits_the_process_and_its_cache(tiny_model, monkeypatch):
-    total = psutil.virtual_memory().total
+    total = usable_memory().total
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=total / 2 - 2**20))
     # A token of the tiny model takes 256 bytes.
     summary = backend(tiny_model, gpu_memory_utilization=0.5, dtype="half").info.summary

@@ -17,6 +17,7 @@ from weir_decoder.model.llama_shape import llama_shape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, room_for_cache
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
+from weir_runtime.resources import usable_cores, usable_memory
 
 _GIB = 1 << 30
 _DEFAULT_CACHE_BYTES = 4 * _GIB
@@ -30,8 +31,10 @@ class CpuRunner:
 
     def __init__(self, model: PreTrainedModel, settings: EngineSettings, context: int) -> None:
         # A second thread on a core only competes for its vector units.
-        usable: int = numba.config.NUMBA_NUM_THREADS
-        self._threads = min(settings.threads or psutil.cpu_count(logical=False) or usable, usable)
+        most: int = numba.config.NUMBA_NUM_THREADS
+        self._threads = min(settings.threads or min(psutil.cpu_count(False) or most, usable_cores()), most)
+        # In this order: numba's first call starts its pool, which resets the OpenMP count that torch shares.
+        numba.set_num_threads(self._threads)
         torch.set_num_threads(self._threads)
         quantize = settings.quantize == "int8"
         shape = llama_shape(model) if settings.fused else None
@@ -74,10 +77,9 @@ class CpuRunner:
 
 
 def _budget(settings: EngineSettings, context_bytes: float) -> float:
-    usual = min(
-        max(_DEFAULT_CACHE_BYTES, context_bytes), psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY
-    )
-    if settings.kv_cache_gb * _GIB > (total := psutil.virtual_memory().total):
+    total, available = usable_memory()
+    usual = min(max(_DEFAULT_CACHE_BYTES, context_bytes), available * _SHARE_OF_FREE_MEMORY)
+    if settings.kv_cache_gb * _GIB > total:
         raise WeirError(f"is more than this machine's {total / _GIB:.1f} GiB of memory", "kv_cache_gb")
     if settings.kv_cache_gb:
         return settings.kv_cache_gb * _GIB
