@@ -28,6 +28,10 @@ class QuantizedWeight:
     offsets: Tensor | None = None  # float32 (outputs, groups)
     # Column i of `codes` belongs to input `order[i]`, where a checkpoint's groups are not runs of inputs.
     order: Tensor | None = None  # int64 (inputs,)
+    # Where a file stores a scale or an offset as a byte times a common factor, these are the factors, one for
+    # each equal run of a row's groups. They change no weight, and only let a device store as little.
+    scale_units: Tensor | None = None  # float32 (outputs, runs)
+    offset_units: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
