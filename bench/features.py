@@ -4,7 +4,6 @@ import colorsys
 import functools
 import inspect
 import statistics
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated
@@ -12,7 +11,7 @@ from typing import Annotated
 import numpy as np
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 from bench import servers
 from bench.local import BareEngine
@@ -77,31 +76,6 @@ def speculation(model: str, pairs: int) -> None:
         print("free prose, tokens/s after the first:", _paired(both, prose, pairs))
 
 
-def save_costless_model(model: str, folder: str) -> None:
-    """One tiny layer, with a tokenizer like the model's but of a thousand tokens."""
-    text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
-    small = AutoTokenizer.from_pretrained(model).train_new_from_iterator([text], 1024)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = LlamaConfig.from_dict({"vocab_size": len(small), "eos_token_id": small.eos_token_id, **sizes})
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    small.save_pretrained(folder)
-
-
-def pipeline(model: str, pairs: int) -> None:
-    batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(256)]
-    with tempfile.TemporaryDirectory() as folder:
-        save_costless_model(model, folder)
-        with servers.weir(folder, {"draft_tokens": 0, "threads": 1}) as server:
-            rounds = [server(batch, 512, temperature=1) for _ in range(pairs)]
-    gaps = [
-        np.percentile(np.concatenate([np.diff(s.chunks) for s in each.streams]), 99) * 1e3 for each in rounds
-    ]
-    print(
-        f"256 streams, no model: {spread([r.rate for r in rounds], 0)} tokens/s, p99 gap {spread(gaps, 0)} ms"
-    )
-
-
 def scaling(model: str, pairs: int) -> None:
     prompts = Prompts(model)
 
@@ -145,7 +119,7 @@ def quality(model: str, pairs: int) -> None:
     print(f"int8 on {len(agreed)} tokens: top-1 agreement {np.mean(agreed):.1%}, perplexity {change:+.2%}")
 
 
-PARTS = {part.__name__: part for part in (prefix, speculation, pipeline, scaling, memory, quality)}
+PARTS = {part.__name__: part for part in (prefix, speculation, scaling, memory, quality)}
 
 
 def main(

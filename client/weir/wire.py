@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2
 
+from weir_protocol.carriers import CARRIER, Orders
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
@@ -37,7 +38,7 @@ CHANNEL_OPTIONS = (
 _NOT_SERVING = re.compile("Server is stopping|Server not ready|unknown model|[Ss]tub process")
 
 _LENGTH_BYTES = 4
-_decode_deltas = msgspec.json.Decoder(list[Delta]).decode
+decode_deltas = msgspec.json.Decoder(list[Delta]).decode
 
 
 class NotServing(WeirError):
@@ -87,7 +88,7 @@ class EnsembleRequest:
     def read(self, response: Message) -> list[Delta]:
         if (payload := payload_of(response)) is None:
             return []
-        deltas = _decode_deltas(payload)
+        deltas = decode_deltas(payload)
         for delta in deltas:
             if delta.finish_reason:
                 self._unfinished -= 1
@@ -95,7 +96,11 @@ class EnsembleRequest:
 
     def check_finished(self) -> None:
         if self._unfinished:
-            raise WeirError("Triton ended the stream before the reply was finished", code="server_error")
+            raise cut_short()
+
+
+def cut_short() -> WeirError:
+    return WeirError("Triton ended the stream before the reply was finished", code="server_error")
 
 
 def query(question: str, prompt: Prompt | None = None, options: AnyOptions = None) -> Message:
@@ -104,6 +109,23 @@ def query(question: str, prompt: Prompt | None = None, options: AnyOptions = Non
     _add_text(request, "query", question.encode())
     if prompt is not None:
         _add_prompt(request, prompt, _as_options(options))
+    return request
+
+
+def inputs_of(prompt: Prompt, options: Options) -> dict[str, bytes]:
+    if isinstance(prompt, str):
+        inputs = {"text_input": prompt.encode(errors="surrogatepass")}
+    elif prompt and isinstance(prompt[0], int):
+        inputs = {"input_ids": np.array(checked(prompt, list[Count], "input_ids"), "<i4").tobytes()}
+    else:
+        inputs = {"messages": _json(prompt, "messages")}
+    return inputs | {"sampling_parameters": _json(options, "sampling_parameters")}
+
+
+def carrier_request(model: str, orders: Orders) -> Message:
+    request = _request(model, "delta", "")
+    request.parameters[CARRIER].bool_param = True
+    _add_text(request, "sampling_parameters", msgspec.msgpack.encode(orders))
     return request
 
 
@@ -140,14 +162,11 @@ def _request(model: str, output: str, request_id: str) -> Message:
 
 
 def _add_prompt(request: Message, prompt: Prompt, options: Options) -> None:
-    if not isinstance(prompt, str) and prompt and isinstance(prompt[0], int):
-        ids = checked(prompt, list[Count], "input_ids")
-        _add(request, "input_ids", "INT32", len(ids), np.array(ids, "<i4").tobytes())
-    elif isinstance(prompt, str):
-        _add_text(request, "text_input", prompt.encode(errors="surrogatepass"))
-    else:
-        _add_text(request, "messages", _json(prompt, "messages"))
-    _add_text(request, "sampling_parameters", _json(options, "sampling_parameters"))
+    for name, data in inputs_of(prompt, options).items():
+        if name == "input_ids":
+            _add(request, name, "INT32", len(data) // 4, data)
+        else:
+            _add_text(request, name, data)
 
 
 def _json(value: object, field: str) -> bytes:

@@ -115,7 +115,7 @@ class Frame(Struct, array_like=True):
     number: int
     chunks: list[TokenChunk] = []
     header: StreamHeader | None = None
-    # An error follows, which Triton takes to the client past postprocess.
+    # The client has left, or an error follows, which Triton takes to it past postprocess.
     failed: bool = False
     # The Triton model that sent it, which is where its halts and acknowledgements go.
     decoder: str = ""

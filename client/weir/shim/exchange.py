@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Request, Response
@@ -12,7 +12,6 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from weir.client import AsyncClient
 from weir.shim.api import (
     Api,
     ApiRequest,
@@ -25,6 +24,7 @@ from weir.shim.api import (
     translated,
 )
 from weir.shim.body import read_body
+from weir.shim.triton import Triton
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
@@ -59,7 +59,7 @@ async def read_request(request: Request) -> ApiRequest:
     )
 
 
-async def generate(client: AsyncClient, api: Api, request: ApiRequest, http_request: Request) -> Response:
+async def generate(client: Triton, api: Api, request: ApiRequest, http_request: Request) -> Response:
     stream = checked(request.body.get("stream", False), bool, "stream")
     job = await translated(api, request)
     deltas = _deltas(client, job, request)
@@ -75,24 +75,14 @@ def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: AsyncClient, job: Job, request: ApiRequest) -> AsyncGenerator[Delta, None]:
-    """Yields the first `announce` delta once every prompt is accepted, then each prompt's deltas in turn.
-
-    The prompts generate concurrently.
-    """
-    options = replace(job.options, announce=True)
-    async with AsyncExitStack() as stack:
-        streams = [
-            await stack.enter_async_context(aclosing(client.stream(prompt, options, request_id=request.id)))
-            for prompt in job.prompts
-        ]
-        announcements = [await anext(stream) for stream in streams]
-        yield announcements[0]
-        for number, stream in enumerate(streams):
-            async for delta in stream:
-                delta.index += number * options.n
+async def _deltas(client: Triton, job: Job, request: ApiRequest) -> AsyncGenerator[Delta, None]:
+    """Yields the first prompt's `announce` delta once every prompt is accepted, then deltas as they come."""
+    with closing(client.replies(job.prompts, replace(job.options, announce=True), request.id)) as replies:
+        yield await replies.accepted()
+        while deltas := await replies.read():
+            for delta in deltas:
                 if delta.finish_reason:
-                    request.final_deltas.append(delta)
+                    request.final_deltas.append(replace(delta, logprobs=[], prompt_logprobs=[]))
                 yield delta
 
 

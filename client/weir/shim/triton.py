@@ -1,19 +1,28 @@
 """The shim's connection to Triton."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from weir.client import AsyncClient
-from weir.wire import EnsembleRequest, NotServing, query
-from weir_protocol.deltas import Delta
+from weir.shim.carrier import Carrier, Replies
+from weir.wire import Message, NotServing, Prompt, inputs_of, query
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import LOGGED_BY_CALLER
+from weir_protocol.options import Options
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
+_SHARED_BYTES = 2 << 20
 
 
 class Triton(AsyncClient):
+    _carrier: Carrier | None = None
+
+    def replies(self, prompts: list[Prompt], options: Options, request_id: str) -> Replies:
+        """Start to generate for each prompt. The caller must close the result."""
+        inputs = [inputs_of(prompt, options) for prompt in prompts]
+        size = sum(len(data) for each in inputs for data in each.values())
+        return self._carrier_for(size, options).submit(inputs, options.n, request_id)
+
     def fail_requests(self, error: WeirError) -> None:
         self._fail_rpcs(error)
 
@@ -40,7 +49,15 @@ class Triton(AsyncClient):
             if isinstance(error, NotServing):
                 self._fail_rpcs(error)
 
-    def _generate(self, ensemble_request: EnsembleRequest) -> AsyncGenerator[Delta, None]:
-        # The shim logs each request itself, so the decoder should not.
-        ensemble_request.request.parameters[LOGGED_BY_CALLER].bool_param = True
-        return super()._generate(ensemble_request)
+    def _carrier_for(self, size: int, options: Options) -> Carrier:
+        # Megabytes would hold up the other streams, and could fill /dev/shm and so break their carrier.
+        if size > _SHARED_BYTES or options.prompt_logprobs is not None:
+            return Carrier(self._ensemble.name, self._exchange)
+        if not (self._carrier and self._carrier.open):
+            self._carrier = Carrier(self._ensemble.name, self._exchange)
+        return self._carrier
+
+    async def _exchange(self, requests: AsyncIterator[Message]) -> AsyncGenerator[Message, None]:
+        with self._tracked(self._stub.ModelStreamInfer(requests)) as rpc:
+            async for response in rpc:
+                yield response

@@ -6,6 +6,7 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from weir_postprocess.service.backchannel import BackChannel
+from weir_postprocess.service.bundles import answer_bundle
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
@@ -51,7 +52,10 @@ class TritonPythonModel:
         before = self._service.open_replies
         for request in requests:
             frame = pb.get_input_tensor_by_name(request, "frame").as_numpy()[0]
-            self._service.take(frame, request.parameters, TritonResponder(pb, request))
+            if frame.startswith(b"{"):
+                answer_bundle(self._service, frame, TritonResponder(pb, request))
+            else:
+                self._service.take(frame, request.parameters, TritonResponder(pb, request))
         if self._service.open_replies != before:
             self._open.set(self._service.open_replies)
 

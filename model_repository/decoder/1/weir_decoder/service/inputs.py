@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from numpy.typing import NDArray
 
+from weir_protocol.carriers import CARRIER
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
@@ -68,6 +69,10 @@ class TritonRequest(NamedTuple):
     @property
     def query(self) -> bytes | None:
         return bytes(self.inputs["query"][0]) if "query" in self.inputs else None
+
+    @property
+    def carrier(self) -> bool:
+        return f'"{CARRIER}":true' in self.parameters
 
     @property
     def logged_by_caller(self) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from weir_decoder.service.carriers import Carriers
 from weir_decoder.service.stream import Stream
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Frame, TokenChunk
@@ -30,6 +31,8 @@ HEARTBEAT = 1.0
 BEHIND = 0.5
 LAGGING = 1.0
 LOST = 30.0
+# The shim acknowledges a bundle only with its next orders, so it gets this much longer.
+SHIM_GRACE = 1.0
 # A frame this late makes the engine wait for the sender.
 LATE = 0.02
 
@@ -60,6 +63,13 @@ def _next_flush(after: float, gap: float) -> float:
     return (after // gap + 1) * gap if gap else after
 
 
+def _must_wait(stream: Stream, now: float) -> bool:
+    """Whether postprocess, the shim or the shim's client has fallen behind."""
+    if (carried := stream.carried) and (carried.paused or carried.lag(now) >= LAGGING + SHIM_GRACE):
+        return True
+    return stream.lag(now) >= LAGGING
+
+
 class FrameSender:
     """The methods are for any thread. `report` pushes the metrics."""
 
@@ -79,7 +89,10 @@ class FrameSender:
         self._lock = threading.Lock()
         self._wake_up = threading.Event()
         self._caught_up = threading.Event()
+        self.carriers = Carriers(self._wake_up.set, clock)
         self._streams: dict[str, Stream] = {}
+        # Whether a carried stream has ended since the metrics were last pushed.
+        self._unreported = False
         # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
         self._queue: list[tuple[float, str]] = []
         self._tick = math.inf
@@ -104,18 +117,25 @@ class FrameSender:
 
     def put(self, results: list[StreamResult]) -> None:
         """One step's results, by stream."""
-        streams = len({result.stream for result in results})
-        gap = self._gap(streams)
-        later = _next_flush if streams <= _MOST_FLUSHED_TOGETHER else operator.add
+        names = {result.stream for result in results}
         with self._lock:
             now = self._clock()
+            alone = sum(not stream.carried for stream in map(self._streams.get, names) if stream)
+            shared_gap = self._gap(len(names))
+            own_gap = max(shared_gap, alone / self._ceiling)
+            later = _next_flush if alone <= _MOST_FLUSHED_TOGETHER else operator.add
             for name, result, started_at in results:
                 if stream := self._streams.get(name):
                     if isinstance(result, WeirError):
                         stream.fail(result)
                     else:
                         stream.add(result, started_at)
-                    self._schedule(stream, now - gap if stream.urgent else later(stream.sent_at, gap))
+                    if stream.urgent:
+                        self._schedule(stream, now - own_gap)
+                    elif stream.carried:
+                        self._schedule(stream, _next_flush(stream.sent_at, shared_gap))
+                    else:
+                        self._schedule(stream, later(stream.sent_at, own_gap))
 
     def give_way(self) -> None:
         """For the engine's thread. Steps that are mostly Python starve the sender of the GIL."""
@@ -135,8 +155,8 @@ class FrameSender:
             for name, number in control.seen.items():
                 if stream := self._streams.get(name):
                     stream.acknowledge(number)
-                    if stream.paused and stream.lag(now) < LAGGING:
-                        stream.pause(False)
+                    if stream.paused:
+                        stream.pause(_must_wait(stream, now))
 
     def fail_all(self, error: WeirError) -> None:
         with self._lock:
@@ -170,15 +190,21 @@ class FrameSender:
                 self._on_tick()
             with self._lock:
                 due = self._take_due(self._clock())
-                if due is None:
-                    self._caught_up.set()
-                    return min(self._tick, self._queue[0][0] if self._queue else math.inf)
+            if due is None:
+                break
             self._send(*due)
+        if self._unreported:
+            self._unreported = False
+            self._report()
+        self.carriers.flush()
+        with self._lock:
+            self._caught_up.set()
+            return min(self._tick, self._queue[0][0] if self._queue else math.inf)
 
     def _gap(self, streams: int) -> float:
         settings = self._settings
         share = min(streams / settings.frame_budget, settings.max_frame_gap_ms / 1000)
-        return max(share, settings.min_frame_gap_ms / 1000, streams / self._ceiling)
+        return max(share, settings.min_frame_gap_ms / 1000)
 
     def _schedule(self, stream: Stream, due: float) -> None:
         if due < stream.due:
@@ -216,18 +242,21 @@ class FrameSender:
             if not last:
                 responder.send(frame_tensors(frame))
                 # Through the ensemble, postprocess sees the cancel. Asking Triton here costs a round trip.
-                if not (stream.acknowledged and frame.chunks) and responder.cancelled():
+                if not (stream.carried or (stream.acknowledged and frame.chunks)) and responder.cancelled():
                     self.control(Control(halts=[(stream.name, None)]))
                 return
             # Metrics first, so that they already count a request whose client has its answer.
             stream.stats.end(stream.error)
-            self._report()
+            if stream.carried:
+                self._unreported = True
+            else:
+                self._report()
             if stream.error:
                 if stream.acknowledged:
                     responder.send(frame_tensors(frame))
                 responder.fail(stream.error)
             else:
-                responder.finish(frame_tensors(frame) if frame.chunks else None)
+                responder.finish(frame_tensors(frame) if frame.chunks or stream.left else None)
         except Exception as error:
             log.exception("a frame could not be sent")
             self.put(
@@ -245,15 +274,21 @@ class FrameSender:
             heartbeat = max(HEARTBEAT, len(self._streams) / _MOST_HEARTBEATS)
             for stream in self._streams.values():
                 lag = stream.lag(now)
-                if lag >= LOST:
+                if stream.carried and stream.carried.left:
+                    stream.left = True
+                    self._halt(stream, None, now)
+                elif stream.carried and stream.carried.lag(now) >= LOST + SHIM_GRACE:
+                    stream.fail(WeirError(f"the shim took no frame for {LOST:.0f} s", code="server_error"))
+                    self._halt(stream, None, now)
+                elif lag >= LOST:
                     stream.fail(WeirError(f"postprocess took no frame for {LOST:.0f} s", code="server_error"))
                     self._halt(stream, None, now)
                 elif now - stream.stats.arrived >= self._timeout and not stream.ended:
                     limit = f"{self._timeout:g} s (request_timeout_s)"
                     stream.fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
                     self._halt(stream, None, now)
-                elif lag >= LAGGING:
-                    stream.pause(True)
-                elif now - stream.sent_at >= heartbeat:
-                    self._schedule(stream, now)
+                else:
+                    stream.pause(_must_wait(stream, now))
+                    if lag < LAGGING and now - stream.sent_at >= heartbeat:
+                        self._schedule(stream, now)
         self._report()

@@ -68,6 +68,9 @@ class DecoderService:
 
     def submit(self, request: TritonRequest, responder: Responder) -> None:
         """Returns at once. Halts, health checks and refusals for size or load do not queue behind prompts."""
+        if request.carrier:
+            self._take_orders(request, responder)
+            return
         if "control" in request.inputs or request.query == b"info":
             self._serve(request, responder, None)
             return
@@ -103,6 +106,17 @@ class DecoderService:
         self._sender.close()
         self._sender_thread.join()
         self._loop.close()
+
+    def _take_orders(self, request: TritonRequest, responder: Responder) -> None:
+        try:
+            submissions = self._sender.carriers.take(request, responder)
+        except WeirError as error:
+            responder.fail(error)
+            return
+        for submission in submissions:
+            self.submit(*submission)
+        # A tick acts on the cancels and pauses.
+        self._sender.tick_now()
 
     def _check_open(self) -> None:
         if self._draining.is_set():

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Protocol
 
 from weir_decoder.generation import Generation
+from weir_decoder.service.carriers import CarriedStream
 from weir_decoder.service.request_stats import RequestStats
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Frame, TokenChunk
@@ -36,10 +37,13 @@ class Stream:
         self.name = name
         self._decoder = decoder
         self.responder = responder
+        self.carried = responder if isinstance(responder, CarriedStream) else None
         self.stats = stats
         # False for a direct caller, who has no postprocess behind it.
         self.acknowledged = acknowledged
         self.error: WeirError | None = None
+        # Its client has left, and postprocess has yet to hear of it.
+        self.left = False
         self.sent_at = now
         self.due = math.inf
         self.paused = False
@@ -107,7 +111,8 @@ class Stream:
     def next_frame(self, now: float) -> Frame:
         self._number += 1
         chunks = list(self._chunks.values())
-        frame = Frame(self.name, self._number, chunks, failed=bool(self.error), decoder=self._decoder)
+        failed = self.left or bool(self.error)
+        frame = Frame(self.name, self._number, chunks, failed=failed, decoder=self._decoder)
         self.stats.see(frame, now)
         self._started = self._started or any(chunk.ids for chunk in frame.chunks)
         self._chunks = {}

@@ -1,0 +1,90 @@
+"""The server's own ceiling, with a model that costs nothing: `make bench-pipeline`."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+import typer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from bench import servers
+from bench.pairs import spread
+from bench.servers import Endpoint
+from bench.workload import Prompts, Round
+
+_TOKENS = 512
+
+
+def save_costless_model(model: str, folder: str, vocabulary: int) -> None:
+    """One tiny layer, with a small tokenizer like the model's."""
+    text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
+    small = AutoTokenizer.from_pretrained(model).train_new_from_iterator([text], vocabulary)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlamaConfig.from_dict({"vocab_size": len(small), "eos_token_id": small.eos_token_id, **sizes})
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    small.save_pretrained(folder)
+
+
+@contextmanager
+def _costless_server(model: str, vocabulary: int) -> Iterator[Endpoint]:
+    with tempfile.TemporaryDirectory() as folder:
+        save_costless_model(model, folder, vocabulary)
+        with servers.weir(folder, {"draft_tokens": 0, "threads": 1, "allow_replay": True}) as server:
+            yield server
+
+
+def cpu_by_part(server: Endpoint) -> Counter[str]:
+    """The CPU time so far, in microseconds."""
+    used = Counter[str]()
+    for process in psutil.Process(server.pid).children(recursive=True):
+        program, *arguments = process.cmdline()
+        if "stub" in program:
+            part = Path(arguments[0]).parents[1].name
+        else:
+            part = "Triton" if "tritonserver" in program else "shim"
+        used[part] += round(sum(process.cpu_times()[:2]) * 1e6)
+    return used
+
+
+def measure(server: Endpoint, streams: int, rounds: int, **fields: object) -> str:
+    batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(streams)]
+    server(batch[:8], 16, **fields)
+    results: list[Round] = []
+    costs, parts = [], Counter[str]()
+    for _ in range(rounds):
+        before = cpu_by_part(server)
+        results.append(server(batch, _TOKENS, **fields))
+        parts += (used := cpu_by_part(server) - before)
+        costs.append(used.total() / sum(stream.tokens for stream in results[-1].streams))
+    gaps = [np.percentile(np.concatenate([np.diff(s.chunks) for s in of.streams]), 99) for of in results]
+    shares = ", ".join(f"{part} {used / parts.total():.0%}" for part, used in parts.most_common())
+    return (
+        f"{spread([each.rate for each in results], 0)} tokens/s; "
+        f"p99 gap {spread([gap * 1e3 for gap in gaps], 0)} ms; "
+        f"the server's CPU {spread(costs)} µs a token ({shares})"
+    )
+
+
+def first_token(server: Endpoint, requests: int = 100) -> str:
+    question = [{"role": "user", "content": "Go on."}]
+    times = [server([question], 1, replay={"text": "Yes"}).first_token * 1e3 for _ in range(requests)]
+    return f"{spread(times)} ms"
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", streams: int = 256, rounds: int = 5) -> None:
+    with _costless_server(model, 1024) as server:
+        print(f"{streams} streams, sampled:", measure(server, streams, rounds, temperature=1), flush=True)
+    replay = {"text": Prompts(model).fresh(_TOKENS + 64)[-1]["content"]}
+    with _costless_server(model, 512) as server:
+        print(f"{streams} streams, replayed:", measure(server, streams, rounds, replay=replay))
+        print("one stream's first token:", first_token(server))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,198 @@
+"""The shim's end of a carrier: many replies over one gRPC stream, a bundle at a time."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+import msgspec
+
+from weir import wire
+from weir.wire import Message
+from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
+from weir_protocol.deltas import Delta
+from weir_protocol.errors import WeirError
+
+# Past this many unread bytes a reply's generation is paused, until its client has read them.
+UNREAD_BYTES = 256 << 10
+_ACKNOWLEDGE_SECONDS = 0.5
+# Triton does not stop while a gRPC stream is open, so an idle carrier soon closes.
+_IDLE_SECONDS = 1.0
+_MOST_ORDER_BYTES = 1 << 20
+_BUNDLES = msgspec.json.Decoder(Bundle)
+
+Exchange = Callable[[AsyncIterator[Message]], AsyncGenerator[Message, None]]
+
+
+class Replies:
+    """One HTTP request's streams, one for each prompt. Their choices are numbered as one list."""
+
+    def __init__(self, carrier: "Carrier", streams: range, choices: int) -> None:
+        self._carrier, self._streams, self._choices = carrier, streams, choices
+        self._unfinished = dict.fromkeys(streams, choices)
+        self._announcements: dict[int, Delta] = {}
+        self._unread: deque[Entry] = deque()
+        self._unread_bytes = 0
+        self._paused = False
+        self._news = asyncio.Event()
+        # The first error of any stream.
+        self._error: WeirError | None = None
+
+    async def accepted(self) -> Delta:
+        """The first prompt's announcement, once the decoder has accepted every prompt."""
+        while len(self._announcements) < len(self._streams):
+            await self._wait()
+        return self._announcements[self._streams[0]]
+
+    async def read(self) -> list[Delta]:
+        """The next deltas, or none at the end."""
+        while self._unfinished:
+            while not self._unread:
+                self._pause(False)
+                await self._wait()
+            entry = self._unread.popleft()
+            self._unread_bytes -= len(entry.data)
+            if entry.last:
+                if entry.stream in self._unfinished:
+                    raise self._error or wire.cut_short()
+                continue
+            deltas = wire.decode_deltas(entry.data)
+            for delta in deltas:
+                delta.index += (entry.stream - self._streams[0]) * self._choices
+                if delta.finish_reason:
+                    self._finish_choice(entry.stream)
+            return deltas
+        return []
+
+    def close(self) -> None:
+        self._carrier.leave(self._streams, cancel=list(self._unfinished))
+
+    def put(self, entry: Entry) -> None:
+        if entry.error:
+            self.fail(WeirError.read(entry.error))
+        elif entry.stream in self._announcements:
+            if entry.data != NOTHING:
+                # A copy, so that a slow reader does not keep whole bundles.
+                entry.data = entry.data.copy()
+            self._unread.append(entry)
+            self._unread_bytes += len(entry.data)
+            if self._unread_bytes > UNREAD_BYTES:
+                self._pause(True)
+        elif entry.last:
+            self.fail(wire.cut_short())
+        else:
+            [self._announcements[entry.stream]] = wire.decode_deltas(entry.data)
+        self._news.set()
+
+    def fail(self, error: WeirError) -> None:
+        self._error = self._error or error
+        self._news.set()
+
+    async def _wait(self) -> None:
+        if self._error:
+            raise self._error
+        self._news.clear()
+        await self._news.wait()
+
+    def _finish_choice(self, stream: int) -> None:
+        self._unfinished[stream] -= 1
+        if not self._unfinished[stream]:
+            del self._unfinished[stream]
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            self._carrier.pause(list(self._unfinished), paused)
+
+
+class Carrier:
+    """It takes submissions while it is `open`: until it breaks, or has been idle for a second."""
+
+    def __init__(self, model: str, exchange: Exchange) -> None:
+        self.open = True
+        self._model = model
+        self._orders = Orders(secrets.token_hex(16))
+        self._submissions: deque[Submission] = deque()
+        self._ordered = asyncio.Event()
+        self._replies: dict[int, Replies] = {}
+        self._next_stream = 0
+        self._seen = 0
+        # By number, the bundles that overtook an earlier one.
+        self._early: dict[int, Bundle] = {}
+        self._task = asyncio.create_task(self._receive(exchange))
+
+    def submit(self, inputs: list[dict[str, bytes]], choices: int, request_id: str) -> Replies:
+        streams = range(self._next_stream, self._next_stream + len(inputs))
+        self._next_stream = streams.stop
+        replies = Replies(self, streams, choices)
+        self._replies |= dict.fromkeys(streams, replies)
+        self._submissions += (Submission(n, request_id, of) for n, of in zip(streams, inputs, strict=True))
+        self._ordered.set()
+        return replies
+
+    def pause(self, streams: list[int], paused: bool) -> None:
+        self._orders.pauses |= dict.fromkeys(streams, paused)
+        self._ordered.set()
+
+    def leave(self, streams: range, cancel: list[int]) -> None:
+        for stream in streams:
+            del self._replies[stream]
+        if cancel:
+            self._submissions = deque(each for each in self._submissions if each.stream not in streams)
+            self._orders.cancels += cancel
+            self._ordered.set()
+
+    async def _requests(self) -> AsyncIterator[Message]:
+        acknowledged, idle = 0, 0.0
+        while self.open:
+            try:
+                async with asyncio.timeout(_ACKNOWLEDGE_SECONDS):
+                    await self._ordered.wait()
+            except TimeoutError:
+                idle = 0.0 if self._replies else idle + _ACKNOWLEDGE_SECONDS
+            if self._ordered.is_set() or (self._replies and acknowledged < self._seen):
+                acknowledged, idle = self._seen, 0.0
+                yield wire.carrier_request(self._model, self._next_orders())
+            elif idle >= _IDLE_SECONDS:
+                self.open = False
+
+    def _next_orders(self) -> Orders:
+        orders, self._orders = self._orders, Orders(self._orders.carrier)
+        orders.seen, size = self._seen, 0
+        while self._submissions and size < _MOST_ORDER_BYTES:
+            orders.submissions.append(self._submissions.popleft())
+            size += sum(map(len, orders.submissions[-1].inputs.values()))
+        if not self._submissions:
+            self._ordered.clear()
+        return orders
+
+    async def _receive(self, exchange: Exchange) -> None:
+        error = wire.cut_short()
+        try:
+            async with aclosing(exchange(self._requests())) as responses:
+                async for response in responses:
+                    if payload := wire.payload_of(response):
+                        self._take(_BUNDLES.decode(payload))
+        except WeirError as fault:
+            # No client's own request is at fault.
+            error = fault if fault.code == "unavailable" else _broken(str(fault))
+        except msgspec.DecodeError as fault:
+            error = _broken(str(fault))
+        finally:
+            self.open = False
+            for replies in self._replies.values():
+                replies.fail(WeirError(error.message, code=error.code))
+
+    def _take(self, bundle: Bundle) -> None:
+        if bundle.number < self._seen or self._early.setdefault(bundle.number, bundle) is not bundle:
+            raise WeirError("the decoder has forgotten it")
+        while due := self._early.pop(self._seen, None):
+            self._seen += 1
+            for entry in due.entries:
+                if replies := self._replies.get(entry.stream):
+                    replies.put(entry)
+
+
+def _broken(cause: str) -> WeirError:
+    return WeirError(f"the shim's stream to Triton broke: {cause}", code="server_error")

@@ -1,0 +1,52 @@
+"""Many streams in one Triton request. The shim sends `Orders`, and gets `Bundle`s back."""
+
+from typing import Annotated
+
+from msgspec import Meta, Raw, Struct
+
+# A request parameter of the ensemble. With it, `sampling_parameters` holds `Orders` as MessagePack.
+CARRIER = "carrier"
+# The `data` of an entry that has none.
+NOTHING = Raw(b"null")
+
+
+class Submission(Struct, array_like=True):
+    """A request for a streamed reply. `inputs` has the ensemble's tensors, without their framing."""
+
+    # Its number among the carrier's streams.
+    stream: int
+    request_id: str
+    inputs: dict[str, bytes]
+
+
+class Orders(Struct):
+    """Each is a new request to the ensemble, which takes over from the carrier's last one.
+
+    Triton keeps every response of a gRPC request until that request ends, so none may last long.
+    """
+
+    # Random, since whoever knows it can read the carrier's streams.
+    carrier: Annotated[str, Meta(min_length=32, max_length=64)]
+    # The number of bundles that the shim has read.
+    seen: int = 0
+    submissions: list[Submission] = []
+    cancels: list[int] = []
+    # True for a stream whose client has fallen behind, and False once it has caught up.
+    pauses: dict[int, bool] = {}
+
+
+class Entry(Struct, array_like=True, gc=False):
+    """What would be one response, if this stream had a request of its own."""
+
+    stream: int
+    # A frame on the way to postprocess, and a list of deltas after it.
+    data: Raw = NOTHING
+    # In the form of `WeirError.written`.
+    error: str = ""
+    last: bool = False
+
+
+class Bundle(Struct):
+    # From 0. Triton keeps responses in order only within one request.
+    number: int
+    entries: list[Entry]
