@@ -20,7 +20,7 @@ from bench.workload import Prompts, Round
 _TOKENS = 512
 
 
-def save_costless_model(model: str, folder: str, vocabulary: int) -> None:
+def save_costless_model(model: str, folder: str, vocabulary: int = 1024) -> None:
     """One tiny layer, with a small tokenizer like the model's."""
     text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
     small = AutoTokenizer.from_pretrained(model).train_new_from_iterator([text], vocabulary)

@@ -16,7 +16,7 @@ import typer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench import servers
-from bench.features import save_costless_model
+from bench.pipeline import save_costless_model
 from loadtest.report import LEFTOVERS, Run, misses, table
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
