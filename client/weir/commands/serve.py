@@ -62,7 +62,7 @@ def serve(
     default_chat_template_kwargs: Annotated[
         str | None, typer.Option(metavar="JSON", help="Template variables, unless a request sets them.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="int8 halves the weights' size.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8 or int4, for smaller weights.")] = None,
     chat_template: ChatTemplate = None,
     dialect: Dialect = None,
     allow_replay: Annotated[bool, typer.Option("--allow-replay", help="Accept the field `replay`.")] = False,

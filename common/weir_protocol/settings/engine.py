@@ -38,7 +38,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         Meta(description="The weights' type on a CPU; `auto` is the checkpoint's. CUDA uses bfloat16."),
     ] = "auto"
-    quantize: Annotated[Literal["none", "int8"], Meta(description="The format of the weights.")] = "none"
+    quantize: Annotated[
+        Literal["none", "int8", "int4"],
+        Meta(description="What 16-bit weights are rounded to while they load."),
+    ] = "none"
     max_model_len: Annotated[
         int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")
     ] = 0

@@ -1,8 +1,10 @@
-"""The packed linear layer against torch, at sizes that fall between its tiles and panels."""
+"""Packed matrices against torch, in every form, at sizes that fall between tiles, panels and groups."""
 
 import gc
 import weakref
+from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -10,26 +12,168 @@ import torch
 from tests.decoder.engine.support import Rig, tiny
 from weir_decoder.model.cpu.matrix import Matrix
 from weir_decoder.model.cpu.modules import PackedLinear
-from weir_decoder.model.cpu.tile import Format
+from weir_decoder.model.cpu.products import new_workspace, project_experts
+from weir_decoder.model.cpu.vectors import HOST, Processor
 from weir_decoder.model.cpu.work_queue import new_board
+from weir_decoder.model.weight_forms import QuantizedWeight
 
-DTYPES = {Format.BF16: torch.bfloat16, Format.F16: torch.float16, Format.F32: torch.float32}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+OUTPUTS = 37
 
 
-@pytest.mark.parametrize("form", [*DTYPES, Format.INT8], ids=lambda form: form.name)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 67), (64, 128), (130, 2051)])
-def test_a_packed_layer_computes_what_its_weights_say(form, outputs, inputs):
+def plain(inputs, bits, group, dtype=torch.float16, **fields):
+    scales = (torch.randn(OUTPUTS, -(-inputs // group)) / 2**bits).to(dtype).float()
+    codes = torch.randint(1 << bits, (OUTPUTS, inputs), dtype=torch.uint8)
+    return QuantizedWeight(codes, bits, group, scales, **fields)
+
+
+def in_two_levels(bits, group, multiples, *, offsets, zero=0):
+    """As GGUF's K types are."""
+
+    def field():
+        units = (torch.rand(OUTPUTS, 2) / 2 ** (bits + 5)).half().float()
+        return torch.randint(*multiples, (OUTPUTS, 512 // group)) * units.repeat_interleave(
+            256 // group, 1
+        ), units
+
+    weight = plain(512, bits, group, zero=zero)
+    weight = replace(weight, **dict(zip(("scales", "scale_units"), field(), strict=True)))
+    return (
+        replace(weight, **dict(zip(("offsets", "offset_units"), field(), strict=True))) if offsets else weight
+    )
+
+
+def with_zero_points(weight):
+    return replace(weight, offsets=weight.scales * torch.randint(17, weight.scales.shape))
+
+
+def with_offsets(weight):
+    return replace(weight, offsets=torch.randn(weight.scales.shape).half().float())
+
+
+def nvfp4():
+    scales, whole = E4M3[torch.randint(127, (OUTPUTS, 32))], torch.tensor(2345.6)
+    return replace(
+        plain(512, 4, 16, table=E2M1), scales=scales / whole, scale_units=(1 / whole).expand(OUTPUTS, 1)
+    )
+
+
+def mxfp4():
+    return replace(plain(512, 4, 32, table=E2M1), scales=2.0 ** torch.randint(-40, 0, (OUTPUTS, 16)))
+
+
+def fp8(inputs, group):
+    weight = plain(inputs, 8, group, torch.float32, table=E4M3)
+    return replace(weight, codes=weight.codes.where(weight.codes & 127 < 127, 0))
+
+
+# How to make each, and the most bits that a weight may take.
+FORMS = {
+    "bf16": (lambda: torch.randn(OUTPUTS, 515).bfloat16(), 16.2),
+    "f16": (lambda: torch.randn(67, OUTPUTS).half().T, 17.2),
+    "f32": (lambda: torch.randn(OUTPUTS, 512), 32),
+    "one weight": (lambda: torch.randn(1, 1), 256),
+    "Q4_0": (lambda: plain(512, 4, 32, zero=8), 4.5),
+    "Q5_1": (lambda: with_offsets(plain(512, 5, 32)), 6),
+    "Q2_K": (lambda: in_two_levels(2, 16, (0, 16), offsets=True), 3.125),
+    "Q3_K": (lambda: in_two_levels(3, 16, (-32, 32), offsets=False, zero=4), 3.5625),
+    "Q4_K": (lambda: in_two_levels(4, 32, (0, 64), offsets=True), 4.625),
+    "Q6_K": (lambda: in_two_levels(6, 16, (-128, 128), offsets=False, zero=32), 6.5625),
+    "GPTQ": (lambda: with_zero_points(plain(512, 4, 128, order=torch.randperm(512))), 4.1875),
+    "a scale for a row": (lambda: plain(2051, 8, 2051, torch.float32, zero=128), 9.2),
+    "a short last group": (lambda: plain(200, 4, 128, zero=8), 5.1),
+    "odd groups": (lambda: with_offsets(plain(100, 7, 24, order=torch.randperm(100))), 13),
+    "NVFP4": (nvfp4, 4.5625),
+    "MXFP4": (mxfp4, 4.25),
+    "FP8": (lambda: fp8(576, 128), 8.5),
+    "any table": (lambda: with_offsets(plain(64, 4, 64, table=torch.randn(16))), 8.5),
+}
+_AVX2 = "+avx,+avx2,+fma,+f16c"
+OTHER_PROCESSORS = {
+    "avx512": (Processor("x86-64-v4", f"{_AVX2},+avx512f,+avx512bw"), "avx512bw"),
+    "avx2": (Processor("x86-64-v3", _AVX2), "avx2"),
+    "portable": (Processor("x86-64", ""), "sse2"),
+}
+
+
+def make(name):
     torch.manual_seed(0)
-    weight, bias = torch.randn(outputs, inputs).to(DTYPES.get(form, torch.float32)), torch.randn(outputs)
-    matrix = Matrix(weight, bias, form)
-    held = torch.from_numpy(matrix.rows(np.arange(outputs)))
-    # int8 is off by half a step at most; the rest lose nothing.
-    assert (held - weight.float()).abs().max() <= (weight.abs().max() / 253 if form is Format.INT8 else 0)
+    return FORMS[name][0]()
+
+
+def exact(weight):
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
+
+
+def layer_of(matrix):
     # More members than cores: some find the work done when they come.
-    layer = PackedLinear(matrix, new_board(5))
-    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 16, 101):
-        x = torch.randn(rows, inputs)
-        torch.testing.assert_close(layer(x), x @ held.T + bias, atol=3e-4, rtol=1e-5)
+    return PackedLinear(matrix, new_board(5), new_workspace(5))
+
+
+def assert_product(actual, x, weights, bias=0):
+    """Within the rounding of 16-bit inputs. 8-bit ones would be off by a hundred times as much."""
+    error = (actual - (x.double() @ weights.double().T + bias)).abs()
+    assert (error <= 2e-4 * x.square().mean(1, keepdim=True).sqrt() * weights.norm(dim=1) + 1e-6).all()
+
+
+def check(weight, processor):
+    bias, weights = torch.randn(weight.shape[0]), exact(weight)
+    matrix = Matrix([weight], [bias], processor)
+    held = torch.from_numpy(matrix.rows(np.arange(len(weights))))
+    torch.testing.assert_close(held, weights, rtol=3e-7, atol=0)
+    for rows in (0, 1, 2, 3, 4, 7, 16, 101):
+        x = torch.randn(rows, weights.shape[1])
+        assert_product(layer_of(matrix)(x), x, weights, bias)
+    return matrix
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_packed_layer_is_small_and_computes_what_its_weights_say(name):
+    weight = make(name)
+    matrix, width = check(weight, HOST), 2 * HOST.lanes
+    output_bytes = matrix.nbytes / (-(-matrix.outputs // width) * width) - 4
+    assert 8 * output_bytes / matrix.inputs <= FORMS[name][1]
+
+
+@pytest.mark.parametrize("name", ["bf16", "Q6_K", "NVFP4"])
+@pytest.mark.parametrize("kind", OTHER_PROCESSORS)
+def test_other_processors_compute_the_same(kind, name):
+    processor, needed = OTHER_PROCESSORS[kind]
+    check(make(name), processor if HOST.has(needed) else HOST)
+
+
+def test_layers_of_different_forms_and_orders_share_an_input():
+    weights = [make(name) for name in ("Q4_K", "GPTQ", "f32", "Q4_0", "Q6_K")]
+    weights.insert(2, replace(weights[1], order=torch.randperm(512)))
+    layer = layer_of(Matrix(weights, [None] * 6))
+    for rows in (1, 13, 500):
+        x = torch.randn(rows, 512)
+        assert_product(layer(x), x, torch.cat([exact(weight) for weight in weights]))
+
+
+def test_each_expert_gets_its_own_rows():
+    weights = [make(name) for name in ("Q4_0", "f32", "Q4_K", "Q4_0")]
+    matrices = [Matrix([weight], [None]) for weight in weights]
+    handles, starts = np.array([each.handle for each in matrices]), np.array([0, 9, 9, 10, 30], np.int32)
+    x, sources, out = (
+        torch.randn(12, 512),
+        torch.randint(12, (30,), dtype=torch.int32),
+        torch.zeros(30, OUTPUTS),
+    )
+    run = numba.njit(lambda queue, *rest: project_experts(queue, 0, *rest))
+    run(new_board(1), handles, starts, sources.numpy(), x.numpy(), out.numpy(), new_workspace(1))
+    for weight, start, stop in zip(weights, starts, starts[1:], strict=False):
+        assert_product(out[start:stop], x[sources[start:stop]], exact(weight))
+
+
+def test_extreme_inputs_neither_overflow_nor_reach_other_rows():
+    weight = replace(make("a scale for a row"), codes=torch.full((OUTPUTS, 2051), 255, dtype=torch.uint8))
+    x = torch.ones(6, 2051) * torch.tensor([1e15, -1, 0, 1e-15, 1, 1])[:, None]
+    x[4, 7], x[5, 2050] = torch.nan, torch.inf
+    out = layer_of(Matrix([weight], [None]))(x)
+    torch.testing.assert_close(out[:4], x[:4] @ exact(weight).T, rtol=1e-4, atol=0)
+    assert not out[4:].isfinite().any()
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -7,9 +7,9 @@ import torch
 
 from weir_decoder.model.cpu.attention import NO_SINK, RowLayout, cache_shapes, new_scratch
 from weir_decoder.model.cpu.fused_kernel import Buffers, Weights, forward
-from weir_decoder.model.cpu.matrix import Matrix, padded, panels_shape
-from weir_decoder.model.cpu.native import Floats, Octets, aligned
-from weir_decoder.model.cpu.tile import Format
+from weir_decoder.model.cpu.matrix import Matrix
+from weir_decoder.model.cpu.native import Floats, Words, aligned
+from weir_decoder.model.cpu.products import new_workspace
 from weir_decoder.model.cpu.work_queue import new_board
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
@@ -21,19 +21,20 @@ class FusedModel:
 
     states = None
 
-    def __init__(self, shape: LlamaShape, form: Format, context: int, threads: int) -> None:
+    def __init__(self, shape: LlamaShape, quantize: str, context: int, threads: int) -> None:
         self.shapes = [LayerShape(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)] * len(
             shape.layers
         )
-        head = Matrix.joined([shape.lm_head], form)
+        head = Matrix.joined([shape.lm_head], quantize, vocabulary=True)
         tied = shape.embedding.weight is shape.lm_head.weight
-        self._embedding = head if tied else Matrix(shape.embedding.weight, None, form)
+        self._embedding = head if tied else Matrix.joined([shape.embedding], quantize, vocabulary=True)
         self.vocab_size = head.outputs
-        self._weights = _weights(shape, form, head, context)
+        self._matrices = [head]
+        self._weights = _weights(shape, quantize, self._matrices, context, threads)
         self._queue = new_board(threads)
         self._scratch = new_scratch(threads, self.shapes, context)
         self._buffers = self._new_buffers(0)
-        self._logits: Floats = aligned((0, padded(self.vocab_size)), np.float32)
+        self._logits: Floats = aligned((0, self.vocab_size), np.float32)
 
     def allocate(self, blocks: int) -> None:
         self._cache = [
@@ -65,26 +66,22 @@ class FusedModel:
         w, (heads, kv_heads, size, _) = self._weights, self.shapes[0]
         widths = (w.hidden, max(w.hidden, w.inner), (heads + 2 * kv_heads) * size, heads * size, 2 * w.inner)
         # One more cache line, or rows a power of two apart would evict one another.
-        return Buffers(*(aligned((rows, padded(width) + 16), np.float32) for width in widths))
+        return Buffers(*(aligned((rows, -(-width // 16) * 16 + 16), np.float32) for width in widths))
 
 
-def _weights(shape: LlamaShape, form: Format, head: Matrix, context: int) -> Weights:
-    layers = shape.layers
+def _weights(shape: LlamaShape, quantize: str, kept: list[Matrix], context: int, threads: int) -> Weights:
+    layers, head = shape.layers, kept[0]
 
-    def stacked(parts: Callable[[LlamaLayer], Sequence[torch.nn.Linear]]) -> Octets:
-        first = parts(layers[0])
-        one = panels_shape(sum(part.out_features for part in first), first[0].in_features, form)
-        panels = aligned((len(layers), *one), np.uint8)
-        for layer, into in zip(layers, panels, strict=True):
-            Matrix.joined(parts(layer), form, into)
-        return panels
+    def stacked(parts: Callable[[LlamaLayer], Sequence[torch.nn.Linear]]) -> Words:
+        kept.extend(Matrix.joined(parts(layer), quantize) for layer in layers)
+        return np.array([matrix.handle for matrix in kept[-len(layers) :]])
 
     def floats(*tensors: torch.Tensor | None) -> Floats:
         return np.array([[] if each is None else each.float().numpy() for each in tensors], np.float32)
 
     cos, sin = shape.rotary_table(context)
     return Weights(
-        form=int(form),
+        workspace=new_workspace(threads),
         hidden=head.inputs,
         inner=layers[0].down.in_features,
         eps=np.float32(shape.eps),
@@ -93,7 +90,7 @@ def _weights(shape: LlamaShape, form: Format, head: Matrix, context: int) -> Wei
         o=stacked(lambda layer: (layer.o,)),
         gate_up=stacked(lambda layer: (layer.gate, layer.up)),
         down=stacked(lambda layer: (layer.down,)),
-        head=head.panels,
+        head=head.handle,
         norms=np.array([floats(layer.attention_norm, layer.mlp_norm) for layer in layers]),
         head_norms=np.array([floats(layer.q_norm, layer.k_norm) for layer in layers]),
         norm=floats(shape.norm)[0],

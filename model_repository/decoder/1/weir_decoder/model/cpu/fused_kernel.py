@@ -7,8 +7,8 @@ import numpy as np
 from numba import prange
 
 from weir_decoder.model.cpu.attention import Heads, RowLayout, attend, store
-from weir_decoder.model.cpu.matrix import project
 from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry, exp, kernel
+from weir_decoder.model.cpu.products import project
 from weir_decoder.model.cpu.work_queue import claim, num_threads
 from weir_decoder.model.runner import Ints
 
@@ -16,16 +16,16 @@ from weir_decoder.model.runner import Ints
 class Weights(NamedTuple):
     """The first axis of all but `head`, `norm` and the rotary tables is the layer."""
 
-    form: int
+    workspace: Octets
     hidden: int
     inner: int
     eps: np.float32
     scale: np.float32
-    qkv: Octets
-    o: Octets
-    gate_up: Octets
-    down: Octets
-    head: Octets
+    qkv: Words
+    o: Words
+    gate_up: Words
+    down: Words
+    head: int
     norms: Floats  # (layers, 2, hidden): before attention, before the MLP
     head_norms: Floats  # (layers, 2, head_dim) for q and k, or with an empty last axis
     norm: Floats
@@ -136,20 +136,20 @@ def _pass(
     count, size = len(rows.slots), keys.shape[3]
     for layer in range(len(w.qkv)):
         _norm_rows(queue, thread, b.x[:count], w.norms[layer, 0], w.eps, b.normed)
-        project(queue, thread, w.form, w.qkv[layer], b.normed[:count], w.hidden, b.qkv, False)
+        project(queue, thread, w.qkv[layer], b.normed[:count], b.qkv, False, w.workspace)
         _rotate_and_store(queue, thread, w, layer, rows, b.qkv[:count], keys[layer], values[layer])
         config = Heads(size, w.scale, np.int64(w.windows[layer]), np.float32(0), w.sinks)  # type: ignore[arg-type]
         attend(queue, thread, rows, config, keys[layer], values[layer], b.qkv, b.attended, scratch)
         if layer == len(w.qkv) - 1:
             _keep_rows(queue, thread, wanted, b)
             count = len(wanted)
-        project(queue, thread, w.form, w.o[layer], b.attended[:count], len(w.sinks) * size, b.x, True)
+        project(queue, thread, w.o[layer], b.attended[:count], b.x, True, w.workspace)
         _norm_rows(queue, thread, b.x[:count], w.norms[layer, 1], w.eps, b.normed)
-        project(queue, thread, w.form, w.gate_up[layer], b.normed[:count], w.hidden, b.inner, False)
+        project(queue, thread, w.gate_up[layer], b.normed[:count], b.inner, False, w.workspace)
         _activate_rows(queue, thread, b.inner[:count], w.inner, b.normed)
-        project(queue, thread, w.form, w.down[layer], b.normed[:count], w.inner, b.x, True)
+        project(queue, thread, w.down[layer], b.normed[:count], b.x, True, w.workspace)
     _norm_rows(queue, thread, b.x[:count], w.norm, w.eps, b.normed)
-    project(queue, thread, w.form, w.head, b.normed[:count], w.hidden, logits, False)
+    project(queue, thread, w.head, b.normed[:count], logits, False, w.workspace)
 
 
 def _compiled(sources: int) -> Callable[..., object]:

@@ -1,128 +1,149 @@
-"""A linear layer's weights, packed into the panels that the matmul kernel in `tile` reads."""
+"""A linear layer's weights, packed for the kernels in `products`."""
 
-from collections.abc import Sequence
-from typing import Self
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.nn import functional
+from torch import Tensor, nn
 
-from weir_decoder.model.cpu.native import Floats, Octets, Words, address, aligned, kernel
-from weir_decoder.model.cpu.tile import GROUP, PANEL, ROWS, Format, multiply
-from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.cpu.form_kernels import kernels_for
+from weir_decoder.model.cpu.native import Floats, Octets, aligned
+from weir_decoder.model.cpu.packing import fields_of
+from weir_decoder.model.cpu.vectors import HOST, Processor
+from weir_decoder.model.quantizers import quantized
 from weir_decoder.model.runner import Ints
+from weir_decoder.model.weight_forms import Weight, read_weight
 
-_DTYPES = {Format.BF16: torch.bfloat16, Format.F16: torch.float16, Format.F32: torch.float32}
-_HEADER = 4 * PANEL
-# Weights are packed this many at a time, so that loading needs little more memory than serving.
-_PACKED_AT_ONCE = 1 << 21
-# A block of input rows should stay in a core's own cache while the weights stream past.
-_BLOCK_BYTES = 192 << 10
-_FEWEST_BLOCK_ROWS = 4 * ROWS
-_PREFETCH_BYTES = 1280
+_SLAB_BYTES = 64 << 20
+_UNPACK = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5)
 
 
-def format_of(dtype: torch.dtype, quantize: bool) -> Format:
-    """The format to pack weights in. Without `quantize`, it is lossless."""
-    return Format.INT8 if quantize else next((f for f, own in _DTYPES.items() if own == dtype), Format.F32)
+class Field(IntEnum):
+    """The words that describe a part of a matrix to a kernel. A matrix's parts follow one another."""
+
+    # Of this part and those after it.
+    PANELS_LEFT = 0
+    PANELS = 1
+    ADDRESS = 2
+    PANEL_BYTES = 3
+    PANEL_OUTPUTS = 4
+    FIRST_OUTPUT = 5
+    OUTPUTS = 6
+    INPUTS = 7
+    ORDER = 8
+    BLOCKS = 9
+    RECORDS = 10
+    PREPARE = 11
+    MULTIPLY = 12
+    TALLEST = 13
+    # What a row takes in the workspace, for this part and for the widest.
+    ROW_BYTES = 14
+    WIDEST_ROW = 15
 
 
-def padded(outputs: int) -> int:
-    return -(-outputs // PANEL) * PANEL
+class _Slabs:
+    """Hands out memory in order, so that small matrices share huge pages. A slab lives while they do."""
+
+    def __init__(self) -> None:
+        self._lock, self._used = threading.Lock(), 0
+        self._slab: weakref.ref[Octets] | None = None
+
+    def take(self, size: int) -> tuple[Octets, Octets]:
+        """The bytes, and their slab, which the caller must keep."""
+        with self._lock:
+            slab = self._slab and self._slab()
+            if slab is None or self._used + size > len(slab):
+                slab = aligned((max(size, _SLAB_BYTES),), np.uint8)
+                self._slab, self._used = weakref.ref(slab), 0
+            start, self._used = self._used, self._used + -(-size // 64) * 64
+            return slab[start : start + size], slab
 
 
-def panels_shape(outputs: int, inputs: int, form: Format) -> tuple[int, int]:
-    if form is Format.INT8:
-        return padded(outputs) // PANEL, _HEADER + -(-inputs // GROUP) * (_HEADER + GROUP * PANEL)
-    return padded(outputs) // PANEL, _HEADER + inputs * PANEL * _DTYPES[form].itemsize
+_slabs = _Slabs()
+
+
+class _Part:
+    def __init__(self, weight: Weight, bias: Tensor | None, processor: Processor) -> None:
+        (self.outputs, self.inputs), fields = weight.shape, fields_of(weight)
+        self.form, kernels, width = fields.form, kernels_for(fields.form, processor), 2 * processor.lanes
+        count, size = -(-self.outputs // width), width * fields.output_bytes
+        self.panels, self._slab = _slabs.take(count * size)
+        fields.write(bias, torch.from_numpy(self.panels).view(count, size))
+        self._depth = fields.blocks * fields.records * self.form.record
+        self._order = self._columns = None
+        if fields.order is not None:
+            self._order = np.full(self._depth, -1, np.int32)
+            self._order[: len(fields.order)] = fields.order.numpy()
+            self._columns = np.argsort(self._order)[-self.inputs :]
+        self._unpack = _UNPACK(kernels.unpack)
+        self.words = {
+            Field.PANELS: count,
+            Field.ADDRESS: self.panels.ctypes.data,
+            Field.PANEL_BYTES: size,
+            Field.PANEL_OUTPUTS: width,
+            Field.OUTPUTS: self.outputs,
+            Field.INPUTS: self.inputs,
+            Field.ORDER: 0 if self._order is None else self._order.ctypes.data,
+            Field.BLOCKS: fields.blocks,
+            Field.RECORDS: fields.records,
+            Field.PREPARE: kernels.prepare,
+            Field.MULTIPLY: kernels.multiply,
+            Field.TALLEST: kernels.tallest,
+            Field.ROW_BYTES: kernels.row_bytes * fields.blocks * fields.records,
+        }
+
+    def rows(self, outputs: Ints) -> Floats:
+        words, rows = self.words, np.empty((len(outputs), self._depth), np.float32)
+        target = rows.ctypes.data
+        for index, output in enumerate(outputs.tolist()):
+            if not 0 <= output < self.outputs:
+                raise IndexError(f"a matrix of {self.outputs} rows has no row {output}")
+            panel, lane = divmod(output, words[Field.PANEL_OUTPUTS])
+            source = words[Field.ADDRESS] + panel * words[Field.PANEL_BYTES]
+            self._unpack(
+                source, words[Field.BLOCKS], words[Field.RECORDS], lane, target + 4 * index * self._depth
+            )
+        return rows[:, : self.inputs] if self._columns is None else rows[:, self._columns]
 
 
 class Matrix:
+    """Layers that read the same inputs, with their outputs side by side. Each keeps a form of its own.
+
+    A kernel is given `handle`, which is valid for as long as the matrix lives.
+    """
+
     def __init__(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, form: Format, into: Octets | None = None
+        self, weights: Iterable[Weight], biases: Iterable[Tensor | None], processor: Processor = HOST
     ) -> None:
-        """`weight` is (outputs, inputs). Nothing of it is kept."""
-        self.outputs, self.inputs = weight.shape
-        self.form = form
-        shape = panels_shape(self.outputs, self.inputs, form)
-        self.panels: Octets = aligned(shape, np.uint8) if into is None else into
-        panels = torch.from_numpy(self.panels)
-        if bias is not None:
-            panels[:, :_HEADER] = _in_panels(bias.float()[:, None]).flatten(1).view(torch.uint8)
-        stride = max(1, _PACKED_AT_ONCE // (PANEL * self.inputs))
-        for start in range(0, len(panels), stride):
-            part = _in_panels(weight[start * PANEL : (start + stride) * PANEL])
-            panels[start : start + stride, _HEADER:] = _encode(part, form)
+        """A weight is (outputs, inputs). Nothing of them is kept."""
+        self.parts = [_Part(weight, bias, processor) for weight, bias in zip(weights, biases, strict=True)]
+        [self.inputs] = {part.inputs for part in self.parts}
+        self.outputs = sum(part.outputs for part in self.parts)
+        self.nbytes = sum(part.panels.nbytes for part in self.parts)
+        self._words = words = np.array([[part.words.get(each, 0) for each in Field] for part in self.parts])
+        words[:, Field.PANELS_LEFT] = words[::-1, Field.PANELS].cumsum()[::-1]
+        words[1:, Field.FIRST_OUTPUT] = words[:-1, Field.OUTPUTS].cumsum()
+        words[:, Field.WIDEST_ROW] = words[:, Field.ROW_BYTES].max()
+        self.handle: int = words.ctypes.data
 
     @classmethod
-    def joined(cls, parts: Sequence[torch.nn.Linear], form: Format, into: Octets | None = None) -> Self:
-        """Layers that read the same input, as one."""
-        biases = [torch.zeros(len(p.weight)) if p.bias is None else p.bias.float() for p in parts]
-        weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
-        return cls(weight, torch.cat(biases), form, into)
+    def joined(cls, modules: Sequence[nn.Module], quantize: str, vocabulary: bool = False) -> Self:
+        """Of linear layers or an embedding, as `quantized` stores them."""
+        weights = (quantized(read_weight(each), quantize, vocabulary) for each in modules)
+        return cls(weights, [getattr(each, "bias", None) for each in modules])
+
+    @classmethod
+    def of_expert(cls, experts: Any, name: str, expert: int, quantize: str) -> Self:
+        """One expert's share of the parameter `name`, as transformers' experts interface describes it."""
+        bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
+        return cls([quantized(read_weight(experts, name, expert), quantize)], [bias])
 
     def rows(self, outputs: Ints) -> Floats:
         """The weights of some outputs as float32: an embedding that is tied to this matrix reads them."""
-        body = self.panels[:, _HEADER:]
-        panel, lane = np.divmod(outputs, PANEL)
-        if self.form is Format.INT8:
-            groups = body.reshape(len(body), -1, _HEADER + GROUP * PANEL)
-            scales = groups[:, :, :_HEADER].view(np.float32)[panel, :, lane]
-            levels = (
-                groups[:, :, _HEADER:].view(np.int8).reshape(len(body), -1, GROUP, PANEL)[panel, :, :, lane]
-            )
-            return (levels * scales[..., None]).reshape(len(outputs), -1)[:, : self.inputs]
-        if self.form is Format.BF16:
-            halves = body.view(np.uint16).reshape(len(body), -1, PANEL // 2, 2)
-            return (halves[panel, :, lane % (PANEL // 2), lane // (PANEL // 2)].astype(np.uint32) << 16).view(
-                np.float32
-            )
-        values = body.view(np.float16 if self.form is Format.F16 else np.float32)
-        return values.reshape(len(body), -1, PANEL)[panel, :, lane].astype(np.float32)
-
-
-def _in_panels(weight: torch.Tensor) -> torch.Tensor:
-    """(outputs, inputs) as (panels, PANEL, inputs)."""
-    return functional.pad(weight, (0, 0, 0, -len(weight) % PANEL)).reshape(-1, PANEL, weight.shape[1])
-
-
-def _encode(part: torch.Tensor, form: Format) -> torch.Tensor:
-    """(panels, PANEL, inputs) as each panel's bytes."""
-    if form is Format.INT8:
-        groups = functional.pad(part.float(), (0, -part.shape[2] % GROUP)).unflatten(2, (-1, GROUP))
-        scales = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-        levels = (groups / scales).round_().to(torch.int8)
-        pieces = [
-            each.permute(0, 2, 3, 1).contiguous().flatten(2).view(torch.uint8) for each in (scales, levels)
-        ]
-        return torch.cat(pieces, dim=2).flatten(1)
-    part = part.to(_DTYPES[form])
-    ordered = part.unflatten(1, (2, -1)).permute(0, 3, 2, 1) if form is Format.BF16 else part.transpose(1, 2)
-    return ordered.contiguous().flatten(1).view(torch.uint8)
-
-
-@kernel
-def project(
-    queue: Words, thread: int, form: int, panels: Octets, x: Floats, depth: int, out: Floats, add: bool
-) -> None:
-    """One phase of the work queue: out[: len(x)] (+)= x[:, :depth] @ weights.
-
-    `out` must be padded to whole panels.
-    """
-    rows, count = len(x), len(panels)
-    most = max(_FEWEST_BLOCK_ROWS, _BLOCK_BYTES // (4 * depth))
-    blocks = max(1, rows // most)
-    size = (rows + blocks * ROWS - 1) // (blocks * ROWS) * ROWS
-    # A single tile is bound by memory, so it prefetches within its panel. Several tiles have time to prefetch
-    # the next panel.
-    distance = _PREFETCH_BYTES if rows <= ROWS else panels.strides[0]
-    while True:
-        start, stop = claim(queue, thread, count * ((rows + size - 1) // size) if rows else 0)
-        if start == stop:
-            return
-        for task in range(start, stop):
-            first, panel = task // count * size, task % count
-            w = address(panels[panel])
-            source, target = address(x[first]), address(out[first, panel * PANEL :])
-            height = min(size, rows - first)
-            multiply(form, height, source, x.strides[0], w, depth, target, out.strides[0], add, w + distance)
+        [part] = self.parts
+        return part.rows(outputs)

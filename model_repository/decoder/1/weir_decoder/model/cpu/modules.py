@@ -7,28 +7,27 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from weir_decoder.model.cpu.matrix import Matrix, format_of, padded
-from weir_decoder.model.cpu.native import Words
+from weir_decoder.model.cpu.matrix import Matrix
+from weir_decoder.model.cpu.native import Octets, Words
 from weir_decoder.model.cpu.ops import linear
-from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
+from weir_decoder.model.cpu.products import new_workspace
+from weir_decoder.model.cpu.work_queue import num_threads
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, matrix: Matrix, queue: Words) -> None:
+    def __init__(self, matrix: Matrix, queue: Words, workspace: Octets) -> None:
         super().__init__()
-        self._matrix, self._queue = matrix, queue
+        self._matrix, self._queue, self._workspace = matrix, queue, workspace
         # Models ask a layer's weight for its dtype and device.
         self.weight = torch.empty(0)
 
     def forward(self, x: Tensor) -> Tensor:
         matrix = self._matrix
         rows = np.ascontiguousarray(x.numpy(), np.float32).reshape(-1, matrix.inputs)
-        out = np.empty((len(rows), padded(matrix.outputs)), np.float32)
+        out = np.empty((len(rows), matrix.outputs), np.float32)
         self._queue.fill(0)
-        linear(self._queue, int(matrix.form), matrix.panels, rows, out)
-        return torch.from_numpy(
-            np.ascontiguousarray(out[:, : matrix.outputs]).reshape(*x.shape[:-1], matrix.outputs)
-        )
+        linear(self._queue, matrix.handle, rows, out, self._workspace)
+        return torch.from_numpy(out.reshape(*x.shape[:-1], matrix.outputs))
 
 
 class _PackedLookup(nn.Embedding):
@@ -45,10 +44,12 @@ class _PackedLookup(nn.Embedding):
 class PackedExperts(nn.Module):
     """A mixture's experts, as transformers' experts interface describes them."""
 
-    def __init__(self, experts: Any, quantize: bool, queue: Words) -> None:
+    def __init__(self, experts: Any, quantize: str, queue: Words, workspace: Octets) -> None:
         super().__init__()
-        self._up = self._take(experts, "gate_up_proj" if experts.has_gate else "up_proj", quantize, queue)
-        self._down = self._take(experts, "down_proj", quantize, queue)
+        self._up, self._down = (
+            [PackedLinear(matrix, queue, workspace) for matrix in self._take(experts, name, quantize)]
+            for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
+        )
         self._activate = experts.float()._apply_gate if experts.has_gate else experts.act_fn
 
     @staticmethod
@@ -56,15 +57,11 @@ class PackedExperts(nn.Module):
         return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
 
     @staticmethod
-    def _take(experts: Any, name: str, quantize: bool, queue: Words) -> list[PackedLinear]:
-        weights = getattr(experts, name)
-        biases = getattr(experts, f"{name}_bias") if experts.has_bias else [None] * len(weights)
+    def _take(experts: Any, name: str, quantize: str) -> list[Matrix]:
+        count = len(getattr(experts, name))
+        matrices = [Matrix.of_expert(experts, name, expert, quantize) for expert in range(count)]
         delattr(experts, name)
-        form = format_of(weights.dtype, quantize)
-        return [
-            PackedLinear(Matrix(weight.T if experts.is_transposed else weight, bias, form), queue)
-            for weight, bias in zip(weights, biases, strict=True)
-        ]
+        return matrices
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         result = torch.zeros_like(hidden_states)
@@ -75,26 +72,22 @@ class PackedExperts(nn.Module):
         return result
 
 
-def pack(model: nn.Module, quantize: bool, queue: Words) -> None:
+def pack(model: nn.Module, quantize: str, queue: Words) -> None:
     """Convert `model` in place to float32 compute, with its large weights packed at their stored width."""
     matrices: dict[int, Matrix] = {}
-
-    def matrix_of(weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(weight, bias, format_of(weight.dtype, quantize and len(weight) >= FEWEST_INT8_OUTPUTS))
-
+    workspace = new_workspace(num_threads.py_func(queue))  # type: ignore[attr-defined]
+    head = model.get_output_embeddings()  # type: ignore[operator]
     places = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
     for parent, name, child in places:
-        if type(child) is nn.Linear:
-            matrices[id(child.weight)] = matrix = matrix_of(child.weight, child.bias)
-            setattr(parent, name, PackedLinear(matrix, queue))
-        elif type(child) is Conv1D:
-            setattr(parent, name, PackedLinear(matrix_of(child.weight.T, child.bias), queue))
+        if type(child) in (nn.Linear, Conv1D):
+            matrices[id(child.weight)] = matrix = Matrix.joined([child], quantize, vocabulary=child is head)
+            setattr(parent, name, PackedLinear(matrix, queue, workspace))
         elif PackedExperts.fits(child):
-            setattr(parent, name, PackedExperts(child, quantize, queue))
+            setattr(parent, name, PackedExperts(child, quantize, queue, workspace))
     for _, _, child in places:
         if isinstance(child, nn.Embedding) and child is model.get_input_embeddings():  # type: ignore[operator]
             own = () if type(child) is nn.Embedding else (type(child),)
-            matrix = matrices.get(id(child.weight)) or matrix_of(child.weight)
+            matrix = matrices.get(id(child.weight)) or Matrix.joined([child], quantize, vocabulary=True)
             child.__class__ = type("PackedEmbedding", (*own, _PackedLookup), {"matrix": matrix})
             child.weight = nn.Parameter(torch.empty(0), requires_grad=False)
     model.float()

@@ -12,7 +12,6 @@ import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -21,7 +20,6 @@ Floats = NDArray[np.float32]
 Octets = NDArray[np.uint8]
 Words = NDArray[np.int64]
 
-FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 # A checksum of this folder. numba's disk cache notices changes in a function's own file or closure, but not
 # in the functions that it calls.
 SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from numba import prange
 
 from weir_decoder.model.cpu.attention import Heads, RowLayout, attend, store
-from weir_decoder.model.cpu.matrix import project
 from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry
+from weir_decoder.model.cpu.products import project
 from weir_decoder.model.cpu.work_queue import num_threads
 
 
 def _compiled(sources: int) -> tuple[Callable[..., object], Callable[..., object]]:
     @entry
-    def linear(queue: Words, form: int, panels: Octets, x: Floats, out: Floats) -> int:
+    def linear(queue: Words, matrix: int, x: Floats, out: Floats, workspace: Octets) -> int:
         for thread in prange(num_threads(queue)):
-            project(queue, thread, form, panels, x, x.shape[1], out, False)
+            project(queue, thread, matrix, x, out, False, workspace)
         return sources
 
     @entry

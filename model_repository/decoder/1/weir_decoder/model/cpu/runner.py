@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 
 from weir_decoder.model.cpu.attention import cache_shapes
 from weir_decoder.model.cpu.fused import FusedModel
-from weir_decoder.model.cpu.matrix import format_of
 from weir_decoder.model.cpu.transformers_model import TransformersModel
 from weir_decoder.model.llama_shape import llama_shape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, room_for_cache
@@ -36,10 +35,10 @@ class CpuRunner:
         # In this order: numba's first call starts its pool, which resets the OpenMP count that torch shares.
         numba.set_num_threads(self._threads)
         torch.set_num_threads(self._threads)
-        quantize = settings.quantize == "int8"
+        quantize = settings.quantize
         shape = llama_shape(model) if settings.fused else None
         self._model = (
-            FusedModel(shape, format_of(model.dtype, quantize), context, self._threads)
+            FusedModel(shape, quantize, context, self._threads)
             if shape
             else TransformersModel(model, quantize, context, self._threads)
         )

@@ -1,10 +1,8 @@
-"""The matmul microkernel. A tile is a few input rows times one panel of weights, summed in registers.
+"""Attention's microkernel. A tile is a few input rows times one block of the cache, summed in registers.
 
-A panel holds the float32 biases of PANEL adjacent outputs, followed by their weights, input by input. The
-loop is emitted as generic LLVM vectors, which compile to AVX2, AVX-512 or NEON.
+The loop is emitted as generic LLVM vectors, which compile to AVX2, AVX-512 or NEON.
 """
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -12,31 +10,23 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from weir_decoder.model.cpu.native import FEATURES, declared, linked, operation
+from weir_decoder.model.cpu.native import declared, linked, operation
 from weir_decoder.model.runner import BLOCK_SIZE
 
-PANEL = 32 if "+avx512f" in FEATURES else 16
 # With AVX2, six rows of sums, the weights and one input fill the sixteen registers.
 ROWS = 6
-# int8 weights share a scale among this many inputs. The scales stand before each group.
-GROUP = 64
 _UNROLL = 4
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class Format(IntEnum):
-    # Output i and output i + PANEL / 2 share a 32-bit lane, so a shift and a mask widen them.
-    BF16 = 0
-    F16 = 1
-    F32 = 2
-    INT8 = 3
-    # A block of the KV cache: float32, BLOCK_SIZE wide, with no biases.
-    CACHE = 4
+    # A block of the KV cache: float32, BLOCK_SIZE wide.
+    CACHE = 0
 
 
 # By format, the size of one input's weights in a panel.
-_INPUT_BYTES = (2 * PANEL, 2 * PANEL, 4 * PANEL, PANEL, 4 * BLOCK_SIZE)
+_INPUT_BYTES = (4 * BLOCK_SIZE,)
 
 
 class _Emitter:
@@ -44,7 +34,7 @@ class _Emitter:
 
     def __init__(self, builder: Any, form: Format, rows: int) -> None:
         self.b, self.form, self.rows = builder, form, rows
-        self.width = BLOCK_SIZE if form is Format.CACHE else PANEL
+        self.width = BLOCK_SIZE
         self.vector = ir.VectorType(_F32, self.width)
         self.step = _INPUT_BYTES[form]
         # With few rows, each FMA would wait for the previous one, so each row gets several accumulators.
@@ -58,22 +48,15 @@ class _Emitter:
         self.inputs = [b.gep(x, [b.mul(x_stride, _I64(row))]) for row in range(self.rows)]
         self.outputs = [b.gep(out, [b.mul(out_stride, _I64(row))]) for row in range(self.rows)]
         self.weights, self.ahead = (cgutils.alloca_once_value(b, pointer) for pointer in (w, ahead))
-        bias = self.vector(None) if self.form is Format.CACHE else self._next_floats()
         for output in self.outputs:
             before = b.select(
                 b.icmp_signed("!=", add, _I64(0)), self._load(output, self.vector), self.vector(None)
             )
-            self._store(output, b.fadd(before, bias))
-        if self.form is not Format.INT8:
-            self._span(_I64(0), depth, b.fadd)
-            return
-        with cgutils.for_range_slice(b, _I64(0), depth, _I64(GROUP)) as (start, _):
-            scales = self._advance(self.weights, _I64(4 * self.width))
-            stop = declared(b, "llvm.smin.i64", _I64, b.add(start, _I64(GROUP)), depth)
-            self._span(start, stop, lambda total, old: self._fma(total, self._load(scales, self.vector), old))
+            self._store(output, before)
+        self._span(_I64(0), depth)
 
-    def _span(self, start: Any, stop: Any, merge: Callable[[Any, Any], Any]) -> None:
-        """Sum over the inputs from `start` to `stop`, and merge that into the outputs."""
+    def _span(self, start: Any, stop: Any) -> None:
+        """Sum over the inputs from `start` to `stop`, and add that to the outputs."""
         b = self.b
         for chain in (chain for row in self.sums for chain in row):
             b.store(self.vector(None), chain)
@@ -90,35 +73,17 @@ class _Emitter:
             total = b.load(chains[0])
             for chain in chains[1:]:
                 total = b.fadd(total, b.load(chain))
-            self._store(output, merge(total, self._load(output, self.vector)))
+            self._store(output, b.fadd(total, self._load(output, self.vector)))
 
     def _accumulate(self, index: Any, turn: int) -> None:
         b = self.b
-        weights = self._widen(self._advance(self.weights, _I64(self.step)))
+        weights = self._load(self._advance(self.weights, _I64(self.step)), self.vector)
         for row, chains in zip(self.inputs, self.sums, strict=True):
             value = self._load(b.gep(row, [b.mul(index, _I64(4))]), _F32)
             first = b.insert_element(self.vector(ir.Undefined), value, _I32(0))
             spread = b.shuffle_vector(first, first, ir.VectorType(_I32, self.width)(None))
             chain = chains[turn % len(chains)]
             b.store(self._fma(spread, weights, b.load(chain)), chain)
-
-    def _widen(self, pointer: Any) -> Any:
-        b, width = self.b, self.width
-        if self.form is Format.BF16:
-            pairs = ir.VectorType(_I32, width // 2)
-            lanes = self._load(pointer, pairs)
-            low, high = b.shl(lanes, pairs([16] * pairs.count)), b.and_(lanes, pairs([-65536] * pairs.count))
-            return b.bitcast(
-                b.shuffle_vector(low, high, ir.VectorType(_I32, width)([*range(width)])), self.vector
-            )
-        if self.form is Format.F16:
-            return b.fpext(self._load(pointer, ir.VectorType(ir.HalfType(), width)), self.vector)
-        if self.form is Format.INT8:
-            return b.sitofp(self._load(pointer, ir.VectorType(_I8, width)), self.vector)
-        return self._load(pointer, self.vector)
-
-    def _next_floats(self) -> Any:
-        return self._load(self._advance(self.weights, _I64(4 * self.width)), self.vector)
 
     def _advance(self, cursor: Any, amount: Any) -> Any:
         pointer = self.b.load(cursor)

@@ -17,7 +17,7 @@ from weir_decoder.model.runner import Batch
 
 
 class TransformersModel:
-    def __init__(self, model: PreTrainedModel, quantize: bool, context: int, threads: int) -> None:
+    def __init__(self, model: PreTrainedModel, quantize: str, context: int, threads: int) -> None:
         self.shapes = layer_shapes(model)
         self.vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
         self._queue = new_board(threads)

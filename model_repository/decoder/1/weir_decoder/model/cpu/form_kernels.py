@@ -1,0 +1,332 @@
+"""The three functions that serve a form, written for it when the first matrix of that form is packed.
+
+`prepare` copies a row of inputs into a tile. `multiply` takes a tile times a panel, summed in registers.
+`unpack` gives one output's weights.
+
+Codes are multiplied by 16-bit whole numbers, with a scale for each row and span. With 8-bit inputs the
+products would be twice as fast, but the top token would change too often.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+
+from weir_decoder.model.cpu.forms import Form, size_of
+from weir_decoder.model.cpu.native import declared
+from weir_decoder.model.cpu.vectors import F32, I8, I16, I32, I64, Processor, Vectors, machine_code
+
+# Tiles of every height up to this have code of their own, and so has the tallest.
+SHORT_TILES = 4
+_PEAK = 32767
+# In a tile, a span's inputs have their scale, their sum times -zero, and their sum as a float.
+_SCALE, _START, _SUM, _SPAN_BYTES = 0, 4, 8, 12
+_HALVES = (0, 1)
+
+
+class FormKernels(NamedTuple):
+    prepare: int
+    multiply: int
+    unpack: int
+    tallest: int
+    # What a row of a tile takes for each record.
+    row_bytes: int
+    engine: object
+
+
+@functools.cache
+def kernels_for(form: Form, processor: Processor) -> FormKernels:
+    module, names = ir.Module(), ("prepare", "multiply", "unpack")
+    # The sums and two vectors of weights must fit in 32 registers, or in 16.
+    tallest = 8 if processor.lanes == 16 else 6 if form.dtype else SHORT_TILES
+    _prepare(Vectors(module, "prepare", 7, processor), form)
+    _multiply(Vectors(module, "multiply", 11, processor), form, tallest)
+    _unpack(Vectors(module, "unpack", 5, processor), form)
+    engine = machine_code(module, processor)
+    prepare, multiply, unpack = map(engine.get_function_address, names)
+    return FormKernels(prepare, multiply, unpack, tallest, _row_bytes(form), engine)
+
+
+def _input_bytes(form: Form) -> int:
+    return 4 if form.dtype else 2
+
+
+def _row_bytes(form: Form) -> int:
+    return form.record * _input_bytes(form) + (form.spans * _SPAN_BYTES if form.scales else 0)
+
+
+def _prepare(v: Vectors, form: Form) -> None:
+    """A tile has each record's rows one after another, so that `multiply` reads it as one stream."""
+    x, inputs, order, records, tile, height, row = v.function.args
+    x, size = v.pointer(x), _row_bytes(form)
+    kind, indices = ir.VectorType(F32, form.record), ir.VectorType(I32, form.record)
+    target = v.variable(v.at(v.pointer(tile), v.mul(row, I64(size))))
+    values = v.variable(kind(None))
+    with v.repeat(records) as record:
+        start = v.mul(record, I64(form.record))
+        offset, left = v.mul(start, I64(4)), v.sub(inputs, start)
+        with v.if_else(v.icmp_signed("!=", order, I64(0)), likely=False) as (shuffled, straight):
+            with shuffled:
+                places = v.read(indices, v.pointer(order), offset)
+                v.store(v.gather(x, places, v.icmp_signed(">=", places, indices(None))), values)
+            with (
+                straight,
+                v.if_else(v.icmp_signed("<", left, I64(form.record)), likely=False) as (last, full),
+            ):
+                with last:
+                    v.store(v.read_some(kind, v.at(x, offset), v.first(left, form.record)), values)
+                with full:
+                    v.store(v.read(kind, x, offset), values)
+        place = v.advance(target, v.mul(height, I64(size)))
+        for span in range(form.spans):
+            part = v.pick(v.load(values), range(span * form.span, (span + 1) * form.span))
+            summary = v.at(place, form.record * _input_bytes(form) + span * _SPAN_BYTES)
+            _prepare_span(v, form, part, v.at(place, span * form.span * _input_bytes(form)), summary)
+    v.ret_void()
+
+
+def _prepare_span(v: Vectors, form: Form, values: Any, target: Any, summary: Any) -> None:
+    count = form.span
+    if form.dtype:
+        v.write(values, target)
+        if form.offsets:
+            total = declared(v, f"llvm.vector.reduce.fadd.v{count}f32", F32, F32(0), values)
+            total.fastmath.add("reassoc")
+            v.write(v.fneg(total), summary, _SUM)
+        return
+    wholes = ir.VectorType(I32, count)
+    # Compared as whole numbers a NaN is the largest, so it reaches the scale and the result.
+    sizes = v.and_(v.bitcast(values, wholes), v.spread(I32(0x7FFFFFFF), count))
+    largest = declared(v, f"llvm.vector.reduce.umax.v{count}i32", I32, sizes)
+    peak = v.fadd(v.bitcast(largest, F32), F32(1e-30))
+    # Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
+    magic = v.spread(F32(1.5 * 2**23), count)
+    shifted = v.fma(values, v.spread(v.fdiv(F32(_PEAK), peak), count), magic)
+    levels = v.sub(v.bitcast(shifted, wholes), v.bitcast(magic, wholes))
+    v.write(v.trunc(levels, ir.VectorType(I16, count)), target)
+    total, scale = (
+        declared(v, f"llvm.vector.reduce.add.v{count}i32", I32, levels),
+        v.fmul(peak, F32(1 / _PEAK)),
+    )
+    v.write(v.fmul(scale, F32(form.factor)), summary, _SCALE)
+    v.write(v.mul(total, I32(-form.zero)), summary, _START)
+    v.write(v.fmul(v.sitofp(v.neg(total), F32), scale), summary, _SUM)
+
+
+class _Panel:
+    """Walks through a panel, and decodes the vectors of either half of its outputs."""
+
+    def __init__(self, v: Vectors, form: Form, address: Any) -> None:
+        self.v, self.form, self.width = v, form, 2 * v.lanes
+        self.biases = v.pointer(address)
+        self._cursor = v.variable(v.at(self.biases, 4 * self.width))
+
+    @contextmanager
+    def records(self, blocks: Any, records: Any) -> Iterator[None]:
+        v, form = self.v, self.form
+        with v.repeat(blocks if form.unit_bytes else 1):
+            units = v.advance(self._cursor, form.unit_bytes * self.width)
+            self._units = [
+                [self._field(dtype, units, skipped, half) for half in _HALVES]
+                for dtype, skipped in ((form.scale_units, 0), (form.offset_units, size_of(form.scale_units)))
+            ]
+            with v.repeat(records):
+                self._header = v.advance(self._cursor, form.header_bytes * self.width)
+                yield
+
+    @contextmanager
+    def chunks(self) -> Iterator[Any]:
+        with self.v.repeat(self.form.record // self.form.chunk) as index:
+            self._chunk = self.v.advance(self._cursor, self.form.chunk_bytes * self.width)
+            self._words: dict[tuple[int, int], Any] = {}
+            yield index
+
+    def scale_and_offset(self, span: int, half: int) -> tuple[Any, Any]:
+        form, size = self.form, size_of(self.form.scales)
+        scale = self._field(form.scales, self._header, span * size, half)
+        offset = self._field(
+            form.offsets, self._header, form.spans * size + span * size_of(form.offsets), half
+        )
+        if form.scale_units:
+            scale = self.v.fmul(scale, self._units[0][half])
+        if form.offset_units or form.zero_points:
+            offset = self.v.fmul(offset, scale if form.zero_points else self._units[1][half])
+        return scale, offset
+
+    def floats(self, index: int, half: int) -> Any:
+        """The weights of one of the chunk's inputs."""
+        v, dtype = self.v, self.form.dtype
+        assert dtype
+        if dtype is torch.bfloat16:
+            pairs = self._word(index // 2, half, v.wholes)
+            upper = v.and_(pairs, v.spread(I32(-65536))) if index % 2 else v.shl(pairs, v.spread(I32(16)))
+            return v.bitcast(upper, v.floats)
+        if self.form.table:
+            offset = index * self.width + half * v.lanes
+            return v.look_up(self.form.table, v.read(ir.VectorType(I8, v.lanes), self._chunk, offset))
+        return self._field(dtype, self._chunk, index * dtype.itemsize, half)
+
+    def pairs(self, index: int, half: int) -> Any:
+        """The weights of two of the chunk's inputs, before `zero`, as the halves of each lane."""
+        v, bits = self.v, self.form.bits
+        word, shift = divmod(index * bits, 16)
+        codes = v.lshr(self._word(word, half, v.halves), v.spread(I16(shift), self.width))
+        if shift + bits > 16:
+            rest = v.shl(self._word(word + 1, half, v.halves), v.spread(I16(16 - shift), self.width))
+            codes = v.or_(codes, rest)
+        if shift + bits != 16:
+            codes = v.and_(codes, v.spread(I16((1 << bits) - 1), self.width))
+        return v.look_up_bytes(self.form.table, codes) if self.form.table else codes
+
+    def _word(self, index: int, half: int, kind: Any) -> Any:
+        if (index, half) not in self._words:
+            self._words[index, half] = self.v.read(
+                kind, self._chunk, 4 * (index * self.width + half * self.v.lanes)
+            )
+        return self._words[index, half]
+
+    def _field(self, dtype: torch.dtype | None, pointer: Any, skipped: int, half: int) -> Any:
+        return dtype and self.v.widen(
+            dtype, pointer, skipped * self.width + half * self.v.lanes * dtype.itemsize
+        )
+
+
+def _multiply(v: Vectors, form: Form, tallest: int) -> None:
+    height, *arguments = v.function.args
+    start, done = v.append_basic_block(), v.append_basic_block()
+    v.branch(start)
+    v.position_at_end(start)
+    switch = v.switch(height, done)
+    for rows in sorted({*range(1, SHORT_TILES + 1), tallest}):
+        block = v.append_basic_block()
+        switch.add_case(I64(rows), block)
+        v.position_at_end(block)
+        _Tile(v, form, rows).emit(*arguments)
+        v.branch(done)
+    v.position_at_end(done)
+    v.ret_void()
+
+
+class _Tile:
+    """The loop for one number of rows."""
+
+    def __init__(self, v: Vectors, form: Form, rows: int) -> None:
+        self.v, self.form = v, form
+        self.cells = [(row, half) for row in range(rows) for half in _HALVES]
+        self.rows, self.size = rows, _row_bytes(form)
+        self.empty = (v.floats if form.dtype else v.wholes)(None)
+        # With few rows, each product would wait for the previous one, so each cell gets several sums.
+        self.sums = {
+            cell: [v.variable(self.empty) for _ in range(max(1, 4 // rows // (1 if form.dtype else 2)))]
+            for cell in self.cells
+        }
+        self.totals = {cell: v.variable(v.floats(None)) for cell in self.cells}
+
+    def emit(self, tile: Any, address: Any, blocks: Any, records: Any, *rest: Any) -> None:
+        """It prefetches as many lines as it reads, `pace` bytes apart, starting at `ahead`."""
+        v, form = self.v, self.form
+        *target, ahead, pace = rest
+        self.panel = panel = _Panel(v, form, address)
+        tile, ahead = v.variable(v.pointer(tile)), v.variable(v.pointer(ahead))
+        with panel.records(blocks, records):
+            self.inputs = v.advance(tile, self.rows * self.size)
+            self._prefetch(ahead, pace, form.header_bytes)
+            self._start(0)
+            with panel.chunks() as chunk:
+                self._prefetch(ahead, pace, form.chunk_bytes)
+                inputs = v.at(self.inputs, v.mul(chunk, I64(form.chunk * _input_bytes(form))))
+                for step in range(form.chunk * _input_bytes(form) // 4):
+                    if form.spans > 1 and 2 * step == form.span:
+                        self._merge(0)
+                        self._start(1)
+                    self._accumulate(inputs, step)
+            if form.scales:
+                self._merge(form.spans - 1)
+        self._finish(*target)
+
+    def _prefetch(self, ahead: Any, pace: Any, size: int) -> None:
+        v, size = self.v, size * self.panel.width
+        if size:
+            start = v.advance(ahead, v.lshr(v.mul(pace, I64(size)), I64(6)))
+            for line in range(-(-size // 64)):
+                v.prefetch(v.at(start, v.mul(pace, I64(line))))
+
+    def _summary(self, kind: Any, row: int, span: int, field: int) -> Any:
+        offset = row * self.size + self.form.record * _input_bytes(self.form) + span * _SPAN_BYTES + field
+        return self.v.spread(self.v.read(kind, self.inputs, offset))
+
+    def _start(self, span: int) -> None:
+        for (row, _), chains in self.sums.items() if self.form.scales else ():
+            for chain in chains[1:]:
+                self.v.store(self.empty, chain)
+            self.v.store(self._summary(I32, row, span, _START) if self.form.zero else self.empty, chains[0])
+
+    def _accumulate(self, inputs: Any, step: int) -> None:
+        v, real = self.v, self.form.dtype is not None
+        weights = [(self.panel.floats if real else self.panel.pairs)(step, half) for half in _HALVES]
+        for row in range(self.rows):
+            value = v.spread(v.read(F32 if real else I32, inputs, row * self.size + 4 * step))
+            value = value if real else v.bitcast(value, v.halves)
+            for half in _HALVES:
+                chains = self.sums[row, half]
+                chain = chains[step % len(chains)]
+                v.store((v.fma if real else v.dot_pairs)(weights[half], value, v.load(chain)), chain)
+
+    def _sum(self, cell: tuple[int, int]) -> Any:
+        v = self.v
+        total = functools.reduce(v.fadd if self.form.dtype else v.add, map(v.load, self.sums[cell]))
+        return total if self.form.dtype else v.sitofp(total, v.floats)
+
+    def _merge(self, span: int) -> None:
+        """Scale a span's sums, and add them to the totals."""
+        v = self.v
+        factors = [self.panel.scale_and_offset(span, half) for half in _HALVES]
+        for row, half in self.cells:
+            (scale, offset), part = factors[half], self._sum((row, half))
+            if not self.form.dtype:
+                part = v.fmul(part, self._summary(F32, row, span, _SCALE))
+            total = v.fma(part, scale, v.load(self.totals[row, half]))
+            if offset:
+                total = v.fma(offset, self._summary(F32, row, span, _SUM), total)
+            v.store(total, self.totals[row, half])
+
+    def _finish(self, out: Any, stride: Any, add: Any, outputs: Any) -> None:
+        """Write the panel's first `outputs` results, or add them to what is there."""
+        v = self.v
+        for half in _HALVES:
+            bias = v.read(v.floats, self.panel.biases, 4 * half * v.lanes)
+            mask = v.first(v.sub(outputs, I64(half * v.lanes)), v.lanes)
+            kept = v.and_(mask, v.spread(v.icmp_signed("!=", add, I64(0))))
+            for row in range(self.rows):
+                place = v.at(v.pointer(out), v.add(v.mul(stride, I64(row)), I64(4 * half * v.lanes)))
+                total = v.load(self.totals[row, half]) if self.form.scales else self._sum((row, half))
+                v.write_some(v.fadd(v.fadd(total, bias), v.read_some(v.floats, place, kept)), place, mask)
+
+
+def _unpack(v: Vectors, form: Form) -> None:
+    address, blocks, records, lane, out = v.function.args
+    target, place = v.variable(v.pointer(out)), v.urem(lane, I64(v.lanes))
+    upper, panel = v.icmp_unsigned(">=", lane, I64(v.lanes)), _Panel(v, form, address)
+
+    def own(vectors: list[Any]) -> Any:
+        return v.extract_element(v.select(upper, vectors[1], vectors[0]), place)
+
+    with panel.records(blocks, records), panel.chunks():
+        if form.dtype:
+            values = [own([panel.floats(index, half) for half in _HALVES]) for index in range(form.chunk)]
+        else:
+            values = []
+            for index in range(form.chunk // 2):
+                pair = own([v.bitcast(panel.pairs(index, half), v.wholes) for half in _HALVES])
+                for code in (v.and_(pair, I32(0xFFFF)), v.lshr(pair, I32(16))):
+                    values.append(v.fmul(v.sitofp(v.sub(code, I32(form.zero)), F32), F32(form.factor)))
+        for index, value in enumerate(values):
+            if form.scales and index % form.span == 0:
+                factors = [panel.scale_and_offset(index // form.span, half) for half in _HALVES]
+                scale, offset = (each[0] and own(list(each)) for each in zip(*factors, strict=True))
+            scaled = v.fmul(value, scale) if form.scales else value
+            v.write(v.fsub(scaled, offset) if form.offsets else scaled, v.advance(target, 4))
+    v.ret_void()

@@ -1,0 +1,73 @@
+"""How a matrix lies in memory. A form says all that a kernel must know, and names no file format.
+
+Outputs are packed in panels that are two vectors wide, so that a lane of a vector belongs to one output:
+
+    panel:  biases, then a block for each run of inputs
+    block:  units of scales, units of offsets, records
+    record: scales, offsets, the weights of a few inputs
+
+Each field has one item for each of the panel's outputs. A form leaves out the fields that it does not need.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+# Codes are unpacked this many inputs at a time, which fills whole words at any number of bits.
+CODES_AT_ONCE = 32
+FLOATS_AT_ONCE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    # The weights' own type. Without one they are codes, which are multiplied as whole numbers.
+    dtype: torch.dtype | None = None
+    # A code's value is (`table[code]`, or the code itself, less `zero`) * `factor`.
+    bits: int = 0
+    zero: int = 0
+    table: tuple[float, ...] = ()
+    factor: float = 1.0
+    # The inputs that share a scale, and the types that scales, offsets and their units are stored in.
+    span: int = FLOATS_AT_ONCE
+    scales: torch.dtype | None = None
+    offsets: torch.dtype | None = None
+    scale_units: torch.dtype | None = None
+    offset_units: torch.dtype | None = None
+    # Whether an offset is stored as a multiple of its scale.
+    zero_points: bool = False
+
+    @property
+    def chunk(self) -> int:
+        """The inputs of one turn of the innermost loop."""
+        return FLOATS_AT_ONCE if self.dtype else CODES_AT_ONCE
+
+    @property
+    def record(self) -> int:
+        """The inputs of a record."""
+        return max(self.span, self.chunk)
+
+    @property
+    def spans(self) -> int:
+        """The scales that an output has in a record."""
+        return self.record // self.span
+
+    @property
+    def chunk_bytes(self) -> int:
+        """For one output, as are the sizes below."""
+        return self.chunk * (8 * self.dtype.itemsize if self.dtype else self.bits) // 8
+
+    @property
+    def header_bytes(self) -> int:
+        return self.spans * (size_of(self.scales) + size_of(self.offsets))
+
+    @property
+    def record_bytes(self) -> int:
+        return self.header_bytes + self.record // self.chunk * self.chunk_bytes
+
+    @property
+    def unit_bytes(self) -> int:
+        return size_of(self.scale_units) + size_of(self.offset_units)
+
+
+def size_of(dtype: torch.dtype | None) -> int:
+    return dtype.itemsize if dtype else 0
