@@ -56,7 +56,7 @@ class _Slabs:
     def take(self, size: int) -> tuple[Octets, Octets]:
         """The bytes, and their slab, which the caller must keep."""
         with self._lock:
-            slab = self._slab and self._slab()
+            slab = self._slab() if self._slab else None
             if slab is None or self._used + size > len(slab):
                 slab = aligned((max(size, _SLAB_BYTES),), np.uint8)
                 self._slab, self._used = weakref.ref(slab), 0

@@ -147,7 +147,8 @@ def _multiples(values: Tensor, units: Tensor) -> Tensor | None:
 def _narrowest(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     # The first rows rule most types out.
     likely = (each for each in dtypes if values[:8].to(each).float().equal(values[:8]))
-    return next((each for each in map(values.to, likely) if each.float().equal(values)), values)
+    copies = (values.to(each) for each in likely)
+    return next((each for each in copies if each.float().equal(values)), values)
 
 
 def _columns(field: Tensor, index: Tensor) -> Tensor:
