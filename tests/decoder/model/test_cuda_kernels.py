@@ -74,9 +74,36 @@ def test_rotary_and_the_cache_write_equal_torch(rotary, norms):
     checks.check_rotary(HostDevice(), 6, 2, 24, rotary=rotary, norms=norms)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 17, 130])
-def test_int8_equals_torch_on_the_rounded_weights(rows):
-    checks.check_int8(HostDevice(), rows, 300, 70, bias=rows != 17)
+@pytest.mark.parametrize("form", checks.FORMS)
+def test_each_form_multiplies_and_looks_up_as_its_dequantized_matrix(form):
+    checks.check_linear(HostDevice(), [form], 3, 300, 70)
+    checks.check_look_up(HostDevice(), form, 17, 300)
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(0, 40), (1, 1100), (17, 1100), (130, 40), (513, 40)])
+def test_each_tile_and_split_inputs_give_the_same_product(rows, inputs):
+    checks.check_linear(HostDevice(torch.float16), ["q4_k"], rows, inputs, 70, bias=rows != 130)
+
+
+def test_neighbours_of_one_form_share_a_product_and_others_write_beside_them():
+    forms = ["q4_k", "q4_k", "q6_k", None, None, "gptq", "gptq"]
+    assert len(checks.check_linear(HostDevice(), forms, 2, 1024, 20).matrices) == 5
+
+
+@pytest.mark.parametrize(
+    ("form", "bits"), [("q4_0", 4.5), ("q4_k", 5), ("q6_k", 7), ("gptq", 4.5), ("fp4", 4.5), ("fp8", 8.25)]
+)
+def test_a_packed_matrix_stays_small_and_needs_no_table(form, bits):
+    packed, _ = checks.matrix_and_reference(HostDevice(), form, 8, 512)
+    parts = packed.low, packed.high, packed.scales, packed.offsets, packed.table
+    assert 8 * sum(part.nbytes for part in parts if part is not None) == bits * 8 * 512
+
+
+@pytest.mark.parametrize("form", [None, "fp4", "gptq"])
+def test_each_row_meets_its_own_experts(form):
+    # The first expert takes two tiles of rows, and two experts get no row.
+    chosen = torch.tensor([[0, 4]] + [[2, 0]] * 3 + [[0, 2]] * 14)
+    checks.check_experts(HostDevice(), form, 5, chosen, 140, 70)
 
 
 def test_every_kernel_compiles_for_an_h100():
@@ -89,7 +116,16 @@ def test_every_kernel_compiles_for_an_h100():
     )
     assert done.returncode == 0, done.stderr
     shared_bytes = [line.split() for line in done.stdout.splitlines()]
-    names = {"_attend", "_join", "_add_norm", "_rotate_and_store", "_gated_silu", "_multiply"}
+    names = {
+        "_attend",
+        "_join",
+        "_add_norm",
+        "_rotate_and_store",
+        "_gated_silu",
+        "_multiply",
+        "_add_splits",
+        "_look_up",
+    }
     assert {name for name, _ in shared_bytes} == names
     assert max(int(size) for _, size in shared_bytes) <= 227 * 1024
 

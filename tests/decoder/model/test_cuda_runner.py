@@ -1,22 +1,26 @@
 """The CUDA runner's own logic, on host tensors in the interpreter."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from bench.gpu import made_up_vocabulary
 from tests.decoder.model.architectures import FUSED, own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
 from tests.decoder.model.host_device import HostDevice, Waits
+from tests.decoder.model.kernel_checks import random_weight
 from tests.hybrids import MAIN
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.cuda import passes
+from weir_decoder.model.cuda import modules, passes
 from weir_decoder.model.cuda import runner as cuda
 from weir_decoder.model.loading import plug_in
+from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.errors import WeirError
@@ -111,18 +115,57 @@ def test_a_model_that_waits_for_the_card_runs_without_graphs(caplog):
     assert "no CUDA graphs" in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "fused"), [("llama", True), ("llama", False), ("gpt2", False)])
-def test_int8_is_close_to_the_exact_model_and_not_the_same(kind, fused):
+@pytest.mark.parametrize(
+    ("kind", "fused", "quantize", "least", "most"),
+    [
+        ("llama", True, "int4", 0.05, 0.3),
+        *((kind, False, "int8", 1e-3, 0.05) for kind in ("llama", "gpt2", "mamba2", "mixtral")),
+    ],
+)
+def test_quantized_weights_are_close_to_the_exact_model_and_not_the_same(kind, fused, quantize, least, most):
     model, batch = tiny(kind, num_hidden_layers=1, **NARROW), prompts(3)
     [expected] = own_logits(model, batch)
-    [actual] = runner_logits(start(model, quantize="int8", fused=fused), batch, [3])
-    assert 1e-3 < (actual - expected).norm() / expected.norm() < 0.05
+    [actual] = runner_logits(start(model, quantize=quantize, fused=fused, cuda_graphs=False), batch, [3])
+    assert least < (actual - expected).norm() / expected.norm() < most
+
+
+def left_in_a_file(model, forms):
+    """Give each large parameter random codes, and return a copy that has them only through readers."""
+    readers = {}
+    for name, weight in model.named_parameters():
+        path, _, own = name.rpartition(".")
+        module = model.get_submodule(path)
+        large = type(module) is nn.Linear or isinstance(module, nn.Embedding) or own.endswith("_proj")
+        if large and "bias" not in own:
+            form = forms.get(path.rpartition(".")[2], forms["other"])
+            experts = range(len(weight)) if weight.ndim == 3 else [None]
+            read = {e: random_weight(form, *read_weight(module, own, e).shape) for e in experts}
+            for expert, codes in read.items():
+                read_weight(module, own, expert).copy_(codes.dequantize())
+            readers[path, own] = read.get
+    lazy = plug_in(copy.deepcopy(model))
+    for (path, own), reader in readers.items():
+        module = lazy.get_submodule(path)
+        vars(module).setdefault(READERS, {})[own] = reader
+        setattr(module, own, nn.Parameter(getattr(module, own).to("meta"), requires_grad=False))
+    lazy.tie_weights()
+    return lazy
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("qwen2", True), ("gemma3_text", False), ("gpt_oss", False)])
+def test_a_quantized_checkpoint_is_read_matrix_by_matrix_and_gives_its_own_logits(kind, fused):
+    model, batch = tiny(kind, **NARROW), prompts(3)
+    lazy = left_in_a_file(model, {"v_proj": "q6_k", "up_proj": "gptq", "experts": "fp4", "other": "q4_k"})
+    # What is quantized already must not be rounded again.
+    settings = EngineSettings(max_sequences=1, fused=fused, cuda_graphs=False, quantize="int8")
+    actual = runner_logits(cuda.CudaRunner(lazy, settings, 128, 0, HostDevice()), batch, [3])
+    torch.testing.assert_close(actual, own_logits(model, batch), atol=5e-4, rtol=5e-4)
 
 
 def test_weights_become_16_bit_and_rotary_frequencies_do_not():
     model = tiny("llama", **NARROW)
     start(model, HostDevice(torch.float16), fused=False)
-    assert {weight.dtype for weight in model.parameters()} == {torch.float16}
+    assert {weight.dtype for weight in (*model.parameters(), model.lm_head.weight)} == {torch.float16}
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
 
 
@@ -155,7 +198,7 @@ def test_weights_that_do_not_fit_are_refused(monkeypatch):
     def full(weight, card):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(passes, "_placed", full)
+    monkeypatch.setattr(modules.Weights, "placed", full)
     with pytest.raises(WeirError, match=r"weights do not fit.*int8"):
         start(tiny("llama"))
 

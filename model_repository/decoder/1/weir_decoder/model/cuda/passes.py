@@ -1,31 +1,26 @@
 """The two ways to run a step on the GPU: transformers' modules, or the fused Llama-shaped layer."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from weir_decoder.model.cuda.device import CudaDevice
 from weir_decoder.model.cuda.kernels.attention import attend
-from weir_decoder.model.cuda.kernels.int8 import Int8Linear
 from weir_decoder.model.cuda.kernels.layer import add_norm, gated_silu, rotate_and_store
+from weir_decoder.model.cuda.modules import Linear, Weights, rows_of
 from weir_decoder.model.cuda.step_inputs import StepInputs
-from weir_decoder.model.flat_pass import transformers_logits
+from weir_decoder.model.flat_pass import LayerShape, layer_shapes, transformers_logits
 from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
 from weir_decoder.model.recurrent import States, is_recurrent
-from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 
 # Each layer's keys and values, (slots, kv_heads, dim).
 Cache = list[tuple[Tensor, Tensor]]
-Linear = Callable[[Tensor], Tensor]
 
 
 class Pass(Protocol):
+    shapes: list[LayerShape]
     states: States | None
 
     def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
@@ -36,17 +31,10 @@ class Pass(Protocol):
 class TransformersPass:
     """Runs transformers' own modules. It moves `model` to the GPU in place."""
 
-    def __init__(self, model: PreTrainedModel, gpu: CudaDevice, int8: bool) -> None:
-        stored = model.dtype
-        exact = model._keep_in_fp32_modules_strict or ()
-        if int8:
-            _quantize(model, gpu)
-        # Not `model.to(dtype)`: that would round the rotary frequencies too.
-        for name, weight in model.named_parameters():
-            rounded = weight.dtype == stored and not any(part in name for part in exact)
-            weight.data = weight.data.to(gpu.device, gpu.dtype if rounded else weight.dtype)
+    def __init__(self, model: PreTrainedModel, weights: Weights) -> None:
+        weights.place_all()
         self._model = model
-        nn.Module.to(model, gpu.device)
+        self.shapes = layer_shapes(model)
         self.states = States(model) if is_recurrent(model.config) else None
 
     def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
@@ -61,21 +49,6 @@ class TransformersPass:
 
         past = self.states.past if self.states else None
         return transformers_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
-
-
-def _quantize(model: PreTrainedModel, gpu: CudaDevice) -> None:
-    embedding = model.get_input_embeddings().weight
-    for name, module in list(model.named_modules()):
-        # Subclasses compute something else, and a tied output layer would be held twice.
-        if type(module) in (nn.Linear, Conv1D) and module.weight is not embedding:
-            weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-            if len(weight) >= FEWEST_INT8_OUTPUTS:
-                bias = None if module.bias is None else _placed(module.bias, gpu)
-                model.set_submodule(name, Int8Linear(weight.to(gpu.device), bias))
-
-
-def _placed(weight: Tensor, gpu: CudaDevice) -> Tensor:
-    return weight.detach().to(gpu.device, gpu.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,22 +69,20 @@ class FusedPass:
 
     states: States | None = None
 
-    def __init__(self, shape: LlamaShape, gpu: CudaDevice, int8: bool, context: int) -> None:
-        self._gpu, self._int8 = gpu, int8
+    def __init__(self, shape: LlamaShape, weights: Weights, gpu: CudaDevice, context: int) -> None:
+        self.shapes = [LayerShape(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)] * len(
+            shape.layers
+        )
         self._eps, self._scale = shape.eps, shape.scale
         cos, sin = shape.rotary_table(context)
         self._rotary = cos.to(gpu.device), sin.to(gpu.device)
-        self._embedding = _placed(shape.embedding.weight, gpu)
-        tied = shape.lm_head.weight is shape.embedding.weight
-        self._lm_head = (
-            partial(nn.functional.linear, weight=self._embedding) if tied else self._merged(shape.lm_head)
-        )
-        self._norm = _placed(shape.norm, gpu)
-        self._layers = [self._layer(layer) for layer in shape.layers]
+        self._embedding, self._lm_head = weights.embedding, weights.linear(shape.lm_head)
+        self._norm = weights.placed(shape.norm)
+        self._layers = [self._layer(layer, weights) for layer in shape.layers]
 
     def __call__(self, step: StepInputs, cache: Cache) -> Tensor:
         eps, positions = self._eps, step.positions
-        residual, update = self._embedding.index_select(0, step.tokens), None
+        residual, update = rows_of(self._embedding, step.tokens, self._norm.dtype), None
         for layer, (keys, values) in zip(self._layers, cache, strict=True):
             qkv = layer.qkv(add_norm(residual, update, layer.attention_norm, eps))
             q = rotate_and_store(
@@ -122,31 +93,20 @@ class FusedPass:
             )
             normed = add_norm(residual, layer.o(mixed.flatten(1)), layer.mlp_norm, eps)
             update = layer.down(gated_silu(layer.gate_up(normed)))
-        return self._lm_head(add_norm(residual, update, self._norm, eps).index_select(0, step.wanted))
+        return self._lm_head.forward(add_norm(residual, update, self._norm, eps).index_select(0, step.wanted))
 
-    def _layer(self, layer: LlamaLayer) -> _Layer:
-        gpu, head_norms = self._gpu, None
+    def _layer(self, layer: LlamaLayer, weights: Weights) -> _Layer:
+        head_norms = None
         if layer.q_norm is not None and layer.k_norm is not None:
-            head_norms = _placed(layer.q_norm, gpu), _placed(layer.k_norm, gpu)
+            head_norms = weights.placed(layer.q_norm), weights.placed(layer.k_norm)
         return _Layer(
-            attention_norm=_placed(layer.attention_norm, gpu),
-            qkv=self._merged(layer.q, layer.k, layer.v),
+            attention_norm=weights.placed(layer.attention_norm),
+            qkv=weights.linear(layer.q, layer.k, layer.v),
             head_norms=head_norms,
             rotary=self._rotary if layer.rotary else None,
             window=layer.window,
-            o=self._merged(layer.o),
-            mlp_norm=_placed(layer.mlp_norm, gpu),
-            gate_up=self._merged(layer.gate, layer.up),
-            down=self._merged(layer.down),
-        )
-
-    def _merged(self, *parts: nn.Linear) -> Linear:
-        """One product in place of several that share their input."""
-        weight = torch.cat([_placed(part.weight, self._gpu) for part in parts])
-        biases = [_placed(part.bias, self._gpu) for part in parts if part.bias is not None]
-        bias = torch.cat(biases) if biases else None
-        return (
-            Int8Linear(weight, bias)
-            if self._int8
-            else partial(nn.functional.linear, weight=weight, bias=bias)
+            o=weights.linear(layer.o),
+            mlp_norm=weights.placed(layer.mlp_norm),
+            gate_up=weights.linear(layer.gate, layer.up),
+            down=weights.linear(layer.down),
         )
