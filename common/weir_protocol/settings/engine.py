@@ -14,6 +14,7 @@ LOCAL_ONLY = (
     "quantize",
     "gpu_memory_utilization",
     "kv_cache_gb",
+    "kv_cache_dtype",
     "state_share",
     "step_tokens",
     "prefill_slice_ms",
@@ -48,6 +49,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     kv_cache_gb: Annotated[
         float, Meta(ge=0, description="The cache's budget in GiB; 0 sizes it from the free memory.")
     ] = 0.0
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float16"],
+        Meta(description="The cache's type on a CPU; `auto` is float32. CUDA uses bfloat16."),
+    ] = "auto"
     gpu_memory_utilization: Annotated[
         float,
         Meta(

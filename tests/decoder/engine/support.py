@@ -53,11 +53,14 @@ def random_model(kind, dtype, **fields):
     config = AutoConfig.for_model(kind, **TINY | fields)
     torch.manual_seed(0)
     reference = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for name, buffer in reference.named_buffers():
+        if name.endswith(("bias", "layer_scalar")):
+            buffer += torch.randn_like(buffer) * 0.2
     model = copy.deepcopy(reference)
     with torch.no_grad():
-        for own, other in zip(model.parameters(), reference.parameters(), strict=True):
+        for (name, own), other in zip(model.named_parameters(), reference.parameters(), strict=True):
             # Biases start as zeros and norms as ones, which would hide a mistake in either.
-            noise = torch.randn_like(own) * 0.2 if own.dim() == 1 else 0
+            noise = torch.randn_like(own) * 0.2 if own.dim() == 1 or name.endswith("bias") else 0
             own.data = (own + noise).to(dtype)
             other.copy_(own)
     return model, reference

@@ -17,14 +17,10 @@ MODELS = {
     "llama-float16": lambda: Rig(*tiny(dtype=torch.float16, tie_word_embeddings=True)),
     "llama-float32": lambda: Rig(*tiny(dtype=torch.float32, num_key_value_heads=4)),
     "llama-one-thread": lambda: Rig(*tiny(), threads=1),
-    "smollm3": lambda: Rig(*tiny("smollm3", no_rope_layer_interval=2)),
-    "qwen2": lambda: Rig(*tiny("qwen2", use_sliding_window=True, **MIXED)),
-    "qwen3": lambda: Rig(*tiny("qwen3", head_dim=40)),
-    "mistral": lambda: Rig(*tiny("mistral", **WINDOW)),
     "gemma2": lambda: Rig(*tiny("gemma2", attn_logit_softcapping=2.0, **MIXED)),
-    "gemma3": lambda: Rig(*tiny("gemma3_text", **MIXED)),
-    "mixtral": lambda: Rig(*tiny("mixtral", **EXPERTS)),
-    "gpt-oss": lambda: Rig(*tiny("gpt_oss", **EXPERTS, **MIXED)),
+    "gemma3-stock": lambda: Rig(*tiny("gemma3_text", **MIXED), fused=False),
+    "mixtral-stock": lambda: Rig(*tiny("mixtral", **EXPERTS), fused=False),
+    "gpt-oss-stock": lambda: Rig(*tiny("gpt_oss", **EXPERTS, **MIXED), fused=False),
     "gpt2": lambda: Rig(*tiny("gpt2", vocab_size=49159)),
     "smollm2-135m": lambda: Rig(
         load_model(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")

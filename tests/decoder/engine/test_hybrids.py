@@ -25,8 +25,8 @@ from weir_protocol.settings.engine import EngineSettings
 LOOP = {"logit_bias": {RED: 100}, "max_tokens": 150, "parser_config": ParserConfig(), "ignore_eos": False}
 
 
-def rig_of(kind):
-    return Rig(*tiny(kind, torch.float32, **HYBRIDS[kind]), kv_cache_gb=0.05)
+def rig_of(kind, fused=True):
+    return Rig(*tiny(kind, torch.float32, **HYBRIDS[kind]), kv_cache_gb=0.05, fused=fused)
 
 
 @pytest.fixture(scope="module", params=MAIN)
@@ -66,8 +66,8 @@ def test_a_request_alone(hybrid):
 
 
 @pytest.mark.parametrize("kind", HYBRIDS)
-def test_a_batch_of_mixed_lengths_with_chunked_prefill(kind):
-    rig = rig_of(kind)
+def test_a_batch_of_mixed_lengths_on_transformers_own_layers(kind):
+    rig = rig_of(kind, fused=False)
     batch = [sequence(prompt(length, length), max_tokens=12, logprobs=0) for length in (1, 2, 16, 17, 70, 99)]
     events = run(engine := rig.engine(step_tokens=29), batch)
     rig.assert_greedy(batch)
@@ -213,13 +213,16 @@ def test_a_rollback_past_a_full_ring_computes_from_the_snapshot_before_it(qwen, 
     assert outputs[0] == outputs[1]
 
 
-@pytest.mark.parametrize("kind", MAIN)
-def test_states_and_keys_together_stay_within_the_budget(kind):
+@pytest.mark.parametrize(("kind", "fused"), [("qwen3_5_text", True), ("lfm2", False), ("mamba2", False)])
+def test_states_and_keys_together_stay_within_the_budget(kind, fused):
     model, _ = tiny(kind, **HYBRIDS[kind])
-    runner = CpuRunner(model, EngineSettings(kv_cache_gb=2**-11), CONTEXT)
-    pools = [pool for each in runner._model.states._kinds for pool in each.pools.values()]
-    taken = sum(array.nbytes for array in (*pools, *(of for layer in runner._model._cache for of in layer)))
-    assert 0.9 * 2**19 < taken <= 2**19
+    runner = CpuRunner(model, EngineSettings(kv_cache_gb=2**-11, fused=fused), CONTEXT)
+    arrays = [each.value for layer in runner._cache.layers for each in (layer.keys, layer.values)]
+    if fused:
+        arrays += [pool.value for pool in runner._model.states._pools]
+    else:
+        arrays += [pool for each in runner._model.states._kinds for pool in each.pools.values()]
+    assert 0.9 * 2**19 < sum(array.nbytes for array in arrays) <= 2**19
 
 
 def test_a_budget_without_room_for_states_is_refused_by_name():

@@ -36,6 +36,8 @@ def test_every_step_reads_the_state_and_the_keys_of_its_own_tokens(blocks, slots
             if cache.extend(block_table, len(tokens)):
                 stepping.append((block_table, tokens, marks, cache.reach(block_table, tokens)))
         moves = cache.advance(block_table for block_table, *_ in stepping)
+        # The sequences of a step run at the same time.
+        assert all(target not in moves[moves[:, 1] != target, 0] for _, target in moves)
         for (block_table, tokens, _, end), (source, target) in zip(stepping, moves.tolist(), strict=True):
             assert states[source] == tokens[: block_table.length]
             assert all(

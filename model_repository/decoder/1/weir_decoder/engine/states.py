@@ -127,15 +127,19 @@ class HybridCache(PagedCache):
         return owned.stop
 
     def advance(self, stepping: Iterable[BlockTable]) -> Ints:
-        moves = []
+        moves, left = [], []
         for block_table in stepping:
             owned = self._slots[block_table]
             source = owned.slot
             while self._shared(source) and not self._free_slots:
                 self._give_up_one()
             if self._shared(source):
-                self._move(owned, self._free_slots.pop())
+                owned.slot = self._retain_slot(self._free_slots.pop())
+                left.append(source)
             moves.append((source, owned.slot))
+        # Only now, so that no sequence writes a slot that another reads in the same step.
+        for slot in left:
+            self._release_slot(slot)
         for block_table, owned in self._slots.items():
             block_table.floor = owned.snapshots[0].length if owned.snapshots else sys.maxsize
         return np.array(moves, np.int32)
@@ -160,7 +164,7 @@ class HybridCache(PagedCache):
         return slot == BLANK_STATE or self._slot_ref_counts[slot] > 1
 
     def _give_up_one(self) -> None:
-        """Evict a checkpoint, or else a snapshot. One exists, since there are more slots than sequences."""
+        """Evict a checkpoint, or else a snapshot. One exists, since each sequence can have two slots."""
         if self._checkpoints:
             self._release_slot(self._checkpoints.evict().slot)
         else:

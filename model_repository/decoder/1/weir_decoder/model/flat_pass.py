@@ -80,7 +80,8 @@ def _mask(
     **_: object,
 ) -> _Mask:
     owner = getattr(attention_mask, "weir_pass", None)
-    if mask_function is causal_mask_function:
+    # Without a window, Qwen2-MoE still builds a mask for one of size 0, which no layer uses.
+    if mask_function is causal_mask_function or local_size == 0:
         return _Mask(None, owner)
     if local_size is not None:
         zero, query = torch.tensor(0), torch.tensor(local_size)

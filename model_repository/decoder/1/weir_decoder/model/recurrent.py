@@ -1,6 +1,7 @@
 """The states of a model's recurrent layers: a pool of slots, seen through transformers' own cache."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,11 +49,36 @@ class _Gathered(dict[int, Tensor | None]):
         return state
 
 
-class States:
+class StatePool(ABC):
     """The pool of recurrent states. A pass reads a sequence's state from one slot and may write to another.
 
     So a snapshot, a checkpoint or a fork is only another reference to a slot, and copies nothing.
     """
+
+    slots: int
+
+    def __init__(self, slot_bytes: int) -> None:
+        self._slot_bytes = slot_bytes
+        self._allocate(_FEWEST_SLOTS)
+
+    def take_share(self, budget: float, settings: EngineSettings, alone: bool) -> float:
+        """Size the pool and return the bytes left of `budget`. `alone` means that there is no KV cache."""
+        fitting = int(budget * (1 if alone else settings.state_share) // self._slot_bytes)
+        if fitting < _FEWEST_SLOTS:
+            needed = f"{_FEWEST_SLOTS} recurrent states of {self._slot_bytes:,} bytes"
+            raise WeirError(f"with this state_share, leaves no room for {needed}", "kv_cache_gb")
+        self._allocate(min(fitting, _MAX_SLOTS_PER_SEQUENCE * settings.max_sequences))
+        return budget - self.slots * self._slot_bytes
+
+    def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
+        return forward(batch)
+
+    @abstractmethod
+    def _allocate(self, slots: int) -> None: ...
+
+
+class States(StatePool):
+    """The states of transformers' own recurrent layers."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._device = model.device
@@ -66,20 +92,10 @@ class States:
                 self._kinds.append(kind := _Gathered(getattr(layer, name), self._fetch))
                 self._layer_of[id(kind)] = layer
                 setattr(layer, name, kind)
-        self._slot_bytes = sum(state.nbytes for kind in self._kinds for state in kind.pools.values())
         # What the model is given in the pass that is running.
         self.past = RecurrentInputs(cache, 1)
         self._fetched: list[tuple[_Gathered, int]] = []
-        self._allocate(_FEWEST_SLOTS)
-
-    def take_share(self, budget: float, settings: EngineSettings, alone: bool) -> float:
-        """Size the pool and return the bytes left of `budget`. `alone` means that there is no KV cache."""
-        fitting = int(budget * (1 if alone else settings.state_share) // self._slot_bytes)
-        if fitting < _FEWEST_SLOTS:
-            needed = f"{_FEWEST_SLOTS} recurrent states of {self._slot_bytes:,} bytes"
-            raise WeirError(f"with this state_share, leaves no room for {needed}", "kv_cache_gb")
-        self._allocate(min(fitting, _MAX_SLOTS_PER_SEQUENCE * settings.max_sequences))
-        return budget - self.slots * self._slot_bytes
+        super().__init__(sum(state.nbytes for kind in self._kinds for state in kind.pools.values()))
 
     def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
         """The batch's logits, from as many calls of `forward` as it needs."""

@@ -1,27 +1,46 @@
-"""Paged attention. KV blocks are laid out like weight panels, so `tile.multiply` does both products."""
+"""Paged attention. It goes through the keys in chunks with a running softmax, as FlashAttention does."""
 
 from array import array
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numba import types
 
-from weir_decoder.model.cpu.native import Floats, Words, address, aligned, exp, kernel, larger
-from weir_decoder.model.cpu.tile import ROWS, Format, multiply
-from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.cpu.native import (
+    Floats,
+    Octets,
+    Words,
+    address,
+    aligned,
+    call_address,
+    exp,
+    kernel,
+    larger,
+    operation,
+)
+from weir_decoder.model.cpu.tile import ROWS, STRIPS
+from weir_decoder.model.cpu.work_queue import claim, num_threads
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 
-_CACHE = int(Format.CACHE)
-# How many queries (tokens times the heads that share a KV head) are processed together per block.
-_QUERIES = 4 * ROWS
+# An attention sink's logit that gets no weight, for models without sinks.
+NO_SINK = -1e30
+# How many queries (tokens times the heads that share a KV head) are processed together.
+_QUERIES = 8 * ROWS
+_CHUNK_BLOCKS = 16
+# With fewer tasks than this for each thread, a long context is split between several tasks.
+_TASKS_PER_THREAD = 6
+# The columns of a query's scratch row: its softmax so far, a chunk's scores, its output, and last itself.
+_PEAK, _TOTAL, _SCORES = 0, 1, 16
+_RESULT = _SCORES + _CHUNK_BLOCKS * BLOCK_SIZE
+_tile = operation(types.void(*[types.int64] * 9))(call_address)
 
 
 class RowLayout(NamedTuple):
     """Where a step's rows are in the cache."""
 
     positions: Ints
-    slots: Ints
     tables: Ints
     tiles: Ints  # (tiles, 3): a sequence, a first row and a number of rows
 
@@ -31,49 +50,7 @@ class RowLayout(NamedTuple):
         for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
             for first in range(start, stop, height):
                 tiles.fromlist([sequence, first, min(height, stop - first)])
-        return cls(batch.positions, batch.slots, batch.tables, np.asarray(tiles).reshape(-1, 3))
-
-
-def cache_shapes(shape: LayerShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """One block's keys, with tokens innermost, and its values, in strips of BLOCK_SIZE features."""
-    strips = -(-shape.value_dim // BLOCK_SIZE)
-    return (shape.kv_heads, shape.key_dim, BLOCK_SIZE), (shape.kv_heads, strips, BLOCK_SIZE, BLOCK_SIZE)
-
-
-def new_scratch(threads: int, shapes: list[LayerShape], context: int) -> Floats:
-    """Each thread's scratch space. A row holds one query, its output and its attention scores."""
-    queries = max([_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes)])
-    width = max((shape.key_dim + shape.value_dim for shape in shapes), default=0) + context + 4 * BLOCK_SIZE
-    return aligned((threads, queries, width // BLOCK_SIZE * BLOCK_SIZE), np.float32)
-
-
-@kernel
-def store(keys: Floats, values: Floats, slot: int, head: int, key: Floats, value: Floats) -> None:
-    block, place = slot // BLOCK_SIZE, slot % BLOCK_SIZE
-    column = keys[block, head]
-    for index in range(len(key)):
-        column[index, place] = key[index]
-    for strip in range(values.shape[2]):
-        source, target = value[strip * BLOCK_SIZE :], values[block, head, strip, place]
-        for index in range(min(BLOCK_SIZE, len(source))):
-            target[index] = source[index]
-
-
-@kernel
-def _softmax(scores: Floats, softcap: np.float32, sink: np.float32) -> np.float32:
-    """An unnormalized softmax in place. Returns the denominator."""
-    if softcap:
-        for index in range(len(scores)):
-            scores[index] = softcap * np.tanh(scores[index] / softcap)
-    peak = sink
-    for index in range(len(scores)):
-        peak = larger(peak, scores[index])
-    total: np.float32 = exp(sink - peak)
-    for index in range(len(scores)):
-        weight = exp(scores[index] - peak)
-        scores[index] = weight
-        total += weight
-    return total
+        return cls(batch.positions, batch.tables, np.asarray(tiles).reshape(-1, 3))
 
 
 class Heads(NamedTuple):
@@ -86,93 +63,172 @@ class Heads(NamedTuple):
     sinks: Floats  # (heads,)
 
 
-# An attention sink's logit that gets no weight, for models without sinks.
-NO_SINK = -1e30
+class Pages(NamedTuple):
+    """One layer's cache, as bytes, and the tile kernel for its type."""
+
+    keys: Octets
+    values: Octets
+    tile: int
+
+
+def new_scratch(threads: int, shapes: list[LayerShape]) -> Floats:
+    """Room for each task in progress: a row for each query, and one for lists of addresses."""
+    queries = max([_QUERIES, *(shape.heads // shape.kv_heads for shape in shapes)])
+    width = _RESULT + max((shape.key_dim + shape.value_dim for shape in shapes), default=0)
+    # An odd number of cache lines, or the rows would evict one another.
+    lines = (width // 16 + STRIPS + 2) | 1
+    return aligned((threads * _TASKS_PER_THREAD, queries + 1, lines * 16), np.float32)
 
 
 @kernel
-def _attend_tile(
-    rows: RowLayout,
-    tile: int,
-    head: int,
-    config: Heads,
-    keys: Floats,
-    values: Floats,
-    q: Floats,
-    out: Floats,
-    work: Floats,
+def _multiply(
+    tile: int, rows: int, x: int, out: int, stride: int, pieces: Words, depth: int, add: bool
 ) -> None:
-    """The queries of one tile's rows that share the key head `head`."""
+    """The tile kernel, for any number of rows."""
+    for left in range((rows + ROWS - 1) // ROWS if len(pieces) * depth else 0, 0, -1):
+        height = (rows + left - 1) // left
+        _tile(tile, height, x, out, stride, address(pieces), len(pieces), depth, add)
+        rows, x, out = rows - height, x + height * stride, out + height * stride
+
+
+@kernel
+def _weigh(row: Floats, start: int, stop: int, end: int, softcap: np.float32, width: int) -> None:
+    """Turn a query's scores from `start` to `stop` into weights, and the others before `end` into zeros."""
+    scores, result = row[_SCORES + start : _SCORES + stop], row[_RESULT:]
+    if softcap:
+        for index in range(len(scores)):
+            scores[index] = softcap * np.tanh(scores[index] / softcap)
+    peak, total = row[_PEAK], np.float32(0)
+    for index in range(len(scores)):
+        peak = larger(peak, scores[index])
+    for index in range(len(scores)):
+        weight = exp(scores[index] - peak)
+        scores[index] = weight
+        total += weight
+    if peak != row[_PEAK]:
+        fading = exp(row[_PEAK] - peak)
+        row[_PEAK], row[_TOTAL] = peak, row[_TOTAL] * fading
+        for index in range(width):
+            result[index] *= fading
+    row[_TOTAL] += total
+    row[_SCORES : _SCORES + start] = 0
+    row[_SCORES + stop : _SCORES + end] = 0
+
+
+@kernel
+def _attend_blocks(
+    table: Ints, low: int, high: int, position: int, count: int, head: int, config: Heads,
+    pages: Pages, query_at: int, work: Floats,
+) -> None:  # fmt: skip
+    """The `count` queries in `work` against the blocks from `low` to `high`.
+
+    While it reads a chunk's keys it prefetches their values, and then the next chunk's keys.
+    """
+    keys, values, tile = pages
+    group, strips, stride = len(config.sinks) // keys.shape[1], values.shape[2], work.strides[0]
+    length, strip_bytes = position + count // group, values.strides[2]
+    pieces = work[-1, : _CHUNK_BLOCKS * 4 * STRIPS].view(np.int64).reshape(_CHUNK_BLOCKS, 2 * STRIPS)
+    head_keys, head_values = address(keys[0, head]), address(values[0, head])
+    queries = address(work) + 4 * query_at
+    for first in range(low, high, _CHUNK_BLOCKS):
+        blocks, offset = min(_CHUNK_BLOCKS, high - first), first * BLOCK_SIZE
+        for index in range(0, blocks, STRIPS):
+            for side in range(STRIPS):
+                block = table[first + min(index + side, blocks - 1)]
+                pieces[0, side] = head_keys + block * keys.strides[0]
+                pieces[0, STRIPS + side] = head_values + block * values.strides[0]
+            scores = address(work) + 4 * (_SCORES + index * BLOCK_SIZE)
+            _multiply(tile, count, queries, scores, stride, pieces[:1], keys.shape[2], False)
+
+        end = min(blocks * BLOCK_SIZE, length - offset)
+        for query in range(count):
+            stop = position + query // group + 1 - offset
+            start = min(max(0, stop - config.window), end) if config.window else 0
+            _weigh(work[query], start, min(max(start, stop), end), end, config.softcap, config.value_dim)
+
+        # Don't read past the sequence's end: stale values there may be NaN.
+        whole, rest = divmod(end, BLOCK_SIZE)
+        for strip in range(0, strips, STRIPS):
+            for index in range(blocks):
+                block, later = table[first + index], table[min(first + _CHUNK_BLOCKS + index, high - 1)]
+                for side in range(STRIPS):
+                    within = min(strip + side, strips - 1) * strip_bytes
+                    pieces[index, side] = head_values + block * values.strides[0] + within
+                    pieces[index, STRIPS + side] = head_keys + later * keys.strides[0] + within
+            weights, result = address(work) + 4 * _SCORES, address(work) + 4 * (_RESULT + strip * BLOCK_SIZE)
+            _multiply(tile, count, weights, result, stride, pieces[:whole], BLOCK_SIZE, True)
+            weights += 4 * BLOCK_SIZE * whole
+            _multiply(tile, count, weights, result, stride, pieces[whole : whole + 1], rest, True)
+
+
+@kernel
+def _attend_share(
+    rows: RowLayout, tile: int, head: int, share: int, shares: int, config: Heads,
+    pages: Pages, q: Floats, work: Floats,
+) -> None:  # fmt: skip
+    """The queries of one tile's rows that use the key head `head`, against one share of their keys."""
     table, first, height = rows.tables[rows.tiles[tile, 0]], rows.tiles[tile, 1], rows.tiles[tile, 2]
-    group, depth, strips = len(config.sinks) // keys.shape[1], keys.shape[2], values.shape[2]
-    count, stride, position = height * group, work.strides[0], rows.positions[first]
-    result_at = (depth + BLOCK_SIZE - 1) // BLOCK_SIZE * BLOCK_SIZE
-    scores_at = result_at + strips * BLOCK_SIZE
-    for query in range(count):
-        source, target = q[first + query // group, (head * group + query % group) * depth :], work[query]
+    _, kv_heads, depth, _ = pages.keys.shape
+    group, position = len(config.sinks) // kv_heads, rows.positions[first]
+    query_at = _RESULT + (pages.values.shape[2] + STRIPS - 1) // STRIPS * STRIPS * BLOCK_SIZE
+    for query in range(height * group):
+        source = q[first + query // group, (head * group + query % group) * depth :]
+        target = work[query, query_at:]
         for index in range(depth):
             target[index] = source[index] * config.scale
-
-    length = position + height
+        work[query, _PEAK], work[query, _TOTAL] = NO_SINK, 0
+        work[query, _RESULT:query_at] = 0
     low = max(0, position + 1 - config.window) // BLOCK_SIZE if config.window else 0
-    high = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-    for block_index in range(low, high):
-        scores = address(work[0, scores_at + block_index * BLOCK_SIZE :])
-        ahead = (
-            address(keys[table[block_index + 1], head])
-            if block_index + 1 < high
-            else address(values[table[low], head])
-        )
-        panel = address(keys[table[block_index], head])
-        multiply(_CACHE, count, address(work), stride, panel, depth, scores, stride, False, ahead)
+    blocks = (position + height + BLOCK_SIZE - 1) // BLOCK_SIZE - low
+    start, stop = low + blocks * share // shares, low + blocks * (share + 1) // shares
+    _attend_blocks(table, start, stop, position, height * group, head, config, pages, query_at, work)
 
-    for query in range(count):
-        weights, stop = work[query, scores_at:], position + query // group + 1
-        start = max(0, stop - config.window) if config.window else 0
-        # The query is no longer needed, so its first element stores the softmax denominator.
-        work[query, 0] = _softmax(
-            weights[start:stop], config.softcap, config.sinks[head * group + query % group]
-        )
-        weights[low * BLOCK_SIZE : start] = 0
-        weights[stop:length] = 0
 
-    for block_index in range(low, high):
-        scores = address(work[0, scores_at + block_index * BLOCK_SIZE :])
-        # Don't read past the sequence's end: stale values there may be NaN.
-        filled = min(BLOCK_SIZE, length - block_index * BLOCK_SIZE)
-        block, following = (
-            values[table[block_index], head],
-            values[table[min(block_index + 1, high - 1)], head],
-        )
-        for strip in range(strips):
-            panel, ahead = address(block[strip]), address(following[strip])
-            result = address(work[0, result_at + strip * BLOCK_SIZE :])
-            multiply(_CACHE, count, scores, stride, panel, filled, result, stride, block_index > low, ahead)
-
-    for query in range(count):
-        source, share = work[query, result_at:], np.float32(1) / work[query, 0]
-        target = out[first + query // group, (head * group + query % group) * config.value_dim :]
-        for index in range(config.value_dim):
-            target[index] = source[index] * share
+@kernel
+def _finish(
+    rows: RowLayout, tile: int, head: int, group: int, config: Heads, shares: Floats, out: Floats
+) -> None:
+    """Join the shares' softmaxes and the sink's."""
+    first, size = rows.tiles[tile, 1], config.value_dim
+    for query in range(rows.tiles[tile, 2] * group):
+        own = head * group + query % group
+        peak, target = config.sinks[own], out[first + query // group, own * size :]
+        for share in range(len(shares)):
+            peak = larger(peak, shares[share, query, _PEAK])
+        total = exp(config.sinks[own] - peak)
+        for share in range(len(shares)):
+            total += shares[share, query, _TOTAL] * exp(shares[share, query, _PEAK] - peak)
+        target[:size] = 0
+        for share in range(len(shares)):
+            source, weight = shares[share, query, _RESULT:], exp(shares[share, query, _PEAK] - peak) / total
+            for index in range(size):
+                target[index] += source[index] * weight
 
 
 @kernel
 def attend(
-    queue: Words,
-    thread: int,
-    rows: RowLayout,
-    config: Heads,
-    keys: Floats,
-    values: Floats,
-    q: Floats,
-    out: Floats,
-    scratch: Floats,
-) -> None:
-    """Attention as one phase of the work queue. A row of `q` or `out` starts with its heads, concatenated."""
-    tiles = len(rows.tiles)
+    queue: Words, thread: int, rows: RowLayout, config: Heads, pages: Pages,
+    q: Floats, out: Floats, scratch: Floats,
+) -> None:  # fmt: skip
+    """Attention on the work queue. A row of `q` or `out` starts with its heads, concatenated."""
+    tiles, group = len(rows.tiles), len(config.sinks) // pages.keys.shape[1]
+    jobs, blocks = tiles * pages.keys.shape[1], rows.tables.shape[1]
+    if config.window:
+        blocks = min(blocks, config.window // BLOCK_SIZE)
+    shares = max(1, min(num_threads(queue) * _TASKS_PER_THREAD // jobs, blocks // _CHUNK_BLOCKS))
     while True:
-        start, stop = claim(queue, thread, tiles * keys.shape[1])
+        start, stop = claim(queue, thread, jobs * shares)
         if start == stop:
-            return
+            break
         for task in range(start, stop):
-            _attend_tile(rows, task % tiles, task // tiles, config, keys, values, q, out, scratch[thread])
+            (head, tile), place = divmod(task // shares, tiles), task if shares > 1 else thread
+            _attend_share(rows, tile, head, task % shares, shares, config, pages, q, scratch[place])
+            if shares == 1:
+                _finish(rows, tile, head, group, config, scratch[place : place + 1], out)
+    while shares > 1:
+        start, stop = claim(queue, thread, jobs)
+        if start == stop:
+            break
+        for job in range(start, stop):
+            head, tile = divmod(job, tiles)
+            _finish(rows, tile, head, group, config, scratch[job * shares : (job + 1) * shares], out)

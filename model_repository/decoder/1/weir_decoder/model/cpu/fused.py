@@ -1,102 +1,107 @@
-"""The Llama-shaped families, with no Python between the embedding and the logits."""
+"""A described model's whole pass, with no Python between the embedding and the logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
-from weir_decoder.model.cpu.attention import NO_SINK, RowLayout, cache_shapes, new_scratch
-from weir_decoder.model.cpu.fused_kernel import Buffers, Weights, forward
-from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.native import Floats, Words, aligned
-from weir_decoder.model.cpu.products import new_workspace
-from weir_decoder.model.cpu.work_queue import new_board
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.llama_shape import LlamaLayer, LlamaShape
-from weir_decoder.model.runner import Batch
+from weir_decoder.model.cpu.activations import Buffer, Rows
+from weir_decoder.model.cpu.native import Floats, aligned
+from weir_decoder.model.cpu.paged_layers import PagedLayers
+from weir_decoder.model.cpu.program import Argument
+from weir_decoder.model.cpu.recorder import Recorder
+from weir_decoder.model.cpu.recurrence import Sequences
+from weir_decoder.model.cpu.row_kernels import take_rows
+from weir_decoder.model.parts import Description, Rotary
+from weir_decoder.model.recurrent import StatePool
+from weir_decoder.model.runner import Batch, Ints
+
+# For each of a model's rotaries, every row's cosines and sines: two arrays of (rows, frequencies).
+Rotations = Mapping[Rotary, tuple[Floats, Floats]]
+
+
+class FusedStates(StatePool):
+    def __init__(self, pools: list[Argument]) -> None:
+        self._pools = pools
+        super().__init__(sum(4 * int(np.prod(pool.value.shape[1:])) for pool in pools))
+
+    def _allocate(self, slots: int) -> None:
+        self.slots = slots
+        for pool in self._pools:
+            pool.set(aligned((slots, *pool.value.shape[1:]), np.float32))
 
 
 class FusedModel:
-    """Runs the whole pass in one kernel. It keeps no reference to the transformers model."""
+    """It keeps no reference to the transformers model."""
 
-    states = None
-
-    def __init__(self, shape: LlamaShape, quantize: str, context: int, threads: int) -> None:
-        self.shapes = [LayerShape(shape.heads, shape.kv_heads, shape.head_dim, shape.head_dim)] * len(
-            shape.layers
-        )
-        head = Matrix.joined([shape.lm_head], quantize, vocabulary=True)
-        tied = shape.embedding.weight is shape.lm_head.weight
-        self._embedding = head if tied else Matrix.joined([shape.embedding], quantize, vocabulary=True)
+    def __init__(self, model: Description, quantize: str, cache: PagedLayers, threads: int) -> None:
+        self._cache = cache
+        self._recorded = recorder = Recorder(quantize, cache, threads)
+        head = recorder.pack(model.head, vocabulary=True)
+        self._embedding = head if model.tied else recorder.pack(model.embedding, vocabulary=True)
+        self._embedding_scale, self._softcap = np.float32(model.embedding_scale), model.softcap
         self.vocab_size = head.outputs
-        self._matrices = [head]
-        self._weights = _weights(shape, quantize, self._matrices, context, threads)
-        self._queue = new_board(threads)
-        self._scratch = new_scratch(threads, self.shapes, context)
-        self._buffers = self._new_buffers(0)
-        self._logits: Floats = aligned((0, self.vocab_size), np.float32)
+        self._all_rows, self._wanted_rows, self._wanted = Rows(), Rows(), Argument(np.empty(0, np.int32))
+        self._x = x = self._all_rows.lasting(head.inputs)
+        self._layer_embedding = None
+        if extra := model.layer_embedding:
+            table = recorder.pack(extra.table, vocabulary=True)
+            recorder.layer_inputs = inputs = self._all_rows.lasting(table.inputs)
+            self._layer_embedding = table, np.float32(extra.scale), inputs
+            recorder.normalize(
+                extra.norm, recorder.project(recorder.pack(extra.projection), x), inputs, add=True
+            )
+        last = max(index for index, block in enumerate(model.blocks) if block.mixes_rows)
+        for index, block in enumerate(model.blocks):
+            recorder.block(block, x)
+            if index == last:
+                x = self._only_wanted(x)
+                recorder.layer_inputs = recorder.layer_inputs and self._only_wanted(recorder.layer_inputs)
+        self._logits = recorder.project(head, recorder.normalize(model.norm, x))
+        self.states = FusedStates(recorder.pools) if recorder.pools else None
 
-    def allocate(self, blocks: int) -> None:
-        self._cache = [
-            aligned((len(self.shapes), blocks, *of), np.float32) for of in cache_shapes(self.shapes[0])
-        ]
+    def embed(self, tokens: Ints) -> Floats:
+        return self._embedding.rows(tokens) * self._embedding_scale
+
+    def rotations(self, positions: Ints) -> Rotations:
+        """`positions` is (rows, 1), or (rows, frequencies) where a row has a position for each frequency."""
+        found = {}
+        for rotary in self._recorded.rotations:
+            angles, scale = (
+                positions.astype(np.float32) * rotary.frequencies.numpy(),
+                np.float32(rotary.scale),
+            )
+            found[rotary] = np.cos(angles) * scale, np.sin(angles) * scale
+        return found
 
     def logits(self, batch: Batch) -> torch.Tensor:
-        count, wanted, shape = len(batch.tokens), len(batch.wanted), self.shapes[0]
-        if count > len(self._buffers.x):
-            self._buffers = self._new_buffers(count)
-        if wanted > len(self._logits):
-            self._logits = aligned((wanted, self._logits.shape[1]), np.float32)
-        self._buffers.x[:count, : self._weights.hidden] = self._embedding.rows(batch.tokens)
-        self._queue.fill(0)
-        rows = RowLayout.of(batch, shape.heads // shape.kv_heads)
-        forward(
-            self._queue,
-            self._weights,
-            self._buffers,
-            rows,
-            batch.wanted,
-            *self._cache,
-            self._scratch,
-            self._logits,
-        )
-        return torch.from_numpy(self._logits[:wanted, : self.vocab_size])
+        return self.logits_from(batch, self.embed(batch.tokens), self.rotations(batch.positions[:, None]))
 
-    def _new_buffers(self, rows: int) -> Buffers:
-        w, (heads, kv_heads, size, _) = self._weights, self.shapes[0]
-        widths = (w.hidden, max(w.hidden, w.inner), (heads + 2 * kv_heads) * size, heads * size, 2 * w.inner)
-        # One more cache line, or rows a power of two apart would evict one another.
-        return Buffers(*(aligned((rows, -(-width // 16) * 16 + 16), np.float32) for width in widths))
+    def logits_from(self, batch: Batch, embeddings: Floats, rotations: Rotations) -> torch.Tensor:
+        """`batch.positions` then only says which keys a row sees."""
+        recorded = self._recorded
+        self._all_rows.resize(len(batch.tokens))
+        self._wanted_rows.resize(len(batch.wanted))
+        self._x.used[:] = embeddings
+        if self._layer_embedding:
+            table, scale, inputs = self._layer_embedding
+            inputs.used[:] = table.rows(batch.tokens) * scale
+        for rotary, arguments in recorded.rotations.items():
+            for argument, values in zip(arguments, rotations[rotary], strict=True):
+                argument.set(np.ascontiguousarray(values, np.float32))
+        self._wanted.set(batch.wanted)
+        self._cache.start(batch)
+        if self.states:
+            assert batch.states is not None
+            recorded.sequences.set(Sequences(batch.starts, batch.states))
+        recorded.program.run()
+        logits = self._logits.used
+        if self._softcap:
+            logits[:] = np.tanh(logits / self._softcap) * self._softcap
+        return torch.from_numpy(logits)
 
-
-def _weights(shape: LlamaShape, quantize: str, kept: list[Matrix], context: int, threads: int) -> Weights:
-    layers, head = shape.layers, kept[0]
-
-    def stacked(parts: Callable[[LlamaLayer], Sequence[torch.nn.Linear]]) -> Words:
-        kept.extend(Matrix.joined(parts(layer), quantize) for layer in layers)
-        return np.array([matrix.handle for matrix in kept[-len(layers) :]])
-
-    def floats(*tensors: torch.Tensor | None) -> Floats:
-        return np.array([[] if each is None else each.float().numpy() for each in tensors], np.float32)
-
-    cos, sin = shape.rotary_table(context)
-    return Weights(
-        workspace=new_workspace(threads),
-        hidden=head.inputs,
-        inner=layers[0].down.in_features,
-        eps=np.float32(shape.eps),
-        scale=np.float32(shape.scale),
-        qkv=stacked(lambda layer: (layer.q, layer.k, layer.v)),
-        o=stacked(lambda layer: (layer.o,)),
-        gate_up=stacked(lambda layer: (layer.gate, layer.up)),
-        down=stacked(lambda layer: (layer.down,)),
-        head=head.handle,
-        norms=np.array([floats(layer.attention_norm, layer.mlp_norm) for layer in layers]),
-        head_norms=np.array([floats(layer.q_norm, layer.k_norm) for layer in layers]),
-        norm=floats(shape.norm)[0],
-        rotary=np.array([layer.rotary for layer in layers], np.int32),
-        windows=np.array([layer.window or 0 for layer in layers], np.int32),
-        cos=cos.numpy(),
-        sin=sin.numpy(),
-        sinks=np.full(shape.heads, NO_SINK, np.float32),
-    )
+    def _only_wanted(self, buffer: Buffer) -> Buffer:
+        """After the last layer that mixes rows, only those that need logits go on."""
+        kept = self._wanted_rows.lasting(buffer.width)
+        self._recorded.program.call(take_rows, buffer, self._wanted, kept, buffer.width)
+        return kept

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -34,20 +34,6 @@ def kernel(function: F) -> F:
     template = compiled.get_call_template
     compiled.get_call_template = lambda given, named: template(tuple(map(types.unliteral, given)), named)
     return cast(F, compiled)
-
-
-def linked(signature: Any) -> Callable[[F], F]:
-    """A large kernel, compiled once and called by name, where a `kernel` is compiled into each caller."""
-
-    def define(function: F) -> F:
-        compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
-        name = f"weir_{function.__name__}"
-        binding.add_symbol(name, compiled.address)
-        external = types.ExternalFunction(name, signature)
-        external.code = compiled  # keeps the machine code alive
-        return cast(F, external)
-
-    return define
 
 
 def entry(function: F) -> F:
@@ -76,6 +62,12 @@ def declared(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Call a function of LLVM or of the C library."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def call_address(builder: Any, function: Any, *arguments: Any) -> None:
+    """For `operation`: call the C function at an address."""
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 
 
 def _word(builder: Any, address: Any) -> Any:

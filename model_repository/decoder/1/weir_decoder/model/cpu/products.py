@@ -7,12 +7,20 @@ phase of its own, after which they would be in another core's cache.
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 
 from weir_decoder.model.cpu.form_kernels import SHORT_TILES
 from weir_decoder.model.cpu.matrix import Field
-from weir_decoder.model.cpu.native import Floats, Octets, Words, address, aligned, kernel, operation
+from weir_decoder.model.cpu.native import (
+    Floats,
+    Octets,
+    Words,
+    address,
+    aligned,
+    call_address,
+    kernel,
+    operation,
+)
 from weir_decoder.model.cpu.work_queue import claim
 from weir_decoder.model.runner import Ints
 
@@ -29,13 +37,8 @@ def new_workspace(threads: int) -> Octets:
     return aligned((threads, _WORKSPACE_BYTES), np.uint8)
 
 
-def _call(builder: Any, function: Any, *arguments: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
-
-
-_prepare = operation(types.void(*[types.int64] * 8))(_call)
-_multiply = operation(types.void(*[types.int64] * 12))(_call)
+_prepare = operation(types.void(*[types.int64] * 8))(call_address)
+_multiply = operation(types.void(*[types.int64] * 12))(call_address)
 
 
 @operation(types.int64(types.int64, types.int64))

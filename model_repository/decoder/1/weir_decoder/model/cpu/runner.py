@@ -1,6 +1,5 @@
 """The runner for a CPU."""
 
-import math
 from dataclasses import replace
 
 import numba
@@ -9,10 +8,10 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cpu.attention import cache_shapes
 from weir_decoder.model.cpu.fused import FusedModel
+from weir_decoder.model.cpu.paged_layers import PagedLayers
 from weir_decoder.model.cpu.transformers_model import TransformersModel
-from weir_decoder.model.llama_shape import llama_shape
+from weir_decoder.model.families import describe
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, room_for_cache
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
@@ -35,23 +34,23 @@ class CpuRunner:
         # In this order: numba's first call starts its pool, which resets the OpenMP count that torch shares.
         numba.set_num_threads(self._threads)
         torch.set_num_threads(self._threads)
-        quantize = settings.quantize
-        shape = llama_shape(model) if settings.fused else None
+        description = describe(model) if settings.fused else None
+        dtype = torch.float16 if settings.kv_cache_dtype == "float16" else torch.float32
+        self._cache = PagedLayers(dtype, self._threads)
         self._model = (
-            FusedModel(shape, quantize, context, self._threads)
-            if shape
-            else TransformersModel(model, quantize, context, self._threads)
+            FusedModel(description, settings.quantize, self._cache, self._threads)
+            if description
+            else TransformersModel(model, settings.quantize, self._cache, self._threads)
         )
         self.vocab_size = self._model.vocab_size
-        block_bytes = sum(4 * math.prod(of) for layer in self._model.shapes for of in cache_shapes(layer))
-        self.block_bytes = block_bytes
+        self.block_bytes = block_bytes = self._cache.block_bytes
         states, context_blocks = self._model.states, -(-context // BLOCK_SIZE)
         budget = _budget(settings, context_blocks * block_bytes / (1 - settings.state_share if states else 1))
         if states:
             budget = states.take_share(budget, settings, alone=not block_bytes)
         self.num_states = states.slots if states else 0
         self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * context_blocks)
-        self._model.allocate(self.num_blocks)
+        self._cache.allocate(self.num_blocks)
         self._warm_up()
 
     @torch.inference_mode()

@@ -1,0 +1,114 @@
+"""The KV cache of each attention layer, and the phases of a program that write and read it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from weir_decoder.model.cpu.attention import Heads, Pages, RowLayout, attend, new_scratch
+from weir_decoder.model.cpu.native import Floats, Words, aligned, kernel
+from weir_decoder.model.cpu.program import Argument, Program
+from weir_decoder.model.cpu.tile import tile_kernel
+from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.flat_pass import LayerShape
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+
+# numba has no arrays of float16, so they are held as their bits.
+_HELD_AS = {torch.float32: np.float32, torch.float16: np.uint16}
+
+
+class PagedLayer:
+    """A block's keys have their tokens innermost, and its values are in strips of BLOCK_SIZE features."""
+
+    def __init__(self, shape: LayerShape, dtype: torch.dtype) -> None:
+        self.shape, self._tile = shape, tile_kernel(dtype)
+        strips = -(-shape.value_dim // BLOCK_SIZE)
+        sizes = (shape.key_dim, BLOCK_SIZE), (strips, BLOCK_SIZE, BLOCK_SIZE)
+        self.keys, self.values = (
+            Argument(np.empty((0, shape.kv_heads, *of), _HELD_AS[dtype])) for of in sizes
+        )
+        self.block_bytes = dtype.itemsize * shape.kv_heads * sum(map(math.prod, sizes))
+        self.pages = Argument(self._pages())
+
+    def allocate(self, blocks: int) -> None:
+        for array in (self.keys, self.values):
+            array.set(aligned((blocks, *array.value.shape[1:]), array.value.dtype.type))
+        self.pages.set(self._pages())
+
+    def _pages(self) -> Pages:
+        return Pages(self.keys.value.view(np.uint8), self.values.value.view(np.uint8), self._tile)
+
+
+class PagedLayers:
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        self.layers: list[PagedLayer] = []
+        self._dtype, self._threads = dtype, threads
+        ints, table = np.empty(0, np.int32), np.empty((0, 0), np.int32)
+        self._slots, self._layout = Argument(ints), Argument(RowLayout(ints, table, table))
+        self._scratch = Argument(np.empty((0, 0, 0), np.float32))
+        self._group = 1
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(layer.block_bytes for layer in self.layers)
+
+    def record_store(self, program: Program, shape: LayerShape, k: Argument, v: Argument) -> PagedLayer:
+        """A new layer. A row of `k` or `v` starts with its heads, concatenated."""
+        self.layers.append(layer := PagedLayer(shape, self._dtype))
+        self._group = max(self._group, shape.heads // shape.kv_heads)
+        program.call(_store, self._slots, k, v, shape.value_dim, layer.keys, layer.values)
+        return layer
+
+    def record_attention(
+        self, program: Program, layer: PagedLayer, config: Heads | Argument, q: Argument, out: Argument
+    ) -> None:
+        program.call(attend, self._layout, config, layer.pages, q, out, self._scratch)
+
+    def allocate(self, blocks: int) -> None:
+        self._scratch.set(new_scratch(self._threads, [layer.shape for layer in self.layers]))
+        for layer in self.layers:
+            layer.allocate(blocks)
+
+    def start(self, batch: Batch) -> None:
+        self._slots.set(batch.slots)
+        self._layout.set(RowLayout.of(batch, self._group))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _as_held(_: Any, cache: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, __: Any, given: Any) -> Any:
+        if cache.dtype == types.float32:
+            return given[1]
+        return builder.bitcast(builder.fptrunc(given[1], ir.HalfType()), ir.IntType(16))
+
+    return cache.dtype(cache, types.float32), generate
+
+
+@kernel
+def _store(
+    queue: Words, thread: int, slots: Ints, k: Floats, v: Floats, value_dim: int,
+    keys: NDArray[Any], values: NDArray[Any],
+) -> None:  # fmt: skip
+    heads, key_dim = keys.shape[1], keys.shape[2]
+    while True:
+        start, stop = claim(queue, thread, len(k) * heads)
+        if start == stop:
+            return
+        for task in range(start, stop):
+            head, row = divmod(task, len(k))
+            block, place = divmod(slots[row], BLOCK_SIZE)
+            key, columns = k[row, head * key_dim :], keys[block, head]
+            for index in range(key_dim):
+                columns[index, place] = _as_held(keys, key[index])
+            for strip in range(values.shape[2]):
+                value, target = (
+                    v[row, head * value_dim + strip * BLOCK_SIZE :],
+                    values[block, head, strip, place],
+                )
+                for index in range(min(BLOCK_SIZE, value_dim - strip * BLOCK_SIZE)):
+                    target[index] = _as_held(values, value[index])

@@ -1,0 +1,145 @@
+"""The phases of a fused pass that carry a state from token to token.
+
+A sequence's first row reads the state in its source slot. Its target slot, most often the same one, is then
+updated in place. No sequence's target may be another's source.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from weir_decoder.model.cpu.lanes import LANES, load, prefetch, save, spread, times, times_plus
+from weir_decoder.model.cpu.native import Floats, Words, address, exp, kernel
+from weir_decoder.model.cpu.row_kernels import copy, sigmoid
+from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.runner import Ints
+
+# A task of the convolution has this many features.
+_FEATURES = 512
+_LINE = 4 * LANES
+
+
+class Sequences(NamedTuple):
+    starts: Ints
+    slots: Ints  # (sequences, 2): the source and the target
+
+
+@kernel
+def convolve(
+    queue: Words, thread: int, sequences: Sequences, x: Floats, taps: Floats, bias: Floats, silu: bool,
+    pool: Floats, out: Floats,
+) -> None:  # fmt: skip
+    """`taps` is (length, features), and `pool` has each slot's last inputs, (slots, length - 1, features)."""
+    past, features = pool.shape[1], pool.shape[2]
+    pieces = (features + _FEATURES - 1) // _FEATURES
+    while True:
+        start, stop = claim(queue, thread, len(sequences.slots) * pieces)
+        if start == stop:
+            return
+        for task in range(start, stop):
+            sequence, at = task // pieces, task % pieces * _FEATURES
+            width, first, end = (
+                min(_FEATURES, features - at),
+                sequences.starts[sequence],
+                sequences.starts[sequence + 1],
+            )
+            before, after = pool[sequences.slots[sequence, 0]], pool[sequences.slots[sequence, 1]]
+            for row in range(first, end):
+                target = out[row, at:]
+                copy(bias[at:], target, width)
+                for tap in range(past + 1):
+                    read, weights = row - past + tap, taps[tap, at:]
+                    source = x[read, at:] if read >= first else before[past + read - first, at:]
+                    for index in range(width):
+                        target[index] += source[index] * weights[index]
+                if silu:
+                    for index in range(width):
+                        target[index] *= sigmoid(target[index])
+            for tap in range(past):
+                read = end - past + tap
+                copy(
+                    x[read, at:] if read >= first else before[past + read - first, at:],
+                    after[tap, at:],
+                    width,
+                )
+
+
+class Scan(NamedTuple):
+    """One layer's `Recurrence`."""
+
+    # The delta rule writes what the state fails to predict of a value, and Mamba-2 the value times the step.
+    delta: bool
+    key_heads: int
+    value_dim: int
+    rates: Floats
+    step_bias: Floats
+    step_limits: Floats
+    skip: Floats
+
+
+def state_shape(heads: int, key_dim: int, value_dim: int) -> tuple[int, ...]:
+    """A head's values are cut into strips, each of which stays in a core's first cache through a prompt."""
+    return heads, -(-value_dim // LANES), key_dim, LANES
+
+
+@kernel
+def _softplus(x: np.float32) -> np.float32:
+    result: np.float32 = x if x > 20 else np.log1p(exp(x))
+    return result
+
+
+@kernel
+def _scan_token(
+    before: int, after: int, q: Floats, k: Floats, value: int, decay: np.float32, strength: np.float32,
+    delta: bool, ahead: int,
+) -> None:  # fmt: skip
+    """One strip of a state, by address. The token's value is replaced by its output."""
+    written, decays, zero = load(value), spread(decay), spread(np.float32(0))
+    if delta:
+        predicted = zero
+        for key in range(len(k)):
+            predicted = times_plus(spread(k[key]), load(before + key * _LINE), predicted)
+        written = times_plus(spread(-decay), predicted, written)
+    written, output = times(written, spread(strength)), zero
+    for key in range(len(k)):
+        if ahead:
+            prefetch(ahead + key * _LINE)
+            prefetch(ahead + key * _LINE + 64)
+        kept = times_plus(spread(k[key]), written, times(load(before + key * _LINE), decays))
+        save(after + key * _LINE, kept)
+        output = times_plus(spread(q[key]), kept, output)
+    save(value, output)
+
+
+@kernel
+def scan(
+    queue: Words, thread: int, sequences: Sequences, layer: Scan, q: Floats, k: Floats, v: Floats,
+    steps: Floats, strengths: Floats, pool: Floats, out: Floats, scratch: Floats,
+) -> None:  # fmt: skip
+    """`pool` is (slots, *state_shape), and `scratch` (threads, LANES or more)."""
+    _, heads, strips, key_dim, _ = pool.shape
+    lanes = scratch[thread]
+    while True:
+        start, stop = claim(queue, thread, len(sequences.slots) * heads * strips)
+        if start == stop:
+            return
+        for task in range(start, stop):
+            sequence, head, strip = task // (heads * strips), task // strips % heads, task % strips
+            before = address(pool[sequences.slots[sequence, 0], head, strip])
+            after = address(pool[sequences.slots[sequence, 1], head, strip])
+            ahead = before + key_dim * _LINE
+            key = head * layer.key_heads // heads * key_dim
+            at, width = head * layer.value_dim + strip * LANES, min(LANES, layer.value_dim - strip * LANES)
+            lanes[:LANES] = 0
+            for row in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
+                step = _softplus(steps[row, head] + layer.step_bias[head])
+                step = min(max(step, layer.step_limits[0]), layer.step_limits[1])
+                decay = exp(layer.rates[head] * step)
+                strength = sigmoid(strengths[row, head]) if layer.delta else step
+                value, target = v[row, at:], out[row, at:]
+                copy(value, lanes, width)
+                query, keys = q[row, key : key + key_dim], k[row, key : key + key_dim]
+                _scan_token(before, after, query, keys, address(lanes), decay, strength, layer.delta, ahead)
+                for index in range(width):
+                    target[index] = lanes[index] + layer.skip[head] * value[index]
+                before, ahead = after, 0
