@@ -63,12 +63,14 @@ def example_turn(form: ChatFormat) -> str:
 def weights_verdict(model: str, revision: str = "") -> str:
     """From the configuration alone."""
     # This imports torch, which nothing else here needs.
-    from weir_decoder.model.loading import servable_config
+    from weir_decoder.model.loading import open_checkpoint
 
     try:
-        return f"Weir can serve this architecture ({servable_config(model, revision).model_type})"
+        checkpoint = open_checkpoint(model, revision)
     except WeirError as error:
         return error.message
+    kind = ", ".join(filter(None, (checkpoint.config.model_type, checkpoint.format)))
+    return f"Weir can serve this architecture ({kind})"
 
 
 def _dropped(chat: Chat) -> Iterator[str]:

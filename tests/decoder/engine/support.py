@@ -4,6 +4,7 @@ import copy
 import functools
 import random
 import tempfile
+import weakref
 from collections import defaultdict
 
 import pytest
@@ -69,9 +70,12 @@ def random_model(kind, dtype, **fields):
 def tiny(kind="llama", dtype=torch.bfloat16, **fields):
     """The same pair, with the first loaded as a server loads it."""
     model, reference = random_model(kind, dtype, **fields)
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        return load_model(folder), reference
+    folder = tempfile.TemporaryDirectory()
+    model.save_pretrained(folder.name)
+    loaded = load_model(folder.name)
+    # A runner reads the weights later.
+    weakref.finalize(loaded, folder.cleanup)
+    return loaded, reference
 
 
 class Rig:

@@ -10,6 +10,7 @@ from tests.decoder.model.oracle import flat_logits
 from weir_decoder.model.flat_pass import LayerShape, layer_shapes, transformers_logits
 from weir_decoder.model.llama_shape import llama_shape
 from weir_decoder.model.loading import context_length, load_model, plug_in
+from weir_decoder.model.weight_forms import read_weight
 from weir_protocol.errors import WeirError
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 6, "long_factor": [8.0] * 6}
@@ -64,7 +65,7 @@ def test_a_folder_loads_in_the_dtype_of_its_checkpoint(tmp_path):
     saved.save_pretrained(tmp_path)
     model = load_model(str(tmp_path))
     assert model.dtype == torch.bfloat16
-    assert torch.equal(model.lm_head.weight, saved.lm_head.weight)
+    assert torch.equal(read_weight(model.lm_head), saved.lm_head.weight)
 
 
 def refusal(folder):
@@ -83,7 +84,6 @@ def refusal(folder):
         ("llama4_text", {}, "chunked_attention"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "attention interface"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ("llama", {}, "weights cannot be loaded"),
     ],
 )

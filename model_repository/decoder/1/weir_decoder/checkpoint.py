@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
+from weir_decoder.gguf_file.source import is_gguf, open_gguf
 from weir_protocol.errors import WeirError
 
 
@@ -20,19 +21,25 @@ def find_file(model: str, *files: str, revision: str = "") -> str | None:
 
 def text_config(model: str, revision: str = "") -> dict[str, Any]:
     """`config.json`, with the text model's fields on top where it has several models."""
-    config = _read(model, revision, "config.json")
+    if is_gguf(model):
+        return {}
+    config = read_json(model, revision, "config.json")
     return config | (config.get("text_config") or {})
 
 
 def generation_defaults(model: str, revision: str = "") -> dict[str, Any]:
     """`generation_config.json` or, without one, the stop tokens of `config.json`."""
-    config = _read(model, revision, "generation_config.json") or {
+    if is_gguf(model):
+        return open_gguf(model, revision).generation_defaults()
+    config = read_json(model, revision, "generation_config.json") or {
         "eos_token_id": text_config(model, revision).get("eos_token_id")
     }
+    if config.get("do_sample") is False:
+        config["temperature"] = 0.0
     return {name: value for name, value in config.items() if value is not None}
 
 
-def _read(model: str, revision: str, file: str) -> dict[str, Any]:
+def read_json(model: str, revision: str, file: str) -> dict[str, Any]:
     """As plain JSON, since an engine may run an architecture that transformers does not know."""
     try:
         path = find_file(model, file, revision=revision)

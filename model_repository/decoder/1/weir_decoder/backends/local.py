@@ -3,13 +3,14 @@
 import logging
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
+from weir_decoder.checkpoint import generation_defaults
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.loading import context_length, load_model
+from weir_decoder.model.loading import context_length, load_checkpoint, open_checkpoint
 from weir_decoder.model.runner import BLOCK_SIZE, Runner
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
@@ -26,10 +27,14 @@ class LocalBackend(InProcessBackend):
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__()
         cuda = _uses_cuda(settings)
-        model = load_model(settings.model, settings.revision, _dtype(settings, cuda))
-        dtype = "bfloat16" if cuda else str(model.dtype).removeprefix("torch.")
-        defaults = model.generation_config.to_diff_dict()
-        asked = _asked_context(model, settings)
+        checkpoint = open_checkpoint(settings.model, settings.revision)
+        if checkpoint.quantized and settings.quantize != "none":
+            reason = f"this checkpoint is quantized already ({checkpoint.format}), and is served as it is"
+            raise WeirError(f"is for 16-bit checkpoints, so leave it out: {reason}", "quantize")
+        asked = _asked_context(checkpoint.config, settings)
+        model = load_checkpoint(checkpoint, _dtype(settings, cuda))
+        dtype = checkpoint.format or ("bfloat16" if cuda else str(model.dtype).removeprefix("torch."))
+        defaults = generation_defaults(settings.model, settings.revision)
         runner = _runner(model, settings, asked, cuda)
         context = min(asked, runner.num_blocks * BLOCK_SIZE)
         if context < max(settings.max_model_len, 1):
@@ -65,8 +70,8 @@ class LocalBackend(InProcessBackend):
         return self._engine.stats()
 
 
-def _asked_context(model: PreTrainedModel, settings: EngineSettings) -> int:
-    own = context_length(model.config)
+def _asked_context(config: PreTrainedConfig, settings: EngineSettings) -> int:
+    own = context_length(config)
     if settings.max_model_len > own:
         raise WeirError(f"is above the model's own context of {own}", "max_model_len")
     return settings.max_model_len or own

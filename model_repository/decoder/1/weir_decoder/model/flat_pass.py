@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 from transformers.masking_utils import causal_mask_function
 
+from weir_decoder.model.stand_ins import stand_ins
+
 IMPLEMENTATION = "weir"
 AttentionInputs = tuple[Tensor, Tensor, Tensor]  # q, k and v
 
@@ -175,10 +177,11 @@ def trace(
         calls.append((q, k, v))
         return v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
 
-    ids, places = (torch.tensor(values, device=model.device) for values in (tokens, positions))
-    return calls, transformers_logits(
-        model, ids, places, torch.arange(len(ids), device=model.device), attend, past
-    )
+    with stand_ins(model):
+        ids, places = (torch.tensor(values, device=model.device) for values in (tokens, positions))
+        return calls, transformers_logits(
+            model, ids, places, torch.arange(len(ids), device=model.device), attend, past
+        )
 
 
 def layer_shapes(model: PreTrainedModel) -> list[LayerShape]:

@@ -1,17 +1,16 @@
-"""Load a model from transformers, or say why it cannot be served."""
+"""Load a model from its checkpoint, or say why it cannot be served."""
 
 import logging
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
+from weir_decoder.gguf_file.source import is_gguf
+from weir_decoder.model.checkpoints.folder import FolderCheckpoint
+from weir_decoder.model.checkpoints.stored import CheckpointError
 from weir_decoder.model.flat_pass import IMPLEMENTATION, UnservableError
 from weir_decoder.model.probes import probe_rows, probe_states
 from weir_decoder.model.recurrent import RECURRENT_LAYERS, is_recurrent
@@ -23,32 +22,39 @@ _UNSTATED_CONTEXT = 2048
 _UNSTATED_RECURRENT_CONTEXT = 32768
 
 
-def servable_config(name: str, revision: str = "") -> PreTrainedConfig:
+class Checkpoint(Protocol):
+    config: PreTrainedConfig
+    quantized: bool
+    # How its weights are stored, if the model's type does not say.
+    format: str
+
+    def load(self, dtype: torch.dtype | None) -> PreTrainedModel: ...
+
+
+def open_checkpoint(name: str, revision: str = "") -> Checkpoint:
     """Raises if the configuration alone rules the model out. No weights are downloaded."""
-    try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(
-            name, revision=revision or None, trust_remote_code=False
-        )
-    except Exception as error:  # transformers and the hub raise a dozen kinds
-        raise _refusal(name, _why_no_config(name, revision, error)) from error
-    if reason := _config_problem(config):
+    with _refusing(name, "its configuration cannot be read"):
+        checkpoint: Checkpoint
+        if is_gguf(name):
+            # Only this needs the `gguf` library.
+            from weir_decoder.model.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+            checkpoint = GgufCheckpoint(name, revision)
+        else:
+            checkpoint = FolderCheckpoint(name, revision)
+    if reason := _config_problem(checkpoint.config):
         raise _refusal(name, reason)
-    return config
+    return checkpoint
 
 
 def load_model(name: str, revision: str = "", dtype: str = "auto") -> PreTrainedModel:
-    """The model of a hub name or a folder: on the CPU, and ready for a flat pass."""
-    servable_config(name, revision)
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision or None, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:
-        raise _refusal(name, f"its weights cannot be loaded: {error}") from error
-    model, report = loaded
-    # transformers fills what is missing with random numbers, and only warns.
-    if missing := sorted(report["missing_keys"]):
-        raise _refusal(name, f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
+    return load_checkpoint(open_checkpoint(name, revision), dtype)
+
+
+def load_checkpoint(checkpoint: Checkpoint, dtype: str = "auto") -> PreTrainedModel:
+    """The model for a runner to pack. Its matrices stay in their files until `read_weight` asks for them."""
+    with _refusing(str(checkpoint.config.name_or_path), "its weights cannot be loaded"):
+        model = checkpoint.load(None if dtype == "auto" else getattr(torch, dtype))
     return plug_in(model)
 
 
@@ -85,24 +91,29 @@ def context_length(config: PreTrainedConfig) -> int:
         each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"
     ]
     unstated = _UNSTATED_RECURRENT_CONTEXT if is_recurrent(config) else _UNSTATED_CONTEXT
-    return int(min([getattr(text, "max_position_embeddings", None) or unstated, *short]))
+    # Users add YaRN to a configuration and leave its stated length as it was.
+    stretched = [
+        each["original_max_position_embeddings"] * (each.get("factor") or 1)
+        for each in ropes
+        if each.get("rope_type") == "yarn"
+    ]
+    return int(min([max([getattr(text, "max_position_embeddings", None) or unstated, *stretched]), *short]))
 
 
 def _refusal(name: str, reason: str) -> WeirError:
     return WeirError(f"cannot serve {name}: {reason}", "model")
 
 
-def _why_no_config(name: str, revision: str, error: Exception) -> str:
-    folder = Path(name)
-    if folder.is_dir() and not (folder / "config.json").exists():
-        return "the folder has no config.json"
-    if "trust_remote_code" in str(error):
-        return "it needs code of its own, and Weir runs only the architectures in transformers"
-    if folder.exists() or not isinstance(error, OSError):
-        return f"its configuration cannot be read: {error}"
-    if revision:
-        return f"the hub did not give its revision {revision} ({error})"
-    return f"there is no such folder, and the hub did not give a model of that name ({error})"
+@contextmanager
+def _refusing(name: str, otherwise: str) -> Iterator[None]:
+    try:
+        yield
+    except WeirError:
+        raise
+    except CheckpointError as error:
+        raise _refusal(name, str(error)) from error
+    except Exception as error:  # transformers and the hub raise a dozen kinds
+        raise _refusal(name, f"{otherwise}: {error}") from error
 
 
 def _config_problem(config: PreTrainedConfig) -> str | None:
@@ -114,8 +125,6 @@ def _config_problem(config: PreTrainedConfig) -> str | None:
         return f"transformers has no causal language model of the type {config.model_type}"
     if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
         return "it is an encoder, and Weir serves decoder-only models"
-    if getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None):
-        return "its checkpoint is quantized; use the 16-bit one, with --quantize int8 if memory is short"
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     layers = set(getattr(text, "layer_types", None) or ())
     if others := layers - _SERVED_LAYERS:

@@ -58,5 +58,9 @@ def read_weight(module: nn.Module, name: str = "weight", expert: int | None = No
         return read
     weight: Tensor = getattr(module, name)
     weight = weight if expert is None else weight[expert]
-    transposed = getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D"
-    return weight.T if transposed else weight
+    return weight.T if is_transposed(module) else weight
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether the module's own matrices are (inputs, outputs)."""
+    return getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D"

@@ -11,6 +11,8 @@ from transformers.convert_slow_tokenizer import SentencePieceExtractor
 from transformers.integrations.mistral.tokenizer import _resolve_chat_template
 
 from weir_decoder.checkpoint import find_file
+from weir_decoder.gguf_file.source import is_gguf, open_gguf
+from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
 from weir_protocol.errors import WeirError
 
 _TEKKEN = "tekken.json"
@@ -19,6 +21,8 @@ _ADVICE = f"Name a folder or hub repo with one of these, intact: tokenizer.json,
 
 
 def load_tokenizer(name: str, revision: str = "") -> Any:
+    if is_gguf(name):
+        return _from_gguf(name, revision)
     # transformers would call it a malformed repo id.
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         raise WeirError(f"{name} is not a folder. {_ADVICE}", "model")
@@ -36,6 +40,14 @@ def load_tokenizer(name: str, revision: str = "") -> Any:
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
+
+
+def _from_gguf(name: str, revision: str) -> Any:
+    metadata = open_gguf(name, revision).metadata
+    try:
+        return gguf_tokenizer(metadata)
+    except Exception as error:  # The tokenizers library raises a bare Exception.
+        raise WeirError(f"cannot load the tokenizer of {name}: {error}", "model") from None
 
 
 def _load(name: str, revision: str) -> Any:

@@ -1,0 +1,1 @@
+"""Finding a GGUF file and reading its header. Nothing here needs torch."""

@@ -1,0 +1,30 @@
+"""A checkpoint in one GGUF file, or in several parts."""
+
+import torch
+from transformers import PreTrainedModel
+
+from weir_decoder.gguf_file.source import open_gguf
+from weir_decoder.model.checkpoints.binding import bind, empty_model
+from weir_decoder.model.checkpoints.gguf.blocks import BLOCK_TYPES
+from weir_decoder.model.checkpoints.gguf.configs import gguf_config
+from weir_decoder.model.checkpoints.gguf.parameters import parameters, plan, scale_rotary
+from weir_decoder.model.checkpoints.gguf.tensors import stored_tensors, type_names
+
+
+class GgufCheckpoint:
+    def __init__(self, name: str, revision: str) -> None:
+        self._source = source = open_gguf(name, revision)
+        self.config = gguf_config(source)
+        self.config.name_or_path = name
+        types = type_names(source)
+        self.quantized = not BLOCK_TYPES.keys().isdisjoint(types)
+        self.format = f"GGUF {'/'.join(types)}"
+
+    def load(self, dtype: torch.dtype | None) -> PreTrainedModel:
+        # The file's small tensors are float32, whatever its matrices are.
+        model, architecture = empty_model(self.config, dtype or torch.float32), self._source.architecture
+        names = plan(model, self._source.tensors)
+        tensors = stored_tensors(self._source)
+        bind(model, parameters(model, architecture, names, tensors), recast=dtype is not None)
+        scale_rotary(model, tensors)
+        return model

@@ -1,0 +1,190 @@
+"""How each format lays out a quantized matrix in several tensors.
+
+The formats' libraries give only dequantized weights, so the codes are unpacked here, and they serve as the
+tests' references.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from weir_decoder.model.checkpoints.schemes import Scheme
+from weir_decoder.model.checkpoints.stored import E2M1, CheckpointError, Stored, UnsupportedError, bit_fields
+from weir_decoder.model.weight_forms import QuantizedWeight
+
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
+# The field of an AWQ word in which each of its eight outputs is.
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def with_quantized(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Stored]:
+    """The tensors, with each quantized matrix under the name that it has in a 16-bit checkpoint."""
+    result = dict(tensors)
+    for key, stored in tensors.items():
+        layout: Callable[[_Matrix], Stored]
+        if key.endswith(".qweight"):
+            name, layout = key.removesuffix("qweight") + "weight", _awq_or_gptq
+        elif key.endswith(".weight_packed"):
+            name, layout = key.removesuffix("_packed"), _fp4 if stored.dtype == torch.uint8 else _packed
+        elif key.endswith("proj_blocks"):
+            name, layout = key.removesuffix("_blocks"), _mxfp4_experts
+        elif key.endswith(".weight") and stored.dtype == torch.uint8:
+            name, layout = key, _fp4
+        elif key.endswith((".weight", "_proj")) and stored.dtype in (torch.int8, torch.float8_e4m3fn):
+            name, layout = key, _bytes
+        else:
+            continue
+        result[name] = layout(_Matrix(tensors, name, stored, scheme))
+    return result
+
+
+class _Matrix:
+    """The tensors that make up the matrix `name`."""
+
+    def __init__(self, tensors: dict[str, Stored], name: str, codes: Stored, scheme: Scheme) -> None:
+        self._tensors, self.codes, self.scheme = tensors, codes, scheme
+        self._module, _, self.leaf = name.rpartition(".")
+
+    def find(self, *leaves: str) -> Stored | None:
+        if leaves[0] in self.scheme.required:
+            return self.need(*leaves)
+        return next(filter(None, (self._tensors.get(f"{self._module}.{leaf}") for leaf in leaves)), None)
+
+    def need(self, *leaves: str) -> Stored:
+        for leaf in leaves:
+            if found := self._tensors.get(f"{self._module}.{leaf}"):
+                return found
+        raise CheckpointError(f"its checkpoint lacks {self._module}.{leaves[0]}")
+
+    def run(self, length: int, runs: int) -> int:
+        """How many of `length` inputs or outputs share each of `runs` scales."""
+        sizes = (length,) if runs == 1 else (*self.scheme.sizes, length // runs)
+        for size in sizes:
+            if size > 0 and -(-length // size) == runs:
+                return size
+        raise CheckpointError(f"the scales of {self._module} do not fit its weights")
+
+    def integers(
+        self, codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | int, groups: Stored | None
+    ) -> QuantizedWeight:
+        """`groups` holds each input's group, if they were quantized in the order of their activations."""
+        weight = QuantizedWeight(codes, bits, self.run(codes.shape[1], scales.shape[1]), scales)
+        if isinstance(zeros, int) or zeros.min() == zeros.max():
+            weight = replace(weight, zero=zeros if isinstance(zeros, int) else int(zeros.max()))
+        else:
+            weight = replace(weight, offsets=zeros * scales)
+        if groups is None:
+            return weight
+        owners, runs = groups.dense().long(), torch.arange(codes.shape[1]) // weight.group
+        # compressed-tensors writes -1 where there is no order.
+        if owners.equal(runs) or owners.max() < 0:
+            return weight
+        owners, order = owners.sort(stable=True)
+        if not owners.equal(runs):
+            raise UnsupportedError(f"groups of unequal sizes, which {self._module} has")
+        return replace(weight, codes=codes[:, order], order=order)
+
+
+def _quantized(shape: tuple[int, ...], read: Callable[[int | None], QuantizedWeight]) -> Stored:
+    return Stored(shape, None, read, outputs_first=True)
+
+
+def _scales(stored: Stored, index: int | None = None) -> Tensor:
+    scales = stored.dense(index)
+    # The MX formats store only an exponent.
+    return torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+
+
+def _packed(matrix: _Matrix) -> Stored:
+    """compressed-tensors' integers."""
+    outputs, inputs = matrix.need("weight_shape").dense().tolist()
+    scales, zeros, groups = (
+        matrix.need("weight_scale"),
+        *map(matrix.find, ("weight_zero_point", "weight_g_idx")),
+    )
+    bits = 4 if matrix.codes.shape[1] == -(-inputs // 8) else 8
+
+    def read(_: int | None) -> QuantizedWeight:
+        codes = bit_fields(matrix.codes.dense(), bits)[:, :inputs]
+        zero = bit_fields(zeros.dense().T, bits)[:, :outputs].T if zeros else 2 ** (bits - 1)
+        return matrix.integers(codes, bits, _spread(matrix, _scales(scales), outputs), zero, groups)
+
+    return _quantized((outputs, inputs), read)
+
+
+def _bytes(matrix: _Matrix) -> Stored:
+    """int8 or FP8, with a scale for the matrix, for each output, for each group or for each block."""
+    scales = matrix.need(f"{matrix.leaf}_scale", f"{matrix.leaf}_scale_inv")
+    zeros, groups = map(matrix.find, ("weight_zero_point", "weight_g_idx"))
+
+    def read(expert: int | None) -> QuantizedWeight:
+        stored = matrix.codes.dense(expert)
+        codes, spread = stored.view(torch.uint8), _spread(matrix, _scales(scales, expert), len(stored))
+        if stored.dtype != torch.int8:
+            return replace(matrix.integers(codes, 8, spread, 0, groups), table=_E4M3)
+        zero = _spread(matrix, zeros.dense().float() + 128, len(stored)) if zeros else 128
+        return matrix.integers(codes ^ 128, 8, spread, zero, groups)
+
+    return _quantized(matrix.codes.shape, read)
+
+
+def _spread(matrix: _Matrix, scales: Tensor, outputs: int) -> Tensor:
+    """With a row for each output."""
+    scales = scales if scales.ndim == 2 else scales.view(-1, 1)
+    return scales[torch.arange(outputs) // matrix.run(outputs, len(scales))]
+
+
+def _fp4(matrix: _Matrix) -> Stored:
+    """NVFP4, of compressed-tensors or ModelOpt, and compressed-tensors' MXFP4."""
+    scales = matrix.need("weight_scale")
+    # compressed-tensors divides by its scale for the whole matrix, and ModelOpt multiplies.
+    divides = not matrix.scheme.name.startswith("ModelOpt")
+    overall = (
+        matrix.need("weight_global_scale" if divides else "weight_scale_2")
+        if scales.dtype != torch.uint8
+        else None
+    )
+
+    def read(_: int | None) -> QuantizedWeight:
+        codes = bit_fields(matrix.codes.dense(), 4)
+        weight = replace(matrix.integers(codes, 4, _scales(scales), 0, None), table=E2M1)
+        if overall is None:
+            return weight
+        unit = _scales(overall).view(1, 1) ** (-1 if divides else 1)
+        return replace(weight, scales=weight.scales * unit, scale_units=unit.repeat(len(codes), 1))
+
+    return _quantized((matrix.codes.shape[0], 2 * matrix.codes.shape[1]), read)
+
+
+def _mxfp4_experts(matrix: _Matrix) -> Stored:
+    """gpt-oss."""
+    scales = matrix.need(f"{matrix.leaf}_scales")
+    experts, outputs, groups, _ = matrix.codes.shape
+
+    def read(expert: int | None) -> QuantizedWeight:
+        codes = bit_fields(matrix.codes.dense(expert).flatten(1), 4)
+        return QuantizedWeight(codes, 4, 32, _scales(scales, expert), table=E2M1)
+
+    return _quantized((experts, outputs, 32 * groups), read)
+
+
+def _awq_or_gptq(matrix: _Matrix) -> Stored:
+    """Both store the transpose. GPTQ packs the inputs of an output into a word, and AWQ the reverse."""
+    scales, zeros, groups = matrix.need("scales"), matrix.need("qzeros"), matrix.find("g_idx")
+    outputs, awq = scales.shape[1], matrix.scheme.name.startswith("AWQ")
+    if (bits := 32 * zeros.shape[1] // outputs) not in (2, 4, 8):
+        raise UnsupportedError(f"GPTQ at {bits} bits")
+
+    def by_output(words: Tensor) -> Tensor:
+        fields = bit_fields(words, bits)
+        return (fields.view(len(words), -1, 8)[..., _AWQ_PLACES].flatten(1) if awq else fields).T.contiguous()
+
+    def read(_: int | None) -> QuantizedWeight:
+        words = matrix.codes.dense()
+        codes = by_output(words) if awq else bit_fields(words.T, bits)
+        zero = (by_output(zeros.dense()) + matrix.scheme.zero_shift) & (2**bits - 1)
+        return matrix.integers(codes, bits, _scales(scales).T.contiguous(), zero, groups)
+
+    return _quantized((outputs, matrix.codes.shape[0] * (1 if awq else 32 // bits)), read)

@@ -1,0 +1,103 @@
+"""What a checkpoint's configuration says of its quantization, and whether Weir runs that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from weir_decoder.model.checkpoints.stored import UnsupportedError
+
+Fields = dict[str, Any]
+# For each format of compressed-tensors, the kinds and widths of its weights.
+_COMPRESSED = {
+    "pack-quantized": {"int4", "int8"},
+    "int-quantized": {"int8"},
+    "float-quantized": {"float8"},
+    "naive-quantized": {"int8", "float8"},
+    "mxfp8-quantized": {"float8"},
+    "nvfp4-pack-quantized": {"float4"},
+    "mxfp4-pack-quantized": {"float4"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    """Only what the tensors' own names and shapes do not tell, since layers may differ."""
+
+    name: str
+    # The numbers of inputs or outputs that may share a scale.
+    sizes: tuple[int, ...] = ()
+    # The tensors that must come with each matrix, though the format knows matrices without them.
+    required: tuple[str, ...] = ()
+    # The first GPTQ format stores each zero point less one.
+    zero_shift: int = 0
+
+
+def read_scheme(fields: Fields) -> Scheme:
+    """From a `quantization_config`. Raises for a scheme that Weir does not run."""
+    method = str(fields.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in fields else "unnamed"))
+    if method.lower() not in _METHODS:
+        raise UnsupportedError(f"checkpoints quantized with the method {method}")
+    return _METHODS[method.lower()](fields)
+
+
+def _compressed_tensors(fields: Fields) -> Scheme:
+    if (sparse := (fields.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise UnsupportedError(f"compressed-tensors' {sparse} format")
+    if fields.get("transform_config"):
+        raise UnsupportedError("compressed-tensors' transforms")
+    groups = [group for group in (fields.get("config_groups") or {}).values() if group.get("weights")]
+    kinds, sizes = set(), []
+    for group in groups:
+        weights, layout = group["weights"], group.get("format") or fields.get("format")
+        kinds.add(kind := f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}")
+        if kind not in _COMPRESSED.get(str(layout), ()):
+            raise UnsupportedError(f"{kind} weights in compressed-tensors' {layout} format")
+        sizes += [weights.get("group_size") or -1, *(weights.get("block_structure") or ())]
+    needs = {
+        "weight_zero_point": all(group["weights"].get("symmetric") is False for group in groups),
+        "weight_g_idx": all(group["weights"].get("actorder") in ("group", True) for group in groups),
+    }
+    required = tuple(name for name, needed in needs.items() if needed)
+    return Scheme(" ".join(["compressed-tensors", *sorted(kinds)]), tuple(sizes), required)
+
+
+def _fp8(fields: Fields) -> Scheme:
+    if (kind := fields.get("fmt", "e4m3")) != "e4m3":
+        raise UnsupportedError(f"FP8 weights of the type {kind}")
+    return Scheme("FP8", tuple(fields.get("weight_block_size") or ()))
+
+
+def _gptq(fields: Fields) -> Scheme:
+    layout = str(fields.get("checkpoint_format") or fields.get("format") or "gptq").lower()
+    if layout not in ("gptq", "gptq_v2") or fields.get("is_marlin_format"):
+        raise UnsupportedError(f"GPTQ in the {'marlin' if layout == 'gptq' else layout} format")
+    if (bits := fields.get("bits")) not in (2, 4, 8):
+        raise UnsupportedError(f"GPTQ at {bits} bits")
+    if (word := fields.get("pack_dtype", "int32")) != "int32":
+        raise UnsupportedError(f"GPTQ packed in {word}")
+    required = ("g_idx",) if fields.get("desc_act") else ()
+    return Scheme(f"GPTQ int{bits}", (fields.get("group_size", -1),), required, int(layout == "gptq"))
+
+
+def _awq(fields: Fields) -> Scheme:
+    if (layout := str(fields.get("version") or fields.get("format") or "gemm").lower()) != "gemm":
+        raise UnsupportedError(f"AWQ in the {layout} format")
+    if (bits := fields.get("bits", 4)) != 4:
+        raise UnsupportedError(f"AWQ at {bits} bits")
+    return Scheme("AWQ int4", (fields.get("group_size", -1),))
+
+
+def _modelopt(fields: Fields) -> Scheme:
+    if (algorithm := fields.get("quant_algo")) not in ("NVFP4", "W4A16_NVFP4", "FP8"):
+        raise UnsupportedError(f"ModelOpt's {algorithm} scheme")
+    return Scheme(f"ModelOpt {algorithm}")
+
+
+_METHODS: dict[str, Callable[[Fields], Scheme]] = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "awq": _awq,
+    "modelopt": _modelopt,
+    "mxfp4": lambda _: Scheme("MXFP4"),
+}
