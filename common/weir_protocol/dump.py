@@ -1,6 +1,8 @@
 """The lines that `--dump` writes and `weir replay` reads."""
 
 import codecs
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
@@ -82,6 +84,23 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
     unsent: list[Unsent] = []
     interventions: list[Mark] = []
     reply: Delta | None = None
+    # The choices of a large request have a `group` in common. All but the first in a file are `abridged`.
+    group: str = ""
+    abridged: bool = False
+
+    def abridge(self) -> "DumpRecord":
+        """Without what all choices of the request have in common."""
+        request = Request(request_id=self.request.request_id)
+        return replace(self, abridged=True, request=request, parser_config=None, prompt=None)
+
+    def completed_from(self, other: "DumpRecord") -> "DumpRecord":
+        return replace(
+            self,
+            abridged=False,
+            request=other.request,
+            parser_config=other.parser_config,
+            prompt=other.prompt,
+        )
 
     @property
     def data(self) -> bytes:
@@ -145,21 +164,43 @@ def read_records(path: Path) -> Iterator[DumpRecord]:
 
 
 def read_numbered(path: Path, skip: Callable[[WeirError], None]) -> Iterator[tuple[int, DumpRecord]]:
-    """Each record with its number, from 1. `skip` is told of a line that is none."""
-    count = 0
+    """Each record with its number, from 1, and none abridged. `skip` is told of a line that is none."""
+    # The whole record of each group with choices still to come, and how many have come.
+    whole: dict[str, DumpRecord] = {}
+    seen: Counter[str] = Counter()
+    for count, (place, text) in enumerate(_lines(path), 1):
+        try:
+            record = msgspec.json.decode(text, type=DumpRecord)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            skip(_line_error(place, text, error))
+            continue
+        group = record.group
+        if record.abridged:
+            if group not in whole:
+                skip(WeirError(f"{place}: its request is missing, with the first line of group {group!r}"))
+                continue
+            record = record.completed_from(whole[group])
+        if group:
+            whole[group] = record
+            seen[group] += 1
+            if seen[group] == record.request.options.n:
+                del whole[group], seen[group]
+        yield count, record
+
+
+def _lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Those that the file has now, each with its place. A server that replays them may be adding more."""
     with path.open("rb") as file:
+        left = path.stat().st_size if path.is_file() else math.inf
         if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise WeirError(f"{path} is in UTF-16; save it as UTF-8")
         for number, line in enumerate(file, 1):
+            if left <= 0:
+                return
+            left -= len(line)
             # After a power cut, a file may end in zeros.
             if text := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\0"):
-                count += 1
-                try:
-                    record = msgspec.json.decode(text, type=DumpRecord)
-                except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                    skip(_line_error(f"{path}, line {number}", text, error))
-                else:
-                    yield count, record
+                yield f"{path}, line {number}", text
 
 
 def _line_error(place: str, text: bytes, error: Exception) -> WeirError:

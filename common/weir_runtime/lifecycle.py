@@ -10,6 +10,7 @@ from pathlib import Path
 # Triton drops an ensemble's streams at SIGTERM, so the launcher drains by signalling the decoder's process.
 REFUSE_REQUESTS = signal.SIGUSR1
 END_STREAMS = signal.SIGUSR2
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 # `read` fails if the pipe closes without a line, which means that the model's process died. SIGKILL follows
 # because Triton does not exit on SIGTERM while a stream is open.
@@ -38,6 +39,22 @@ class Watchdog:
     def dismiss(self) -> None:
         if not self._pipe.closed:
             self._shell.communicate(b"\n")
+
+
+def on_stop(stop: Callable[[bool], None]) -> None:
+    """Call `stop` at each signal to stop, with whether to end the drain that an earlier one began."""
+    begun = False
+
+    def handle(number: int, _: object) -> None:
+        nonlocal begun
+        # A terminal that closes may send SIGHUP twice.
+        again, begun = begun and number != signal.SIGHUP, True
+        stop(again)
+
+    for number in STOP_SIGNALS:
+        # `nohup` has asked for SIGHUP to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handle)
 
 
 def on_signals(actions: Mapping[int, Callable[[], None]]) -> None:

@@ -1,11 +1,25 @@
-"""Logging that never includes a user's text."""
+"""Logging that never includes a user's text, and never waits for its reader."""
 
 import logging
+import mmap
+import os
+import select
 import traceback
 from typing import Any
 
+from weir_runtime.spool import Spool
+
+DROPPED_LINES = "weir_dropped_log_lines_total"
+DROPPED_LINES_HELP = "Log lines that could not be written"
+MOST_WORKERS = 64
+
 # These exceptions describe the machine or tensors. Others, such as KeyError, may quote a prompt.
 _QUOTABLE = (RuntimeError, MemoryError, OSError)
+_BUFFER_BYTES = 1 << 20
+_EXIT_SECONDS = 1.0
+_STDERR = 2
+# A count for this process and for each worker that it forks, in memory that they share.
+_dropped = memoryview(mmap.mmap(-1, 8 * (1 + MOST_WORKERS))).cast("Q")
 
 
 def describe(error: BaseException) -> str:
@@ -14,13 +28,58 @@ def describe(error: BaseException) -> str:
     return f"{name}: {error}" if isinstance(error, _QUOTABLE) else name
 
 
+def dropped_lines() -> int:
+    return sum(_dropped)
+
+
 class _Formatter(logging.Formatter):
     def formatException(self, ei: Any) -> str:
         return "".join(["Traceback:\n", *traceback.format_tb(ei[2]), describe(ei[1])])
 
 
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(name)s: %(message)s"))
-    logging.basicConfig(handlers=[handler])
+class Output(logging.Handler):
+    """Lines for a file descriptor. It bypasses Python's streams, whose lock a blocked write would hold."""
+
+    def __init__(self, descriptor: int = _STDERR, worker: int = 0) -> None:
+        super().__init__()
+        self.setFormatter(_Formatter("%(asctime)s %(name)s: %(message)s"))
+        self._descriptor, self._worker = descriptor, worker
+        self._unreported = 0
+        self._spool = Spool(_BUFFER_BYTES, self._count)
+
+    def say(self, line: str) -> None:
+        data = f"{line}\n".encode(errors="backslashreplace")
+        self._spool.put(lambda: self._write(data), len(data))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.say(self.format(record))
+        except Exception:
+            self._count()
+
+    def flush(self) -> None:
+        """`logging` calls this at exit."""
+        self._spool.flush(_EXIT_SECONDS)
+
+    def _count(self) -> None:
+        _dropped[self._worker] += 1
+        self._unreported += 1
+
+    def _write(self, data: bytes) -> None:
+        if lost := self._unreported:
+            data = b"weir: %d lines of this log were dropped\n%b" % (lost, data)
+        while data:
+            try:
+                data = data[os.write(self._descriptor, data) :]
+            except BlockingIOError:
+                select.select([], [self._descriptor], [])
+        self._unreported -= lost
+
+
+def start_logging(worker: int = 0) -> Output:
+    """A forked worker calls it again, with its number from 1."""
+    output = Output(worker=worker)
+    logging.basicConfig(handlers=[output], force=bool(worker))
+    logging.captureWarnings(True)
     logging.getLogger("weir").setLevel(logging.INFO)
+    return output

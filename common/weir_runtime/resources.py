@@ -1,13 +1,13 @@
-"""The cores and memory that this process may use: the machine's, within the limits of its control groups."""
+"""The cores, memory and files that this process may use, within the limits of its container."""
 
 import math
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _GROUPS = Path("/sys/fs/cgroup")
@@ -19,6 +19,8 @@ _MEMORY_FILES = (
 )
 # The files of a CPU quota and its period, likewise.
 _CPU_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+# Some containers allow a billion, and some programs close every possible one before they start another.
+_MOST_FILES = 1 << 16
 
 
 class Memory(NamedTuple):
@@ -30,7 +32,7 @@ class Memory(NamedTuple):
 
 def usable_cores() -> int:
     """Logical CPUs. A quota is rounded down, since one thread too many has all of them throttled."""
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     for group in _groups("cpu"):
         for names in _CPU_FILES:
             # No limit is written as "max" or -1.
@@ -42,6 +44,9 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> Memory:
+    # The client alone, which runs the shim, is installed without it.
+    import psutil
+
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for group in _groups("memory"):
@@ -54,6 +59,15 @@ def usable_memory() -> Memory:
                 cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 available = min(available, limit - int((group / usage_file).read_text()) + cached)
     return Memory(total, max(0, min(available, total)))
+
+
+def raise_file_limit() -> None:
+    """Each connection is a file, and the usual soft limit is 1,024. Child processes inherit the new one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < _MOST_FILES:
+        # macOS has a ceiling of its own, below the hard limit.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _MOST_FILES), hard))
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -3,9 +3,8 @@
 import json
 import os
 import shlex
-import signal
 from collections.abc import Mapping
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +16,6 @@ from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.settings.engine import read_length
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PORT_SHIFT = 10
 
 
@@ -152,29 +150,31 @@ def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     read = read_settings({**from_environment(os.environ), **settings})
     find_wheel()
     check_engine_libraries(remote=bool(read.engine.urls))
-    # This import needs the `server` extra, which `find_wheel` has just checked for.
+    addresses = addresses.checked(keyed=bool(read.server.keys))
+    # These imports need Linux and the `server` extra, which `find_wheel` has just checked for.
     from weir.launcher.server import running
+    from weir_runtime.lifecycle import on_stop
+    from weir_runtime.logs import Output, start_logging
 
-    for number in _SIGNALS:
-        signal.signal(number, _stop)
+    # From here on, a reader that has stalled or gone must not hold up the launcher.
+    errors, output = start_logging(), Output(descriptor=1)
+    signals: list[bool] = []
+    on_stop(signals.append)
     work = "its tokenizer only" if read.engine.urls else "a first start downloads it and compiles kernels"
-    typer.echo(f"Loading {read.engine.model} ({work})...", err=True)
-    with running(addresses, settings) as server:
-        signals: list[int] = []
-        for number in _SIGNALS:
-            signal.signal(number, lambda number, _: signals.append(number))
-        typer.echo(f"Weir is ready. Try: {_example(addresses, server.model, bool(read.server.keys))}")
-        server.watch(until=lambda: bool(signals))
-        seconds = read.server.drain_s
-        typer.echo(f"Stopping. Streams get {seconds:g} s to finish; a second signal ends them now.", err=True)
-        server.drain(seconds, hurry=lambda: len(signals) > 1)
-
-
-def _stop(*_: object) -> NoReturn:
-    # A second Ctrl-C must not interrupt the cleanup.
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    raise SystemExit(0)
+    errors.say(f"Loading {read.engine.model} ({work})...")
+    try:
+        with running(addresses, settings) as server:
+            model = server.wait_until_ready(read.server.keys, until=lambda: bool(signals))
+            if model is None:
+                return
+            output.say(f"Weir is ready. Try: {_example(addresses, model, bool(read.server.keys))}")
+            server.watch(until=lambda: bool(signals))
+            seconds = read.server.drain_s
+            errors.say(f"Stopping. Streams get {seconds:g} s to finish; a second signal ends them now.")
+            server.drain(seconds, hurry=lambda: any(signals))
+    except WeirError as error:
+        errors.say(f"weir serve: {error}")
+        raise typer.Exit(1) from None
 
 
 def _example(addresses: Addresses, model: str, keyed: bool) -> str:

@@ -10,7 +10,6 @@ from weir.commands.terminal import ApiKey, Triton, TritonModel, complain, key_se
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.tensors import CHAT
-from weir_runtime.logs import start_logging
 
 
 def shim(
@@ -26,17 +25,22 @@ def shim(
     """Serve the OpenAI and Anthropic APIs in front of a running Triton."""
     # FastAPI is slow to import, and no other command needs it.
     from weir.shim.app import create_app
+    from weir.shim.listener import listen
     from weir.shim.server import Server
+    from weir.shim.workers import default_workers, serve
+    from weir_runtime.logs import start_logging
+    from weir_runtime.resources import raise_file_limit
 
     try:
         settings = read_settings(from_environment(os.environ) | key_setting(api_key)).server
-    except WeirError as error:
+        sockets = listen(host, port)
+    except (WeirError, OSError) as error:
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
     start_logging()
-    Server(
-        create_app(triton, settings.keys, metrics=metrics, origins=settings.origins, model=triton_model),
-        host,
-        port,
-        settings.drain_s,
-    ).run()
+    raise_file_limit()
+    workers = settings.shim_workers or default_workers()
+    app = create_app(
+        triton, settings.keys, metrics=metrics, origins=settings.origins, model=triton_model, workers=workers
+    )
+    raise typer.Exit(0 if serve(Server(app, settings.drain_s), sockets, workers) else 1)

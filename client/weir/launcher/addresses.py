@@ -1,13 +1,17 @@
 """Where a server listens."""
 
+import errno
 import os
 import socket
+import time
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from weir_protocol.errors import WeirError
 
 _LOOPBACK = "127.0.0.1"
+# The processes of a server that has just been killed may hold its ports a moment longer.
+_RELEASE_SECONDS = 3
 
 
 class Addresses(NamedTuple):
@@ -50,11 +54,22 @@ class Addresses(NamedTuple):
         with ExitStack() as bound:
             for flag, address in ports.items():
                 try:
-                    bound.enter_context(socket.create_server(address))
+                    bound.enter_context(_bind(address))
                 except OSError as error:
                     reason = os.strerror(error.errno or 0).lower()
                     raise WeirError(f"cannot listen on {address[0]}:{address[1]}: {reason}", flag) from None
         return self._replace(host=host, triton_host=triton)
+
+
+def _bind(address: tuple[str, int]) -> socket.socket:
+    deadline = time.monotonic() + _RELEASE_SECONDS
+    while True:
+        try:
+            return socket.create_server(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
 
 
 def _resolve(host: str, flag: str) -> str:

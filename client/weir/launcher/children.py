@@ -4,72 +4,67 @@ import ctypes
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
-# How long the children get to exit after SIGTERM.
-_GRACE_SECONDS = 6.0
-# Cleans up if the launcher is killed. It reads process group ids from stdin, where an empty line means a
-# normal exit. At EOF it kills the groups, because the parent-death signal does not reach a model process that
-# is still loading.
-_CLEANUP_SCRIPT = f"""
-groups=
-while read -r group; do [ "$group" ] || exit; groups="$groups -$group"; done
-sleep {_GRACE_SECONDS:g}
-kill -s KILL -- $groups
-rm -rf -- "$0" /dev/shm/"$1"*
+# How long a child gets to exit after SIGTERM.
+GRACE_SECONDS = 6.0
+# Cleans up after a child, given its folder, its grace and the start of its shared memory's names. It reads
+# the child's process group from stdin, and then waits for an empty line, or for EOF if the launcher is killed.
+# The parent-death signal alone does not reach the child's own children.
+_CLEANUP_SCRIPT = """
+read -r group
+if ! read -r _; then sleep "$1"; kill -s KILL -- "-$group"; rm -rf -- "$0"; fi
+[ -z "$2" ] || rm -f -- /dev/shm/"$2"*
 """
 
 
-class Children:
-    """The child processes. They run in `folder`, and their shared memory's names start with `shm_prefix`."""
+class Child:
+    """A process that runs in `folder`. If the launcher is killed, one that `drains` gets SIGTERM first."""
 
-    def __init__(self, folder: str, shm_prefix: str) -> None:
-        self._folder, self._shm_prefix = folder, shm_prefix
+    def __init__(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        folder: str,
+        *,
+        drains: bool = False,
+        capture: bool = False,
+        shm_prefix: str = "",
+    ) -> None:
         self._cleanup = subprocess.Popen(
-            ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder, shm_prefix],
+            ["/bin/sh", "-c", _CLEANUP_SCRIPT, folder, f"{GRACE_SECONDS * drains:g}", shm_prefix],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
             start_new_session=True,
         )
-        self._processes: list[subprocess.Popen[str]] = []
-
-    def start(
-        self, command: list[str], environment: Mapping[str, str], capture: bool = False
-    ) -> subprocess.Popen[str]:
-        """Call this before any thread starts, since Python code runs between fork and exec."""
-        prctl = ctypes.CDLL(None).prctl
-        process = subprocess.Popen(
+        prctl, last_signal = ctypes.CDLL(None).prctl, int(signal.SIGTERM if drains else signal.SIGKILL)
+        self.process = subprocess.Popen(
             command,
-            cwd=self._folder,
+            cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if capture else None,
             errors="replace",
             # A separate process group shields it from Ctrl-C, and lets one signal reach its children too.
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+            # This takes no lock, so the launcher's other threads cannot block it.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, last_signal),
         )
-        self._processes.append(process)
         assert self._cleanup.stdin
-        self._cleanup.stdin.write(b"%d\n" % process.pid)
-        return process
+        self._cleanup.stdin.write(b"%d\n" % self.process.pid)
 
-    def stop(self, patiently: bool) -> None:
-        deadline = time.monotonic() + (_GRACE_SECONDS if patiently else 0)
-        for process in self._processes:
-            process.terminate()
-        for process in self._processes:
+    def stop(self, grace: float = 0) -> None:
+        if self._cleanup.returncode is not None:
+            return
+        if grace:
+            self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(deadline - time.monotonic())
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        for file in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
-            file.unlink(missing_ok=True)
+                self.process.wait(grace)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
         self._cleanup.communicate(b"\n")

@@ -1,14 +1,18 @@
 """Reads Triton's log, and passes on only what a user can act on."""
 
 import json
+import logging
 import re
-import sys
 import threading
 from collections import deque
 from typing import IO
 
 from weir_protocol.errors import WeirError
 
+log = logging.getLogger("weir.triton")
+
+# Triton's own date is wrong; see `patience`.
+_DATE = re.compile(r"^[EWI]\d{4} [\d:.]+ \d+ ")
 # Warnings about a missing GPU, and the notice of a signal.
 _NOISE = re.compile(r"cuda_memory_manager|pinned_memory_manager|server\.cc.*CUDA|Signal \(\d+\) received")
 # Why a model did not load, inside a JSON string that goes on with a Python stack.
@@ -18,7 +22,7 @@ _FAILURE = re.compile(r"failed to load '\w+' version \d+: \w+: (.*)\"$")
 class TritonLog:
     def __init__(self, output: IO[str]) -> None:
         self.failure: str | None = None
-        # Set while the server runs, to forward lines to stderr. Until then they are buffered, because Triton
+        # Set while the server runs, to forward lines to the log. Until then they are buffered, because Triton
         # reports a failed start several times over.
         self.passing = False
         self._startup_lines: deque[str] = deque(maxlen=50)
@@ -38,9 +42,9 @@ class TritonLog:
                 elif _NOISE.search(line):
                     continue
                 elif self.passing:
-                    sys.stderr.write(line)
+                    log.warning("%s", _DATE.sub("", line).rstrip())
                 else:
-                    self._startup_lines.append(line)
+                    self._startup_lines.append(_DATE.sub("", line))
 
 
 def _without_traceback(message: str) -> str:

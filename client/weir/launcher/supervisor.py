@@ -1,69 +1,117 @@
-"""Watches a server that has started, and drains it."""
+"""Keeps Triton and the shim running, and drains them."""
 
-import http.client
+import json
+import logging
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
-from pathlib import Path
-from subprocess import Popen
-
-import psutil
+from collections.abc import Callable
 
 from weir.launcher.addresses import Addresses
+from weir.launcher.children import GRACE_SECONDS, Child
+from weir.launcher.triton import Triton, ask
 from weir_protocol.errors import WeirError
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
 
+log = logging.getLogger("weir.serve")
+
 POLL = 0.1
+_MOST_RESTARTS = 5
+# Serving this long with no fault clears the count of restarts.
+_STABLE_SECONDS = 600
 # How long the errors that abort the remaining streams get to reach their clients.
 _FINAL_ERROR_SECONDS = 3.0
 _OPEN = re.compile(rb"^weir_open_streams [1-9]", re.MULTILINE)
 
 
 class Supervisor:
-    """`model` is the name that the server answers to."""
+    def __init__(
+        self, addresses: Addresses, start_triton: Callable[[], Triton], start_shim: Callable[[], Child]
+    ) -> None:
+        self._addresses = addresses
+        self._start_triton, self._start_shim = start_triton, start_shim
+        self._triton, self._shim = start_triton(), start_shim()
+        self._restarts = 0
 
-    def __init__(self, model: str, addresses: Addresses, triton: Popen[str], shim: Popen[str]) -> None:
-        self.model = model
-        self._metrics = addresses.metrics
-        self._triton, self._shim = triton, shim
-        # Triton runs each Python model in a "stub" process, whose first argument is MODEL/1/model.py.
-        stubs = psutil.Process(triton.pid).children()
-        self._models = {Path(stub.cmdline()[1]).parents[1].name: stub for stub in stubs}
+    def wait_until_ready(self, keys: list[str], until: Callable[[], bool]) -> str | None:
+        """Returns the model's name, once the shim has reached Triton. A first start is not tried again."""
+        headers = {"x-api-key": keys[0]} if keys else {}
+        while not until():
+            self._triton.check()
+            if (code := self._shim.process.poll()) is not None:
+                raise WeirError(f"the shim did not start (exit status {code})")
+            if self._triton.serving:
+                status, models = ask(self._addresses.shim, "/v1/models", headers)
+                if status == 200:
+                    return str(json.loads(models)["data"][0]["id"])
+                if status not in (None, 503):
+                    raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
+            time.sleep(POLL)
+        return None
 
     def watch(self, until: Callable[[], bool]) -> None:
-        """Block until `until()` is true. Raises if one of the server's processes dies first."""
+        """Block until `until()` is true, and start again whichever part fails. Raises after too many."""
+        last_fault = time.monotonic()
         while not until():
-            self._check()
-            if self._shim.poll() is not None:
-                self._end_streams()
-                raise WeirError("the shim died, so the server has stopped")
-            time.sleep(2 * POLL)
+            loading = not self._triton.serving
+            if self._restart_what_failed() or loading:
+                last_fault = time.monotonic()
+            elif time.monotonic() - last_fault > _STABLE_SECONDS:
+                self._restarts = 0
+            if loading and self._triton.serving:
+                log.info("Triton is serving again")
+            time.sleep(POLL)
 
     def drain(self, seconds: float, hurry: Callable[[], bool]) -> None:
         """Refuse new requests and give the open ones `seconds` to finish. The rest end in an error."""
-        self._tell_decoder(REFUSE_REQUESTS)
-        self._shim.terminate()
+        if not self._triton.serving:
+            self._triton.stop()
+        self._triton.tell_decoder(REFUSE_REQUESTS)
+        self._shim.process.terminate()
         deadline = time.monotonic() + seconds
         while not self._idle() and time.monotonic() < deadline and not hurry():
-            self._check()
+            if self._triton.serving and (fault := self._triton_fault()):
+                raise WeirError(f"{fault}, so the server has stopped")
             time.sleep(POLL)
         self._end_streams()
 
-    def _check(self) -> None:
-        dead = [f"the process of {name}" for name, stub in self._models.items() if not _alive(stub)]
-        if self._triton.poll() is not None:
-            dead = ["Triton"]
-        if dead:
-            # Otherwise Triton, and so its clients, would wait forever for the dead process.
-            self._triton.kill()
-            raise WeirError(f"{dead[0]} died, so the server has stopped")
+    def stop(self) -> None:
+        self._shim.process.terminate()
+        self._triton.stop(GRACE_SECONDS)
+        self._shim.stop(GRACE_SECONDS)
+
+    def _restart_what_failed(self) -> bool:
+        if fault := self._triton_fault():
+            self._count_restart(fault, "Triton")
+            self._triton = self._start_triton()
+        elif self._shim.process.poll() is not None:
+            self._shim.stop()
+            self._count_restart("the shim died", "the shim")
+            self._shim = self._start_shim()
+        else:
+            return False
+        return True
+
+    def _triton_fault(self) -> str:
+        try:
+            self._triton.check()
+        except WeirError as fault:
+            # Otherwise Triton, and so its clients, would wait forever for a dead process.
+            self._triton.stop()
+            return str(fault)
+        return ""
+
+    def _count_restart(self, fault: str, part: str) -> None:
+        self._restarts += 1
+        if self._restarts > _MOST_RESTARTS:
+            self._end_streams()
+            raise WeirError(f"{fault}, after {_MOST_RESTARTS} restarts in a row, so the server has stopped")
+        log.error("%s; starting %s again (%d of %d)", fault, part, self._restarts, _MOST_RESTARTS)
 
     def _end_streams(self) -> None:
-        self._tell_decoder(END_STREAMS)
+        self._triton.tell_decoder(END_STREAMS)
         # Not SIGTERM, which could merge with the one that began the drain.
-        self._shim.send_signal(signal.SIGINT)
+        self._shim.process.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _FINAL_ERROR_SECONDS
         while not self._idle() and time.monotonic() < deadline:
             time.sleep(POLL)
@@ -71,28 +119,9 @@ class Supervisor:
         time.sleep(POLL)
 
     def _idle(self) -> bool:
-        if self._shim.poll() is None:
+        if self._shim.process.poll() is None:
             return False
-        status, metrics = get(self._metrics, "/metrics")
+        if not self._triton.serving:
+            return True
+        status, metrics = ask(self._addresses.metrics, "/metrics")
         return status == 200 and not _OPEN.search(metrics)
-
-    def _tell_decoder(self, number: int) -> None:
-        with suppress(psutil.NoSuchProcess):
-            self._models["decoder"].send_signal(number)
-
-
-def get(address: str, path: str, headers: Mapping[str, str] = {}) -> tuple[int | None, bytes]:
-    try:
-        with closing(http.client.HTTPConnection(address, timeout=5)) as connection:
-            connection.request("GET", path, headers=headers)
-            response = connection.getresponse()
-            return response.status, response.read()
-    except (OSError, http.client.HTTPException):
-        return None, b""
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

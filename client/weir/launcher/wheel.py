@@ -31,9 +31,10 @@ class TritonWheel(NamedTuple):
     def link_backend(self, backends: Path) -> None:
         """The wheel has a stub for each Python, and Triton wants the right one beside the backend."""
         folder = backends / "python"
-        folder.mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
         shipped = self.root / "backends" / "python"
         for file in (shipped / "libtriton_python.so", shipped / "triton_python_backend_utils.py", self.stub):
+            (folder / file.name).unlink(missing_ok=True)
             (folder / file.name).symlink_to(file)
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:

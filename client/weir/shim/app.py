@@ -55,6 +55,7 @@ def create_app(
     metrics: str = "",
     origins: Sequence[str] = (),
     model: str = CHAT,
+    workers: int = 1,
 ) -> FastAPI:
     """The shim for the Triton at `HOST:PORT`, which need not be up yet, with its `metrics` at another."""
 
@@ -67,7 +68,7 @@ def create_app(
                 "keys": keys,
                 "metrics": metrics or f"{triton.rpartition(':')[0]}:{_METRICS_PORT}",
                 "ignored_fields": IgnoredFields(),
-                "buffered_bytes": BufferedBytes(),
+                "buffered_bytes": BufferedBytes(workers),
             }
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)

@@ -12,6 +12,7 @@ from weir.shim.exchange import json_response, read_request
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Count
 from weir_protocol.request import Tokenized
+from weir_runtime.logs import DROPPED_LINES, dropped_lines
 
 _METRICS_SECONDS = 10
 # A proxy in the environment is for the internet, and not for the Triton next door.
@@ -67,7 +68,12 @@ async def metrics(request: Request, _: Api) -> Response:
 
     def fetch() -> bytes:
         with _DIRECT.open(f"http://{address}/metrics", timeout=_METRICS_SECONDS) as response:
-            return bytes(response.read())
+            text = bytes(response.read())
+        # The shim's count joins those of the two models.
+        family = f"# TYPE {DROPPED_LINES} counter\n"
+        return text.replace(
+            family.encode(), f'{family}{DROPPED_LINES}{{process="shim"}} {dropped_lines()}\n'.encode()
+        )
 
     try:
         return Response(await asyncio.to_thread(fetch), media_type="text/plain; version=0.0.4")

@@ -1,59 +1,72 @@
-"""Runs the shim, and drains it when a signal comes."""
+"""Runs the shim in this process, and drains it."""
 
 import asyncio
+import math
+import os
 import socket
-import sys
 import time
-from types import FrameType
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
 
 from weir.shim.connection import Connection
+from weir.shim.listener import Listener
 from weir.shim.triton import Triton
 from weir_protocol.errors import WeirError
 
 # Longer than a balancer keeps an idle connection, so that it never reuses one that we have closed.
 _KEEP_ALIVE_SECONDS = 75
-# Linux drops a client that reads nothing for this long. Closing the socket would still wait to flush it.
-_UNREAD_SECONDS = 120
 # For clients to read the error that ends their streams.
 _FINAL_ERROR_SECONDS = 2
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, host: str, port: int, drain_seconds: float) -> None:
-        quiet = "warning"
+    """`run` takes the listening sockets. Its caller handles signals, by calling `stop`."""
+
+    def __init__(self, app: FastAPI, drain_seconds: float) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
-                host,
-                port,
                 http=Connection,
-                log_level=quiet,
+                ws="none",
+                # Its lines go through Weir's handler, which never blocks.
+                log_config=None,
+                log_level="warning",
                 access_log=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
+        # A worker drains when this process is gone.
+        self.parent: int | None = None
         self._drain_seconds = drain_seconds
-        self._deadline = 0.0
+        self._deadline = math.inf
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """A second signal ends the drain."""
-        self._deadline = time.monotonic() + (0 if self.should_exit else self._drain_seconds)
+    def stop(self, at_once: bool = False) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + (0 if at_once else self._drain_seconds))
         self.should_exit = True
 
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._triton: Triton = self.lifespan.state["client"]
+        await super().startup([])
+        state = self.lifespan.state
+        self._triton: Triton = state["client"]
         self._watching = asyncio.create_task(self._triton.watch())
-        if sys.platform == "linux":
-            for listener in (listener for server in self.servers for listener in server.sockets):
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+        self._listener = Listener(sockets or [], lambda: Connection(self.config, self.server_state, state))
+
+    async def on_tick(self, counter: int) -> bool:
+        if self.parent not in (None, os.getppid()):
+            self.stop()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         aborting = asyncio.create_task(self._abort_at_deadline())
-        await super().shutdown(sockets)
+        await self._listener.close()
+        await super().shutdown()
         aborting.cancel()
         self._watching.cancel()
 

@@ -8,6 +8,7 @@ from weir.shim.carrier import Carrier, Replies
 from weir.wire import Message, NotServing, Prompt, inputs_of, query
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
+from weir_runtime.clock import running_time
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -38,12 +39,15 @@ class Triton(AsyncClient):
                 await self._check()
 
     async def _check(self) -> None:
+        asked_at = running_time()
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
                 await self.info()
         except TimeoutError:
-            message = f"Triton at {self._address} is not serving: no answer for {SILENCE_SECONDS} s"
-            self._fail_rpcs(WeirError(message, code="unavailable"))
+            # Otherwise this machine was paused, and Triton has had no time to answer.
+            if running_time() - asked_at >= 0.9 * SILENCE_SECONDS:
+                message = f"Triton at {self._address} is not serving: no answer for {SILENCE_SECONDS} s"
+                self._fail_rpcs(WeirError(message, code="unavailable"))
         except WeirError as error:
             # A draining decoder also refuses the probe, but its streams continue.
             if isinstance(error, NotServing):

@@ -18,8 +18,9 @@ _MAX_BODIES = 64
 
 @dataclass
 class BufferedBytes:
-    """The bytes of large bodies that the shim holds."""
+    """The bytes of large bodies that this worker holds. The shim's `workers` share the limit equally."""
 
+    workers: int = 1
     size: int = 0
 
 
@@ -76,5 +77,5 @@ class Upload:
         if size > SMALL_BYTES:
             self._buffered.size += size - self._counted
             self._counted = size
-            if self._buffered.size > _MAX_BODIES * max_bytes:
+            if self._buffered.size * self._buffered.workers > _MAX_BODIES * max_bytes:
                 raise WeirError("too many large requests are open; try again", code="overloaded")

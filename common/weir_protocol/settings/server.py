@@ -46,6 +46,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     drain_s: Annotated[
         float, Meta(ge=0, le=86400, description="Seconds that running streams get to finish after SIGTERM.")
     ] = 25.0
+    shim_workers: Annotated[
+        int, Meta(ge=0, le=64, description="The shim's processes; 0 is one for each 4 cores, from 1 to 4.")
+    ] = 0
     kill_stuck_triton: Annotated[
         bool, Meta(description="End a Triton whose streams can only hang; turn it off on a shared one.")
     ] = True

@@ -10,6 +10,8 @@ from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReport
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import DECODER
+from weir_runtime.clock import start_clock
+from weir_runtime.folders import check_shared_memory, find_kernel_caches
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
 from weir_runtime.logs import start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
@@ -19,12 +21,15 @@ from weir_runtime.responder import TritonResponder
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
+        start_clock()
+        find_kernel_caches()
         self._families: list[Any] = []
         self._metrics: dict[tuple[str, str], Any] = {}
         for metric in METRICS:
             self._register(metric, metric_labels(arguments, DECODER))
         try:
             settings = model_settings(arguments, DECODER)
+            check_shared_memory(settings.limits)
             metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
             self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name)
         except WeirError as error:

@@ -11,20 +11,24 @@ from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import POSTPROCESS, strings
+from weir_runtime.clock import start_clock
 from weir_runtime.lifecycle import Watchdog
-from weir_runtime.logs import start_logging
+from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines, start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
 
 _STOPPING = re.compile("Server not ready|Server is stopping")
+# Two counters, by their label and its value.
+_LOG_DROPS, _DUMP_DROPS = ("process", POSTPROCESS), ("", "")
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
+        start_clock()
         try:
             settings = model_settings(arguments, POSTPROCESS).server
-            dump = Dump(settings.dump) if settings.dump else None
+            self._dump = dump = Dump(settings.dump) if settings.dump else None
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         own_labels = metric_labels(arguments, POSTPROCESS)
@@ -33,11 +37,15 @@ class TritonPythonModel:
         for name, description, label, values in (
             ("weir_guard_stops_total", "Choices cut by a guard", "guard", GUARDS),
             ("weir_interventions_total", "What Weir did to replies", "intervention", INTERVENTIONS),
+            (DROPPED_LINES, DROPPED_LINES_HELP, "process", [POSTPROCESS]),
+            ("weir_dropped_dump_records_total", "Records that could not be written", "", [""]),
         ):
             self._families.append(family := pb.MetricFamily(name, description, pb.MetricFamily.COUNTER))
             self._counters |= {
-                (label, value): family.Metric(labels={label: value} | own_labels) for value in values
+                (label, value): family.Metric(labels=({label: value} if label else {}) | own_labels)
+                for value in values
             }
+        self._drops = {_LOG_DROPS: 0, _DUMP_DROPS: 0}
         self._open_family = pb.MetricFamily(
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
@@ -58,13 +66,22 @@ class TritonPythonModel:
                 self._service.take(frame, request.parameters, TritonResponder(pb, request))
         if self._service.open_replies != before:
             self._open.set(self._service.open_replies)
+        self._count_drops(_LOG_DROPS, dropped_lines())
+        self._count_drops(_DUMP_DROPS, self._dump.dropped if self._dump else 0)
 
     def finalize(self) -> None:
         self._watchdog.dismiss()
+        if self._dump:
+            self._dump.close()
         self._channel.close()
         # Triton wants metrics deleted before their family.
         self._counters.clear()
         del self._open
+
+    def _count_drops(self, counter: tuple[str, str], total: int) -> None:
+        if more := total - self._drops[counter]:
+            self._drops[counter] = total
+            self._counters[counter].increment(more)
 
     def _tell_decoder(self, decoder: str, control: bytes) -> None:
         try:

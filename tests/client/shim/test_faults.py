@@ -20,7 +20,7 @@ from weir.shim.server import Server
 def relayed(server):
     """A shim in this process, whose way to Triton is closed until a test opens it."""
     [port] = free_ports(1)
-    shim = Server(create_app(f"127.0.0.1:{port}"), "127.0.0.1", 0, drain_seconds=0)
+    shim = Server(create_app(f"127.0.0.1:{port}"), drain_seconds=0)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # So that a client that stops reading is felt after kilobytes, not megabytes.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
@@ -28,7 +28,7 @@ def relayed(server):
         thread.start()
         wait_for(lambda: shim.started)
         yield f"http://127.0.0.1:{listener.getsockname()[1]}", Relay(port, server.grpc)
-        shim.should_exit = True
+        shim.stop()
         thread.join(30)
 
 

@@ -1,7 +1,6 @@
 """A backend with no model, whose tokens are given in advance."""
 
 import sys
-import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepRe
 from weir_decoder.generation import CERTAIN, Generation, Score
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
+from weir_runtime.clock import running_time
 
 UNLIMITED = BackendInfo(vocab_size=None, context=sys.maxsize, defaults={})
 
@@ -51,7 +51,7 @@ class ScriptedBackend(InProcessBackend):
 
     def add(self, choices: list[Generation]) -> None:
         for choice in choices:
-            choice.started_at = time.monotonic()
+            choice.started_at = running_time()
             self.scripts[choice] = GivenTokens()
 
     def abort(self, choice: Generation) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -14,6 +13,7 @@ from weir_decoder.service.inputs import TritonRequest
 from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import LOGGED_BY_CALLER, Tensors, strings
+from weir_runtime.clock import running_time
 from weir_runtime.responder import Responder
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class CarriedStream:
 class Carriers:
     """Only one thread may `flush`. `wake` asks it to."""
 
-    def __init__(self, wake: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, wake: Callable[[], None], clock: Callable[[], float] = running_time) -> None:
         self._wake, self._clock = wake, clock
         self._lock = threading.Lock()
         self._carriers: dict[str, Carrier] = {}

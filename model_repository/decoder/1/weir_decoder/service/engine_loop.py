@@ -3,7 +3,6 @@
 import logging
 import queue
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -15,6 +14,7 @@ from weir_decoder.service.sender import FrameSender, StreamResult
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.request import Request
+from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 
 log = logging.getLogger("weir")
@@ -115,7 +115,7 @@ class EngineLoop:
         self.decoder.backend.abort(choice)
 
     def _step(self) -> None:
-        self.health.stepping_since = time.monotonic()
+        self.health.stepping_since = running_time()
         try:
             results = self.decoder.backend.step()
         finally:

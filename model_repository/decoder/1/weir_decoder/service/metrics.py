@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple, get_args
 from weir_decoder.stats import ResubmitReason
 from weir_protocol.errors import Code
 from weir_protocol.guards import Guard
+from weir_protocol.tensors import DECODER
+from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines
 
 log = logging.getLogger("weir")
 
@@ -56,7 +58,8 @@ REQUESTS = Metric(
 QUEUE_TIME = Metric("weir_queue_time_seconds", "HISTOGRAM", "From a request's arrival until it runs")
 FIRST_TOKEN = Metric("weir_time_to_first_token_seconds", "HISTOGRAM", "From arrival to the first token sent")
 BETWEEN_TOKENS = Metric("weir_time_between_tokens_seconds", "HISTOGRAM", "A frame's wait over its tokens")
-METRICS = (*_ENGINE.values(), OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS)
+LOG_DROPS = Metric(DROPPED_LINES, "COUNTER", DROPPED_LINES_HELP, "process", (DECODER,))
+METRICS = (*_ENGINE.values(), LOG_DROPS, OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS)
 
 # An update is a round trip to Triton, so under load the times between tokens are a sample.
 _GAPS_A_PUSH = 8
@@ -78,6 +81,7 @@ class MetricsReporter:
     def push(self, stats: object) -> None:
         try:
             self._push_level(OPEN_STREAMS, "", len(self.open_requests))
+            self._push_level(LOG_DROPS, DECODER, dropped_lines())
             for field, metric in _ENGINE.items():
                 value = getattr(stats, field)
                 for label, level in value.items() if isinstance(value, Mapping) else [("", value)]:

@@ -6,7 +6,6 @@ import math
 import operator
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Frame, TokenChunk
 from weir_protocol.settings import Settings
 from weir_protocol.tensors import Tensors, strings
+from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 
 log = logging.getLogger("weir")
@@ -77,7 +77,7 @@ class FrameSender:
         self,
         settings: Settings,
         report: Callable[[], None],
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = running_time,
     ) -> None:
         self._settings = settings.server
         self._timeout = settings.limits.request_timeout_s

@@ -1,21 +1,48 @@
-"""Appends a record of each choice to the dump file."""
+"""Makes a record of each choice, and appends it to the dump without holding up any reply."""
 
 import logging
-import os
+import secrets
+import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
 
+from weir_postprocess.service.dump_file import DumpFile
 from weir_protocol.deltas import Delta, join
 from weir_protocol.dump import DumpRecord, Unsent, marks_of
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Discarded, Origin, StreamHeader, TokenChunk
+from weir_protocol.request import Request
+from weir_runtime.logs import describe
+from weir_runtime.spool import Spool
 
 log = logging.getLogger("weir")
 
 _UNKNOWN = Origin("", "", "", "")
+# Of the records that wait for a slow file.
+_BUFFER_BYTES = 32 << 20
+# A record is in the file before its reply ends, if that takes no longer than this, nor more than this share
+# of the time.
+_PATIENCE_SECONDS, _PATIENCE_SHARE = 0.25, 0.1
+# The choices of a smaller request each repeat it, so that their lines can be read alone.
+_LARGE_BYTES = 4096
+_WARN_EVERY_SECONDS = 60
+_CLOSE_SECONDS = 1.0
+
+
+@dataclass(slots=True)
+class Group:
+    """What the records of one request's choices have in common."""
+
+    request: Request | None = None
+    name: str = ""
+    # The request's bytes have been counted toward the buffer.
+    buffered: bool = False
+    # The `DumpFile.edition` that has a whole record of this group.
+    written_to: int | None = None
 
 
 @dataclass(slots=True)
@@ -25,38 +52,72 @@ class Trace:
     chunks: list[TokenChunk] = field(default_factory=list)
     deltas: list[Delta] = field(default_factory=list)
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    group: Group = field(default_factory=Group)
+
+
+def new_traces(choices: int) -> dict[int, Trace]:
+    group = Group()
+    return {index: Trace(group=group) for index in range(choices)}
 
 
 class Dump:
+    """`dropped` counts the records that could not be written."""
+
     def __init__(self, path: str) -> None:
-        self._path = path
         try:
-            self._append(b"")
+            self._file = DumpFile(path)
         except OSError as error:
             raise WeirError(f"cannot write {path}: {error.strerror}", "dump") from None
+        self.dropped = 0
+        self._path, self._spool = path, Spool(_BUFFER_BYTES, self._count_drop)
+        self._rested_at = self._warned_at = -float("inf")
 
     def write(self, header: StreamHeader, index: int, trace: Trace) -> None:
+        group, size = trace.group, len(header.sent) + len((header.origin or _UNKNOWN).prompt)
+        if group.request is None:
+            group.request = header.as_sent()
+            group.name = secrets.token_hex(8) if size > _LARGE_BYTES and header.request.options.n > 1 else ""
+        record = _record(header, group.request, index, trace)
+        abridged = msgspec.json.encode(record.abridge())
+        if self._spool.put(
+            partial(self._append, record, abridged, group), len(abridged) + size * (not group.buffered)
+        ):
+            group.buffered = True
+            self._wait()
+        else:
+            self._warn("it is written too slowly")
+
+    def close(self) -> None:
+        if dropped := self.dropped + self._spool.flush(_CLOSE_SECONDS):
+            log.error("%d records are missing from %s", dropped, self._path)
+
+    def _wait(self) -> None:
+        began = time.monotonic()
+        owed = max(self._rested_at - began, 0)
+        if (patience := _PATIENCE_SECONDS - owed * _PATIENCE_SHARE) > 0:
+            self._spool.flush(patience)
+            self._rested_at = began + owed + min(time.monotonic() - began, patience) / _PATIENCE_SHARE
+
+    def _append(self, record: DumpRecord, abridged: bytes, group: Group) -> None:
         try:
-            self._append(msgspec.json.encode(_record(header, index, trace)) + b"\n")
-        except OSError as error:
-            # A full disk is no reason to fail the answer.
-            log.error("cannot write %s: %s", self._path, error.strerror)
+            edition = self._file.open()
+            known = group.name and group.written_to == edition
+            self._file.append(abridged if known else msgspec.json.encode(record))
+        except Exception as error:
+            self._warn(describe(error))
+            raise
+        group.written_to = edition
 
-    def _append(self, line: bytes) -> None:
-        # Opened each time, so it can be rotated. It holds users' text, so only its owner reads it.
-        with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(b"\n" + line if line and self._ends_in_a_torn_line() else line)
+    def _count_drop(self) -> None:
+        self.dropped += 1
 
-    def _ends_in_a_torn_line(self) -> bool:
-        """After a crash or a full disk. The next record must not be lost with it."""
-        if not (os.path.isfile(self._path) and os.access(self._path, os.R_OK)):
-            return False
-        with open(self._path, "rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
-            return file.read(1) not in (b"", b"\n")
+    def _warn(self, reason: str) -> None:
+        if time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
+            self._warned_at = time.monotonic()
+            log.error("cannot write %s, so records are dropped: %s", self._path, reason)
 
 
-def _record(header: StreamHeader, index: int, trace: Trace) -> DumpRecord:
+def _record(header: StreamHeader, request: Request, index: int, trace: Trace) -> DumpRecord:
     chunks, origin = trace.chunks, header.origin or _UNKNOWN
     texts = [text for chunk in chunks for text in chunk.texts]
     output, output_bytes = _decoded(b"".join(texts))
@@ -69,7 +130,7 @@ def _record(header: StreamHeader, index: int, trace: Trace) -> DumpRecord:
     return DumpRecord(
         version=2,
         time=trace.started,
-        request=header.as_sent(),
+        request=request,
         parser_config=header.parser_config,
         index=index,
         output=output,
@@ -86,6 +147,7 @@ def _record(header: StreamHeader, index: int, trace: Trace) -> DumpRecord:
         unsent=[_unsent(each) for chunk in chunks for each in chunk.discarded],
         interventions=marks_of(interventions, texts),
         reply=replace(reply, token_ids=[], logprobs=[], prompt_logprobs=[], interventions=[]),
+        group=trace.group.name,
     )
 
 

@@ -4,7 +4,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from weir_postprocess.choice import ChoiceProcessor
-from weir_postprocess.service.dump import Dump, Trace
+from weir_postprocess.service.dump import Dump, new_traces
 from weir_postprocess.service.outputs import PlainTensors, delta_tensor
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
@@ -25,7 +25,7 @@ class RequestState:
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
         # A blocking reply's deltas.
         self._held: list[list[Delta]] = [[] for _ in self._open]
-        self._traces = {index: Trace() for index in self._open} if dump else {}
+        self._traces = new_traces(len(self._open)) if dump else {}
 
     @property
     def finished(self) -> bool:

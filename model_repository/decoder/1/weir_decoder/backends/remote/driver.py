@@ -1,7 +1,6 @@
 """Runs one choice on a remote engine: submit, judge each token, and resubmit where the rules differ."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
@@ -13,6 +12,7 @@ from weir_decoder.backends.remote.route import Route
 from weir_decoder.generation import Generation, Score
 from weir_decoder.rules.mask import Mask
 from weir_decoder.stats import ResubmitReason, Stats
+from weir_runtime.clock import running_time
 
 # A long replay gives the other choices a turn after this many tokens.
 _FORCED_AT_ONCE = 64
@@ -35,7 +35,7 @@ class Driver:
 
     async def run(self) -> None:
         choice = self._choice
-        choice.started_at = time.monotonic()
+        choice.started_at = running_time()
         if not choice.choice:
             self._totals.prompt_tokens += len(choice.prompt)
         try:
@@ -105,7 +105,7 @@ class Driver:
         turn, planner, start = self._turn, self._planner, len(self._turn.tokens)
         async with aclosing(engine.api.generate(engine.model, submission)) as samples:
             async for sample in samples:
-                engine.heard_at = time.monotonic()
+                engine.heard_at = running_time()
                 self._route.progressed()
                 await self.unpaused.wait()
                 if sample.cached_tokens and not self._resubmitted:
