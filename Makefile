@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: install install-vllm serve test test-deploy test-vllm test-gpu test-large lint fuzz load soak \
+.PHONY: install install-vllm serve test test-deploy test-machine test-vllm test-gpu test-large lint fuzz load soak \
 	bench bench-features bench-formats bench-hybrid bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
@@ -40,6 +40,10 @@ test: install
 # Needs haproxy and prometheus.
 test-deploy: install
 	$(BIN)/pytest -n 2 --dist loadfile -m deploy tests/deploy $(ARGS)
+
+# Needs user namespaces. Most of its time is spent waiting.
+test-machine: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults $(ARGS)
 
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)

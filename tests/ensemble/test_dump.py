@@ -1,16 +1,22 @@
 import codecs
+import os
+import subprocess
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from tests.ensemble.calls import infer
-from tests.servers import wait_for
+from tests.servers import WEIR, wait_for
 from weir import Client, wire
-from weir_postprocess.service.dump import Dump, Trace
+from weir_postprocess.service import dump as dump_module
+from weir_postprocess.service.dump import Dump, Trace, new_traces
 from weir_protocol.dump import TornLine, read_numbered, read_records
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Ending, Frame, StreamHeader, TokenChunk
+from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
 
@@ -100,3 +106,71 @@ def test_a_line_torn_anywhere_is_skipped_and_the_next_record_starts_a_line_of_it
             (3, 5),
         ]
         assert [type(error) for error in skipped] == [TornLine], line[:length]
+
+
+@pytest.fixture
+def rotated(narrow_server):
+    """The server's dump is moved away meanwhile."""
+    file = narrow_server.dump_file
+    kept = file.rename(file.with_name("kept"))
+    yield file
+    kept.rename(file)
+
+
+def test_the_choices_of_a_request_store_its_tools_once_and_replaying_them_ends(narrow_server, rotated):
+    tools = [{"type": "function", "function": {"name": "note", "description": "Takes a note. " * 500}}]
+    with Client(narrow_server.grpc) as client:
+        client.complete(HELLO, {"replay": {"text": "Fine."}, "n": 8, "tools": tools})
+    first, *others = rotated.read_text().splitlines()
+    assert "Takes a note" in first
+    assert not any("Takes a note" in line for line in others)
+    records = list(read_records(rotated))
+    assert len(records) == 8
+    assert all((r.request, r.prompt) == (records[0].request, records[0].prompt) for r in records)
+
+    shown = subprocess.check_output([WEIR, "replay", rotated, "--triton", narrow_server.grpc], timeout=60)
+    assert shown.count(b"Record ") == 8
+    assert len(list(read_records(rotated))) == 16
+
+
+def test_a_dump_that_blocks_holds_up_no_reply_and_catches_up(narrow_server, rotated):
+    os.mkfifo(rotated)
+    with Client(narrow_server.grpc) as client:
+        for number in range(5):
+            assert client.complete(HELLO, {"replay": {"text": f"Number {number}."}})[0].finish_reason
+    with closing(read_records(rotated)) as records:
+        assert [next(records).output for _ in range(5)] == [f"Number {number}." for number in range(5)]
+
+
+def large_header(choices):
+    request = Request(text="word " * 1000, options=Options(n=choices))
+    return StreamHeader(request, None, StageSettings(), 1, sent=msgspec.Raw(msgspec.json.encode(request)))
+
+
+@pytest.mark.parametrize(
+    "rotate", [Path.unlink, lambda file: file.write_bytes(b"")], ids=["moved", "emptied"]
+)
+def test_a_rotation_between_two_choices_leaves_a_file_that_reads_alone(tmp_path, rotate):
+    dump, header, traces = Dump(str(file := tmp_path / "dump")), large_header(3), new_traces(3)
+    dump.write(header, 0, traces[0])
+    dump.close()
+    rotate(file)
+    for index in (1, 2):
+        dump.write(header, index, traces[index])
+    dump.close()
+    assert [(r.index, r.request) for r in read_records(file)] == [(i, header.request) for i in (1, 2)]
+    file.write_text(file.read_text().splitlines()[1])
+    with pytest.raises(WeirError, match="line 1: its request is missing"):
+        list(read_records(file))
+
+
+def test_records_that_find_no_room_are_counted_and_the_rest_are_written(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(dump_module, "_BUFFER_BYTES", 20_000)
+    os.mkfifo(file := tmp_path / "dump")
+    dump = Dump(str(file))
+    for index in range(100):
+        dump.write(large_header(1), index, Trace())
+    assert 90 < dump.dropped < 100
+    assert caplog.text.count("records are dropped") == 1
+    with closing(read_records(file)) as records:
+        assert [next(records).index for _ in range(100 - dump.dropped)] == list(range(100 - dump.dropped))

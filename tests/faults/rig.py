@@ -59,12 +59,23 @@ def switched_on(server, name):
 
 
 @contextmanager
-def lone_shim(grpc, folder, **settings):
+def lone_shim(grpc, folder, before=":", **settings):
+    """`before` is a command for the shell that starts it."""
     [port] = free_ports(1)
     environment = os.environ | {f"WEIR_{name.upper()}": str(value) for name, value in settings.items()}
     with (log_file := Path(folder, "shim.log")).open("w") as log:
-        command = [WEIR, "shim", "--triton", grpc, "--port", str(port)]
-        with subprocess.Popen(command, env=environment, stderr=log) as process:
+        command = [
+            "sh",
+            "-c",
+            f'{before}; exec "$0" "$@"',
+            WEIR,
+            "shim",
+            "--triton",
+            grpc,
+            "--port",
+            str(port),
+        ]
+        with subprocess.Popen(command, env=environment, stderr=log, start_new_session=True) as process:
             try:
                 yield Server(process, f"http://127.0.0.1:{port}", "", grpc, "", log_file)
             finally:
@@ -90,7 +101,11 @@ class Footprint:
         self.triton = named("tritonserver")[0]
         self.models = {Path(stub.cmdline()[1]).parts[-3]: stub for stub in named("triton_python")}
         self._prefix = re.search(r"prefix-name=(\S+)", " ".join(self.triton.cmdline()))[1]
-        assert self.files
+        self._root = root
+        assert list(Path(f"/proc/{self.triton.pid}/root/dev/shm").glob(f"{self._prefix}*"))
+
+    def running(self):
+        return [self._root, *filter(_running, self.processes)]
 
     @property
     def files(self):

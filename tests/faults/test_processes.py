@@ -21,7 +21,7 @@ from tests.faults.clients import (
     triton_http,
 )
 from tests.faults.rig import SETTINGS, Footprint, lone_shim, planted_repository, planted_server, switched_on
-from tests.servers import free_ports, wait_for
+from tests.servers import free_ports, launch, wait_for
 from weir.launcher.wheel import find_wheel
 
 GONE = "not serving|UNAVAILABLE"
@@ -31,7 +31,7 @@ def under_way(server):
     return [begun(client(server, ENDLESS)) for client in (openai_stream, anthropic_stream, triton_grpc)]
 
 
-def test_a_dead_decoder_fails_the_streams_and_then_weir_serve(tiny_model):
+def test_weir_serve_starts_a_dead_triton_again_but_not_for_ever(tiny_model):
     with planted_server(tiny_model) as server, switched_on(server, "slow"):
         footprint = Footprint(server.process)
         replies, curl = under_way(server), begun(triton_http(server, ENDLESS))
@@ -40,18 +40,41 @@ def test_a_dead_decoder_fails_the_streams_and_then_weir_serve(tiny_model):
             assert_fails(reply, GONE)
         with pytest.raises(httpx.TransportError):
             list(curl)
+        assert health(server) == 503
+        assert_fails(openai_whole(server, STEADY), "503.*not serving")
+        wait_for(lambda: health(server) == 200, seconds=300, every=0.5)
+        assert list(openai_whole(server, {"max_tokens": 1}))
+        assert not footprint.files
+        assert "the process of decoder died; starting Triton again (1 of 5)" in server.log
+
+        next(each for each in Footprint(server.process).processes if "shim" in each.cmdline()).kill()
+        wait_for(lambda: "the shim died; starting the shim again (2 of 5)" in server.log)
+        wait_for(lambda: health(server) == 200, seconds=60, every=0.5)
+
+        Footprint(server.process).triton.kill()
+        wait_for(lambda: "Triton died; starting Triton again (3 of 5)" in server.log)
+        for process in Footprint(server.process).models.values():
+            process.kill()
+        wait_for(lambda: "died while it loaded" in server.log, seconds=60)
+        footprint = Footprint(server.process)
+        (server.switches / "repository/decoder/1/model.py").write_text("raise RuntimeError('planted')")
+        footprint.triton.kill()
         assert server.process.wait(60) == 1
-        assert "the process of decoder died, so the server has stopped" in server.log
+        assert "after 5 restarts in a row, so the server has stopped" in server.log
         footprint.wait_until_gone()
 
 
-def test_nothing_outlives_a_launcher_that_is_killed_under_load(tiny_model):
+def test_nothing_outlives_a_launcher_that_is_killed_under_load_and_the_next_gets_its_ports(tiny_model):
     with planted_server(tiny_model) as server, switched_on(server, "slow"):
         footprint = Footprint(server.process)
         replies = under_way(server)
+        ports = server.process.args[server.process.args.index("--port") :][:8]
         server.process.kill()
-        for reply in replies:
-            assert_fails(reply, f"{GONE}|the server is stopping")
+        with launch("--model", tiny_model, *ports, environment=SETTINGS) as second:
+            for reply in replies:
+                assert_fails(reply, f"{GONE}|the server is stopping")
+            second.url = server.url
+            second.wait_until_ready()
         footprint.wait_until_gone()
 
 

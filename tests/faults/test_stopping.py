@@ -1,6 +1,9 @@
 """SIGTERM lets streams finish, up to a deadline."""
 
+import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -84,3 +87,30 @@ def test_a_lone_shim_drains_until_a_second_signal(planted, tmp_path):
         assert "Traceback" not in shim.log
     assert_idle(planted)
     assert health(planted) == 200
+
+
+def test_sighup_drains_even_twice_and_with_a_log_that_is_full(planted, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with (
+        open(os.open(pipe, os.O_RDWR | os.O_NONBLOCK), "wb", buffering=0) as unread,
+        lone_shim(planted.grpc, tmp_path, before=f"exec 2>{pipe}") as shim,
+        switched_on(planted, "slow"),
+    ):
+        wait_for(lambda: unread.write(b" " * 4096) is None, every=0)
+        wait_for(lambda: health(shim) == 200, seconds=60)
+        assert list(openai_whole(shim, {"max_tokens": 1}))
+        short = begun(openai_stream(shim, SHORT))
+        shim.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: health(shim) is None)
+        shim.process.send_signal(signal.SIGHUP)
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        assert shim.process.wait(60) == 0
+
+
+def test_under_nohup_sighup_stays_ignored():
+    script = (
+        "import signal; from weir_runtime.lifecycle import on_stop; on_stop(print); signal.raise_signal(1)"
+    )
+    command = [sys.executable, "-c", script]
+    assert subprocess.check_output(command) == b"False\n"
+    assert subprocess.check_output(["nohup", *command]) == b""

@@ -11,8 +11,8 @@ _PR_SET_PDEATHSIG = 1
 # How long a child gets to exit after SIGTERM.
 GRACE_SECONDS = 6.0
 # Cleans up after a child, given its folder, its grace and the start of its shared memory's names. It reads
-# the child's process group from stdin, and then waits for an empty line, or for EOF if the launcher is killed.
-# The parent-death signal alone does not reach the child's own children.
+# the child's process group from stdin, and then waits for an empty line, or for EOF if the launcher is
+# killed. The parent-death signal alone does not reach the child's own children.
 _CLEANUP_SCRIPT = """
 read -r group
 if ! read -r _; then sleep "$1"; kill -s KILL -- "-$group"; rm -rf -- "$0"; fi

@@ -4,8 +4,8 @@ Triton's Python backend gives a process that it has sent a request one second to
 processes pause meanwhile, the second is over when they resume. Triton then frees the request that the process
 goes on to read, and crashes or hangs. No flag changes that second. But the backend computes the deadline
 through glibc's `gmtime`, which applies the leap seconds of the time zone's file, and waits for it on the
-kernel's clock, which does not. So a zone with a year of negative leap seconds makes the deadline a year later.
-The launcher watches the models' processes instead.
+kernel's clock, which does not. So a zone with a year of negative leap seconds makes the deadline a year
+later. The launcher watches the models' processes instead.
 """
 
 import shlex

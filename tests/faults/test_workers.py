@@ -1,0 +1,85 @@
+"""A shim of several processes behaves as one."""
+
+import os
+import select
+import signal
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from tests.faults.clients import ENDLESS, STEADY, assert_fails, begun, health, openai_stream, openai_whole
+from tests.faults.rig import assert_idle, lone_shim, switched_on
+from tests.faults.test_connections import connect, post, response_on
+from tests.servers import wait_for
+from weir.shim import workers
+
+
+@pytest.fixture
+def shim(planted, tmp_path):
+    with lone_shim(planted.grpc, tmp_path, shim_workers=2, api_key="s3cret", drain_s=600) as shim:
+        shim.key = "s3cret"
+        wait_for(lambda: health(shim) == 200, seconds=60, every=0.2)
+        yield shim
+    assert_idle(planted)
+
+
+def on_each_worker(shim, action):
+    """The other one stands still meanwhile, so that it accepts no connection."""
+    both, results = psutil.Process(shim.process.pid).children(), []
+    assert len(both) == 2
+    for other in both:
+        other.suspend()
+        try:
+            results.append(action())
+        finally:
+            other.resume()
+    return results
+
+
+@pytest.mark.parametrize(("cores", "count"), [(1, 1), (2, 1), (7, 1), (8, 2), (192, 4)])
+def test_workers_follow_the_cores(monkeypatch, cores, count):
+    monkeypatch.setattr(workers, "usable_cores", lambda: cores)
+    assert workers.default_workers() == count
+
+
+def test_each_worker_asks_for_the_key_and_all_drain_until_a_second_signal(shim, planted):
+    assert on_each_worker(shim, lambda: httpx.get(f"{shim.url}/v1/models").status_code) == [401, 401]
+    with switched_on(planted, "slow"):
+        endless = on_each_worker(shim, lambda: begun(openai_stream(shim, ENDLESS)))
+        short = on_each_worker(shim, lambda: begun(openai_stream(shim, {**STEADY, "max_tokens": 60})))
+        # As Ctrl-C does.
+        os.killpg(shim.process.pid, signal.SIGINT)
+        wait_for(lambda: health(shim) is None)
+        assert [list(reply)[-1].choices[0].finish_reason for reply in short] == ["length"] * 2
+        shim.process.terminate()
+        for reply in endless:
+            assert_fails(reply, "the server is stopping")
+    assert shim.process.wait(60) == 0
+    assert shim.log.count("200, then 'the server is stopping'") == 2
+    assert "Traceback" not in shim.log
+
+
+def test_a_worker_that_dies_is_replaced_and_none_outlives_the_shim(shim):
+    parent = psutil.Process(shim.process.pid)
+    (first := parent.children()[0]).kill()
+    wait_for(lambda: len(set(parent.children()) - {first}) == 2 and not first.is_running())
+    assert all(on_each_worker(shim, lambda: list(openai_whole(shim, {"max_tokens": 1}))))
+    assert "a worker died (signal 9)" in shim.log
+    parent.kill()
+    wait_for(lambda: health(shim) is None)
+
+
+def test_the_workers_share_the_limit_on_large_bodies(shim):
+    """Each takes 32 of the 64 largest bodies."""
+    unfinished = post(b" " * (8 << 20), b"x-api-key: s3cret\r\n")[:-1]
+    other = psutil.Process(shim.process.pid).children()[0]
+    other.suspend()
+    with ExitStack() as stack:
+        stack.callback(other.resume)
+        connections = [stack.enter_context(connect(shim)) for _ in range(33)]
+        for connection in connections:
+            connection.sendall(unfinished)
+        [refused], _, _ = select.select(connections, [], [], 30)
+        assert response_on(refused)[0] == 429
