@@ -43,7 +43,7 @@ test-deploy: install
 
 # Needs user namespaces. Most of its time is spent waiting.
 test-machine: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest $(ARGS)
 
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)

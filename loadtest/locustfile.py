@@ -21,6 +21,7 @@ from weir_protocol.errors import Code
 init_gevent()
 
 _SILENCE_SECONDS = 60
+_CODES: dict[int, Code] = {400: "invalid_request", 503: "unavailable"}
 
 
 @events.init_command_line_parser.add_listener  # type: ignore[untyped-decorator]
@@ -101,16 +102,18 @@ def post(session: requests.Session, url: str, body: dict[str, Any]) -> Generator
     """A stream's events, or a blocking reply as the only one. Closing the generator disconnects."""
     with session.post(url, json=body, stream=True, timeout=_SILENCE_SECONDS) as response:
         if not response.ok:
-            code: Code = "invalid_request" if response.status_code == 400 else "server_error"
+            code = _CODES.get(response.status_code, "server_error")
             raise WeirError(f"HTTP {response.status_code}: {response.text}", code=code)
         if not body["stream"]:
             yield response.json()
             return
-        for line in response.iter_lines():
+        for line in response.iter_lines(1 << 16):
             if line.startswith(b"data: {"):
                 event = msgspec.json.decode(line.removeprefix(b"data: "))
-                if "error" in event:
-                    raise WeirError(event["error"]["message"], code="server_error")
+                if error := event.get("error") or event.get("response", {}).get("error"):
+                    # Not every API has a code for it.
+                    gone = "is not serving" in error["message"]
+                    raise WeirError(error["message"], code="unavailable" if gone else "server_error")
                 yield event
 
 

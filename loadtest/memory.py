@@ -6,22 +6,37 @@ from pathlib import Path
 
 import psutil
 
+PROCESSES = ("launcher", "Triton", "decoder", "postprocess", "shim")
 
-def sample(pid: int) -> dict[str, int]:
-    """Bytes by process. File-backed pages are left out, since the kernel loads and drops them at will."""
-    launcher = psutil.Process(pid)
-    found = {"launcher": _own(launcher)}
-    for child in launcher.children():
+
+def parts(pid: int) -> dict[str, psutil.Process]:
+    """The processes of the server whose launcher is `pid`."""
+    found = {"launcher": psutil.Process(pid)}
+    for child in found["launcher"].children():
         if "shim" in child.cmdline():
-            found["shim"] = _own(child)
+            found["shim"] = child
         elif models := child.children():
-            found["Triton"] = _own(child)
-            found |= {_model_name(model): _own(model) for model in models}
-            # The schema trial compilers: one process for each schema that was compiled concurrently.
-            trials = [trial for model in models for trial in model.children()]
-            found["largest schema trial"] = max(map(_own, trials), default=0)
-            shared = [Path(each.path) for each in child.memory_maps() if each.path.startswith("/dev/shm/")]
-            found["/dev/shm"] = sum(file.stat().st_blocks * 512 for file in shared)
+            found |= {"Triton": child} | {_model_name(model): model for model in models}
+    return found
+
+
+def sample(pid: int) -> dict[str, int] | None:
+    """Bytes by process, unless Triton is being started again.
+
+    File-backed pages are left out, since the kernel loads and drops them at will.
+    """
+    try:
+        processes = parts(pid)
+        found = {name: _own(processes[name]) for name in PROCESSES}
+        found["shim"] += sum(map(_own, processes["shim"].children()))
+        # The schema trial compilers: one process for each schema that was compiled concurrently.
+        found["largest schema trial"] = max(map(_own, processes["decoder"].children()), default=0)
+        files = {Path(each.path) for each in processes["Triton"].open_files()}
+        found["/dev/shm"] = sum(
+            file.stat().st_blocks * 512 for file in files if file.is_relative_to("/dev/shm")
+        )
+    except (KeyError, StopIteration, OSError, psutil.Error):
+        return None
     return found
 
 

@@ -17,16 +17,17 @@ from locust.exception import StopUser
 import requests
 import typer
 
-from loadtest import memory
 from loadtest.apis import APIS, raw_prompt
 from loadtest.cases import Case, Cases, WrongReply, seeded
 from loadtest.locustfile import post
-from loadtest.report import Outcome, Result, Run
+from loadtest.report import Attempt, Outcome, Result
 from weir import Client, Delta, WeirError, join
 
-_USERS = 16
-_MEMORY_SAMPLES = 50
+_USERS = 32
 _MOST_SEEDED = 200
+_RETRY_SECONDS, _MOST_RETRIES = 1, 300
+# As Java's client sends by default. Every fourth user does.
+_HTTP2_OFFER = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
 
 
 class Hung(Exception):
@@ -36,17 +37,30 @@ class Hung(Exception):
 class Caller:
     """One client's connections."""
 
-    def __init__(self, url: str, triton: str, patience: float) -> None:
+    def __init__(self, url: str, triton: str, patience: float, http2: bool) -> None:
         self._url, self._patience = url, patience
         self._client, self._session = Client(triton), requests.Session()
         # A proxy from the environment must not come between.
         self._session.trust_env = False
+        self._session.headers.update(_HTTP2_OFFER if http2 else {})
 
     def close(self) -> None:
         self._client.close()
         self._session.close()
 
-    def outcome(self, case: Case) -> tuple[Outcome, str]:
+    def result(self, number: int, case: Case) -> Result:
+        """A request that finds the server unavailable is sent again, so that each gets its reply checked."""
+        failed: list[Attempt] = []
+        while len(failed) < _MOST_RETRIES:
+            began = time.monotonic()
+            try:
+                return Result(number, case.kind, case.api, *self._outcome(case), failed)
+            except WeirError as error:
+                failed.append(Attempt(began, time.monotonic(), str(error)))
+                time.sleep(_RETRY_SECONDS)
+        return Result(number, case.kind, case.api, "hung", f"the server stayed away: {failed[-1].error}")
+
+    def _outcome(self, case: Case) -> tuple[Outcome, str]:
         try:
             with gevent.Timeout(self._patience, Hung), closing(self._deltas(case)) as deltas:
                 if case.seconds or case.chunks:
@@ -55,6 +69,8 @@ class Caller:
         except Hung:
             return "hung", f"no end after {self._patience} s"
         except WeirError as error:
+            if error.code == "unavailable":
+                raise
             if not (case.refused and error.code == "invalid_request" and case.refused in str(error)):
                 return "wrong", str(error)
         except (WrongReply, requests.RequestException, KeyError) as error:
@@ -81,27 +97,29 @@ def _choices(deltas: Iterable[Delta]) -> list[Delta]:
 
 
 def _abandon(case: Case, deltas: Iterable[Delta]) -> Outcome:
-    seen = 0
+    seen, finished = 0, False
     with gevent.Timeout(case.seconds, False):
         for delta in deltas:
             seen += bool(delta.content or delta.calls)
+            finished |= bool(delta.finish_reason)
             if seen == case.chunks:
                 break
         else:
-            raise WrongReply("ended before it could be abandoned")
+            if not finished:
+                raise WrongReply("it broke off with no error")
+            return "right"
     return "left midway" if seen else "left early"
 
 
-def main(url: str, triton: str, pid: int, count: int, patience: float = 50) -> None:
-    """Send `count` requests to the server whose launcher is `pid`, and print the `Run` as JSON."""
+def main(url: str, triton: str, count: int, patience: float = 50) -> None:
+    """Send `count` requests to the server, and print each `Result` as a line of JSON."""
     with Client(triton) as client:
         cases = Cases([_alone(client, seeded(which)) for which in range(min(count // 10 + 1, _MOST_SEEDED))])
-    numbers, run = iter(range(count)), Run([], [], 0)
-    sample_at = {count // 2 + count * step // (2 * _MEMORY_SAMPLES) for step in range(_MEMORY_SAMPLES)}
+    numbers, users = iter(range(count)), iter(range(_USERS))
 
     class SoakUser(User):
         def on_start(self) -> None:
-            self._caller = Caller(url, triton, patience)
+            self._caller = Caller(url, triton, patience, http2=next(users) % 4 == 0)
 
         def on_stop(self) -> None:
             self._caller.close()
@@ -110,16 +128,11 @@ def main(url: str, triton: str, pid: int, count: int, patience: float = 50) -> N
         def ask(self) -> None:
             if (number := next(numbers, None)) is None:
                 raise StopUser
-            if number in sample_at:
-                run.memory.append(memory.sample(pid))
-            case = cases[number]
-            run.results.append(Result(number, case.kind, case.api, *self._caller.outcome(case)))
+            sys.stdout.buffer.write(msgspec.json.encode(self._caller.result(number, cases[number])) + b"\n")
+            sys.stdout.buffer.flush()
 
-    started = time.monotonic()
     runner = Environment(user_classes=[SoakUser]).create_local_runner()
     runner.spawn_users({SoakUser.__name__: _USERS}, wait=True)
-    run.seconds = time.monotonic() - started
-    sys.stdout.buffer.write(msgspec.json.encode(run))
 
 
 def _alone(client: Client, case: Case) -> list[Delta]:

@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -23,7 +22,7 @@ pytestmark = pytest.mark.machine
 # Given the install, Python's prefix and the test's folder. `unshare` has made these mounts private.
 MACHINE = """
 set -e
-for folder in "$1" "$2" "$HOME"; do mount --rbind "$folder" "$folder"; mount -o remount,bind,ro "$folder"; done
+for each in "$1" "$2" "$HOME"; do mount --rbind "$each" "$each"; mount -o remount,bind,ro "$each"; done
 mount -t tmpfs -o size=64m none /dev/shm
 mount -t tmpfs -o size=64k none "$3/disk"
 ulimit -Sn 1024
@@ -99,7 +98,7 @@ def test_triton_and_the_models_get_a_higher_limit_on_files(machine):
 def test_one_thread_computes_if_one_is_asked_for(machine):
     decoder = Footprint(machine.process).models["decoder"]
     before = {thread.id: thread.user_time for thread in decoder.threads()}
-    assert chat(machine, max_tokens=300, n=8, temperature=1, top_p=0.9, ignore_eos=True).status_code == 200
+    assert chat(machine, max_tokens=60, n=8, temperature=1, ignore_eos=True).status_code == 200
     busiest, second, *_ = sorted((t.user_time - before.get(t.id, 0) for t in decoder.threads()), reverse=True)
     assert second < busiest / 4
 
@@ -118,20 +117,19 @@ def test_a_full_disk_costs_only_records_and_they_are_counted(machine):
     wait_for(lambda: machine.metric("weir_dropped_dump_records_total") - before == 9 - len(records))
 
 
-def test_a_small_dev_shm_is_named_at_start_and_gives_no_500(machine):
+@pytest.mark.parametrize("free", [2 << 20])
+def test_a_small_dev_shm_is_named_at_start_and_a_full_one_gives_429(machine, free):
+    """With the second size, the request reaches the decoder, and its first frame finds no room."""
     assert "/dev/shm has 6" in machine.errors
-    stream = begun(openai_stream(machine, {**STEADY, "max_tokens": 2000}))
-    with ThreadPoolExecutor(12) as pool:
-        large = list(
-            pool.map(lambda _: chat(machine, user="u", replay={"text": "x"}, tools=TOOLS), range(12))
-        )
-    print([(each.status_code, each.text[:300]) for each in large])
-    assert all(each.status_code in (200, 400, 429) for each in large)
+    filler = Path(f"/proc/{machine.process.pid}/root/dev/shm/filler")
+    filler.write_bytes(bytes(shutil.disk_usage(filler.parent).free - free))
+    large = {"messages": [{"role": "user", "content": "Hi", "name": "x" * 4_000_000}], "max_tokens": 1}
+    stream = begun(openai_stream(machine, {**STEADY, "max_tokens": 500}))
+    refused = machine.client.post("/v1/chat/completions", json=large)
+    filler.unlink()
+    assert (refused.status_code, "/dev/shm" in refused.text) == (429, True), refused.text
     assert list(stream)[-1].choices[0].finish_reason == "length"
-    assert chat(machine).status_code == 200
-
-
-TOOLS = [{"type": "function", "function": {"name": "f", "description": " " * 7_900_000}}]
+    assert machine.client.post("/v1/chat/completions", json=large).status_code == 200
 
 
 def test_serving_and_the_drain_go_on_while_the_log_is_not_read_and_once_its_reader_has_gone(machine):
@@ -149,7 +147,7 @@ def test_serving_and_the_drain_go_on_while_the_log_is_not_read_and_once_its_read
     assert list(triton_grpc(machine, {"max_tokens": 1}))
     assert list(triton_grpc(machine, {"max_tokens": 1}))
     wait_for(lambda: machine.metric('weir_dropped_log_lines_total{process="decoder"}') > before)
-    stream = begun(openai_stream(machine, {**STEADY, "max_tokens": 2000}))
+    stream = begun(openai_stream(machine, {**STEADY, "max_tokens": 500}))
     machine.process.send_signal(signal.SIGHUP)
     assert list(stream)[-1].choices[0].finish_reason == "length"
     assert machine.process.wait(30) == 0

@@ -1,16 +1,17 @@
 import random
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from loadtest import cases
 from loadtest.cases import Cases, WrongReply
-from loadtest.report import LEFTOVERS, PARTS, Result, Run, misses
+from loadtest.report import LEFTOVERS, PARTS, Attempt, Injected, Result, Run, misses
+from loadtest.soak import swarm
 from weir import CallDelta, Delta
 
 IDLE = dict.fromkeys(LEFTOVERS, 0)
@@ -21,34 +22,61 @@ def python(module, *arguments):
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
-def good_run(count, leaking=None):
+def good_run(count, leaking=None, leak=1000):
     """Its memory wavers by half a megabyte."""
     chance = random.Random(0)
-    memory = [
-        {part: 10**8 + chance.randrange(500_000) + 1000 * number * (part == leaking) for part in PARTS}
-        for number in range(count // 2, count, count // 100)
-    ]
-    return Run([Result(number, "sampled", "chat", "right") for number in range(count)], memory, 1)
+    memory = {
+        at: {part: 10**8 + chance.randrange(500_000) + leak * at * (part == leaking) for part in PARTS}
+        for at in range(count // 2, count, count // 100)
+    }
+    return Run([Result(number, "sampled", "chat", "right") for number in range(count)], memory)
 
 
-def test_a_short_soak_passes_with_a_fifth_abandoned():
-    finished = python("loadtest.soak", "--count", 150)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--count", 150, "--backend", "local", "--no-faults"],
+        pytest.param(["--count", 600, "--backend", "remote"], marks=pytest.mark.machine),
+    ],
+)
+def test_a_short_soak_passes_with_a_fifth_abandoned(flags):
+    finished = python("loadtest.soak", *flags)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    [total] = [line for line in finished.stdout.splitlines() if line.startswith("all ")]
+    [total] = [line for line in finished.stdout.splitlines() if re.match(r"all +\d", line)]
     right, early, midway, wrong, hung = map(int, total.split()[1:])
-    assert (right, early + midway, wrong, hung) == (120, 30, 0, 0)
+    assert (right + early + midway, wrong, hung) == (flags[1], 0, 0)
+    assert flags[1] / 10 < early + midway <= flags[1] / 5
     assert early
     assert midway
+    assert ("the engine restarts" in finished.stdout) == ("remote" in flags)
 
 
 def test_a_shim_that_never_answers_is_reported_as_hung(server):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        finished = python("loadtest.swarm", url, server.grpc, server.process.pid, 10, "--patience", 1)
-    run = msgspec.json.decode(finished.stdout, type=Run)
+        run = Run(
+            list(swarm(f"http://127.0.0.1:{silent.getsockname()[1]}", server.grpc, 10, "--patience", 1))
+        )
     awaited = [each for each in run.results if each.api != "gRPC" and each.kind != "abandoned"]
     assert {each.outcome for each in awaited} == {"hung"}
     assert any("was hung" in miss for miss in misses(run, 10, IDLE))
+
+
+@pytest.mark.parametrize(
+    ("attempt", "excused"),
+    [
+        (Attempt(99, 101, "Triton is not serving"), True),
+        (Attempt(125, 125.1, "Triton is not serving"), True),
+        (Attempt(99, 120, "Triton is not serving"), False),
+        (Attempt(140, 140.1, "Triton is not serving"), False),
+        (Attempt(99, 101, "the server is stopping"), False),
+        (Attempt(200, 202, "Triton is not serving"), False),
+    ],
+)
+def test_an_error_is_excused_only_if_a_fault_explains_it_and_it_comes_at_once(attempt, excused):
+    run = good_run(100)
+    run.faults = [Injected("Triton is killed", "not serving", 100, 130), Injected("a pause", None, 200, 203)]
+    run.results[0].failed = [attempt]
+    assert len(list(misses(run, 100, IDLE))) == (not excused)
 
 
 def answer(kind, number):
@@ -105,3 +133,8 @@ def test_a_leak_of_a_kilobyte_a_request_fails_the_soak_and_noise_does_not(part):
     assert list(misses(good_run(10_000), 10_000, IDLE)) == []
     [miss] = misses(good_run(10_000, leaking=part), 10_000, IDLE)
     assert miss.startswith(f"the memory of {part} grew")
+
+
+def test_a_long_soak_finds_a_leak_of_a_fifth_of_that():
+    assert list(misses(good_run(100_000), 100_000, IDLE)) == []
+    assert len(list(misses(good_run(100_000, "decoder", leak=200), 100_000, IDLE))) == 1
