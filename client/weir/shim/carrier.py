@@ -176,7 +176,7 @@ class Carrier:
                         self._take(_BUNDLES.decode(payload))
         except WeirError as fault:
             # No client's own request is at fault.
-            error = fault if fault.code == "unavailable" else _broken(str(fault))
+            error = fault if fault.code in ("unavailable", "overloaded") else _broken(str(fault))
         except msgspec.DecodeError as fault:
             error = _broken(str(fault))
         finally:
