@@ -32,7 +32,7 @@ class Intervention(Struct, frozen=True):
     detail: str = ""
 
 
-class Logprob(Struct, frozen=True, omit_defaults=True):
+class Logprob(Struct, frozen=True, omit_defaults=True, gc=False):
     """A token's log probability under the model, before masks, penalties and temperature."""
 
     id: int

@@ -16,6 +16,7 @@ from weir_protocol.options import Options
 NO_TOOLS = DeclaredTools(Options())
 
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.LAYOUT})
+_TEXT = (Kind.CONTENT, Kind.REASONING, Kind.VALUE)
 _State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool, bool]]
 
 
@@ -61,6 +62,23 @@ class Tracker:
     def may_mention(self) -> bool:
         """Whether a marker that came next could be text, so that no mask may ban it."""
         return self.in_call or self.undecided or self._checks.may_mention() or self.in_code
+
+    @property
+    def plain_span(self) -> tuple[Kind, bool]:
+        """The kind of bytes that are `plain`, and whether they are code."""
+        return self._mode.kind, self._mode.quoted or self._code.form is not None
+
+    def plain(self, data: bytes) -> bool:
+        """Whether these bytes would be one span and change nothing, however they were chunked."""
+        return self._steady and not self._mode.notable.search(data)
+
+    def skip(self, data: bytes) -> bool:
+        """Take the bytes if they are `plain` reasoning, content or arguments, and make no span."""
+        mode = self._mode
+        if self._steady and mode.kind in _TEXT and not mode.notable.search(data):
+            self._output += data
+            return True
+        return False
 
     def feed(self, data: bytes) -> list[Span]:
         mode = self._mode

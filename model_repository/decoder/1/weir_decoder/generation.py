@@ -51,6 +51,7 @@ class Generation:
         self.cached_tokens = 0
         self.started_at = math.inf
 
+        # Of the tokens that have not been sent.
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs = [Logprob(prompt[0], vocabulary.spelling(prompt[0]), None)]
         self._sent = 0
@@ -84,7 +85,7 @@ class Generation:
         if turn.released == start and ending is None:
             return None
         self._sent = end = turn.released
-        chunk = TokenChunk(self.choice, turn.tokens[start:end], [*map(turn.text_of, range(start, end))])
+        chunk = TokenChunk(self.choice, turn.tokens[start:end], turn.texts_of(start, end))
         chunk.ending = ending
         if turn.discarded:
             chunk.discarded, turn.discarded = tuple(turn.discarded), []
@@ -99,12 +100,12 @@ class Generation:
             chunk.interventions += tuple(due)
             del self._unreported[: len(due)]
         if self.sampling.logprobs is not None:
-            chunk.logprobs = self._logprobs[start:end]
+            chunk.logprobs, self._logprobs = self._logprobs[: end - start], self._logprobs[end - start :]
         # A remote engine tells this only with its last token.
         chunk.cached_tokens = self.cached_tokens - self._reported_cached_tokens
         self._reported_cached_tokens = self.cached_tokens
         if start == 0 and self.sampling.prompt_logprobs is not None:
-            chunk.prompt_logprobs = self._prompt_logprobs
+            chunk.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, []
         return chunk
 
     def _take(self, token: int, score: Score, probability: float) -> int:
@@ -113,7 +114,7 @@ class Generation:
         if self._unreported and self._unreported[-1].token > kept:
             self._move_unreported_back(kept)
         if self.sampling.logprobs is not None:
-            self._logprobs[kept:] = [
+            self._logprobs[kept - self._sent :] = [
                 self._logprob(added, score if (place, added) == (0, token) else CERTAIN)
                 for place, added in enumerate(self.turn.tokens[kept:])
             ]

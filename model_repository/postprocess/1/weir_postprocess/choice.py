@@ -4,7 +4,7 @@ import sys
 from typing import get_args
 
 from weir_postprocess.delta_builder import DeltaBuilder
-from weir_postprocess.stage import CONTENT, StageContext, StopGeneration
+from weir_postprocess.stage import CONTENT, REASONING, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
 from weir_protocol.deltas import Delta, FinishReason, Intervention, Logprob, Usage
@@ -15,11 +15,13 @@ from weir_protocol.frames import Cause, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.guards import Guard
 
 _NATURAL = ("eos", "complete")
+# Fewer tokens cost less to read one by one than to ask the stages about.
+_SHORTEST_RUN = 3
 _GUARDS = frozenset(get_args(Guard))
 
 
 class ChoiceProcessor:
-    """Tokens are read one at a time, so the first cut fixes the reply however they were chunked."""
+    """Where a stage may act, tokens are read one at a time, so how they were chunked never shows."""
 
     def __init__(self, header: StreamHeader, index: int) -> None:
         self.finished = False
@@ -87,9 +89,7 @@ class ChoiceProcessor:
         ending = chunk.ending
         limit = ending.offset if ending else sys.maxsize
         try:
-            for data in chunk.texts:
-                self._context.tokens += 1
-                self._send(self._split(data), limit)
+            self._read_tokens(chunk.texts, limit)
             if not ending:
                 return None, None
             if self._tracker:
@@ -101,7 +101,28 @@ class ChoiceProcessor:
             return cut.cause, cut.stop
         return ending.cause, None
 
-    def _split(self, data: bytes) -> list[Span]:
+    def _read_tokens(self, texts: list[bytes], limit: int) -> None:
+        """A run of plain text is read as one. Any other is halved, to find the runs in it."""
+        if len(texts) >= _SHORTEST_RUN:
+            if self._passes(data := b"".join(texts)):
+                self._context.tokens += len(texts)
+                self._send(self._split(data, len(texts)), limit)
+                return
+            if (half := len(texts) // 2) >= _SHORTEST_RUN:
+                self._read_tokens(texts[:half], limit)
+                self._read_tokens(texts[half:], limit)
+                return
+        for data in texts:
+            self._context.tokens += 1
+            self._send(self._split(data), limit)
+
+    def _passes(self, data: bytes) -> bool:
+        if not (tracker := self._tracker):
+            return self._decode.passes(CONTENT, data, False)
+        kind, code = tracker.plain_span
+        return kind in (CONTENT, REASONING) and tracker.plain(data) and self._decode.passes(kind, data, code)
+
+    def _split(self, data: bytes, tokens: int = 1) -> list[Span]:
         tracker = self._tracker
         if not tracker:
             start, self._raw_bytes = self._raw_bytes, self._raw_bytes + len(data)
@@ -110,7 +131,7 @@ class ChoiceProcessor:
         spans = tracker.feed(data)
         # `</think>` is a reasoning token, and an opener that stands in for it is not.
         if tracker.thinking or (was_thinking and not tracker.in_block):
-            self._reasoning_tokens += 1 + (0 if was_thinking else self._undecided_tokens)
+            self._reasoning_tokens += tokens + (0 if was_thinking else self._undecided_tokens)
         self._undecided_tokens = self._undecided_tokens + 1 if tracker.undecided else 0
         return spans
 

@@ -47,6 +47,9 @@ class DeltaBuilder(Stage):
         elif kind is Kind.CALL_ID:
             self._own_id = text
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return True
+
     def close(self, natural: bool) -> None:
         """Nothing is held here."""
 

@@ -70,6 +70,13 @@ class Stage:
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         raise NotImplementedError
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        """Whether it and the later stages are sure to neither report nor cut at this reasoning or content.
+
+        The text's tokens can then be pushed as one.
+        """
+        return False
+
     def close(self, natural: bool) -> None:
         """No more comes. The end is `natural` if the model chose it, and was not cut off."""
         self.next.close(natural)

@@ -66,6 +66,9 @@ class LocalBackend(InProcessBackend):
                 self._sequences.pop(sequence.generation, None)
         return [(sequence.generation, result) for sequence, result in results]
 
+    def defer(self, until: float) -> None:
+        self._engine.needed_at = until
+
     def stats(self) -> Stats:
         return self._engine.stats()
 

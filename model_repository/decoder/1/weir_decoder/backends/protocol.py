@@ -48,6 +48,9 @@ class Backend(Protocol):
     def step(self) -> list[StepResult]:
         """A chunk with an ending, or an error, is the last result of its choice."""
 
+    def defer(self, until: float) -> None:
+        """Until this `running_time`, steps may keep back all but a choice's first and last tokens."""
+
     def stats(self) -> Stats: ...
 
     def wait(self) -> None:
@@ -74,6 +77,9 @@ class InProcessBackend:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def defer(self, until: float) -> None:
+        pass
 
     def check(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """A step whose tokens have been sampled, but not yet passed through the rules."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import torch
@@ -32,9 +33,12 @@ def rows_of(segment: Segment) -> list[LogitsRow]:
         for token in sequence.tokens[segment.predicted.start : segment.end + (not segment.final)]:
             rows.append(LogitsRow(sequence, Mask(forced=token), [], sampling.prompt_logprobs))
     if segment.final:
-        top = 0 if sampling.logprobs is None and sequence.turn.needs_probability else sampling.logprobs
-        mask = Mask(forced=0) if sequence.generation.prompt_only else sequence.turn.mask()
+        turn, top = sequence.turn, sampling.logprobs
+        if turn.may_need_probability and top is None and turn.needs_probability:
+            top = 0
+        mask = Mask(forced=0) if sequence.generation.prompt_only else turn.mask()
         rows.append(LogitsRow(sequence, mask, [], top))
+    if segment.draft:
         # The masks at draft positions are not known yet, so assume the first row's banned tokens.
         for count in range(len(segment.draft)):
             rows.append(LogitsRow(sequence, Mask(banned=mask.banned), segment.draft[: count + 1], top))
@@ -58,6 +62,15 @@ class InFlightBatch:
     @cached_property
     def _read(self) -> list[Sample]:
         return self._samples.read()
+
+    def skim(self) -> Iterator[tuple[Segment, range, bool]]:
+        """Each segment, its rows, and whether its one sample was plain text that has now been added."""
+        samples = self._read
+        for segment, rows in self.segments:
+            sequence, sample = segment.sequence, samples[rows.start]
+            # After the first token there is no prompt left to score or to count.
+            usual = sequence.simple and sequence.generation.draws and not segment.draft and sample.valid
+            yield segment, rows, bool(usual) and not sequence.finished and sequence.skim(sample.token)
 
     def judge(self, segment: Segment, rows: range) -> Acceptance:
         """Pass the segment's samples through the rules one by one, for as long as they match its draft."""

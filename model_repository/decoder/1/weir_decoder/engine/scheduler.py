@@ -55,11 +55,12 @@ class Scheduler:
         segments = []
         # Preemption shortens the list from its end, which the loop has not reached.
         for sequence in self.running:
-            # A prompt that is only echoed may fill the context, and no token follows it.
-            end = len(sequence.tokens) + (sequence in ahead and not sequence.generation.prompt_only)
-            block_table, draft = sequence.block_table, sequence.draft
             if sequence.paused or sequence.generation.unscored:
                 continue
+            end, block_table, draft = len(sequence.tokens), sequence.block_table, sequence.draft
+            # A prompt that is only echoed may fill the context, and no token follows it.
+            if sequence in ahead and not sequence.generation.prompt_only:
+                end += 1
             if not self.cache.extend(block_table, end + len(draft)):
                 draft = []
                 if not self._make_room(sequence, end):

@@ -26,8 +26,18 @@ class Sequence:
         # The speculative draft that follows `tokens`, for the next step to verify.
         self.draft: list[int] = []
         self.key = self.sampling.key(generation.choice)
+        # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
+        self.simple = not self.sampling.penalized and self.sampling.logprobs is None
         self.preempted = False
         self.finished = False
+
+    def skim(self, token: int) -> bool:
+        """Add a token, if it is one that no rule needs to see."""
+        if not self.turn.skim(token):
+            return False
+        self.generation.draws += 1
+        self.tokens.append(token)
+        return True
 
     def take(self, token: int, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the earlier `tokens` they kept."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from weir_decoder.rules.mask import Mask
-from weir_decoder.rules.rule import GoOn, Retry, Rule, RuleSetup
+from weir_decoder.rules.rule import UNLIMITED, GoOn, Retry, Rule, RuleSetup
 from weir_decoder.rules.thinking import ThinkBudget
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.markers import is_distinct
@@ -56,6 +56,9 @@ class AnswerAfterThinking(Rule):
 
     def mask(self) -> Mask | None:
         return self._only_answer if self.owed else None
+
+    def quiet_for(self) -> int:
+        return 0 if self.awake() else UNLIMITED
 
     def see(self) -> Retry | None:
         output = self.output

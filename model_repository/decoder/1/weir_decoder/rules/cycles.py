@@ -34,6 +34,9 @@ class TokenCycle(Rule):
     def awake(self) -> bool:
         return True
 
+    def quiet_for(self) -> int:
+        return self._end + _STRIDE - len(self.output.tokens) - 1
+
     def see(self) -> Loop | None:
         output = self.output
         now = len(output.tokens)

@@ -45,14 +45,14 @@ class ReplayTokens:
 
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig | None, replay: Replay) -> None:
         stop = _first_stop(setup, parser_config, replay.text)
-        self._tokens = setup.vocabulary.encode(replay.text[:stop])
-        self._eos = setup.vocabulary.main_eos
-        self._used = 0
+        # Last first, after the EOS that follows them.
+        self._tokens = [setup.vocabulary.main_eos, *reversed(setup.vocabulary.encode(replay.text[:stop]))]
+        self.left = len(self._tokens) - 1
         self._ends_in_length = replay.end == "length" and stop is None
 
     @property
     def spent(self) -> bool:
-        return self._used >= len(self._tokens)
+        return not self.left
 
     @property
     def cut(self) -> bool:
@@ -60,10 +60,7 @@ class ReplayTokens:
         return self._ends_in_length and self.spent
 
     def peek(self) -> int:
-        return self._eos if self.spent else self._tokens[self._used]
-
-    def advance(self) -> None:
-        self._used += 1
+        return self._tokens[self.left]
 
 
 class MaxTokens(Rule):
@@ -77,6 +74,10 @@ class MaxTokens(Rule):
 
     def awake(self) -> bool:
         return True
+
+    def quiet_for(self) -> int:
+        left = self.setup.max_tokens - len(self.output.tokens)
+        return (min(left, self._replay.left) if self._replay else left) - 1
 
     def see(self) -> Stop | None:
         if len(self.output.tokens) >= self.setup.max_tokens:

@@ -1,14 +1,13 @@
 """What the rules allow the sampler to choose."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Mask:
+class Mask(Struct, frozen=True, eq=False, gc=False):
     # The next token, with no sampling. It beats the rest.
     forced: int | None = None
     banned: frozenset[int] = frozenset()

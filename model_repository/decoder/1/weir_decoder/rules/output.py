@@ -59,11 +59,17 @@ class Output:
             self.spans = spans = self.tracker.feed(data)
             plain = len(spans) == 1 and spans[0].kind not in _MARKERS
             self.markers = () if plain else [span for span in spans if span.kind in _MARKERS]
-        self.boundary = (
-            bool(data)
-            and data[-1] in _BOUNDARY_LAST_BYTES
-            and (data[-1] in _ASCII_STOPS or bool(_BOUNDARY.search(self._last_letters())))
-        )
+        self.boundary = bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and self._at_boundary()
+
+    def skip(self, token: int, data: bytes) -> bool:
+        """Add a token that no rule will see, if it is plain text. Of its fields only `boundary` is set."""
+        if not (self.raw or self.tracker.skip(data)):
+            return False
+        self.tokens.append(token)
+        self.text += data
+        self.offsets.append(len(self.text))
+        self.boundary = data[-1] in _BOUNDARY_LAST_BYTES and self._at_boundary()
+        return True
 
     def report(self, name: InterventionName, detail: str = "") -> None:
         """Record an intervention that takes effect at the next token."""
@@ -96,6 +102,9 @@ class Output:
             return end.isalnum()
         last = self._last_letters()[-1]
         return last.isalnum() or last == "\ufffd"
+
+    def _at_boundary(self) -> bool:
+        return self.text[-1] in _ASCII_STOPS or bool(_BOUNDARY.search(self._last_letters()))
 
     def _last_letters(self) -> str:
         return self.text[-12:].decode(errors="replace")

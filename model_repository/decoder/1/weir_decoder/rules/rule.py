@@ -1,5 +1,6 @@
 """What a rule is, what it is given, and what it may decide."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from weir_protocol.frames import Cause
 from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings
+
+UNLIMITED = sys.maxsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +97,10 @@ class Rule:
     def awake(self) -> bool:
         """Whether to see every token, or only those that complete a marker. Asked after each marker."""
         return False
+
+    def quiet_for(self) -> int:
+        """How many tokens of plain text it need not see, though awake. Asked after each that it sees."""
+        return 0
 
     def see(self) -> Verdict | None:
         """Judge the output's newest token."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
-from weir_decoder.rules.rule import Rule, RuleSetup, Stop
+from weir_decoder.rules.rule import UNLIMITED, Rule, RuleSetup, Stop
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
@@ -57,6 +57,9 @@ class StrayCloses(Rule):
     def awake(self) -> bool:
         return self._run > 0
 
+    def quiet_for(self) -> int:
+        return 0 if self._run else UNLIMITED
+
     def see(self) -> Stop | None:
         for span in self.output.spans:
             if span.kind is Kind.STRAY_THINK_CLOSE:
@@ -90,6 +93,9 @@ class ThinkBudget(Rule):
 
     def awake(self) -> bool:
         return self.tracker.thinking
+
+    def quiet_for(self) -> int:
+        return UNLIMITED if self.opened_at is None else self._spent_at - len(self.output.tokens) - 1
 
     def see(self) -> None:
         output = self.output

@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.rules.endings import MaxTokens, ReplayTokens, stop_tokens
 from weir_decoder.rules.grammar import FollowGrammar
-from weir_decoder.rules.mask import Mask, combine
+from weir_decoder.rules.mask import FREE, Mask, combine
 from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
-from weir_decoder.rules.rule import GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict
+from weir_decoder.rules.rule import UNLIMITED, GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.frames import Cause, Discarded, Ending, ParserConfig
@@ -72,6 +72,8 @@ class Turn:
         self._rules = ordered_rules(setup, parser_config, self._grammar, self._budget)
         # How many of the earlier tokens the current `take` has kept.
         self._kept = 0
+        # How many more tokens of plain text no rule needs to see.
+        self._quiet = 0
         self._forced: tuple[int, ...] = ()
         self._rollback_points: list[_RollbackPoint] = []
         # By index, the tokens that were taken back there.
@@ -88,7 +90,9 @@ class Turn:
         if self._forced:
             return Mask(forced=self._forced[0])
         if self._replay:
-            return Mask(forced=self._replay.peek())
+            return Mask(self._replay.peek())
+        if not (self._maskers or self._taken_back):
+            return self._no_stop if self._eos_suppressors and self._suppresses_eos() else FREE
         masks = []
         for rule in self._maskers:
             if mask := rule.mask():
@@ -99,16 +103,29 @@ class Turn:
             masks.append(Mask(banned=banned))
         return combine(masks)
 
+    def skim(self, token: int) -> bool:
+        """The common case of `take`: add and release a token, if it is plain text that no rule needs."""
+        if self._quiet <= 0 or token in self.stops:
+            return False
+        if not ((data := self._texts[token]) and self._output.skip(token, data)):
+            return False
+        self._quiet -= 1
+        self.released += 1
+        self._suppressed_stops = 0
+        if self._replay:
+            self._replay.left -= 1
+        return True
+
     def take(self, token: int, probability: float = 0.0) -> int:
         """Judge a sampled token. Returns how many of the earlier tokens are kept."""
         before = self._kept = len(self.tokens)
-        if self.ending:
+        if self.ending or (self._quiet > 0 and self.skim(token)):
             return before
         if self._replay and not self._forced:
             if self._replay.spent:
                 self._end_replay(token, self._replay.cut)
                 return self._kept
-            self._replay.advance()
+            self._replay.left -= 1
         if token in self.stops:
             self._take_stop(token)
             return self._kept
@@ -147,8 +164,16 @@ class Turn:
         output = self._output
         return bytes(output.text[output.offsets[index] : output.offsets[index + 1]])
 
+    def texts_of(self, start: int, end: int) -> list[bytes]:
+        texts = list(map(self._texts.__getitem__, self.tokens[start:end]))
+        # Only the last may be a stop token, which adds no bytes.
+        return [*texts[:-1], self.text_of(end - 1)] if texts else []
+
     def _suppresses_eos(self) -> bool:
-        return any(rule.suppresses_eos() for rule in self._eos_suppressors)
+        for rule in self._eos_suppressors:  # noqa: SIM110 (a generator takes three times as long)
+            if rule.suppresses_eos():
+                return True
+        return False
 
     def _take_stop(self, token: int) -> None:
         self._suppressed_stops += 1
@@ -185,13 +210,16 @@ class Turn:
         output = self._output
         first = now = len(self.tokens)
         self._forced = ()
-        starts_here = False
+        starts_here, quiet = False, UNLIMITED
         for rule in self._awake:
+            if quiet > 0:
+                quiet = min(quiet, rule.quiet_for())
             if (withhold_from := rule.withhold_from) is not None:
+                quiet = 0
                 first = withhold_from if withhold_from < first else first
                 starts_here |= withhold_from == now
             if rule.forced_tokens:
-                self._forced = rule.forced_tokens
+                self._forced, quiet = rule.forced_tokens, 0
         if first > self.released:
             self.released = first
             if self._rollback_points and self._rollback_points[0].length < first:
@@ -199,6 +227,7 @@ class Turn:
         if starts_here or (output.boundary and first < now and not output.tracker.in_block):
             states = [rule.save() for rule in self._rules]
             self._rollback_points.append(_RollbackPoint(now, output.boundary, output.tracker.save(), states))
+        self._quiet = 0 if self._rollback_points else quiet
 
     def _obey(self, verdict: Verdict) -> None:
         match verdict:
@@ -246,7 +275,7 @@ class Turn:
             banned = self._taken_back.get(point.length, frozenset())
             self._taken_back[point.length] = banned | {self.tokens[point.length]}
         self._rollback_points = [other for other in self._rollback_points if other.length <= point.length]
-        self._kept = min(self._kept, point.length)
+        self._kept, self._quiet = min(self._kept, point.length), 0
         self._output.rewind(point.length, point.tracker)
         for rule, state in zip(self._rules, point.rules, strict=True):
             rule.restore(state)
@@ -254,6 +283,6 @@ class Turn:
         self._forced = next((rule.forced_tokens for rule in self._rules if rule.forced_tokens), ())
 
     def _end(self, cause: Cause, kept: int, offset: int | None = None) -> None:
-        self.released = max(self.released, kept)
+        self.released, self._quiet = max(self.released, kept), 0
         self._note_discarded(self.released, "withheld")
         self.ending = Ending(cause, self._output.offsets[self.released] if offset is None else offset)

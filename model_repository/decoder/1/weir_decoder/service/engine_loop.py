@@ -116,6 +116,7 @@ class EngineLoop:
 
     def _step(self) -> None:
         self.health.stepping_since = running_time()
+        self.decoder.backend.defer(self._sender.next_beat)
         try:
             results = self.decoder.backend.step()
         finally:

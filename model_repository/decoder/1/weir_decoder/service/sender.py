@@ -91,6 +91,10 @@ class FrameSender:
         self._caught_up = threading.Event()
         self.carriers = Carriers(self._wake_up.set, clock)
         self._streams: dict[str, Stream] = {}
+        # When the streams next flush together. Tokens that come sooner only wait.
+        self.next_beat = 0.0
+        # At the last tick: the streams that were generating, and those of them without a carrier.
+        self._generating = self._alone = 0
         # Whether a carried stream has ended since the metrics were last pushed.
         self._unreported = False
         # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
@@ -121,7 +125,9 @@ class FrameSender:
         with self._lock:
             now = self._clock()
             alone = sum(not stream.carried for stream in map(self._streams.get, names) if stream)
-            shared_gap = self._gap(len(names))
+            alone, shared_gap = max(alone, self._alone), self._gap(max(len(names), self._generating))
+            if now >= self.next_beat:
+                self.next_beat = _next_flush(now, shared_gap)
             own_gap = max(shared_gap, alone / self._ceiling)
             later = _next_flush if alone <= _MOST_FLUSHED_TOGETHER else operator.add
             for name, result, started_at in results:
@@ -271,6 +277,8 @@ class FrameSender:
         with self._lock:
             now = self._clock()
             self._tick = now + TICK if self._streams else math.inf
+            generating = [each for each in self._streams.values() if not (each.urgent or each.paused)]
+            self._generating, self._alone = len(generating), sum(not each.carried for each in generating)
             heartbeat = max(HEARTBEAT, len(self._streams) / _MOST_HEARTBEATS)
             for stream in self._streams.values():
                 lag = stream.lag(now)

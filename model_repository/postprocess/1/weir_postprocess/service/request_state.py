@@ -37,10 +37,10 @@ class RequestState:
             return []
         # First, in case this chunk breaks a stage.
         if trace := self._traces.get(chunk.choice):
-            trace.chunks.append(chunk)
+            trace.chunks.append(replace(chunk, logprobs=None, prompt_logprobs=None))
         deltas = choice.feed(chunk)
         if trace:
-            trace.deltas += deltas
+            trace.deltas += [replace(delta, logprobs=[], prompt_logprobs=[]) for delta in deltas]
         if choice.finished:
             self._close(chunk.choice)
         return deltas

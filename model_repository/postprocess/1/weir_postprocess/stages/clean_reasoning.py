@@ -24,6 +24,9 @@ class HideReasoning(Stage):
     def wanted(self) -> bool:
         return not (self.context.parser_config.thinking and self.context.options.include_reasoning)
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return kind is not REASONING and self.next.passes(kind, text, code)
+
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is not REASONING:
             self._hiding = self._hiding and kind is not Kind.THINK_CLOSE

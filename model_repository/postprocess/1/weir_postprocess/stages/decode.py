@@ -15,6 +15,10 @@ class Decode:
         self._partial = b""
         self._partial_in: tuple[Kind, bool] = (CONTENT, False)
 
+    def passes(self, kind: Kind, data: bytes, code: bool) -> bool:
+        text, _ = utf_8_decode(data, "replace", False)
+        return bool(text) and not self._partial and self._next.passes(kind, text, code)
+
     def push(self, kind: Kind, data: bytes, code: bool = False) -> None:
         if self._partial:
             if self._partial_in == (kind, code):

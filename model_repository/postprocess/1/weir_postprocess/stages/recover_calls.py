@@ -28,6 +28,9 @@ class LeakInThinking(Stage):
         )
         return bool(can_leak and self._left) and context.guards.when_eager("in_think_tool_leak")
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return self.next.passes(kind, text, code)
+
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is Kind.LEAK:
             self._left -= 1
@@ -79,6 +82,9 @@ class RecoverCalls(Stage):
             self._read_fence(self._probe.feed(text.encode()))
         else:
             self._read_json(self._probe, kind, text, code)
+
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return not self._probe and self.next.passes(kind, text, code)
 
     def close(self, natural: bool) -> None:
         if (probe := self._probe) and natural:

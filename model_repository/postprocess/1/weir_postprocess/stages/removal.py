@@ -48,6 +48,14 @@ class Removal(Stage):
         else:
             self._scan(text)
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        if kind is self.channel:
+            match = self.pattern.search(self._before + self._held + text, 1)
+            if (code and self._held) or (match and match.lastgroup != "open"):
+                return False
+            text = self._held + text
+        return self.next.passes(kind, text, code)
+
     def close(self, natural: bool) -> None:
         # A word that was cut off may have been the start of any other.
         self.settle("\n" if natural else "x")

@@ -35,6 +35,9 @@ class EchoedHeader(Stage):
             self._release()
         self.next.push(kind, text, code)
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return not (self._at_start and kind is CONTENT) and self.next.passes(kind, text, code)
+
     def close(self, natural: bool) -> None:
         self._release()
         self.next.close(natural)

@@ -28,6 +28,9 @@ class Sanitize(Stage):
         names = [found[1] for _, closer in pairs if (found := _XML_CLOSER.fullmatch(closer))]
         self._element = re.compile(f"<({any_of(names)})[ >]")
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return "<" not in text and self.next.passes(kind, text, code)
+
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if kind is CONTENT:
             if "<" in text and not code:

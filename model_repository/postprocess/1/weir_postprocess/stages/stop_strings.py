@@ -84,6 +84,10 @@ class StopStrings(Stage):
         else:
             self._scan(text, code)
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        clear = kind is not CONTENT or (self._node is self._root and self._starts.isdisjoint(text))
+        return clear and self.next.passes(kind, text, code)
+
     def close(self, natural: bool) -> None:
         self._release()
         self.next.close(natural)

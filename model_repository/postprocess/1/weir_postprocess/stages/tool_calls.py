@@ -33,6 +33,9 @@ class ToolCalls(Stage):
         # The last call ended at prose and not at a closer, so more of its arguments may follow.
         self._ended_by_prose = False
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return not self._in_block and self.next.passes(kind, text, code)
+
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         # Nearly all tokens take one of these two ways.
         if kind is VALUE and self._announced and (call := self._call):

@@ -38,6 +38,9 @@ class SpaceAfterMarker(Stage):
             self._waiting = self._after_marker = True
         self.next.push(kind, text, code)
 
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return not self._waiting and self.next.passes(kind, text, code)
+
     def close(self, natural: bool) -> None:
         if self._held and not self._after_marker:
             self.next.push(CONTENT, "".join(self._held))
@@ -75,6 +78,9 @@ class SpaceBeforeMarker(Stage):
         if kind in PHASE_MARKERS or kind is Kind.TOOL_RESPONSE:
             self._open = None
         self.next.push(kind, text, code)
+
+    def passes(self, kind: Kind, text: str, code: bool) -> bool:
+        return self.next.passes(kind, text, code)
 
     def close(self, natural: bool) -> None:
         if self._open and (held := self._held[self._open]):

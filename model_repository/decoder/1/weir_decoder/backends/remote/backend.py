@@ -98,6 +98,9 @@ class RemoteBackend:
             engines_up=sum(engine.up for engine in self._engines),
         )
 
+    def defer(self, until: float) -> None:
+        """The engine has batched its tokens already."""
+
     def wait(self) -> None:
         # The engines' health checks go on meanwhile.
         self._loop.run_forever()
