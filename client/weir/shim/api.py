@@ -19,7 +19,8 @@ from weir_protocol.settings.limits import LimitSettings
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
-encode = msgspec.json.Encoder().encode
+# A function in place of a value is called for it.
+encode = msgspec.json.Encoder(enc_hook=lambda later: later()).encode
 # One thread only: each extra one would compete with the event loop for the GIL.
 _READER = ThreadPoolExecutor(1, "weir-read")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from weir.shim.api import Json
+from weir.shim.logprobs import packed
 from weir_protocol.deltas import Delta, Logprob, Usage
 from weir_protocol.options import Options
 
@@ -103,5 +104,5 @@ class BlocksEncoder(ABC):
     def _grow(self, text: str, logprobs: list[Logprob]) -> bytes:
         block = self.blocks[-1]
         block.parts.append(text)
-        block.logprobs += logprobs
+        block.logprobs += packed(logprobs)
         return self.grew(block, text, logprobs)

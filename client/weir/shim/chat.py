@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from weir.shim import openai
 from weir.shim.api import Api, ApiRequest, Job, Json, objects, refuse, required
+from weir.shim.logprobs import token_logprobs
 from weir_protocol.aliases import is_hosted, tidied_tool
 from weir_protocol.deltas import CallDelta, Delta
 from weir_protocol.errors import WeirError, checked
@@ -98,7 +99,7 @@ class ChatEncoder(openai.ChoicesEncoder):
         fields: Json = {}
         if self.options.logprobs is not None:
             fields["logprobs"] = {
-                "content": openai.token_logprobs(delta.logprobs, self.as_ids),
+                "content": token_logprobs(delta.logprobs, self.as_ids),
                 "refusal": None,
             }
         if self.options.return_token_ids:

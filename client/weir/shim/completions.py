@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from weir.shim import openai
 from weir.shim.api import Api, ApiRequest, Job, Json, encode, refuse, required
+from weir.shim.logprobs import spelling, written
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Logprob
 from weir_protocol.errors import WeirError, checked
@@ -88,7 +89,7 @@ class CompletionEncoder(openai.ChoicesEncoder):
         if self.options.logprobs is not None:
             choice["logprobs"] = self._logprobs(joined)
         if self.options.prompt_logprobs is not None and joined.prompt_logprobs:
-            choice["prompt_logprobs"] = [_by_id(entry) for entry in joined.prompt_logprobs]
+            choice["prompt_logprobs"] = written(_by_id, joined.prompt_logprobs)
         if self.options.return_token_ids:
             choice["token_ids"] = joined.token_ids
             # A stream has them once for each choice.
@@ -100,9 +101,9 @@ class CompletionEncoder(openai.ChoicesEncoder):
     def _logprobs(self, delta: Delta) -> Json:
         entries = delta.prompt_logprobs + delta.logprobs if self.options.echo else delta.logprobs
         return {
-            "tokens": [openai.spelling(entry, self.as_ids) for entry in entries],
+            "tokens": [spelling(entry, self.as_ids) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [_by_text(entry, self.as_ids) for entry in entries],
+            "top_logprobs": written(_by_text, entries, self.as_ids),
             "text_offset": [self._offsets[delta.index].take(entry) for entry in entries],
         }
 
@@ -113,7 +114,7 @@ def _by_text(entry: Logprob, as_ids: bool) -> Json | None:
         return None
     found: Json = {}
     for other in (*entry.top, entry):
-        found.setdefault(openai.spelling(other, as_ids), other.logprob)
+        found.setdefault(spelling(other, as_ids), other.logprob)
     return found
 
 
@@ -126,7 +127,7 @@ def _by_id(entry: Logprob) -> Json | None:
         str(other.id): {
             "logprob": other.logprob,
             "rank": ranks.get(other.id),
-            "decoded_token": openai.spelling(other),
+            "decoded_token": spelling(other),
         }
         for other in (entry, *entry.top)
     }

@@ -24,6 +24,7 @@ from weir.shim.api import (
     translated,
 )
 from weir.shim.body import read_body
+from weir.shim.logprobs import for_keeping
 from weir.shim.triton import Triton
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
@@ -31,11 +32,13 @@ from weir_protocol.errors import WeirError, checked
 T = TypeVar("T")
 
 PING_SECONDS = 5
-# Triton cannot see a client that has stopped reading, so the shim gives up on it.
+# A client that reads nothing for this long loses its stream.
 WRITE_SECONDS = 30
 # A client that resumes reading within this further time gets an error that says why its stream ended.
 _FINAL_ERROR_SECONDS = 60
 
+# About what a token with logprobs takes as JSON.
+_LOGPROB_BYTES = 500
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
@@ -64,7 +67,8 @@ async def generate(client: Triton, api: Api, request: ApiRequest, http_request: 
     job = await translated(api, request)
     deltas = _deltas(client, job, request)
     if not stream:
-        return json_response(await _while_connected(http_request.receive, _whole(job.encoder, deltas)))
+        body = await _while_connected(http_request.receive, _whole(job.encoder, deltas))
+        return Response(body, media_type="application/json")
     # Send no status until the decoder has accepted the request, so that a refusal is still an HTTP error.
     announcement = await _while_connected(http_request.receive, anext(deltas))
     assert announcement.usage
@@ -86,9 +90,11 @@ async def _deltas(client: Triton, job: Job, request: ApiRequest) -> AsyncGenerat
                 yield delta
 
 
-async def _whole(encoder: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> Json:
+async def _whole(encoder: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> bytes:
     await anext(deltas)
-    return encoder.whole([delta async for delta in deltas])
+    kept = [for_keeping(delta) async for delta in deltas]
+    size = _LOGPROB_BYTES * sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in kept)
+    return await off_loop_if_large(size, lambda: encode(encoder.whole(kept)))
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from weir.shim.api import ApiRequest, Json, NotFound, data, status_of
 from weir_protocol.aliases import GUIDED
-from weir_protocol.deltas import Delta, Logprob, Usage, join
+from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options
 
@@ -19,8 +19,6 @@ VLLM_REFUSED = {"use_beam_search": "there is no beam search"}
 # What chat and completions both read, beside the options.
 FIELDS = frozenset({"stream_options", "return_tokens_as_token_ids"})
 _ERROR_TYPES = {429: "rate_limit_error"}
-# What OpenAI writes for a probability of zero, since JSON has no infinity.
-_IMPOSSIBLE = -9999.0
 
 
 class StreamOptions(Struct):
@@ -49,28 +47,6 @@ def name_constraint(request: ApiRequest) -> None:
             request.field_names.update(
                 dict.fromkeys(("structured_outputs", "response_format.json_schema.schema"), field)
             )
-
-
-def spelling(entry: Logprob, as_id: bool = False) -> str:
-    """A token's text. One that is not whole UTF-8 is spelled in bytes, so that no two look alike."""
-    if as_id:
-        return f"token_id:{entry.id}"
-    try:
-        return entry.data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.data)
-
-
-def token_logprobs(entries: list[Logprob], as_ids: bool = False) -> list[Json]:
-    return [
-        _token(entry, as_ids) | {"top_logprobs": [_token(other, as_ids) for other in entry.top]}
-        for entry in entries
-    ]
-
-
-def _token(entry: Logprob, as_id: bool) -> Json:
-    logprob = _IMPOSSIBLE if entry.logprob is None else entry.logprob
-    return {"token": spelling(entry, as_id), "logprob": logprob, "bytes": list(entry.data)}
 
 
 def ending(delta: Delta) -> Json:

@@ -1,5 +1,7 @@
 """Scheduling, the prefix cache and drafts change when tokens come, and never which."""
 
+import math
+
 import pytest
 import torch
 
@@ -58,17 +60,41 @@ def test_a_halt_frees_running_and_waiting_sequences_in_one_step(rig, overlap):
     assert (engine.stats().blocks_used, engine.busy) == (0, False)
 
 
-def test_a_paused_sequence_waits_without_spinning_and_then_goes_on(rig):
-    engine = rig.engine(blocks=3)
+@pytest.mark.parametrize("room", [{"blocks": 3}, {"max_sequences": 1}], ids=str)
+def test_a_paused_sequence_gives_up_its_room_and_later_goes_on(rig, room):
+    engine = rig.engine(**room)
     paused, waiting = sequence(prompt(20)), sequence(prompt(20, 1))
     engine.add([paused])
     engine.step()
     paused.paused = True
     run(engine, [waiting])
-    assert outputs([paused, waiting]) == [paused.turn.tokens[:1], []]
+    assert [len(tokens) for tokens in outputs([paused, waiting])] == [1, 20]
+    assert engine.stats().preemptions == 1
     paused.paused = False
     run(engine)
-    assert [len(tokens) for tokens in outputs([paused, waiting])] == [20, 20]
+    assert len(paused.turn.tokens) == 20
+    rig.assert_greedy([paused, waiting])
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_deferred_tokens_come_in_few_chunks_and_are_the_same(rig, overlap):
+    expected, got = varied(0), varied(0)
+    run(rig.engine(), expected)
+    engine = rig.engine(overlap=overlap, draft_tokens=0)
+    engine.needed_at = math.inf
+    events = run(engine, got)
+    sent = [[token for chunk in events[each] for token in chunk.ids] for each in got]
+    assert sent == [each.turn.tokens[: each.turn.released] for each in expected]
+    assert max(len(events[each]) for each in got) == 2
+
+
+def test_deferred_tokens_go_out_when_their_sequence_is_paused(rig):
+    engine, paused = rig.engine(draft_tokens=0), sequence(prompt(20))
+    engine.needed_at = math.inf
+    engine.add([paused])
+    assert [len(engine.step()) for _ in range(4)] == [1, 0, 0, 0]
+    paused.paused = True
+    assert [chunk.ids for chunk in run(engine)[paused]] == [paused.turn.tokens[1:4]]
 
 
 def test_a_paused_stream_holds_up_no_request_that_has_room(rig):

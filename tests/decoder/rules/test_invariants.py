@@ -2,12 +2,14 @@
 
 import re
 from typing import get_args
+from unittest.mock import patch
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.decoder.rules.play import SEVERAL, SINGLE, THINKING, Play, load, ramble, replay, replayed
 from tests.postprocess.replies import TOOLS, calls, summary, written
+from weir_decoder.rules.turn import Turn
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
 from weir_protocol.formats.dialects import DIALECTS
@@ -142,3 +144,58 @@ def test_after_a_rollback_a_turn_goes_on_like_a_fresh_one_on_the_kept_tokens(wor
         assert rolled.take(token) == fresh.take(token)
         assert (rolled.turn.released, rolled.turn.ending) == (fresh.turn.released, fresh.turn.ending)
     assert summary(rolled.reply) == summary(fresh.reply)
+
+
+def _trace(words, text, **options):
+    """All that a backend and a client can see of a turn, token by token."""
+    play, seen = Play(words, **options), []
+    for token in [*words.encode(text), words.main_eos]:
+        mask = play.turn.mask()
+        kept = play.take(token if mask.forced is None else mask.forced)
+        seen.append((mask.forced, mask.banned, kept, play.turn.released, play.turn.rollback_lengths()))
+    play.turn.halt()
+    return seen, play.turn.ending, play.raw, play.turn.interventions
+
+
+@seeded
+@given(
+    vocabularies,
+    outputs([LOOP * 3, LOOP * 40, " very" * 400]),
+    st.integers(1, 900),
+    st.integers(0, 60),
+    st.integers(0, 60),
+)
+def test_plain_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, output, most, least, budget):
+    text, options = output
+    options |= {"max_tokens": most, "min_tokens": min(least, most), "thinking_token_budget": budget}
+    options |= {"level": "safe", "settings": {"cycle_prose_span": 300}}
+    skimmed = _trace(words, text, **options)
+    with patch.object(Turn, "skim", lambda *_: False):
+        assert skimmed == _trace(words, text, **options)
+
+
+def test_most_prose_skips_the_rules_in_thinking_and_after_it():
+    play = Play(load(SINGLE), level="safe", tools=TOOLS, parser_config=THINKING)
+    for marker in ("Hm", "</think>So"):
+        play.write(marker + " then")
+        tokens = play.words.encode(ramble(64))
+        assert sum(play.turn.skim(token) or play.turn.take(token) < 0 for token in tokens) >= 60
+
+
+ROLES = ["useruser ", "\nuser\n", " tool", " user", "assistant", " ST", "OP", LOOP]
+
+
+@seeded
+@given(vocabularies, outputs(ROLES * 3), st.booleans(), st.booleans())
+def test_runs_read_as_one_give_the_same_reply_and_interventions(words, output, stop, role_lines):
+    options = output[1] | {"level": "safe", "stop": ["STOP", "user w"] if stop else None}
+    play = replayed(words, output[0], settings={"drop_role_lines": role_lines}, **options)
+    turn, choice = play.turn, ChoiceProcessor(play.header, 0)
+    chunk = TokenChunk(0, play.sent, turn.texts_of(0, len(play.sent)), ending=turn.ending)
+    chunk.interventions = tuple(turn.interventions)
+    whole = join(choice.feed(chunk))
+    assert (summary(whole), whole.usage, whole.interventions) == (
+        summary(play.reply),
+        play.reply.usage,
+        play.reply.interventions,
+    )

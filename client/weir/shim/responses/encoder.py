@@ -9,6 +9,7 @@ import msgspec
 from weir.shim import openai
 from weir.shim.api import ApiRequest, Json, event
 from weir.shim.blocks import Block, BlocksEncoder
+from weir.shim.logprobs import token_logprobs
 from weir.shim.responses.tools import Toolbox
 from weir_protocol.deltas import Logprob, Usage
 from weir_protocol.errors import WeirError
@@ -76,7 +77,7 @@ class ResponsesEncoder(BlocksEncoder):
 
     def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> bytes:
         if block.kind == "content":
-            entries = openai.token_logprobs(logprobs)
+            entries = token_logprobs(logprobs)
             return self._item_event(block, "output_text.delta", content_index=0, delta=text, logprobs=entries)
         if block.kind == "reasoning":
             content = self._item_event(block, "reasoning_text.delta", content_index=0, delta=text)
@@ -126,7 +127,7 @@ class ResponsesEncoder(BlocksEncoder):
             summary = [{"type": "summary_text", "text": block.text}]
             return item | {"type": "reasoning", "content": content, "summary": summary}
         if block.kind == "content":
-            logprobs = openai.token_logprobs(block.logprobs)
+            logprobs = token_logprobs(block.logprobs)
             part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
             return item | {"type": "message", "role": "assistant", "content": [part]}
         origin = self._toolbox.origin(block.name)

@@ -97,9 +97,9 @@ class Vocabulary:
 
     def encode_plain(self, text: str) -> list[int]:
         """Ordinary tokens that spell exactly this text, less any byte that the vocabulary lacks."""
-        data = text.encode()
+        data, texts, size = text.encode(), self.texts, self.size
         ids: list[int] = self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        if b"".join(self.texts[token] for token in ids if token < self.size) == data:
+        if b"".join([texts[token] for token in ids if token < size]) == data:
             return ids
         # Something here does not survive the tokenizer, such as a typed `▁`. Close in on it.
         if middle := len(text) // 2:

@@ -27,18 +27,17 @@ class Acceptance(Struct, frozen=True, gc=False):
 
 def rows_of(segment: Segment) -> list[LogitsRow]:
     """One logits row for each position that the segment predicts."""
-    sequence, sampling = segment.sequence, segment.sequence.sampling
-    rows = []
+    sequence = segment.sequence
+    if sequence.simple and sequence.generation.draws and not segment.draft:
+        return [LogitsRow(sequence, sequence.turn.mask(), [], None)]
+    sampling, rows = sequence.sampling, []
     if sequence.generation.unscored:
         for token in sequence.tokens[segment.predicted.start : segment.end + (not segment.final)]:
             rows.append(LogitsRow(sequence, Mask(forced=token), [], sampling.prompt_logprobs))
     if segment.final:
-        turn, top = sequence.turn, sampling.logprobs
-        if turn.may_need_probability and top is None and turn.needs_probability:
-            top = 0
-        mask = Mask(forced=0) if sequence.generation.prompt_only else turn.mask()
+        top = 0 if sampling.logprobs is None and sequence.turn.needs_probability else sampling.logprobs
+        mask = Mask(forced=0) if sequence.generation.prompt_only else sequence.turn.mask()
         rows.append(LogitsRow(sequence, mask, [], top))
-    if segment.draft:
         # The masks at draft positions are not known yet, so assume the first row's banned tokens.
         for count in range(len(segment.draft)):
             rows.append(LogitsRow(sequence, Mask(banned=mask.banned), segment.draft[: count + 1], top))

@@ -53,9 +53,11 @@ class Scheduler:
 
     def _decodes(self, ahead: Container[Sequence]) -> list[Segment]:
         segments = []
-        # Preemption shortens the list from its end, which the loop has not reached.
-        for sequence in self.running:
+        preemptions = self.preemptions
+        for sequence in list(self.running):
             if sequence.paused or sequence.generation.unscored:
+                continue
+            if self.preemptions > preemptions and sequence not in self.running:
                 continue
             end, block_table, draft = len(sequence.tokens), sequence.block_table, sequence.draft
             # A prompt that is only echoed may fill the context, and no token follows it.
@@ -72,16 +74,27 @@ class Scheduler:
         return segments
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt the newest sequences until this one fits, or has been preempted itself."""
+        """Preempt paused sequences, then the newest, until this one fits or has been preempted itself."""
         while not self.cache.extend(sequence.block_table, length):
-            newest = self.running.pop()
-            self.cache.free(newest.block_table)
-            self.waiting.appendleft(newest)
-            newest.preempted = True
-            self.preemptions += 1
-            if newest is sequence:
-                return False
+            if not self._preempt_paused():
+                self._preempt(newest := self.running[-1])
+                if newest is sequence:
+                    return False
         return True
+
+    def _preempt_paused(self) -> bool:
+        """A client that reads slowly must not keep the others from running."""
+        paused = next((sequence for sequence in reversed(self.running) if sequence.paused), None)
+        if paused:
+            self._preempt(paused)
+        return paused is not None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.free(sequence.block_table)
+        self.waiting.appendleft(sequence)
+        sequence.preempted = True
+        self.preemptions += 1
 
     def _admit(self, ahead: Container[Sequence]) -> None:
         if not self.waiting:
@@ -89,29 +102,36 @@ class Scheduler:
         # A request's other choices wait for the first one's prompt, and then fork from it.
         prefilling = {s.generation.stream for s in self.running if s.block_table.length < s.prompt_length - 1}
         for sequence in list(self.waiting):
-            if len(self.running) >= self.max_sequences:
-                return
             if (
                 sequence.paused
                 or sequence in ahead
                 or (sequence.generation.choice and sequence.generation.stream in prefilling)
             ):
                 continue
-            # Don't retry until more blocks are free, since each try hashes the whole prompt.
-            room = self.cache.available - len(self.running)
-            if self._refused and self._refused[0] is sequence and room <= self._refused[1]:
-                return
-            self._fork(sequence)
-            # Leave a spare block per running sequence, or the next few tokens would preempt this one.
-            if not self.cache.extend(sequence.block_table, len(sequence.tokens), spare=len(self.running)):
-                self.cache.free(sequence.block_table)
-                self._refused = sequence, room
-                return
+            while not self._place(sequence):
+                if not self._preempt_paused():
+                    return
             self.waiting.remove(sequence)
             self.running.append(sequence)
             sequence.generation.started_at = min(sequence.generation.started_at, running_time())
             if sequence.block_table.length < sequence.prompt_length - 1:
                 prefilling.add(sequence.generation.stream)
+
+    def _place(self, sequence: Sequence) -> bool:
+        """Give a waiting sequence its blocks, if there is room for it."""
+        if len(self.running) >= self.max_sequences:
+            return False
+        # Don't retry until more blocks are free, since each try hashes the whole prompt.
+        room = self.cache.available - len(self.running)
+        if self._refused and self._refused[0] is sequence and room <= self._refused[1]:
+            return False
+        self._fork(sequence)
+        # Leave a spare block per running sequence, or the next few tokens would preempt this one.
+        if self.cache.extend(sequence.block_table, len(sequence.tokens), spare=len(self.running)):
+            return True
+        self.cache.free(sequence.block_table)
+        self._refused = sequence, room
+        return False
 
     def _prefills(self, budget: int, decodes: list[Segment]) -> list[Segment]:
         if len(decodes) == len(self.running):

@@ -27,7 +27,8 @@ class Sequence:
         self.draft: list[int] = []
         self.key = self.sampling.key(generation.choice)
         # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
-        self.simple = not self.sampling.penalized and self.sampling.logprobs is None
+        scored = self.sampling.logprobs is not None or self.turn.may_need_probability
+        self.simple = not (self.sampling.penalized or scored)
         self.preempted = False
         self.finished = False
 

@@ -1,0 +1,67 @@
+"""Logprobs as a reply holds them until its end, and as OpenAI's APIs write them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from weir.shim.api import Json
+from weir_protocol.deltas import Delta, Logprob
+
+# What OpenAI writes for a probability of zero, since JSON has no infinity.
+_IMPOSSIBLE = -9999.0
+_TOP = msgspec.msgpack.Decoder(list[tuple[int, bytes, float | None]])
+
+
+class _PackedTop:
+    """A `Logprob.top` in an eighth of the memory. It can only be iterated."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, top: tuple[Logprob, ...]) -> None:
+        self._data = msgspec.msgpack.encode([(each.id, each.data, each.logprob) for each in top])
+
+    def __iter__(self) -> Iterator[Logprob]:
+        return (Logprob(*fields) for fields in _TOP.decode(self._data))
+
+
+def packed(entries: list[Logprob]) -> list[Logprob]:
+    def pack(entry: Logprob) -> Logprob:
+        top: Any = _PackedTop(entry.top) if entry.top and isinstance(entry.top, tuple) else entry.top
+        return Logprob(entry.id, entry.data, entry.logprob, top)
+
+    return list(map(pack, entries))
+
+
+def for_keeping(delta: Delta) -> Delta:
+    delta.logprobs, delta.prompt_logprobs = packed(delta.logprobs), packed(delta.prompt_logprobs)
+    return delta
+
+
+def written(write: Callable[..., Json | None], entries: list[Logprob], *more: object) -> list[object]:
+    """`write` of each entry. It is called as the JSON is encoded, since its objects are far larger."""
+    return [partial(write, entry, *more) for entry in entries]
+
+
+def spelling(entry: Logprob, as_id: bool = False) -> str:
+    """A token's text. One that is not whole UTF-8 is spelled in bytes, so that no two look alike."""
+    if as_id:
+        return f"token_id:{entry.id}"
+    try:
+        return entry.data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.data)
+
+
+def token_logprobs(entries: list[Logprob], as_ids: bool = False) -> list[object]:
+    return written(_token_with_top, entries, as_ids)
+
+
+def _token_with_top(entry: Logprob, as_id: bool) -> Json:
+    return _token(entry, as_id) | {"top_logprobs": [_token(other, as_id) for other in entry.top]}
+
+
+def _token(entry: Logprob, as_id: bool) -> Json:
+    logprob = _IMPOSSIBLE if entry.logprob is None else entry.logprob
+    return {"token": spelling(entry, as_id), "logprob": logprob, "bytes": list(entry.data)}
