@@ -16,6 +16,7 @@ from tests.client.samples import ENDLESS, HELLO, events, replay
 from tests.ensemble.calls import infer
 from tests.servers import wait_for
 from weir.shim.carrier import Carrier
+from weir.wire import cut_short
 from weir_protocol.carriers import Bundle, Entry
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError
@@ -135,7 +136,10 @@ def test_bundles_that_overtake_each_other_are_read_in_order():
     [
         ("[invalid_request frame] not a frame", f"{BROKE}: frame: not a frame"),
         (ACCEPTED, f"{BROKE}: the decoder has forgotten it"),
-        (Bundle(2, [Entry(0, last=True)]), "server_error: Triton ended the stream before the reply was finished"),
+        (
+            Bundle(2, [Entry(0, last=True)]),
+            f"server_error: {cut_short()}",
+        ),
     ],
 )
 def test_a_carrier_that_breaks_ends_its_streams_in_an_error_after_what_had_come(then, error):

@@ -164,11 +164,14 @@ def _trace(words, text, **options):
     st.integers(1, 900),
     st.integers(0, 60),
     st.integers(0, 60),
+    st.booleans(),
 )
-def test_plain_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, output, most, least, budget):
+def test_plain_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, output, most, least, budget, as_json):
     text, options = output
     options |= {"max_tokens": most, "min_tokens": min(least, most), "thinking_token_budget": budget}
     options |= {"level": "safe", "settings": {"cycle_prose_span": 300}}
+    if as_json:
+        options["response_format"] = {"type": "json_object"}
     skimmed = _trace(words, text, **options)
     with patch.object(Turn, "skim", lambda *_: False):
         assert skimmed == _trace(words, text, **options)

@@ -7,7 +7,7 @@ import numpy as np
 from weir_decoder.grammar.interface import Grammar
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import Retry, Rule, RuleSetup, Stop
+from weir_decoder.rules.rule import UNLIMITED, Retry, Rule, RuleSetup, Stop
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
 
@@ -68,6 +68,10 @@ class FollowGrammar(Rule):
 
     def awake(self) -> bool:
         return True
+
+    def quiet_for(self) -> int:
+        busy = self.active or self._after_marker or self._insisting or self._between_blocks
+        return 0 if busy else UNLIMITED
 
     def see(self) -> Retry | Stop | None:
         if self._off:
@@ -222,6 +226,9 @@ class FinishedGrammar(Rule):
 
     def awake(self) -> bool:
         return True
+
+    def quiet_for(self) -> int:
+        return 0 if self._grammar.active else UNLIMITED
 
     def see(self) -> Stop | None:
         return Stop("complete") if self._grammar.finished else None
