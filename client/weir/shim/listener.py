@@ -28,6 +28,8 @@ _WARN_EVERY_SECONDS = 60
 _BACKLOG = 4096
 # Linux drops a client that reads nothing for this long. Closing the socket would still wait to flush it.
 _UNREAD_SECONDS = 120
+# Otherwise Linux takes megabytes for a slow client, and its generation is paused that much later.
+_UNSENT_BYTES = 128 << 10
 
 _REASON = "the server has too many open connections; try again"
 # In a form that OpenAI's and Anthropic's SDKs both read, since the request's path is not known yet.
@@ -48,6 +50,7 @@ def listen(host: str, port: int) -> list[socket.socket]:
         each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return sockets
 
 

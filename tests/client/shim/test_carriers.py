@@ -70,9 +70,9 @@ def test_each_stream_gets_its_own_text_beside_refusals_stops_and_cancels(server,
 
 def test_a_client_that_reads_slowly_pauses_only_its_own_generation_and_loses_nothing(narrow_server, http):
     """The server runs one sequence at a time, so the paused one must also give up its place."""
-    before, text = narrow_server.metric("weir_decoded_tokens_total"), "".join(f" {n}" for n in range(1500))
+    before, text = narrow_server.metric("weir_decoded_tokens_total"), "".join(f" {n}" for n in range(600))
     with started(narrow_server, WORDY | replay(text.strip())) as slow:
-        assert wait_until_paused(narrow_server, before) < len(text) / 2
+        assert wait_until_paused(narrow_server, before) < 0.75 * len(text)
         assert narrow_server.metric("weir_open_streams") == 1
         body = {"messages": HELLO, "stream": True, **replay("Meanwhile.")}
         assert content(http.post(f"{narrow_server.url}/v1/chat/completions", json=body)) == "Meanwhile."

@@ -5,7 +5,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.client.samples import GAUGE, THOUGHT, TWO_CALLS, Level, call, events, replay, runs, strictly
 from weir import Delta, Logprob
-from weir.shim.api import ApiRequest
+from weir.shim.api import ApiRequest, encode
 from weir.shim.responses import translate
 from weir.shim.responses.request import read_request
 from weir_protocol.settings.limits import LimitSettings
@@ -156,4 +156,5 @@ def test_a_character_of_two_tokens_keeps_both_logprobs():
     whole = encoder.whole(
         [Delta(logprobs=[first]), Delta(content="ô", logprobs=[second], finish_reason="stop")]
     )
-    assert [entry["bytes"] for entry in whole["output"][0]["content"][0]["logprobs"]] == [[0xC3], [0xB4]]
+    logprobs = json.loads(encode(whole))["output"][0]["content"][0]["logprobs"]
+    assert [entry["bytes"] for entry in logprobs] == [[0xC3], [0xB4]]

@@ -166,7 +166,7 @@ def _trace(words, text, **options):
     st.integers(0, 60),
     st.booleans(),
 )
-def test_plain_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, output, most, least, budget, as_json):
+def test_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, output, most, least, budget, as_json):
     text, options = output
     options |= {"max_tokens": most, "min_tokens": min(least, most), "thinking_token_budget": budget}
     options |= {"level": "safe", "settings": {"cycle_prose_span": 300}}
@@ -179,7 +179,7 @@ def test_plain_text_that_skips_the_rules_ends_as_if_they_had_seen_it(words, outp
 
 def test_most_prose_skips_the_rules_in_thinking_and_after_it():
     play = Play(load(SINGLE), level="safe", tools=TOOLS, parser_config=THINKING)
-    for marker in ("Hm", "</think>So"):
+    for marker in ("Hm", ".</think>So"):
         play.write(marker + " then")
         tokens = play.words.encode(ramble(64))
         assert sum(play.turn.skim(token) or play.turn.take(token) < 0 for token in tokens) >= 60
