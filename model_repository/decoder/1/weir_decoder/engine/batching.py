@@ -20,41 +20,40 @@ def flatten(
     With overlap scheduling, a sequence's last token may still be on the GPU. `ahead` maps each such sequence
     to that token's index in `sampled`.
     """
-    tokens, tables = array("i"), array("i")
-    bounds: list[int] = []
+    tokens, positions, slots, starts, lengths, wanted, tables = (array("i") for _ in range(7))
     carried_rows, carried_from = [], []
-    blocks = [segment.sequence.block_table.blocks for segment in segments]
-    width = max(map(len, blocks))
+    width = max(len(segment.sequence.block_table.blocks) for segment in segments)
     padding = array("i", [0]) * width
-    for segment, own in zip(segments, blocks, strict=True):
-        sequence, end, predicted = segment.sequence, segment.end, segment.predicted
-        bounds += segment.start, end + len(segment.draft), predicted.start, predicted.stop
-        tokens += sequence.tokens[segment.start : end]
-        if ahead and end > len(sequence.tokens):
+    for segment in segments:
+        sequence, length = segment.sequence, segment.end + len(segment.draft)
+        blocks = sequence.block_table.blocks
+        starts.append(len(tokens))
+        lengths.append(length)
+        for place in range(segment.start, length):
+            if place + 1 in segment.predicted:
+                wanted.append(len(slots))
+            positions.append(place)
+            slots.append(blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE)
+        tokens += sequence.tokens[segment.start : segment.end]
+        if segment.end > len(sequence.tokens):
             carried_rows.append(len(tokens))
             carried_from.append(ahead[sequence])
             tokens.append(0)
-        if segment.draft:
-            tokens.fromlist(segment.draft)
-        tables += own + padding[len(own) :]
-    firsts, lengths, predicts_from, predicts_to = np.array(bounds, np.int32).reshape(-1, 4).T.copy()
-    starts = np.zeros(len(segments) + 1, np.int32)
-    np.cumsum(lengths - firsts, out=starts[1:])
-    owners = np.repeat(np.arange(len(segments)), lengths - firsts)
-    positions = np.arange(len(tokens), dtype=np.int32) + (firsts - starts[:-1])[owners]
-    table = np.asarray(tables).reshape(-1, width)
-    wanted = (positions + 1 >= predicts_from[owners]) & (positions + 1 < predicts_to[owners])
+        tokens.fromlist(segment.draft)
+        tables += blocks
+        tables += padding[len(blocks) :]
+    starts.append(len(tokens))
     carried = None
     if sampled is not None and carried_rows:
         carried = np.array(carried_rows, np.int32), sampled[upload(carried_from, np.int64, sampled.device)]
     return Batch(
         tokens=np.asarray(tokens),
-        positions=positions,
-        slots=table[owners, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
-        starts=starts,
-        lengths=lengths,
-        tables=table,
-        wanted=np.flatnonzero(wanted).astype(np.int32),
+        positions=np.asarray(positions),
+        slots=np.asarray(slots),
+        starts=np.asarray(starts),
+        lengths=np.asarray(lengths),
+        tables=np.asarray(tables).reshape(-1, width),
+        wanted=np.asarray(wanted),
         carried=carried,
         states=states,
     )
