@@ -9,7 +9,7 @@ VLLM_INSTALLED := .venv-vllm/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 
 .PHONY: install install-vllm serve test test-deploy test-machine test-vllm test-gpu test-large lint fuzz load soak \
-	bench bench-features bench-formats bench-hybrid bench-rules bench-vllm bench-gpu
+	bench bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
 
@@ -78,11 +78,14 @@ load: install
 soak: install
 	$(BIN)/python -m loadtest.soak $(ARGS)
 
-bench: install
+bench: bench-pipeline
 	$(BIN)/python -m bench.speed $(ARGS)
 
 bench-features: install
 	$(BIN)/python -m bench.features $(ARGS)
+
+bench-pipeline: install
+	$(BIN)/python -m bench.pipeline
 
 bench-hybrid: install
 	$(BIN)/python -m bench.hybrid $(ARGS)

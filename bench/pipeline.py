@@ -3,9 +3,11 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import torch
@@ -77,9 +79,29 @@ def first_token(server: Endpoint, requests: int = 100) -> str:
     return f"{spread(times)} ms"
 
 
+def logprobs_memory(server: Endpoint, stream: bool) -> str:
+    """What all the server's processes grow by, at the most, during one request."""
+    fields = {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": _TOKENS, "min_tokens": _TOKENS}
+    body = {"messages": [{"role": "user", "content": "Go on."}], "stream": stream, **fields}
+    processes = psutil.Process(server.pid).children(recursive=True)
+
+    def resident() -> int:
+        return sum(each.memory_info().rss for each in processes)
+
+    peak = before = resident()
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(httpx.post, f"{server.url}/v1/chat/completions", json=body, timeout=600)
+        while wait([reply], 0.02).not_done:
+            peak = max(peak, resident())
+    reply.result().raise_for_status()
+    return f"{(peak - before) / 128 / _TOKENS / 1e3:.1f} KB a token"
+
+
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", streams: int = 256, rounds: int = 5) -> None:
     with _costless_server(model, 1024) as server:
         print(f"{streams} streams, sampled:", measure(server, streams, rounds, temperature=1), flush=True)
+        print("128 choices with 20 logprobs, streamed:", logprobs_memory(server, stream=True))
+        print("128 choices with 20 logprobs, blocking:", logprobs_memory(server, stream=False), flush=True)
     replay = {"text": Prompts(model).fresh(_TOKENS + 64)[-1]["content"]}
     with _costless_server(model, 512) as server:
         print(f"{streams} streams, replayed:", measure(server, streams, rounds, replay=replay))
