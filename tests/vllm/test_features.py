@@ -1,6 +1,7 @@
 """Weir's features on real vLLM, through real Triton and OpenAI's SDK."""
 
 import json
+import re
 import subprocess
 
 import jsonschema
@@ -186,3 +187,31 @@ def test_a_dump_replays_to_the_same_reply(weir, tmp_path):
     wait_for(lambda: "Name a river." in weir.dump_file.read_text())
     (file := tmp_path / "one.jsonl").write_text(weir.dump_file.read_text().splitlines()[-1])
     assert answer in subprocess.check_output([WEIR, "replay", file, "--triton", weir.grpc], text=True)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"bad_words": ["weir", "is a"]}, {"truncate_prompt_tokens": 9}, {"stop_token_ids": [253]}],
+    ids=str,
+)
+def test_a_field_of_vllms_gives_vllms_own_tokens(weir, engine, fields):
+    ours, theirs = (chat(server, QUESTION, **fields).choices[0] for server in (weir, engine))
+    assert (ours.token_ids, ours.stop_reason) == (theirs.token_ids, theirs.stop_reason)
+    assert ours.token_ids != chat(weir, QUESTION).choices[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"regex": r"\d{3}-[A-F]{2}"}}, r"\d{3}-[A-F]{2}"),
+        ({"guided_choice": ["floods", "fishing"]}, "floods|fishing"),
+        ({"allowed_token_ids": encode(" red fox"), "max_tokens": 5}, "( ?(red|fox)){5}"),
+        (
+            {"allowed_token_ids": [1, 3], "max_tokens": 2, "skip_special_tokens": False, "ignore_eos": True},
+            "(<.+>){2}",
+        ),
+    ],
+    ids=str,
+)
+def test_a_constraint_of_vllms_holds(weir, fields, pattern):
+    assert re.fullmatch(pattern, chat(weir, QUESTION, **fields).choices[0].message.content)
