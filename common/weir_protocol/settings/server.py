@@ -62,7 +62,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
         int, Meta(ge=0, le=1000, description="The longest time that the budget may hold a stream's tokens.")
     ] = 150
     frame_ceiling: Annotated[
-        int, Meta(ge=0, description="The most frames a second, whatever the gap; 0 is 350 a core, to 1,500.")
+        int, Meta(ge=0, description="The most frames a second outside the shim; 0 is 350 a core, to 1,500.")
     ] = 0
 
     @property
