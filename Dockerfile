@@ -1,11 +1,16 @@
 FROM nvcr.io/nvidia/tritonserver:26.07-py3
 
 # `core` leaves out torch and numba, for a Weir that only runs in front of vLLM.
-ARG EXTRA=engine
+ARG EXTRA=cuda
+
+# The Triton language compiles a small C module for each kernel that it launches.
+RUN if [ "$EXTRA" != core ]; then \
+    apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -r /var/lib/apt/lists; fi
 
 COPY . /tmp/weir
 # Triton's Python backend needs numpy 1. /models is the repository of configs and adapters in the wheel.
-RUN pip install --no-cache-dir "/tmp/weir[$EXTRA]" "numpy<2" \
+RUN pip install --no-cache-dir --constraint /tmp/weir/constraints.txt "/tmp/weir[$EXTRA]" "numpy<2" \
     && rm -r /tmp/weir \
     && ln -s "$(python3 -c 'import weir; print(weir.__path__[0])')/model_repository" /models
 

@@ -7,6 +7,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
+# The GPU targets install nothing, since a borrowed machine may have no network.
+GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: install install-vllm serve test test-deploy test-machine test-vllm test-gpu test-large lint fuzz load soak \
 	bench bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
@@ -48,8 +50,8 @@ test-machine: install
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)
 
-test-gpu: install
-	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+test-gpu:
+	$(GPU_PYTHON) -m bench.gpu_report --parts tests $(ARGS)
 
 test-large: install
 	$(BIN)/pytest -m large $(ARGS)
@@ -101,5 +103,5 @@ bench-formats: install
 bench-vllm: install install-vllm
 	$(BIN)/python -m bench.vllm $(ARGS)
 
-bench-gpu: install
-	$(BIN)/python -m bench.gpu $(ARGS)
+bench-gpu:
+	$(GPU_PYTHON) -m bench.gpu_report --parts dense int4 experts hybrid transformers $(ARGS)

@@ -14,6 +14,8 @@ services:
       WEIR_SERVED_MODEL_NAME: ${WEIR_SERVED_MODEL_NAME:-}
       WEIR_MAX_MODEL_LEN: ${WEIR_MAX_MODEL_LEN:-}
       WEIR_QUANTIZE: ${WEIR_QUANTIZE:-}
+      # Not auto, which would go on with the CPU if the container lost its GPU.
+      WEIR_DEVICE: ${WEIR_DEVICE:-cuda}
       HF_TOKEN: ${HF_TOKEN:-}
     ports:
       - 127.0.0.1:8000:8000

@@ -1,7 +1,6 @@
-"""Weir's engine against transformers on one GPU, with random weights of a real shape. Needs no network."""
+"""Tokens a second on one GPU, of Weir's engine or of transformers, with random weights of a real shape."""
 
 import argparse
-import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -10,19 +9,15 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import (
-    AutoModelForCausalLM,
-    ContinuousBatchingConfig,
-    GenerationConfig,
-    LlamaConfig,
-    PreTrainedTokenizerFast,
-)
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
 
+from bench.gpu_models import CONTEXT, SHAPES, Shape, active_bytes, make_lazy, random_model, tiny
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
+from weir_decoder.model.cuda.device import CudaDevice
+from weir_decoder.model.cuda.runner import CudaRunner
 from weir_decoder.model.loading import plug_in
-from weir_decoder.model.runner import Runner
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
@@ -35,23 +30,8 @@ Prompts = list[list[int]]
 # Generates the given number of tokens for each prompt, and returns how many it really produced.
 Generate = Callable[[Prompts, int], int]
 
-CONTEXT = 2048
-_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-SHAPES = {"8b": (128_256, 4096, 14_336, 32, 32, 8), "tiny": (512, 64, 128, 2, 4, 2)}
-
-
-def random_model(shape: str, device: torch.device) -> Any:
-    sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    config = LlamaConfig(**sizes, max_position_embeddings=CONTEXT, eos_token_id=None)
-    with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+# A row gets no more runs once it has taken this many seconds.
+_ENOUGH = 10
 
 
 def made_up_vocabulary(size: int) -> Vocabulary:
@@ -63,9 +43,15 @@ def made_up_vocabulary(size: int) -> Vocabulary:
     return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"), size, [0])
 
 
-def with_generate(model: Any, prompts: Prompts, tokens: int) -> int:
+def with_generate(model: Any, shape: Shape, prompts: Prompts, tokens: int) -> int:
     ids = torch.tensor(prompts, device=model.device)
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=tokens,
+        do_sample=True,
+        **{"top_k": 0} | shape.sampling,
+    )
     return int(output.numel() - ids.numel())
 
 
@@ -80,27 +66,18 @@ def with_batching(manager: Any, prompts: Prompts, tokens: int) -> int:
     return made
 
 
-def with_weir(engine: Engine, vocabulary: Vocabulary, prompts: Prompts, tokens: int) -> int:
+def with_weir(engine: Engine, vocabulary: Vocabulary, shape: Shape, prompts: Prompts, tokens: int) -> int:
     # Random weights repeat themselves, and the guards would end the turn.
     options = Options(max_tokens=tokens, ignore_eos=True)
     turn = partial(Turn, options, None, vocabulary, RuleSettings(), tokens, None)
-    engine.add([Sequence(Generation(prompt, SamplingParams(), turn(), vocabulary)) for prompt in prompts])
+    sampling = partial(SamplingParams.of, options, shape.sampling)
+    engine.add([Sequence(Generation(prompt, sampling(), turn(), vocabulary)) for prompt in prompts])
     before = engine.stats().decoded_tokens
     while engine.busy:
         for _, event in engine.step():
             if isinstance(event, WeirError):
                 raise event
     return engine.stats().decoded_tokens - before
-
-
-def new_runner(model: Any, settings: EngineSettings, device: torch.device) -> Runner:
-    if device.type == "cuda":
-        from weir_decoder.model.cuda.runner import CudaRunner
-
-        return CudaRunner(model, settings, CONTEXT, step_tokens(settings, device))
-    from weir_decoder.model.cpu.runner import CpuRunner
-
-    return CpuRunner(model, settings, CONTEXT)
 
 
 def clock() -> float:
@@ -111,7 +88,7 @@ def clock() -> float:
 
 def bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of ten sums over a tensor far larger than the device's caches."""
-    data = torch.ones(2**30 if device.type == "cuda" else 2**25, device=device)
+    data = torch.ones(2**30 if device.type == "cuda" else 2**20, device=device)
     times = []
     for _ in range(10):
         start = clock()
@@ -120,71 +97,102 @@ def bandwidth(device: torch.device) -> float:
     return data.nbytes / min(times)
 
 
-def measure(name: str, generate: Generate, arguments: argparse.Namespace, floor: float) -> None:
+def measure(name: str, generate: Generate, shape: Shape, arguments: argparse.Namespace, floor: float) -> None:
     """Print a row for each number of streams. `floor` is the time that it takes to read the weights once."""
-    vocab, length = SHAPES[arguments.shape][0], arguments.tokens
+
+    def rate(streams: int, length: int) -> float:
+        # Prompts are fresh, so no cache has seen them.
+        prompts = torch.randint(1, shape.sizes["vocab_size"], (streams, length)).tolist()
+        start = clock()
+        if (made := generate(prompts, length)) != streams * length:
+            raise RuntimeError(f"{name} made {made} tokens of {streams * length}")
+        return made / (clock() - start)
+
+    rate(min(max(arguments.streams), 4), arguments.tokens // 4 + 1)
     for streams in arguments.streams:
-        rates = []
-        # The first run warms up. Prompts are fresh, so no cache has seen them.
-        for _ in range(1 + arguments.runs):
-            prompts = torch.randint(1, vocab, (streams, length)).tolist()
-            start = clock()
-            made = generate(prompts, length)
-            rates.append(made / (clock() - start))
-            if made != streams * length:
-                raise RuntimeError(f"{name} made {made} tokens of {streams * length}")
-        rates = rates[1:]
-        rate = statistics.median(rates)
-        spread = f"{min(rates):.0f} to {max(rates):.0f}"
-        print(f"| {name} | {streams} | {rate:.0f} | {spread} | {rate / streams * floor:.0%} |", flush=True)
+        rates: list[float] = []
+        start = clock()
+        while len(rates) < arguments.runs and clock() - start < _ENOUGH:
+            rates.append(rate(streams, arguments.tokens))
+        median = statistics.median(rates)
+        weights = "16-bit" if arguments.quantize == "none" else arguments.quantize
+        share = f"{median * floor:.0%}" if streams == 1 else ""
+        cells = (
+            shape.name,
+            weights,
+            name,
+            streams,
+            f"{median:.0f}",
+            ", ".join(f"{r:.0f}" for r in rates),
+            share,
+        )
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def measure_peers(model: Any, arguments: argparse.Namespace, floor: float) -> None:
-    measure("transformers generate", partial(with_generate, model), arguments, floor)
+def measure_peers(model: Any, shape: Shape, arguments: argparse.Namespace, floor: float) -> None:
+    measure("transformers generate", partial(with_generate, model, shape), shape, arguments, floor)
     # One manager for all runs, so that its start and its graph capture are not timed.
-    config = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=arguments.tokens)
+    sampling = {"do_sample": True, "top_k": 0} | shape.sampling
+    config = GenerationConfig(**sampling, eos_token_id=-1, max_new_tokens=arguments.tokens)
     # Left to itself, it sizes its cache and its masks to fill the memory. A page holds 256 tokens.
     pages = max(arguments.streams) * (2 * arguments.tokens // 256 + 2)
     sizes = ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=min(4096, 256 * pages))
     with model.continuous_batching_context_manager(config, continuous_batching_config=sizes) as manager:
-        measure("transformers continuous batching", partial(with_batching, manager), arguments, floor)
+        measure("transformers continuous batching", partial(with_batching, manager), shape, arguments, floor)
+
+
+def measure_weir(
+    model: Any, gpu: CudaDevice, shape: Shape, arguments: argparse.Namespace, floor: float
+) -> None:
+    make_lazy(plug_in(model))
+    settings = EngineSettings(
+        quantize=arguments.quantize,
+        max_sequences=max(arguments.streams),
+        draft_tokens=0,
+        step_tokens=4 if arguments.rehearse else 0,
+    )
+    runner = CudaRunner(model, settings, CONTEXT, step_tokens(settings, gpu.device), gpu)
+    engine, vocabulary = Engine(runner, settings, CONTEXT), made_up_vocabulary(runner.vocab_size)
+    measure("Weir", partial(with_weir, engine, vocabulary, shape), shape, arguments, floor)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="8b")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--quantize", choices=["none", "int8"], default="none", help="for Weir alone")
+    parser.add_argument("--model", choices=SHAPES, default="dense")
+    engines = parser.add_mutually_exclusive_group()
+    engines.add_argument("--quantize", choices=["none", "int8", "int4"], default="none")
+    engines.add_argument("--peers", action="store_true", help="measure transformers, and not Weir")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 256])
     parser.add_argument("--tokens", type=int, default=128, help="in, and out")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--no-peers", action="store_true")
-    arguments = parser.parse_args(argv)
-    if arguments.device == "cuda" and not torch.cuda.is_available():
+    parser.add_argument("--rehearse", action="store_true", help="a tiny shape, with TRITON_INTERPRET=1")
+    if parser.parse_args(argv).rehearse:
+        parser.set_defaults(streams=[1, 2], tokens=2, runs=1)
+    elif not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
-    return arguments
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
-    device = torch.device(arguments.device)
+    shape = SHAPES[arguments.model]
+    if arguments.rehearse:
+        # Imported only here, since it patches the interpreter.
+        from bench.host_device import HostDevice
+
+        shape = tiny(shape)
+    gpu = HostDevice() if arguments.rehearse else CudaDevice()
     torch.manual_seed(0)
-    speed = bandwidth(device)
-    model = random_model(arguments.shape, device)
-    # A step reads every weight but the embedding.
-    floor = 2 * model.num_parameters(exclude_embeddings=True) / speed
-    print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU'}, {speed / 1e9:.0f} GB/s\n")
-    print("| engine | streams | tokens/s | range | share of bandwidth |\n| --- | --- | --- | --- | --- |")
-    if not arguments.no_peers:
-        measure_peers(model, arguments, floor)
-    model = plug_in(model.cpu())
-    gc.collect()
-    settings = EngineSettings(
-        quantize=arguments.quantize, max_sequences=max(arguments.streams), draft_tokens=0
-    )
-    runner = new_runner(model, settings, device)
-    generate = partial(with_weir, Engine(runner, settings, CONTEXT), made_up_vocabulary(runner.vocab_size))
-    measure("Weir", generate, arguments, floor / 2 if arguments.quantize == "int8" else floor)
+    speed = bandwidth(gpu.device)
+    model = random_model(shape, gpu.device, gpu.dtype)
+    size = active_bytes(model, arguments.quantize)
+    print(f"A token reads {size / 1e9:.2f} GB of weights, and the device sums {speed / 1e9:.0f} GB/s.\n")
+    print("| model | weights | engine | streams | tokens/s | each run | share of bandwidth |")
+    print("| --- " * 7 + "|")
+    if arguments.peers:
+        measure_peers(model, shape, arguments, size / speed)
+    else:
+        measure_weir(model, gpu, shape, arguments, size / speed)
 
 
 if __name__ == "__main__":

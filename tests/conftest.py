@@ -2,11 +2,8 @@ import os
 
 import pytest
 
-
-def pytest_configure(config):
-    # Without a card, the CUDA kernels run in the Triton language's interpreter. It reads this on import.
-    if config.option.markexpr != "gpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+# Without a GPU, the CUDA kernels run in the Triton language's interpreter. It reads this on import.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

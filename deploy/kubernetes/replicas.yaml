@@ -40,6 +40,8 @@ spec:
           envFrom:
             - configMapRef: { name: weir-settings }
           env:
+            # Not auto, which would go on with the CPU if the pod lost its GPU.
+            - { name: WEIR_DEVICE, value: cuda }
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: { name: weir, key: hf-token, optional: true }

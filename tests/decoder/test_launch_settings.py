@@ -7,12 +7,13 @@ import psutil
 import pytest
 import torch
 
-from weir_decoder.backends.local import LocalBackend
+from weir_decoder.backends.local import LocalBackend, _uses_cuda
 from weir_offline.loading import offline_decoder
 from weir_protocol.errors import WeirError
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
+from weir_protocol.settings.engine import EngineSettings
 from weir_runtime.resources import usable_memory
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -80,6 +81,22 @@ def test_on_a_cpu_the_share_limits_the_process_and_its_cache(tiny_model, monkeyp
     assert summary.startswith("cpu; float16 weights; cache of 4,096 tokens")
     with pytest.raises(WeirError, match=r"gpu_memory_utilization: allows .* GiB without a cache"):
         backend(tiny_model, gpu_memory_utilization=0.4)
+
+
+def test_a_gpu_that_is_gone_is_named_and_only_auto_goes_on_without_it(monkeypatch, caplog):
+    def init():
+        raise RuntimeError("No CUDA GPUs are available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert not _uses_cuda(EngineSettings(device="cpu"))
+    assert not caplog.text
+    assert not _uses_cuda(EngineSettings())
+    assert "running on the CPU" in caplog.text
+    assert "No CUDA GPUs" in caplog.text
+    with pytest.raises(WeirError, match="No CUDA GPUs"):
+        _uses_cuda(EngineSettings(device="cuda"))
 
 
 def test_cuda_refuses_more_precision_than_it_has(tiny_model, monkeypatch):

@@ -41,6 +41,14 @@ def test_the_image_runs_the_same_command_as_the_compose_file():
     assert json.loads(command) == SERVICES["triton"]["command"]
 
 
+def test_the_image_pins_the_libraries_that_compute():
+    assert "--constraint /tmp/weir/constraints.txt" in (ROOT / "Dockerfile").read_text()
+    assert "!constraints.txt" in (ROOT / ".dockerignore").read_text().split()
+    assert {"torch", "transformers"} <= set(
+        re.findall(r"(?m)^(.+)==", (ROOT / "constraints.txt").read_text())
+    )
+
+
 def test_the_vllm_profile_serves_one_model_and_gives_only_vllm_a_gpu():
     vllm, triton, shim = (SERVICES[name] for name in ("vllm", "vllm-triton", "vllm-shim"))
     given = {name: "" if value.startswith("$") else value for name, value in triton["environment"].items()}

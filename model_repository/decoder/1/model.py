@@ -31,7 +31,7 @@ class TritonPythonModel:
             settings = model_settings(arguments, DECODER)
             check_shared_memory(settings.limits)
             metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
-            self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name)
+            self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, self._give_up)
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
@@ -50,6 +50,9 @@ class TritonPythonModel:
         # Triton wants metrics deleted before their families.
         self._metrics.clear()
         self._families.clear()
+
+    def _give_up(self) -> None:
+        self._watchdog.alarm()
 
     def _register(self, metric: Metric, own_labels: dict[str, str]) -> None:
         kind = getattr(pb.MetricFamily, metric.kind)

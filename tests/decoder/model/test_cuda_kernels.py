@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from tests.decoder.model.batches import batch_of
-from tests.decoder.model.host_device import HostDevice
 from weir_decoder.model.cuda.step_inputs import NARROW_ROWS, StepBuffer
 from weir_decoder.model.flat_pass import LayerShape
 
@@ -106,6 +106,10 @@ def test_each_row_meets_its_own_experts(form):
     checks.check_experts(HostDevice(), form, 5, chosen, 140, 70)
 
 
+def test_a_gpu_draws_the_token_that_a_cpu_draws():
+    checks.check_draw(HostDevice(), 9000, [0.3, 0.97])
+
+
 def test_every_kernel_compiles_for_an_h100():
     compiled = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(
@@ -125,6 +129,7 @@ def test_every_kernel_compiles_for_an_h100():
         "_multiply",
         "_add_splits",
         "_look_up",
+        "_draw",
     }
     assert {name for name, _ in shared_bytes} == names
     assert max(int(size) for _, size in shared_bytes) <= 227 * 1024

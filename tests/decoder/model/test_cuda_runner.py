@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from bench.gpu import made_up_vocabulary
+from bench.host_device import HostDevice
 from tests.decoder.model.architectures import FUSED, own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
-from tests.decoder.model.host_device import HostDevice, Waits
 from tests.decoder.model.kernel_checks import random_weight
+from tests.decoder.model.waits import Waits
 from tests.hybrids import MAIN
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
@@ -66,11 +67,15 @@ def test_prefill_drafts_and_decode_give_the_models_own_logits(kind, fused):
 
 
 @pytest.mark.parametrize("kind", MAIN)
-def test_a_hybrids_prefill_and_decode_give_the_models_own_logits(kind):
-    model, batch = tiny(kind, **NARROW), prompts(8, 7)
+def test_a_hybrid_decodes_in_padded_graphs_without_a_wait_and_gives_the_models_own_logits(kind):
+    model, batch, card = tiny(kind, **NARROW), prompts(5, 4, 4), HostDevice()
     expected = own_logits(model, batch)
-    actual = runner_logits(start(model), batch, chunks=(4, 2, 1, 1))
+    runner = start(model, card, max_sequences=3)
+    with Waits() as waits:
+        actual = runner_logits(runner, batch, chunks=(2, 1, 2))
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+    # Three sequences are padded to four, and then two decode beside the third's chunk.
+    assert (card.replays, waits.seen) == (2, [])
 
 
 def test_a_long_prompt_and_its_split_decode_give_the_models_own_logits(monkeypatch):

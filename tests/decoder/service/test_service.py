@@ -5,6 +5,7 @@ import time
 
 import msgspec
 import pytest
+import torch
 
 from tests.decoder.service.test_sender import Client
 from tests.servers import wait_for
@@ -27,7 +28,9 @@ def decoder(tiny_model):
 
 @pytest.fixture
 def service(decoder):
-    service = DecoderService(lambda: decoder, read_settings({}), MetricsReporter(lambda *_: None))
+    metrics, gave_up = MetricsReporter(lambda *_: None), threading.Event()
+    service = DecoderService(lambda: decoder, read_settings({}), metrics, give_up=gave_up.set)
+    service.gave_up = gave_up
     yield service
     service.close()
 
@@ -55,9 +58,31 @@ def test_an_engine_error_fails_the_request_and_the_next_one_is_served(ask, decod
     assert decoder.backend.stats().waiting == 0
 
 
-def test_an_engine_that_stays_broken_fails_every_request(ask, decoder, monkeypatch):
+def test_an_engine_that_stays_broken_fails_every_request_and_gives_up(ask, service, decoder, monkeypatch):
     monkeypatch.setattr(decoder.backend, "step", broken)
     assert [ask().ends for _ in range(3)] == [["the engine failed: RuntimeError: broken"]] * 3
+    assert service.gave_up.wait(60)
+
+
+@pytest.mark.parametrize("sticky", [False, True])
+def test_only_a_cuda_error_that_lasts_ends_the_server(ask, service, decoder, monkeypatch, sticky):
+    def synchronize():
+        if sticky:
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nAdvice.")
+
+    monkeypatch.setattr(decoder.backend, "_cuda", True)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    with monkeypatch.context() as failing:
+        failing.setattr(decoder.backend._engine._runner, "forward", broken)
+        [first] = ask().ends
+    if sticky:
+        assert first.endswith("CUDA error: an illegal memory access was encountered")
+        assert ask().ends == [first]
+        assert service.gave_up.wait(60)
+    else:
+        wait_for(lambda: ask(b"info", name="query").ends == ["finished"])
+        assert (first, ask().ends) == ("the engine failed: RuntimeError: broken", ["finished"])
+        assert not service._loop.fault
 
 
 def test_an_engine_that_is_stuck_in_a_step_is_not_healthy(ask, decoder, monkeypatch):

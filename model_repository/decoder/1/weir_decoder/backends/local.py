@@ -1,11 +1,12 @@
 """Weir's own engine, on a CUDA device or a CPU."""
 
 import logging
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
+from weir_decoder.backends.protocol import BackendInfo, DeviceLostError, InProcessBackend, StepResult
 from weir_decoder.checkpoint import generation_defaults
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
@@ -18,6 +19,7 @@ from weir_protocol.settings.engine import EngineSettings
 
 log = logging.getLogger("weir")
 
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -40,6 +42,7 @@ class LocalBackend(InProcessBackend):
         if context < max(settings.max_model_len, 1):
             raise WeirError(f"the cache holds {context} tokens, the context {asked}", "kv_cache_gb")
         self.info = BackendInfo(runner.vocab_size, context, defaults, _summary(runner, settings, dtype))
+        self._cuda = cuda
         self._engine = Engine(runner, settings, context)
         self._sequences: dict[Generation, Sequence] = {}
 
@@ -60,7 +63,13 @@ class LocalBackend(InProcessBackend):
             sequence.paused = paused
 
     def step(self) -> list[StepResult]:
-        results = self._engine.step()
+        try:
+            results = self._engine.step()
+        except Exception:
+            self._check_device()
+            raise
+        if any(isinstance(result, WeirError) for _, result in results):
+            self._check_device()
         for sequence, _ in results:
             if sequence.finished:
                 self._sequences.pop(sequence.generation, None)
@@ -72,6 +81,14 @@ class LocalBackend(InProcessBackend):
     def stats(self) -> Stats:
         return self._engine.stats()
 
+    def _check_device(self) -> None:
+        """After an error such as an illegal address, every CUDA call of the process fails."""
+        try:
+            if self._cuda:
+                torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise DeviceLostError(str(error).partition("\n")[0]) from error
+
 
 def _asked_context(config: PreTrainedConfig, settings: EngineSettings) -> int:
     own = context_length(config)
@@ -81,9 +98,19 @@ def _asked_context(config: PreTrainedConfig, settings: EngineSettings) -> int:
 
 
 def _uses_cuda(settings: EngineSettings) -> bool:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise WeirError("is cuda, but torch finds no CUDA device", "device")
-    return settings.device != "cpu" and torch.cuda.is_available()
+    if settings.device == "cpu" or torch.cuda.is_available():
+        return settings.device != "cpu"
+    reason = "this torch is built without CUDA"
+    if torch.version.cuda:
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+    if settings.device == "cuda":
+        raise WeirError(f"is cuda, but torch finds no CUDA device: {reason}", "device")
+    if torch.version.cuda or _NVIDIA_DRIVER.exists():
+        log.warning("running on the CPU, since torch finds no GPU (device=cuda would refuse to): %s", reason)
+    return False
 
 
 def _dtype(settings: EngineSettings, cuda: bool) -> str:

@@ -25,6 +25,10 @@ class BackendInfo:
     summary: str = "remote engines"
 
 
+class DeviceLostError(Exception):
+    """Raised by a step when no later step can work in this process."""
+
+
 class Backend(Protocol):
     """Only one thread calls these methods. `info`, `wake` and `check` are for any thread.
 

@@ -20,10 +20,8 @@ def flatten(
     With overlap scheduling, a sequence's last token may still be on the GPU. `ahead` maps each such sequence
     to that token's index in `sampled`.
     """
-    tokens, positions, slots, starts, lengths, wanted, tables = (array("i") for _ in range(7))
+    tokens, positions, slots, starts, lengths, wanted = (array("i") for _ in range(6))
     carried_rows, carried_from = [], []
-    width = max(len(segment.sequence.block_table.blocks) for segment in segments)
-    padding = array("i", [0]) * width
     for segment in segments:
         sequence, length = segment.sequence, segment.end + len(segment.draft)
         blocks = sequence.block_table.blocks
@@ -40,8 +38,6 @@ def flatten(
             carried_from.append(ahead[sequence])
             tokens.append(0)
         tokens.fromlist(segment.draft)
-        tables += blocks
-        tables += padding[len(blocks) :]
     starts.append(len(tokens))
     carried = None
     if sampled is not None and carried_rows:
@@ -52,7 +48,7 @@ def flatten(
         slots=np.asarray(slots),
         starts=np.asarray(starts),
         lengths=np.asarray(lengths),
-        tables=np.asarray(tables).reshape(-1, width),
+        tables=[segment.sequence.block_table.blocks for segment in segments],
         wanted=np.asarray(wanted),
         carried=carried,
         states=states,

@@ -9,7 +9,7 @@ from msgspec import Struct
 from weir_decoder.engine.logits import LogitsRow, adjust
 from weir_decoder.engine.transfer import CopyToHost, upload
 from weir_decoder.generation import Score
-from weir_decoder.sampling_params import uniforms
+from weir_decoder.sampling_params import SamplingParams, uniforms
 
 # On a CPU, sorting the vocabulary costs as much as a small model's step, so top-p tries this many first.
 _FIRST_CANDIDATES = 128
@@ -72,26 +72,42 @@ def _draw(logits: torch.Tensor, rows: list[LogitsRow]) -> torch.Tensor:
     numbers = uniforms(
         [row.sequence.key for row in rows], [row.sequence.generation.draws + len(row.after) for row in rows]
     )
-    table = [each.temperature for each in samplings], [each.min_p for each in samplings], numbers.tolist()
-    temperature, min_p, uniform = upload(table, np.float32, logits.device)[..., None]
+    device = logits.device
+    temperatures = upload([each.temperature for each in samplings], np.float32, device)
     # Weights relative to the likeliest token's, which is what min-p compares with.
-    weights = logits.div_(temperature).exp_().nan_to_num_(0.0)
-    floor = min_p.clone()
+    weights = logits.div_(temperatures[:, None]).exp_().nan_to_num_(0.0)
+    draw = _draw_on_gpu if logits.is_cuda else _draw_on_cpu
+    return draw(weights, samplings, numbers.tolist())
+
+
+def _draw_on_gpu(
+    weights: torch.Tensor, samplings: list[SamplingParams], numbers: list[float]
+) -> torch.Tensor:
+    # Imported here, since a CPU may lack the Triton language.
+    from weir_decoder.model.cuda.kernels.draw import draw
+
+    size = weights.shape[1]
+    limits = [
+        (each.top_k if each.top_k < size else 0, each.top_p, each.min_p, number)
+        for each, number in zip(samplings, numbers, strict=True)
+    ]
+    return draw(weights, upload(limits, np.float32, weights.device))
+
+
+def _draw_on_cpu(
+    weights: torch.Tensor, samplings: list[SamplingParams], numbers: list[float]
+) -> torch.Tensor:
+    min_ps = [each.min_p for each in samplings]
+    floor, uniform = upload([min_ps, numbers], np.float32, weights.device)[..., None]
     limits = [(each.top_k, each.top_p) for each in samplings]
     if cut := [i for i, (top_k, top_p) in enumerate(limits) if top_k or top_p < 1]:
-        at = upload(cut, np.int64, logits.device)
-        floor.index_copy_(
-            0, at, torch.maximum(floor[at], _min_kept_weight(weights[at], [limits[i] for i in cut]))
-        )
-    if cut or any(table[1]):
+        at = upload(cut, np.int64, weights.device)
+        floor[at] = torch.maximum(floor[at], _min_kept_weight(weights[at], [limits[i] for i in cut]))
+    if cut or any(min_ps):
         weights *= weights >= floor
     totals = weights.cumsum(-1)
-    # On a GPU, rounding in the parallel cumsum can give a zero weight a small increment. Remove those, so
-    # that a masked token is never chosen.
-    if logits.is_cuda:
-        totals = totals.masked_fill_(weights == 0, 0).cummax(-1).values
     chosen = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
-    return chosen[:, 0].clamp_(max=logits.shape[1] - 1)
+    return chosen[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
 def _min_kept_weight(weights: torch.Tensor, limits: list[tuple[int, float]]) -> torch.Tensor:
@@ -101,9 +117,7 @@ def _min_kept_weight(weights: torch.Tensor, limits: list[tuple[int, float]]) -> 
     last = upload(ks, np.int64, weights.device)[:, None] - 1
     top_p = upload([top_p for _, top_p in limits], np.float32, weights.device)[:, None]
     whole = weights.sum(-1, keepdim=True)
-    count = max(ks)
-    if not weights.is_cuda:
-        count = min(count, max(k if k < size else _FIRST_CANDIDATES for k in ks))
+    count = min(max(ks), max(k if k < size else _FIRST_CANDIDATES for k in ks))
     while True:
         heaviest = weights.topk(count).values
         totals = heaviest.cumsum(-1)

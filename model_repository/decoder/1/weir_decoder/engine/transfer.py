@@ -1,4 +1,6 @@
-"""Copies between host and device that do not wait for the device."""
+"""Copies between host and device, and timings, that do not wait for the device."""
+
+import time
 
 import numpy as np
 import torch
@@ -22,3 +24,19 @@ class CopyToHost:
         if self._arrived is not None:
             self._arrived.synchronize()
         return self._tensors
+
+
+class Instant:
+    """The time at which the device has done all the work queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
+            self._event.record()
+
+    def seconds_since(self, start: "Instant") -> float | None:
+        """None until the device gets there."""
+        if self._event is None or start._event is None:
+            return self._host - start._host
+        return start._event.elapsed_time(self._event) / 1000 if self._event.query() else None

@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -61,11 +62,14 @@ class StatePool(ABC):
         self._slot_bytes = slot_bytes
         self._allocate(_FEWEST_SLOTS)
 
-    def take_share(self, budget: float, settings: EngineSettings, alone: bool) -> float:
-        """Size the pool and return the bytes left of `budget`. `alone` means that there is no KV cache."""
+    def take_share(self, budget: float, settings: EngineSettings, alone: bool, spare: int = 0) -> float:
+        """Size the pool and return the bytes left of `budget`.
+
+        `alone` means that there is no KV cache, and `spare` slots are for the runner's own use.
+        """
         fitting = int(budget * (1 if alone else settings.state_share) // self._slot_bytes)
-        if fitting < _FEWEST_SLOTS:
-            needed = f"{_FEWEST_SLOTS} recurrent states of {self._slot_bytes:,} bytes"
+        if fitting < _FEWEST_SLOTS + spare:
+            needed = f"{_FEWEST_SLOTS + spare} recurrent states of {self._slot_bytes:,} bytes"
             raise WeirError(f"with this state_share, leaves no room for {needed}", "kv_cache_gb")
         self._allocate(min(fitting, _MAX_SLOTS_PER_SEQUENCE * settings.max_sequences))
         return budget - self.slots * self._slot_bytes
@@ -100,15 +104,20 @@ class States(StatePool):
     def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
         """The batch's logits, from as many calls of `forward` as it needs."""
         logits = []
-        for part in _passes(batch):
-            assert part.states is not None
-            self._sources, self._targets = torch.from_numpy(part.states).to(self._device, torch.int64).T
-            self.past = RecurrentInputs(self.past.cache, len(part.lengths))
-            try:
+        for part in rectangles(batch):
+            with self.using(torch.tensor(part.states, device=self._device)):
                 logits.append(forward(part))
-            finally:
-                self._write_back()
         return torch.cat(logits) if len(logits) > 1 else logits[0]
+
+    @contextmanager
+    def using(self, slots: Tensor) -> Iterator[None]:
+        """Surrounds one pass. `slots` is its `Batch.states`, on the device."""
+        self._sources, self._targets = slots.long().T
+        self.past = RecurrentInputs(self.past.cache, len(slots))
+        try:
+            yield
+        finally:
+            self._write_back()
 
     def _allocate(self, slots: int) -> None:
         self.slots = slots
@@ -132,7 +141,7 @@ class States(StatePool):
                 kind.pools[index].index_copy_(0, self._targets, state)
 
 
-def _passes(batch: Batch) -> Iterator[Batch]:
+def rectangles(batch: Batch) -> Iterator[Batch]:
     """Split a batch into rectangular passes: adjacent one-row sequences together, any other alone.
 
     The batch's order is kept, since a slot that one sequence frees may be a later one's target.

@@ -1,6 +1,8 @@
 """The one interface between the engine and a device."""
 
 import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,13 +30,19 @@ class Batch:
     slots: Ints  # (rows,) block * BLOCK_SIZE + offset: where each row's key and value go
     starts: Ints  # (sequences + 1,) each sequence's first row, then the number of rows
     lengths: Ints  # (sequences,) tokens in the cache once this step is written
-    tables: Ints  # (sequences, blocks) padded with zeros
+    tables: Sequence["array[int]"] | Ints  # each sequence's blocks, of which the last ones may be empty
     wanted: Ints  # the rows whose logits are needed, ascending; it may be empty
     # For overlap scheduling: the rows whose token the host has not read yet, and those tokens on the GPU.
     # They replace the placeholders in `tokens`.
     carried: tuple[Ints, torch.Tensor] | None = None
     # (sequences, 2) for a model with recurrent layers: the slot that each reads, and the one that it writes
     states: Ints | None = None
+
+    def padded_tables(self) -> Ints:
+        """(sequences, blocks), padded with zeros."""
+        size = 4 * max(map(len, self.tables))
+        rows = bytearray().join(table.tobytes().ljust(size, b"\0") for table in self.tables)
+        return np.frombuffer(rows, np.int32).reshape(len(self.tables), -1)
 
 
 class Runner(Protocol):

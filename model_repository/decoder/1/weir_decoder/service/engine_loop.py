@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from weir_decoder.backends.protocol import DeviceLostError
 from weir_decoder.decoder import Decoder
 from weir_decoder.generation import Generation
 from weir_decoder.service.health import PROBE, Health
@@ -26,7 +27,9 @@ _MOST_FAILURES = 3
 class EngineLoop:
     """`load` runs on the loop's thread. The methods are for any thread, and take effect between steps."""
 
-    def __init__(self, load: Callable[[], Decoder], sender: FrameSender) -> None:
+    def __init__(self, load: Callable[[], Decoder], sender: FrameSender, give_up: Callable[[], None]) -> None:
+        """`give_up` is called when no step will work again."""
+        self._give_up = give_up
         self.health = Health(self._send_probe)
         # Only the loop's thread writes it. Once it is set, no more steps run.
         self.fault: WeirError | None = None
@@ -81,8 +84,9 @@ class EngineLoop:
             except BaseException as error:
                 log.exception("the engine failed")
                 failure = WeirError(f"the engine failed: {describe(error)}", code="server_error")
-                if (failures := failures + 1) == _MOST_FAILURES:
+                if (failures := failures + 1) == _MOST_FAILURES or isinstance(error, DeviceLostError):
                     self.fault = failure
+                    self._give_up()
                 self._sender.fail_all(failure)
         self.decoder.backend.close()
 

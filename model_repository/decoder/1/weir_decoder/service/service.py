@@ -38,14 +38,21 @@ _WORKERS = 4
 _SWITCH_INTERVAL = 0.0002
 # The defaults, since the operator's limits may be too low for postprocess's own messages.
 _CONTROL_LIMITS = LimitSettings()
+# Seconds for the streams' errors to reach their clients, before Triton is ended.
+_LAST_FRAMES = 1.0
 _STOPPING = WeirError("the server is stopping", code="unavailable")
 
 
 class DecoderService:
     def __init__(
-        self, load: Callable[[], Decoder], settings: Settings, metrics: MetricsReporter, name: str = DECODER
+        self,
+        load: Callable[[], Decoder],
+        settings: Settings,
+        metrics: MetricsReporter,
+        name: str = DECODER,
+        give_up: Callable[[], None] = lambda: None,
     ) -> None:
-        """`name` is this model's on Triton."""
+        """`name` is this model's on Triton. `give_up` is called soon after the engine has failed for good."""
         self._limits, self._metrics, self._name = settings.limits, metrics, name
         # Until postprocess says otherwise. The setting may be in its config alone.
         self._dumped = True
@@ -55,7 +62,7 @@ class DecoderService:
         self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
         # While draining, requests that were admitted run on. Once stopped, they are refused too.
         self._draining, self._stopped = threading.Event(), threading.Event()
-        self._loop = EngineLoop(load, self._sender)
+        self._loop = EngineLoop(load, self._sender, lambda: threading.Timer(_LAST_FRAMES, give_up).start())
         self._decoder = self._loop.decoder
         _log_start(self._decoder, settings)
         # Loading leaves a million objects, and a collection that walks them stalls every stream.

@@ -50,7 +50,7 @@ class RowLayout(NamedTuple):
         for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
             for first in range(start, stop, height):
                 tiles.fromlist([sequence, first, min(height, stop - first)])
-        return cls(batch.positions, batch.tables, np.asarray(tiles).reshape(-1, 3))
+        return cls(batch.positions, batch.padded_tables(), np.asarray(tiles).reshape(-1, 3))
 
 
 class Heads(NamedTuple):

@@ -1,5 +1,6 @@
 """The two ways to run a step on the GPU: transformers' modules, or the fused Llama-shaped layer."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -47,8 +48,9 @@ class TransformersPass:
             q = q.to(keys.dtype).contiguous()
             return attend(q, keys, values, step.positions, step.tables, step.launches, **options)
 
-        past = self.states.past if self.states else None
-        return transformers_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
+        with self.states.using(step.states) if self.states else nullcontext():
+            past = self.states.past if self.states else None
+            return transformers_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,57 @@
+"""The host in a GPU's place, for the Triton language's interpreter, which has no bfloat16."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime.interpreter import InterpretedFunction
+
+from weir_decoder.model.cuda.device import CudaDevice
+from weir_decoder.model.runner import Ints
+
+_call_helper = InterpretedFunction.__call__
+_patched: set[str] = set()
+
+
+def _call_quickly(helper: Any, *args: Any, **kwargs: Any) -> Any:
+    """The interpreter patches the whole language at each call of a helper, which is most of its time."""
+    if helper.fn.__module__ in _patched:
+        return helper.rewrite()(*args, **kwargs)
+    _patched.add(helper.fn.__module__)
+    return _call_helper(helper, *args, **kwargs)
+
+
+InterpretedFunction.__call__ = _call_quickly
+
+
+class HostDevice(CudaDevice):
+    def __init__(self, dtype: torch.dtype = torch.float32, free: int = 2**20) -> None:
+        self.device, self.dtype, self.free = torch.device("cpu"), dtype, free
+        self.uploads = self.replays = 0
+
+    def free_bytes(self) -> int:
+        return self.free
+
+    def total_bytes(self) -> int:
+        return 2**21
+
+    def held_bytes(self) -> int:
+        return 2**19
+
+    def peak_bytes(self, run: Callable[[], object]) -> int:
+        run()
+        return 1000
+
+    def upload(self, array: Ints, target: Tensor) -> None:
+        self.uploads += 1
+        target.copy_(torch.from_numpy(array))
+
+    def capture(self, run: Callable[[], object]) -> Callable[[], object] | None:
+        """Like a graph, the replay knows only the tensors that `run` held when it was captured."""
+
+        def replay() -> None:
+            self.replays += 1
+            run()
+
+        return replay

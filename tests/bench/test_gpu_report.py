@@ -1,0 +1,51 @@
+"""The command for a borrowed GPU, which has few packages and no network."""
+
+import subprocess
+import sys
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from bench import gpu_report
+
+NEEDED = ["torch", "triton", "transformers", "numpy", "pytest", "msgspec"]
+WITHOUT_THE_REST = """
+import sys
+sys.modules.update(dict.fromkeys(set(sys.argv[1:]) - set(sys.modules)))
+import pytest
+from bench import gpu
+assert not pytest.main(["tests/gpu", "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider"])
+gpu.main(["--rehearse", "--model", "hybrid", "--quantize", "int4", "--streams", "2"])
+"""
+
+
+def other_modules():
+    """What is installed here, but does not come with the packages that the command needs."""
+    brought, pending = {"triton-weir"}, list(NEEDED)
+    while pending:
+        if (name := canonicalize_name(pending.pop())) not in brought:
+            brought.add(name)
+            needs = map(Requirement, metadata.requires(name) or ())
+            pending += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    owners = metadata.packages_distributions()
+    return [module for module, names in owners.items() if brought.isdisjoint(map(canonicalize_name, names))]
+
+
+def test_the_gpu_tests_and_benchmark_need_only_the_listed_packages(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    hidden = other_modules()
+    assert {"psutil", "numba", "llguidance", "pydantic"} <= set(hidden)
+    command = [sys.executable, "-c", WITHOUT_THE_REST, *hidden]
+    done = subprocess.run(command, cwd=gpu_report.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| tiny qwen3_5_text | int4 | Weir | 2 |" in done.stdout
+
+
+def test_a_part_that_hangs_or_fails_is_reported_with_what_it_printed():
+    hung = gpu_report.run([["-c", "import time; print('| a | 1 |'); time.sleep(600)"]], 3)
+    script = "print('tests/gpu/a.py::x PASSED\\ntests/gpu/a.py::y FAILED'); raise SystemExit('the cause')"
+    failed = gpu_report.run([["-c", script], ["-c", "print('tests/gpu/a.py::z PASSED')"]], 60)
+    lines = gpu_report.report("A GPU", {"tests": (failed, 1), "dense": (hung, 3)}).splitlines()
+    rows = "| tests | failed; 2 passed, 1 failed | 1 |", "| dense | ran out of time | 3 |", "| a | 1 |"
+    assert {*rows, "the cause"} <= set(lines)
