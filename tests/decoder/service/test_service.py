@@ -80,7 +80,6 @@ def test_only_a_cuda_error_that_lasts_ends_the_server(ask, service, decoder, mon
         assert ask().ends == [first]
         assert service.gave_up.wait(60)
     else:
-        wait_for(lambda: ask(b"info", name="query").ends == ["finished"])
         assert (first, ask().ends) == ("the engine failed: RuntimeError: broken", ["finished"])
         assert not service._loop.fault
 

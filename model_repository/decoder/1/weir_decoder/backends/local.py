@@ -87,7 +87,10 @@ class LocalBackend(InProcessBackend):
             if self._cuda:
                 torch.cuda.synchronize()
         except RuntimeError as error:
-            raise DeviceLostError(str(error).partition("\n")[0]) from error
+            cause = str(error).partition("\n")[0]
+            raise DeviceLostError(
+                f"the GPU failed, and needs a restart of the server: {cause}", code="server_error"
+            ) from error
 
 
 def _asked_context(config: PreTrainedConfig, settings: EngineSettings) -> int:

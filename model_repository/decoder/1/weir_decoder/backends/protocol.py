@@ -25,7 +25,7 @@ class BackendInfo:
     summary: str = "remote engines"
 
 
-class DeviceLostError(Exception):
+class DeviceLostError(WeirError):
     """Raised by a step when no later step can work in this process."""
 
 

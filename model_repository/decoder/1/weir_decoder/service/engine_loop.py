@@ -84,7 +84,10 @@ class EngineLoop:
             except BaseException as error:
                 log.exception("the engine failed")
                 failure = WeirError(f"the engine failed: {describe(error)}", code="server_error")
-                if (failures := failures + 1) == _MOST_FAILURES or isinstance(error, DeviceLostError):
+                failures += 1
+                if isinstance(error, DeviceLostError):
+                    failure, failures = error, _MOST_FAILURES
+                if failures == _MOST_FAILURES:
                     self.fault = failure
                     self._give_up()
                 self._sender.fail_all(failure)
