@@ -34,8 +34,9 @@ def other_modules():
 
 def test_the_gpu_tests_and_benchmark_need_only_the_listed_packages(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    hidden = other_modules()
-    assert {"psutil", "numba", "llguidance", "pydantic"} <= set(hidden)
+    # Only some releases of the hub's client bring pydantic.
+    hidden = [*other_modules(), "pydantic"]
+    assert {"psutil", "numba", "llguidance", "gguf"} <= set(hidden)
     command = [sys.executable, "-c", WITHOUT_THE_REST, *hidden]
     done = subprocess.run(command, cwd=gpu_report.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
