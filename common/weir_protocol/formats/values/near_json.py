@@ -3,8 +3,6 @@
 import json
 import re
 
-import pyjson5
-
 from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
 
 # No JSON reader accepts real newlines and tabs in strings.
@@ -23,6 +21,9 @@ _DEEPEST = 128
 
 def near_json(text: str) -> object:
     """The value of `text`, or INVALID. Nothing that is missing is filled in."""
+    # Imported here, so that the engine's GPU tests run on a machine without it.
+    import pyjson5
+
     # JSON5 would drop the backslash of `\d`, and Python would keep it.
     if not _KNOWN_ESCAPES.issuperset(_ESCAPE.findall(text)):
         return INVALID
