@@ -1,7 +1,9 @@
 """One choice of one request: its prompt, sampling parameters, token rules and logprobs."""
 
 import math
+from collections.abc import Sequence
 
+from weir_decoder.images.vision import PlacedImage
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
@@ -31,8 +33,11 @@ class Generation:
         choice: int = 0,
         salt: bytes = b"",
         prompt_only: bool = False,
+        images: Sequence[PlacedImage] = (),
     ) -> None:
         self.prompt = prompt
+        # In the prompt's order.
+        self.images = list(images)
         self.sampling = sampling
         self.turn = turn
         self.vocabulary = vocabulary

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from weir_decoder.generation import Generation
+from weir_decoder.images.vision import Vision
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
@@ -30,12 +31,14 @@ class DeviceLostError(WeirError):
 
 
 class Backend(Protocol):
-    """Only one thread calls these methods. `info`, `wake` and `check` are for any thread.
+    """Only one thread calls these methods. `info`, `vision`, `wake` and `check` are for any thread.
 
     A backend that cannot apply a mask while it samples checks each token with `Mask.allows`.
     """
 
     info: BackendInfo
+    # None if it takes no images.
+    vision: Vision | None
 
     def has_work(self) -> bool:
         """Whether a step would make progress, or wait for some."""
@@ -71,6 +74,8 @@ class Backend(Protocol):
 
 class InProcessBackend:
     """The part of `Backend` that is the same wherever a step does all the work itself."""
+
+    vision: Vision | None = None
 
     def __init__(self) -> None:
         self._woken = threading.Event()

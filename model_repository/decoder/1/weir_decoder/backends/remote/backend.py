@@ -21,6 +21,7 @@ from weir_decoder.backends.remote.placement import Placement
 from weir_decoder.backends.remote.route import Route
 from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.generation import Generation
+from weir_decoder.images.vision import Vision
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
@@ -44,6 +45,7 @@ class RemoteBackend:
     def __init__(self, settings: EngineSettings) -> None:
         _warn_of_unused(settings)
         self._settings = settings
+        self.vision: Vision | None = None
         card = ModelCard(settings)
         self._loop = asyncio.new_event_loop()
         self._placement = Placement()

@@ -1,0 +1,64 @@
+"""One image file, and its pixels as a person would see them."""
+
+import hashlib
+import io
+from functools import lru_cache
+
+from PIL import Image, ImageOps
+
+from weir_protocol.errors import WeirError
+
+# Pillow knows dozens more, some of which run other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+
+class Picture:
+    """Making one costs a hash, and reading its header. Two with the same bytes are equal."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.digest = hashlib.sha256(data).digest()
+        with _opened(data) as file:
+            self.pixels = file.width * file.height
+            # Whatever the client called it.
+            self.media_type = Image.MIME[file.format or ""]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Picture) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    @property
+    def image(self) -> Image.Image:
+        """Upright and in RGB, and not to be changed. Raises `WeirError` if the file is broken."""
+        return _decoded(self)
+
+
+def _opened(data: bytes) -> Image.Image:
+    try:
+        return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise WeirError("has too many pixels (max_image_pixels)") from None
+    except Exception:  # A broken file can make a decoder raise anything.
+        raise WeirError("is not a PNG, JPEG, WebP or GIF image") from None
+
+
+# A small file can hold a hundred megabytes of pixels, so no request keeps its own.
+@lru_cache(maxsize=2)
+def _decoded(picture: Picture) -> Image.Image:
+    image = _opened(picture.data)
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+        return _in_rgb(image)
+    except Exception as error:
+        raise WeirError(f"is a broken image: {error}") from None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "I;16":
+        # Converting would clip it to white.
+        image = image.point(lambda value: value / 257)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
