@@ -27,6 +27,13 @@ def flatten(
         blocks = sequence.block_table.blocks
         starts.append(len(tokens))
         lengths.append(length)
+        # A plain decode row, as nearly all are.
+        if length == (place := segment.start) + 1 == len(sequence.tokens) and segment.predicted:
+            wanted.append(len(slots))
+            positions.append(place)
+            slots.append(blocks[place // BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE)
+            tokens.append(sequence.tokens[place])
+            continue
         for place in range(segment.start, length):
             if place + 1 in segment.predicted:
                 wanted.append(len(slots))

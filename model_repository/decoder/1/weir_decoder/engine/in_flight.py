@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate, chain, pairwise, starmap
+from operator import attrgetter
 
 import torch
 from msgspec import Struct
@@ -46,17 +48,15 @@ def rows_of(segment: Segment) -> list[LogitsRow]:
 
 class InFlightBatch:
     def __init__(self, logits: torch.Tensor, parts: list[tuple[Segment, list[LogitsRow]]]) -> None:
-        self._rows = [row for _, rows in parts for row in rows]
-        self.drafted = any(segment.draft for segment, _ in parts)
+        segments, rows = zip(*parts, strict=True)
+        self._rows: list[LogitsRow] = list(chain.from_iterable(rows))
+        self.drafted = any(map(attrgetter("draft"), segments))
         # On a CPU, a draft row can be resampled under its real mask. On a GPU that would be a second sync.
         self._logits = logits if self.drafted and not logits.is_cuda else None
         self._samples = SampledBatch(logits, self._rows, keep=self._logits is not None)
         self.tokens = self._samples.tokens
-        self.segments: list[tuple[Segment, range]] = []
-        start = 0
-        for segment, rows in parts:
-            self.segments.append((segment, range(start, start + len(rows))))
-            start += len(rows)
+        places = starmap(range, pairwise(accumulate(map(len, rows), initial=0)))
+        self.segments: list[tuple[Segment, range]] = list(zip(segments, places, strict=True))
 
     @cached_property
     def _read(self) -> list[Sample]:

@@ -50,16 +50,13 @@ def _penalize(logits: torch.Tensor, rows: list[tuple[int, LogitsRow]]) -> None:
 
 def _bias(logits: torch.Tensor, rows: list[tuple[int, LogitsRow]]) -> None:
     """A ban is a bias of minus infinity."""
-    places: list[int] = []
-    amounts: list[float] = []
+    width = logits.shape[1]
+    places = [index * width + token for index, row in rows for token in row.mask.banned]
+    amounts = [-np.inf] * len(places)
     for index, row in rows:
-        start = index * logits.shape[1]
         if bias := row.sequence.sampling.logit_bias:
-            places += [start + token for token in bias]
+            places += [index * width + token for token in bias]
             amounts += bias.values()
-        for token in row.mask.banned:
-            places.append(start + token)
-            amounts.append(-np.inf)
     if places:
         device = logits.device
         logits.view(-1).index_add_(0, upload(places, np.int64, device), upload(amounts, np.float32, device))

@@ -47,6 +47,9 @@ class RowLayout(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, group: int) -> "RowLayout":
         height, tiles = max(1, _QUERIES // group), array("i")
+        if len(batch.tokens) == len(batch.lengths):
+            rows = batch.starts[:-1]
+            return cls(batch.positions, batch.padded_tables(), np.stack([rows, rows, np.ones_like(rows)], 1))
         for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
             for first in range(start, stop, height):
                 tiles.fromlist([sequence, first, min(height, stop - first)])
