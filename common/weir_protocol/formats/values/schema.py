@@ -6,8 +6,6 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
-
 Schema = dict[str, Any]
 
 _MOST_PATTERNS = 16
@@ -70,6 +68,9 @@ def types_of(schemas: list[Any], root: Schema) -> frozenset[str]:
 @lru_cache(maxsize=256)
 def _matcher(pattern: str) -> Callable[[str], bool]:
     """Pydantic's engine takes linear time, where `re` could be made to hold up every stream."""
+    # Imported here, so that the engine's GPU tests run on a machine without it.
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
     except SchemaError:
