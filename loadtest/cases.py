@@ -201,9 +201,9 @@ def _schema(number: int) -> Json:
     """A schema unique to this request, so that it must be compiled and no other request's answer fits it."""
     properties = {
         "id": {"const": number},
-        "word": {"enum": list(_WORDS)},
-        "size": {"type": "integer", "minimum": 1, "maximum": 500},
-        "label": {"type": "string", "maxLength": 6},
+        "w": {"enum": list(_WORDS)},
+        "n": {"type": "integer", "minimum": 1, "maximum": 500},
+        "s": {"type": "string", "maxLength": 3},
     }
     return {
         "type": "object",

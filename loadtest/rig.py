@@ -18,9 +18,9 @@ from weir_protocol.errors import WeirError
 
 ROOT = Path(__file__).parents[1]
 FILE_LIMIT = 1024
-# The cache is about 200 blocks: the first requests fill it, and sequences are preempted.
-_LOCAL = {"threads": 1, "kv_cache_gb": 0.0004}
-_EITHER = {"allow_replay": "true", "json_whitespace": 4, "max_resubmits": 2000}
+# The cache is about 400 blocks: the first requests fill it, and sequences are preempted.
+_LOCAL = {"threads": 1, "kv_cache_gb": 0.0008}
+_EITHER = {"allow_replay": "true", "json_whitespace": 1, "max_resubmits": 2000}
 _START_SECONDS = 600
 _STOP_SECONDS = 30
 

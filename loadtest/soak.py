@@ -23,7 +23,7 @@ from loadtest.report import LEFTOVERS, Injected, Result, Run, misses, table
 from loadtest.rig import ROOT, Rig
 from weir_runtime.resources import raise_file_limit
 
-_REMOTE_SHARE = 0.05
+_REMOTE_SHARE = 0.03
 _FEWEST_REMOTE = 50
 _MEMORY_SAMPLES = 200
 _SETTLE_SECONDS = 10
@@ -38,9 +38,7 @@ class Backend(StrEnum):
 
 def main(
     count: Annotated[int, typer.Option(min=100, help="How many requests to send.")] = 10_000,
-    backend: Annotated[
-        Backend, typer.Option(help="With both, a twentieth go to a mock vLLM.")
-    ] = Backend.both,
+    backend: Annotated[Backend, typer.Option(help="With both, 3% go to a mock vLLM.")] = Backend.both,
     faults: Annotated[bool, typer.Option(help="Inject faults.")] = True,
 ) -> None:
     raise_file_limit()
@@ -87,7 +85,7 @@ def _run(rig: Rig, count: int, faults: list[tuple[int, Fault]]) -> Run:
 
 
 def swarm(*arguments: object) -> Iterator[Result]:
-    command = [sys.executable, "-m", "loadtest.swarm", *map(str, arguments)]
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-m", "loadtest.swarm", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
         yield from map(msgspec.json.Decoder(Result).decode, process.stdout or ())
 

@@ -23,7 +23,7 @@ from loadtest.locustfile import post
 from loadtest.report import Attempt, Outcome, Result
 from weir import Client, Delta, WeirError, join
 
-_USERS = 32
+_USERS = 64
 _MOST_SEEDED = 200
 _RETRY_SECONDS, _MOST_RETRIES = 1, 300
 # As Java's client sends by default. Every fourth user does.

@@ -1,9 +1,11 @@
 """Logging that never includes a user's text, and never waits for its reader."""
 
+import io
 import logging
 import mmap
 import os
 import select
+import sys
 import traceback
 from typing import Any
 
@@ -48,7 +50,10 @@ class Output(logging.Handler):
         self._spool = Spool(_BUFFER_BYTES, self._count)
 
     def say(self, line: str) -> None:
-        data = f"{line}\n".encode(errors="backslashreplace")
+        self.write(f"{line}\n")
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
         self._spool.put(lambda: self._write(data), len(data))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -76,10 +81,31 @@ class Output(logging.Handler):
         self._unreported -= lost
 
 
+class _Stream(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+
+    def write(self, text: str) -> int:
+        self._output.write(text)
+        return len(text)
+
+
 def start_logging(worker: int = 0) -> Output:
     """A forked worker calls it again, with its number from 1."""
+    # If a standard stream is closed, the next file or socket would get its number, and then the log.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(spare, True)
+    os.close(spare)
     output = Output(worker=worker)
     logging.basicConfig(handlers=[output], force=bool(worker))
-    logging.captureWarnings(True)
     logging.getLogger("weir").setLevel(logging.INFO)
+    if not os.isatty(_STDERR):
+        # Libraries write their warnings and progress there, and would block or raise.
+        replaced, sys.stderr = sys.stderr, _Stream(output)
+        for logger in list(logging.root.manager.loggerDict.values()):
+            for handler in getattr(logger, "handlers", ()):
+                if isinstance(handler, logging.StreamHandler) and handler.stream is replaced:
+                    handler.stream = sys.stderr
     return output

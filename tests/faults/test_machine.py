@@ -117,7 +117,7 @@ def test_a_full_disk_costs_only_records_and_they_are_counted(machine):
     wait_for(lambda: machine.metric("weir_dropped_dump_records_total") - before == 9 - len(records))
 
 
-@pytest.mark.parametrize("free", [2 << 20])
+@pytest.mark.parametrize("free", [2 << 20, 7 << 20])
 def test_a_small_dev_shm_is_named_at_start_and_a_full_one_gives_429(machine, free):
     """With the second size, the request reaches the decoder, and its first frame finds no room."""
     assert "/dev/shm has 6" in machine.errors

@@ -81,7 +81,7 @@ def test_an_error_is_excused_only_if_a_fault_explains_it_and_it_comes_at_once(at
 
 def answer(kind, number):
     """What a right server would reply to a case."""
-    fitting = f'{{"id": {number}, "word": "mill", "size": 1, "label": ""}}'
+    fitting = f'{{"id": {number}, "w": "mill", "n": 1, "s": ""}}'
     options = kind(random.Random(1), number).options
     text = options.get("replay", {}).get("text")
     match kind:

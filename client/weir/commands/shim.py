@@ -33,11 +33,15 @@ def shim(
 
     try:
         settings = read_settings(from_environment(os.environ) | key_setting(api_key)).server
-        sockets = listen(host, port)
-    except (WeirError, OSError) as error:
+    except WeirError as error:
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
-    start_logging()
+    errors = start_logging()
+    try:
+        sockets = listen(host, port)
+    except OSError as error:
+        errors.say(f"weir shim: cannot listen on {host}:{port}: {error.strerror}")
+        raise typer.Exit(1) from None
     raise_file_limit()
     workers = settings.shim_workers or default_workers()
     app = create_app(

@@ -11,7 +11,7 @@ from weir_protocol.errors import WeirError
 
 log = logging.getLogger("weir.triton")
 
-# Triton's own date is wrong; see `patience`.
+# Triton's own date is wrong; see `weir_runtime.patience`.
 _DATE = re.compile(r"^[EWI]\d{4} [\d:.]+ \d+ ")
 # Warnings about a missing GPU, and the notice of a signal.
 _NOISE = re.compile(r"cuda_memory_manager|pinned_memory_manager|server\.cc.*CUDA|Signal \(\d+\) received")

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from weir.launcher.addresses import Addresses
 from weir.launcher.children import Child
-from weir.launcher.patience import patient
 from weir.launcher.supervisor import Supervisor
 from weir.launcher.triton import Triton
 from weir.launcher.wheel import find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import PREFIX
+from weir_runtime.patience import patient
 from weir_runtime.resources import raise_file_limit
 
 _PACKAGE = Path(__file__).parents[1]

@@ -16,6 +16,8 @@ from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
 log = logging.getLogger("weir.serve")
 
 POLL = 0.1
+# While Triton loads, a check reads the table of all processes.
+_CHECK_SECONDS = 0.2
 _MOST_RESTARTS = 5
 # Serving this long with no fault clears the count of restarts.
 _STABLE_SECONDS = 600
@@ -46,7 +48,7 @@ class Supervisor:
                     return str(json.loads(models)["data"][0]["id"])
                 if status not in (None, 503):
                     raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
-            time.sleep(POLL)
+            time.sleep(_CHECK_SECONDS)
         return None
 
     def watch(self, until: Callable[[], bool]) -> None:
@@ -60,7 +62,7 @@ class Supervisor:
                 self._restarts = 0
             if loading and self._triton.serving:
                 log.info("Triton is serving again")
-            time.sleep(POLL)
+            time.sleep(_CHECK_SECONDS)
 
     def drain(self, seconds: float, hurry: Callable[[], bool]) -> None:
         """Refuse new requests and give the open ones `seconds` to finish. The rest end in an error."""

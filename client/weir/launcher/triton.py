@@ -21,7 +21,7 @@ _PROBES = {DECODER: b'{"query": "info"}', POSTPROCESS: b'{"frame": "probe"}'}
 # Counted and not timed, so that a pause of the whole machine costs one at most.
 _MOST_UNANSWERED = 8
 # While a model loads, Triton itself reaps a process that has reported an error, well within this many checks.
-_MOST_CHECKS_DEAD = 30
+_MOST_CHECKS_DEAD = 15
 
 
 class Triton:
@@ -45,7 +45,7 @@ class Triton:
         return bool(self._models) and not self._stopped.is_set()
 
     def check(self) -> None:
-        """Raises if it did not start, has died or hangs. Call it every `POLL`."""
+        """Raises if it did not start, has died or hangs. Call it a few times a second."""
         if not self._models:
             self._check_start()
         elif self._child.process.poll() is not None:

@@ -83,8 +83,13 @@ class _Pool:
             signal.signal(each, signal.SIG_IGN)
         output = start_logging(number)
         start_clock()
-        self._server.run(self._sockets)
-        output.flush()
+        try:
+            self._server.run(self._sockets)
+        except Exception:
+            log.exception("a worker failed")
+            raise SystemExit(1) from None
+        finally:
+            output.flush()
 
     def _ended(self, number: int, code: int) -> None:
         del self._workers[number]

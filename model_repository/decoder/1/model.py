@@ -15,11 +15,13 @@ from weir_runtime.folders import check_shared_memory, find_kernel_caches
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
 from weir_runtime.logs import start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
+from weir_runtime.patience import restore_zone
 from weir_runtime.responder import TritonResponder
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        restore_zone()
         start_logging()
         start_clock()
         find_kernel_caches()

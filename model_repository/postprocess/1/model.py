@@ -15,6 +15,7 @@ from weir_runtime.clock import start_clock
 from weir_runtime.lifecycle import Watchdog
 from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines, start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
+from weir_runtime.patience import restore_zone
 from weir_runtime.responder import TritonResponder
 
 _STOPPING = re.compile("Server not ready|Server is stopping")
@@ -24,6 +25,7 @@ _LOG_DROPS, _DUMP_DROPS = ("process", POSTPROCESS), ("", "")
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
+        restore_zone()
         start_logging()
         start_clock()
         try:

@@ -8,8 +8,10 @@ kernel's clock, which does not. So a zone with a year of negative leap seconds m
 later. The launcher watches the models' processes instead.
 """
 
-import shlex
+import json
+import os
 import struct
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,16 +20,20 @@ _YEAR = 365 * 86400
 _ZONE = struct.pack(">4s16x6l", b"TZif", 0, 0, 1, 0, 1, 4) + struct.pack(
     ">lBB4sll", 0, 0, 0, b"UTC", 1, -_YEAR
 )
+# Holds the value that TZ had, as JSON.
+_REAL_ZONE = "TZ_OUTSIDE_TRITON"
 
 
 def patient(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
-    """Triton's environment. It starts each model's process through bash, which restores the real zone."""
-    zone, script = folder / "zone", folder / "real-zone.sh"
-    zone.write_bytes(_ZONE)
-    changes = {"TZ": f":{zone}", "BASH_ENV": str(script)}
-    restoring = (
-        f"export {name}={shlex.quote(environment[name])}" if name in environment else f"unset {name}"
-        for name in changes
-    )
-    script.write_text("\n".join(restoring), errors="surrogateescape")
-    return {**environment, **changes}
+    """Triton's environment."""
+    (zone := folder / "zone").write_bytes(_ZONE)
+    return {**environment, "TZ": f":{zone}", _REAL_ZONE: json.dumps(environment.get("TZ"))}
+
+
+def restore_zone() -> None:
+    """For a model's process, which inherits that environment and must know the date."""
+    if saved := os.environ.pop(_REAL_ZONE, None):
+        del os.environ["TZ"]
+        if (real := json.loads(saved)) is not None:
+            os.environ["TZ"] = real
+        time.tzset()
