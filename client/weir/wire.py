@@ -36,7 +36,6 @@ CHANNEL_OPTIONS = (
 
 # What Triton itself says while it starts or stops, or when a model's process is gone.
 _NOT_SERVING = re.compile("Server is stopping|Server not ready|unknown model|[Ss]tub process")
-_NO_SHARED_MEMORY = "Failed to increase the shared memory pool"
 
 _LENGTH_BYTES = 4
 decode_deltas = msgspec.json.Decoder(list[Delta]).decode
@@ -143,8 +142,6 @@ def payload_of(response: Message) -> bytes | None:
         error = WeirError.read(response.error_message)
         if error.code == "server_error" and _NOT_SERVING.search(error.message):
             raise NotServing(f"Triton is not serving: {error.message}", code="unavailable")
-        if error.code == "server_error" and _NO_SHARED_MEMORY in error.message:
-            raise WeirError("Triton's /dev/shm is full; try again, or send less", code="overloaded")
         raise error
     outputs = response.infer_response.raw_output_contents
     return outputs[0][_LENGTH_BYTES:] if outputs else None

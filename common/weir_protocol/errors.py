@@ -17,6 +17,9 @@ Code = Literal[
 ]
 
 _WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?: (\S+))?\] (.*)", re.DOTALL)
+# In Triton's words, and in ours.
+_POOL_FULL = "Failed to increase the shared memory pool"
+SHARED_MEMORY_FULL = "Triton's /dev/shm is full; try again, or send less"
 _ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")
 
@@ -42,6 +45,8 @@ class WeirError(Exception):
         """The error inside a Triton message, whatever the ensemble put before it."""
         if match := _WRITTEN.search(text):
             return cls(match[3], match[2], cast(Code, match[1]))
+        if _POOL_FULL in text:
+            return cls(SHARED_MEMORY_FULL, code="overloaded")
         return cls(text, code="server_error")
 
 

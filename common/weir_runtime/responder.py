@@ -38,7 +38,11 @@ class TritonResponder:
         self._sender = request.get_response_sender()
 
     def send(self, outputs: Tensors) -> None:
-        self._sender.send(self._response(outputs))
+        try:
+            self._sender.send(self._response(outputs))
+        except self._backend.TritonModelException as fault:
+            error = WeirError.read(str(fault))
+            raise (error if error.code == "overloaded" else fault) from None
 
     def finish(self, outputs: Tensors | None = None) -> None:
         self._end(self._response(outputs) if outputs else None)

@@ -117,13 +117,13 @@ def test_a_full_disk_costs_only_records_and_they_are_counted(machine):
     wait_for(lambda: machine.metric("weir_dropped_dump_records_total") - before == 9 - len(records))
 
 
-@pytest.mark.parametrize("free", [2 << 20, 7 << 20])
-def test_a_small_dev_shm_is_named_at_start_and_a_full_one_gives_429(machine, free):
-    """With the second size, the request reaches the decoder, and its first frame finds no room."""
+@pytest.mark.parametrize(("free", "size"), [(2 << 20, 4_000_000), (0, 6_000_000)])
+def test_a_small_dev_shm_is_named_at_start_and_a_full_one_gives_429(machine, free, size):
+    """The second request fits the room that the first has left to the decoder, but its first frame does not."""
     assert "/dev/shm has 6" in machine.errors
     filler = Path(f"/proc/{machine.process.pid}/root/dev/shm/filler")
     filler.write_bytes(bytes(shutil.disk_usage(filler.parent).free - free))
-    large = {"messages": [{"role": "user", "content": "Hi", "name": "x" * 4_000_000}], "max_tokens": 1}
+    large = {"messages": [{"role": "user", "content": "Hi", "unread": "x" * size}], "max_tokens": 1}
     stream = begun(openai_stream(machine, {**STEADY, "max_tokens": 500}))
     refused = machine.client.post("/v1/chat/completions", json=large)
     filler.unlink()

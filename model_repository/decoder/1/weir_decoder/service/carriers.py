@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import LOGGED_BY_CALLER, Tensors, strings
 from weir_runtime.clock import running_time
+from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
 
 T = TypeVar("T")
@@ -134,9 +136,7 @@ class Carriers:
                 carrier.requests = requests[-1:] if carrier.streams else []
                 ended = requests[: len(requests) - len(carrier.requests)]
             for bundle in bundles:
-                if not _tried(requests[-1].send, {"frame": strings(msgspec.json.encode(bundle))}):
-                    # The shim waits for every number. What is not a bundle makes it give the carrier up.
-                    _tried(requests[-1].send, {"frame": strings(b"lost")})
+                _tried(partial(_send, requests[-1]), bundle)
             for request in ended:
                 _tried(request.finish, None)
 
@@ -153,14 +153,26 @@ class Carriers:
         return carrier
 
 
-def _tried(send: Callable[[T], None], outputs: T) -> bool:
+def _send(request: Responder, bundle: Bundle) -> None:
+    try:
+        request.send({"frame": strings(msgspec.json.encode(bundle))})
+    except Exception as fault:
+        # The shim waits for every number, so a small bundle that fails these streams takes this one's place.
+        lost = WeirError(f"a frame was lost: {describe(fault)}", code="server_error")
+        error = (fault if isinstance(fault, WeirError) else lost).written()
+        failed = [
+            Entry(stream, error=error, last=True) for stream in {each.stream for each in bundle.entries}
+        ]
+        request.send({"frame": strings(msgspec.json.encode(Bundle(bundle.number, failed)))})
+        log.error("a bundle could not be sent: %s", error)
+
+
+def _tried(send: Callable[[T], None], outputs: T) -> None:
     """The thread that sends must outlive any fault, such as a full /dev/shm."""
     try:
         send(outputs)
     except Exception:
         log.exception("a bundle could not be sent")
-        return False
-    return True
 
 
 def _as_request(submission: Submission) -> TritonRequest:

@@ -4,7 +4,6 @@ import heapq
 import logging
 import math
 import operator
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from weir_protocol.settings import Settings
 from weir_protocol.tensors import Tensors, strings
 from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
+from weir_runtime.resources import usable_cores
 
 log = logging.getLogger("weir")
 
@@ -81,9 +81,7 @@ class FrameSender:
     ) -> None:
         self._settings = settings.server
         self._timeout = settings.limits.request_timeout_s
-        self._ceiling = settings.server.frame_ceiling or min(
-            _CEILING, _CEILING_A_CORE * len(os.sched_getaffinity(0))
-        )
+        self._ceiling = settings.server.frame_ceiling or min(_CEILING, _CEILING_A_CORE * usable_cores())
         self._report = report
         self._clock = clock
         self._lock = threading.Lock()
