@@ -67,12 +67,12 @@ class Cases:
     def __init__(self, alone: Sequence[Sequence[Delta]]) -> None:
         self._alone = alone
         self._kinds: Mapping[Callable[[random.Random, int], Case], int] = {
-            self.sampled: 5,
-            replayed_text: 3,
+            self.sampled: 6,
+            replayed_text: 4,
             replayed_calls: 3,
             stop_string: 2,
-            forced_call: 3,
-            json_answer: 3,
+            forced_call: 2,
+            json_answer: 2,
             refused: 1,
         }
 

@@ -119,7 +119,7 @@ def test_a_full_disk_costs_only_records_and_they_are_counted(machine):
 
 @pytest.mark.parametrize(("free", "size"), [(2 << 20, 4_000_000), (0, 6_000_000)])
 def test_a_small_dev_shm_is_named_at_start_and_a_full_one_gives_429(machine, free, size):
-    """The second request fits the room that the first has left to the decoder, but its first frame does not."""
+    """The second request fits in the room that the first has left, but its first frame does not."""
     assert "/dev/shm has 6" in machine.errors
     filler = Path(f"/proc/{machine.process.pid}/root/dev/shm/filler")
     filler.write_bytes(bytes(shutil.disk_usage(filler.parent).free - free))

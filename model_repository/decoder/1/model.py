@@ -5,6 +5,7 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from weir_decoder.decoder import Decoder
+from weir_decoder.hub import use_cache_if_hub_is_down
 from weir_decoder.service.inputs import TritonRequest
 from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReporter
 from weir_decoder.service.service import DecoderService
@@ -32,6 +33,7 @@ class TritonPythonModel:
         try:
             settings = model_settings(arguments, DECODER)
             check_shared_memory(settings.limits)
+            use_cache_if_hub_is_down(settings.engine.model)
             metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
             self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, self._give_up)
         except WeirError as error:

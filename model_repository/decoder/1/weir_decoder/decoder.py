@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
-from weir_decoder.hub import use_cache_if_hub_is_down
 from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
 from weir_decoder.request_defaults import RequestDefaults
@@ -33,7 +32,6 @@ class Decoder:
     """Its methods are for any thread, and may be slow. Without a `backend`, the settings choose one."""
 
     def __init__(self, settings: Settings, backend: Backend | None = None) -> None:
-        use_cache_if_hub_is_down(settings.engine.model)
         self.backend = backend = backend or _load_backend(settings)
         _log_guard_level(settings)
         self._settings = settings
