@@ -85,7 +85,7 @@ def _run(rig: Rig, count: int, faults: list[tuple[int, Fault]]) -> Run:
 
 
 def swarm(*arguments: object) -> Iterator[Result]:
-    command = [sys.executable, "-Wignore::DeprecationWarning", "-m", "loadtest.swarm", *map(str, arguments)]
+    command = [sys.executable, "-m", "loadtest.swarm", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
         yield from map(msgspec.json.Decoder(Result).decode, process.stdout or ())
 

@@ -16,6 +16,8 @@ SLOW_STEP = 0.04
 
 
 def decoder(switches):
+    import torch
+
     from weir_decoder.model.cpu.matrix import Matrix
     from weir_decoder.model.cpu.runner import CpuRunner
     from weir_decoder.rules.endings import MaxTokens
@@ -27,6 +29,8 @@ def decoder(switches):
         if Path(switches, "slow").exists():
             time.sleep(SLOW_STEP)
         logits = forward(self, batch)
+        if (threads := Path(switches, "threads")).exists():
+            threads.write_text(str(torch.get_num_threads()))
         if BREAKS_FORWARD in batch.tokens or Path(switches, "broken").exists():
             raise RuntimeError("planted in the forward pass")
         return logits

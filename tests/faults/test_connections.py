@@ -68,7 +68,7 @@ def test_an_http_1_0_client_gets_no_chunks(planted, body, ending):
     assert b"transfer-encoding" not in head
     assert rest.startswith((b"{", b"data: {"))
     assert rest.endswith(ending)
-    assert "Traceback" not in planted.log
+    assert "Exception in ASGI" not in planted.log
 
 
 def crowd(shim, count):

@@ -62,6 +62,7 @@ def machine(tiny_model, planted, tmp_path_factory):
             "HOME": str(folder / "home"),
             "TMPDIR": str(folder / "tmp"),
             "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}",
+            "HF_HUB_CACHE": str(folder / "home/.cache/huggingface/hub"),
             "HF_HOME": str(folder / "home/.cache/huggingface"),
             **dict.fromkeys(["XDG_CACHE_HOME", "NUMBA_CACHE_DIR", "HF_HUB_OFFLINE"], ""),
         }
@@ -93,14 +94,6 @@ def test_a_cached_model_starts_with_no_hub_and_nowhere_to_write_but_tmp(machine)
 def test_triton_and_the_models_get_a_higher_limit_on_files(machine):
     footprint = Footprint(machine.process)
     assert all(each.rlimit(7)[0] > 1024 for each in (footprint.triton, *footprint.models.values()))
-
-
-def test_one_thread_computes_if_one_is_asked_for(machine):
-    decoder = Footprint(machine.process).models["decoder"]
-    before = {thread.id: thread.user_time for thread in decoder.threads()}
-    assert chat(machine, max_tokens=60, n=8, temperature=1, ignore_eos=True).status_code == 200
-    busiest, second, *_ = sorted((t.user_time - before.get(t.id, 0) for t in decoder.threads()), reverse=True)
-    assert second < busiest / 4
 
 
 def test_a_full_disk_costs_only_records_and_they_are_counted(machine):

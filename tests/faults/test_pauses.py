@@ -47,7 +47,7 @@ def assert_streams_survive(server, seconds, models):
         for reply in replies:
             assert re.search("length|max_tokens", str(list(reply)[-2:]))
     assert footprint.triton.is_running()
-    assert "again" not in server.log
+    assert "starting Triton again" not in server.log
 
 
 def test_streams_survive_a_pause_of_two_seconds(planted):

@@ -123,3 +123,9 @@ def test_a_lone_shim_outlives_its_tritons(tiny_model, tmp_path):
             first.models["postprocess"].kill()
         with doomed_triton(shim) as second:
             second.triton.terminate()
+
+
+def test_torch_samples_on_one_thread_if_one_is_asked_for(planted):
+    with switched_on(planted, "threads"):
+        assert list(openai_whole(planted, {"max_tokens": 1}))
+        assert (planted.switches / "threads").read_text() == "1"
