@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: install install-vllm serve test test-deploy test-machine test-vllm test-gpu test-large lint fuzz load soak \
-	bench bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
+	bench bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
 
@@ -88,6 +88,9 @@ bench-features: install
 
 bench-pipeline: install
 	$(BIN)/python -m bench.pipeline
+
+bench-families: install
+	$(BIN)/python -m bench.families $(ARGS)
 
 bench-hybrid: install
 	$(BIN)/python -m bench.hybrid $(ARGS)

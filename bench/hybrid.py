@@ -1,9 +1,11 @@
 """Models with recurrent layers, on random weights of real shapes: `make bench-hybrid`."""
 
 import functools
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
 
@@ -16,6 +18,7 @@ from bench.local import BareEngine
 from bench.pairs import interleave, ratio, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round
+from weir_decoder.engine.drafts import Drafter
 from weir_decoder.engine.states import HybridCache
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +105,7 @@ def streams(model: str, pairs: int) -> None:
     def job(count: int, _: int) -> Round:
         return server([prompts.fresh(32) for _ in range(count)], 128, temperature=1)
 
-    with servers.weir(model, {}) as server:
+    with servers.weir(model, {"draft_tokens": 0}) as server:
         results = interleave({"16": functools.partial(job, 16), "1": functools.partial(job, 1)}, pairs)
     many, one = ([each.rate for each in rounds] for rounds in results.values())
     print(
@@ -116,7 +119,7 @@ def snapshots(model: str, pairs: int) -> None:
 
     Prose takes one per sentence; this takes one every 4 tokens, plus checkpoints.
     """
-    prompts, engine, keep = Prompts(model), BareEngine(model, {}), HybridCache.keep
+    prompts, engine, keep = Prompts(model), BareEngine(model, {"draft_tokens": 0}), HybridCache.keep
 
     def often(cache: HybridCache, block_table: Any, _: list[int]) -> None:
         keep(cache, block_table, list(range(0, block_table.length + 1, 4)))
@@ -133,17 +136,39 @@ def snapshots(model: str, pairs: int) -> None:
     print(f"decoding with snapshots, tokens/s: {spread(kept)} against {spread(bare)}; {ratio(kept, bare)}")
 
 
-PARTS = {part.__name__: part for part in (turns, streams, snapshots)}
+def drafts(model: str, pairs: int) -> None:
+    """The two ends of speculation. Greedy, random weights repeat one token, so every draft is accepted.
+
+    For the other end, every step is given a draft that is wrong.
+    """
+    prompts, engine = Prompts(model), BareEngine(model, {"guards": False})
+
+    def job(propose: Callable[..., list[int]], _: int) -> float:
+        with mock.patch.object(Drafter, "propose", propose):
+            return 1 / engine([prompts.fresh(32)], 48).between_tokens
+
+    kinds = {"none": lambda *_: [], "accepted": Drafter.propose, "rejected": lambda *_: [11, 12]}
+    job(Drafter.propose, 0)
+    rates = interleave({name: functools.partial(job, kind) for name, kind in kinds.items()}, pairs)
+    for name in ("accepted", "rejected"):
+        print(f"drafts {name}, tokens/s: {spread(rates[name])}; {ratio(rates[name], rates['none'])}")
+
+
+PARTS = {part.__name__: part for part in (turns, streams, snapshots, drafts)}
 
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Some of: {', '.join(PARTS)}.")] = None,
     shape: Annotated[str, typer.Option(help=f"One of: {', '.join(SHAPES)}.")] = "Qwen3.5-0.8B",
     pairs: int = 3,
+    save: Annotated[Path | None, typer.Option(help="Only write the model to this folder.")] = None,
 ) -> None:
     if unknown := ({*(parts or ())} - {*PARTS}) | ({shape} - {*SHAPES}):
         raise typer.BadParameter(f"no part or shape is named {unknown.pop()}")
     with saved(shape) as model:
+        if save:
+            shutil.copytree(model, save)
+            return
         for name in parts or PARTS:
             PARTS[name](model, pairs)
 

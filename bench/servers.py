@@ -95,9 +95,11 @@ def weir(model: str, settings: Mapping[str, object]) -> Iterator[Endpoint]:
 
 
 @contextmanager
-def llama_cpp(program: Path, gguf: Path, streams: int) -> Iterator[Endpoint]:
+def llama_cpp(program: Path, gguf: Path, streams: int, context: int = 512) -> Iterator[Endpoint]:
     [port] = free_ports(1)
-    flags = f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {512 * streams} --cache-ram 0"
+    flags = (
+        f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {context * streams} --cache-ram 0"
+    )
     threads = str(psutil.cpu_count(logical=False))
     with _started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
         yield Endpoint(each.url, PEER_FIELDS, each.pid)

@@ -1,10 +1,14 @@
 """Real models, as an agent uses them."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from openai import OpenAI
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench.families import GRANITE
 from bench.formats import REAL_MODELS, finishes_two_calls
 from tests.servers import start_server
 
@@ -55,3 +59,22 @@ def test_smollm3_thinks_calls_a_tool_and_answers_from_its_result():
 def test_a_task_that_needs_two_calls_is_finished(model):
     with start_server("--model", model) as server:
         assert finishes_two_calls(server.url)
+
+
+@pytest.mark.large
+def test_a_real_mixture_of_experts_gives_the_greedy_tokens_of_transformers():
+    texts = ["Explain what a weir is.", "Write a Python function that reverses a list.", "Was ist 17 mal 23?"]
+    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
+    with start_server(model=GRANITE) as server, ThreadPoolExecutor() as pool:
+        client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+        prompts = [tokenizer.encode(f"Question: {text}\nAnswer:") for text in texts]
+
+        def complete(prompt):
+            reply = client.completions.create(model=server.model, prompt=prompt, temperature=0, max_tokens=32)
+            return reply.choices[0].text
+
+        got = list(pool.map(complete, prompts))
+    reference = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    for prompt, text in zip(prompts, got, strict=True):
+        [expected] = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)
+        assert text == tokenizer.decode(expected[len(prompt) :], skip_special_tokens=True)

@@ -60,7 +60,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         ),
     ] = 1.0
     state_share: Annotated[
-        float, Meta(gt=0, lt=1, description="The most of that budget that a hybrid's recurrent states take.")
+        float,
+        Meta(gt=0, lt=1, description="The most of that budget for recurrent states or sliding windows."),
     ] = 0.5
     max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
     step_tokens: Annotated[

@@ -5,6 +5,7 @@ import torch
 
 from tests.decoder.engine.support import (
     CONTEXT,
+    FEW,
     Rig,
     break_after,
     prompt,
@@ -99,12 +100,44 @@ def test_after_a_preemption(hybrid):
 def test_logits_after_a_rollback_are_those_of_a_fresh_run_and_nothing_is_computed_again(hybrid, monkeypatch):
     steps = rows_computed(hybrid, monkeypatch)
     looping = sequence(prompt(21), logprobs=0, **LOOP)
-    chunks = run(engine := hybrid.engine(), [looping])[looping]
+    chunks = run(engine := hybrid.engine(draft_tokens=0), [looping])[looping]
     assert len(looping.turn.rolled_back) == 2
     assert set(looping.turn.tokens[: looping.turn.released - 1]) != {RED}
     hybrid.assert_logprobs(looping, chunks)
     assert steps == [[21]] + [[1]] * (looping.generation.draws - 1)
     assert_idle(engine)
+
+
+def test_a_rejected_draft_changes_no_logit_and_costs_only_its_accepted_rows(hybrid, monkeypatch):
+    steps = rows_computed(hybrid, monkeypatch)
+    asked = sequence(prompt(21), max_tokens=120, logit_bias=FEW, temperature=4, seed=1, logprobs=0)
+    chunks = run(engine := hybrid.engine(), [asked])[asked]
+    hybrid.assert_logprobs(asked, chunks)
+    stats = engine.stats()
+    assert (0 < stats.accepted_tokens < stats.drafted_tokens) == hybrid.runner.ragged
+    assert max(map(sum, steps[1:])) <= 8
+    assert len(steps) == 120 - stats.accepted_tokens
+    assert_idle(engine)
+
+
+def test_drafts_leave_the_checkpoints_for_a_next_turn(qwen):
+    engine, first = qwen.engine(), sequence(prompt(50), max_tokens=90, logit_bias={RED: 100})
+    run(engine, [first])
+    assert engine.stats().accepted_tokens > 60
+    second = sequence([*first.tokens, *prompt(9, 1)], logprobs=0)
+    chunks = run(engine, [second])[second]
+    assert chunks[0].cached_tokens == 128
+    qwen.assert_logprobs(second, chunks)
+
+
+def test_every_rule_gives_with_drafts_what_it_gives_without(qwen):
+    expected, got, drafting = varied(1), varied(1), qwen.engine()
+    run(qwen.engine(draft_tokens=0), expected)
+    for each in got:
+        run(drafting, [each])
+    assert [each.turn.tokens for each in got] == [each.turn.tokens for each in expected]
+    assert drafting.stats().accepted_tokens > 0
+    assert_idle(drafting)
 
 
 def test_two_slots_are_enough_for_a_rollback(qwen):
@@ -114,7 +147,7 @@ def test_two_slots_are_enough_for_a_rollback(qwen):
 
 
 def test_a_loop_whose_snapshots_went_to_other_streams_is_cut_and_not_rolled_back(qwen):
-    engine, looping = qwen.engine(), sequence(prompt(21), **LOOP)
+    engine, looping = qwen.engine(draft_tokens=0), sequence(prompt(21), **LOOP)
     engine.add([looping])
     while engine.busy:
         engine.step()
@@ -160,7 +193,7 @@ def test_choices_fork_the_prompts_state_and_decode_in_one_pass(qwen, monkeypatch
         sequence(prompt(200), stream="s", choice=choice, temperature=1, seed=3, logprobs=0)
         for choice in range(3)
     ]
-    events = run(qwen.engine(), choices)
+    events = run(qwen.engine(draft_tokens=0), choices)
     assert sum(map(sum, steps)) == 200 + 2 * 8 + 3 * 19
     assert [1, 1, 1] in steps
     assert len({tuple(each.turn.tokens) for each in choices}) == 3
@@ -193,10 +226,9 @@ def test_a_cancel_frees_the_state_and_its_snapshots(qwen):
 def test_every_rule_gives_in_a_batch_what_it_gives_alone(qwen, settings):
     expected, got = varied(0), varied(0)
     for each in expected:
-        run(qwen.engine(), [each])
+        run(qwen.engine(draft_tokens=0), [each])
     run(engine := qwen.engine(**settings), got)
     assert [each.turn.tokens for each in got] == [each.turn.tokens for each in expected]
-    assert engine.stats().drafted_tokens == 0
     assert_idle(engine)
 
 

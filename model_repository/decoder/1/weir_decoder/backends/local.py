@@ -133,6 +133,8 @@ def _summary(runner: Runner, settings: EngineSettings, dtype: str) -> str:
     weights = dtype if settings.quantize == "none" else settings.quantize
     size = runner.num_blocks * runner.block_bytes / 2**30
     states = f" and {runner.num_states:,} recurrent states" if runner.num_states else ""
+    if pool := runner.window_pool:
+        states = f" and {pool.blocks * BLOCK_SIZE:,} tokens in sliding windows"
     cache = f"cache of {runner.num_blocks * BLOCK_SIZE:,} tokens ({size:.2f} GiB){states}"
     return f"{device}; {weights} weights; {cache}"
 

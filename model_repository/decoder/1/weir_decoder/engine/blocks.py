@@ -31,6 +31,7 @@ class PagedCache:
     recurrent = False
     most_sequences = sys.maxsize
     states_total = 0
+    window_places: Ints | None = None
 
     def __init__(self, total: int) -> None:
         self.total = total
@@ -102,6 +103,13 @@ class PagedCache:
     def advance(self, stepping: Iterable[BlockTable]) -> Ints | None:
         """For a step over these sequences, the slots of recurrent state that each reads and writes."""
         return None
+
+    def draft_room(self, block_table: BlockTable) -> int:
+        """The longest draft that may follow the sequence's next token."""
+        return sys.maxsize
+
+    def before_draft(self, block_table: BlockTable) -> None:
+        """Prepare to take back any part of the step that is about to run."""
 
     def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
         """Prepare for a rollback to any of these lengths (ascending), and drop what others needed."""

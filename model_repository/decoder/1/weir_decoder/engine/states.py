@@ -1,11 +1,12 @@
 """The cache manager for hybrid models, whose recurrent state cannot be truncated.
 
-Earlier states are therefore saved. A snapshot belongs to one sequence, and serves its rollbacks. A checkpoint
-is in the prefix cache, and serves any request.
+Earlier states are therefore saved. A snapshot belongs to one sequence, and serves its rollbacks and drafts. A
+checkpoint is in the prefix cache, and serves any request.
 """
 
 import sys
 from array import array
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -144,16 +145,37 @@ class HybridCache(PagedCache):
             block_table.floor = owned.snapshots[0].length if owned.snapshots else sys.maxsize
         return np.array(moves, np.int32)
 
+    def draft_room(self, block_table: BlockTable) -> int:
+        # If its snapshot were evicted, a rejected draft would cost the whole prompt.
+        if len(self._free_slots) + len(self._checkpoints) <= 2 * len(self._slots):
+            return 0
+        # A checkpoint needs a step that ends there.
+        return -(block_table.length + 1) % _CHECKPOINT_INTERVAL
+
+    def before_draft(self, block_table: BlockTable) -> None:
+        """After a rejection the sequence returns here, and its next step computes the accepted rows again."""
+        self._snapshot(block_table)
+
     def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
-        owned = self._slots[block_table]
-        ring = owned.snapshots
-        if lengths[-1:] == [block_table.length] and not (ring and ring[-1].length == block_table.length):
-            ring.append(_Snapshot(block_table.length, self._retain_slot(owned.slot)))
-        while ring and (not lengths or (len(ring) > 1 and ring[1].length <= lengths[0])):
-            self._release_slot(ring.pop(0).slot)
+        ring = self._slots[block_table].snapshots
+        if lengths[-1:] == [block_table.length]:
+            self._snapshot(block_table)
+        if not ring:
+            return
+        # A rollback goes to the last snapshot within its length.
+        starts = [snapshot.length for snapshot in ring]
+        needed = {bisect_right(starts, length) - 1 for length in lengths}
+        for index in reversed(range(len(ring))):
+            if index not in needed:
+                self._release_slot(ring.pop(index).slot)
         # Keep the oldest: most rollbacks go there, and any later state can be recomputed from it.
         if len(ring) > RING:
             self._release_slot(ring.pop(1).slot)
+
+    def _snapshot(self, block_table: BlockTable) -> None:
+        owned = self._slots[block_table]
+        if not (owned.snapshots and owned.snapshots[-1].length == block_table.length):
+            owned.snapshots.append(_Snapshot(block_table.length, self._retain_slot(owned.slot)))
 
     def _forget(self, digest: bytes) -> None:
         super()._forget(digest)

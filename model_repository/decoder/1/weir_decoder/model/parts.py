@@ -23,11 +23,14 @@ class Linear:
     outputs: Tensor | None = None
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """(outputs, inputs), without reading the matrix."""
-        sizes = getattr(self.module, self.name).shape[-2:]
-        outputs, inputs = reversed(sizes) if getattr(self.module, "is_transposed", False) else sizes
-        return outputs if self.outputs is None else len(self.outputs), inputs
+    def width(self) -> int:
+        """The number of its outputs."""
+        axis = -1 if getattr(self.module, "is_transposed", False) else -2
+        return (
+            len(self.outputs)
+            if self.outputs is not None
+            else int(getattr(self.module, self.name).shape[axis])
+        )
 
     def weight(self) -> Weight:
         weight, taken = read_weight(self.module, self.name, self.expert), self.outputs

@@ -4,7 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ BLOCK_SIZE = 16
 BLANK_STATE = 0
 # Narrower layers are routers and gates. They take little memory, and int8 would change their choices.
 FEWEST_INT8_OUTPUTS = 32
+CPU_STEP_TOKENS = 512
 Ints = NDArray[np.int32]
 
 
@@ -37,6 +38,18 @@ class Batch:
     carried: tuple[Ints, torch.Tensor] | None = None
     # (sequences, 2) for a model with recurrent layers: the slot that each reads, and the one that it writes
     states: Ints | None = None
+    # (num_blocks,) for a runner with a `window_pool`: each block's place there
+    window_places: Ints | None = None
+
+
+class WindowPool(NamedTuple):
+    """The blocks of the layers with a sliding window, where they are fewer than the other layers'."""
+
+    window: int
+    blocks: int
+    # The most that a sequence holds while it decodes, and that all prefill chunks of a step add to that.
+    per_sequence: int
+    per_step: int
 
     def padded_tables(self) -> Ints:
         """(sequences, blocks), padded with zeros."""
@@ -51,6 +64,9 @@ class Runner(Protocol):
     device: torch.device
     num_blocks: int
     num_states: int  # 0 for a model without recurrent layers
+    window_pool: WindowPool | None
+    # Sequences with several rows each can share a pass, so a draft costs no pass of its own.
+    ragged: bool
     vocab_size: int
     block_bytes: int
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from weir_decoder.model.cpu.activations import Buffer, Rows
+from weir_decoder.model.cpu.assembly import record_block
 from weir_decoder.model.cpu.native import Floats, aligned
 from weir_decoder.model.cpu.paged_layers import PagedLayers
 from weir_decoder.model.cpu.program import Argument
@@ -53,7 +54,7 @@ class FusedModel:
             )
         last = max(index for index, block in enumerate(model.blocks) if block.mixes_rows)
         for index, block in enumerate(model.blocks):
-            recorder.block(block, x)
+            record_block(recorder, block, x)
             if index == last:
                 x = self._only_wanted(x)
                 recorder.layer_inputs = recorder.layer_inputs and self._only_wanted(recorder.layer_inputs)

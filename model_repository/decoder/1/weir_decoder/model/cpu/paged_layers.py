@@ -25,8 +25,8 @@ _HELD_AS = {torch.float32: np.float32, torch.float16: np.uint16}
 class PagedLayer:
     """A block's keys have their tokens innermost, and its values are in strips of BLOCK_SIZE features."""
 
-    def __init__(self, shape: LayerShape, dtype: torch.dtype) -> None:
-        self.shape, self._tile = shape, tile_kernel(dtype)
+    def __init__(self, shape: LayerShape, window: int, dtype: torch.dtype) -> None:
+        self.shape, self.window, self._tile = shape, window, tile_kernel(dtype)
         strips = -(-shape.value_dim // BLOCK_SIZE)
         sizes = (shape.key_dim, BLOCK_SIZE), (strips, BLOCK_SIZE, BLOCK_SIZE)
         self.keys, self.values = (
@@ -44,39 +44,62 @@ class PagedLayer:
         return Pages(self.keys.value.view(np.uint8), self.values.value.view(np.uint8), self._tile)
 
 
+class _Places:
+    """Where a step's rows and their sequences are in one pool of blocks."""
+
+    def __init__(self) -> None:
+        ints, table = np.empty(0, np.int32), np.empty((0, 0), np.int32)
+        self.slots, self.layout = Argument(ints), Argument(RowLayout(ints, table, table))
+
+    def set(self, slots: Ints, layout: RowLayout) -> None:
+        self.slots.set(slots)
+        self.layout.set(layout)
+
+
 class PagedLayers:
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self.layers: list[PagedLayer] = []
+        # The widest of any layer, or 0.
+        self.window = 0
         self._dtype, self._threads = dtype, threads
-        ints, table = np.empty(0, np.int32), np.empty((0, 0), np.int32)
-        self._slots, self._layout = Argument(ints), Argument(RowLayout(ints, table, table))
+        self._full, self._windowed = _Places(), _Places()
         self._scratch = Argument(np.empty((0, 0, 0), np.float32))
         self._group = 1
 
-    @property
-    def block_bytes(self) -> int:
-        return sum(layer.block_bytes for layer in self.layers)
+    def block_bytes(self, windowed: bool | None = None) -> int:
+        """Of the layers with a window, of those without, or of all."""
+        return sum(layer.block_bytes for layer in self.layers if windowed in (None, bool(layer.window)))
 
-    def record_store(self, program: Program, shape: LayerShape, k: Argument, v: Argument) -> PagedLayer:
+    def record_store(
+        self, program: Program, shape: LayerShape, k: Argument, v: Argument, window: int = 0
+    ) -> PagedLayer:
         """A new layer. A row of `k` or `v` starts with its heads, concatenated."""
-        self.layers.append(layer := PagedLayer(shape, self._dtype))
-        self._group = max(self._group, shape.heads // shape.kv_heads)
-        program.call(_store, self._slots, k, v, shape.value_dim, layer.keys, layer.values)
+        self.layers.append(layer := PagedLayer(shape, window, self._dtype))
+        self.window, self._group = max(self.window, window), max(self._group, shape.heads // shape.kv_heads)
+        program.call(_store, self._places(layer).slots, k, v, shape.value_dim, layer.keys, layer.values)
         return layer
 
     def record_attention(
         self, program: Program, layer: PagedLayer, config: Heads | Argument, q: Argument, out: Argument
     ) -> None:
-        program.call(attend, self._layout, config, layer.pages, q, out, self._scratch)
+        program.call(attend, self._places(layer).layout, config, layer.pages, q, out, self._scratch)
 
-    def allocate(self, blocks: int) -> None:
+    def allocate(self, blocks: int, window_blocks: int) -> None:
         self._scratch.set(new_scratch(self._threads, [layer.shape for layer in self.layers]))
         for layer in self.layers:
-            layer.allocate(blocks)
+            layer.allocate(window_blocks if layer.window else blocks)
 
     def start(self, batch: Batch) -> None:
-        self._slots.set(batch.slots)
-        self._layout.set(RowLayout.of(batch, self._group))
+        slots, layout = batch.slots, RowLayout.of(batch, self._group)
+        self._full.set(slots, layout)
+        if (places := batch.window_places) is not None:
+            slots = places[slots // BLOCK_SIZE] * BLOCK_SIZE + slots % BLOCK_SIZE
+            layout = layout._replace(tables=places[layout.tables])
+        if self.window:
+            self._windowed.set(slots, layout)
+
+    def _places(self, layer: PagedLayer) -> _Places:
+        return self._windowed if layer.window else self._full
 
 
 @intrinsic  # type: ignore[untyped-decorator]

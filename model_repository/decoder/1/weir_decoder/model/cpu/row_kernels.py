@@ -1,21 +1,10 @@
 """The phases of a fused pass that work on each row by itself. A row may be wider than they need."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from weir_decoder.model.cpu.native import Floats, Words, exp, kernel
 from weir_decoder.model.cpu.work_queue import claim
 from weir_decoder.model.runner import Ints
-
-
-class Curve(NamedTuple):
-    """The fields of an `Activation`."""
-
-    slope: np.float32
-    cubic: np.float32
-    shift: np.float32
-    limit: np.float32
 
 
 @kernel
@@ -69,8 +58,15 @@ def accumulate(
 
 @kernel
 def activate(
-    queue: Words, thread: int, gate: Floats, up: Floats, curve: Curve, out: Floats, width: int
+    queue: Words,
+    thread: int,
+    gate: Floats,
+    up: Floats,
+    curve: tuple[np.float32, ...],
+    out: Floats,
+    width: int,
 ) -> None:
+    """`curve` has the fields of an `Activation`."""
     slope, cubic, shift, limit = curve
     while True:
         start, stop = claim(queue, thread, len(gate))

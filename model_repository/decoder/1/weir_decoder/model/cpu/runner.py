@@ -12,7 +12,7 @@ from weir_decoder.model.cpu.fused import FusedModel
 from weir_decoder.model.cpu.paged_layers import PagedLayers
 from weir_decoder.model.cpu.transformers_model import TransformersModel
 from weir_decoder.model.families import describe
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, room_for_cache
+from weir_decoder.model.runner import BLOCK_SIZE, CPU_STEP_TOKENS, Batch, WindowPool, room_for_cache
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 from weir_runtime.resources import usable_cores, usable_memory
@@ -43,14 +43,24 @@ class CpuRunner:
             else TransformersModel(model, settings.quantize, self._cache, self._threads)
         )
         self.vocab_size = self._model.vocab_size
-        self.block_bytes = block_bytes = self._cache.block_bytes
         states, context_blocks = self._model.states, -(-context // BLOCK_SIZE)
+        self.ragged = bool(description) or not states
+        block_bytes, most_blocks = self._cache.block_bytes(), settings.max_sequences * context_blocks
         budget = _budget(settings, context_blocks * block_bytes / (1 - settings.state_share if states else 1))
         if states:
             budget = states.take_share(budget, settings, alone=not block_bytes)
         self.num_states = states.slots if states else 0
-        self.num_blocks = _blocks(budget, block_bytes, settings.max_sequences * context_blocks)
-        self._cache.allocate(self.num_blocks)
+        self.num_blocks = _blocks(budget, block_bytes, most_blocks)
+        short = self.num_blocks < most_blocks and not states
+        self.window_pool = pool = (
+            _window_pool(self._cache, budget, settings, context_blocks) if short else None
+        )
+        if pool:
+            budget -= pool.blocks * self._cache.block_bytes(windowed=True)
+            block_bytes = self._cache.block_bytes(windowed=False)
+            self.num_blocks = _blocks(budget, block_bytes, most_blocks)
+        self.block_bytes = block_bytes
+        self._cache.allocate(self.num_blocks, pool.blocks if pool else self.num_blocks)
         self._warm_up()
 
     @torch.inference_mode()
@@ -84,8 +94,25 @@ def _budget(settings: EngineSettings, context_bytes: float) -> float:
     return min(usual, room_for_cache(settings, total, psutil.Process().memory_info().rss))
 
 
+def _window_pool(
+    cache: PagedLayers, budget: float, settings: EngineSettings, context_blocks: int
+) -> WindowPool | None:
+    """A pool for the layers with a sliding window, if that lets the budget hold longer sequences."""
+    if not (window := cache.window):
+        return None
+    # A window starts and ends inside a block, and moves on only when one is full.
+    per_sequence = -(-(window + settings.draft_tokens) // BLOCK_SIZE) + 4
+    per_step = (settings.step_tokens or CPU_STEP_TOKENS) // BLOCK_SIZE
+    alone = not cache.block_bytes(windowed=False)
+    fitting = int(budget * (1 if alone else settings.state_share) // cache.block_bytes(windowed=True))
+    blocks = min(fitting, settings.max_sequences * per_sequence + per_step)
+    smaller = alone or blocks < budget // cache.block_bytes()
+    useful = smaller and per_sequence + per_step <= min(blocks, context_blocks // 2)
+    return WindowPool(window, blocks, per_sequence, per_step) if useful else None
+
+
 def _blocks(budget: float, block_bytes: int, most: int) -> int:
-    """The number of blocks. Without attention layers they take no memory, and only identify prefixes."""
+    """The number of blocks. Without full attention they take no memory, and only identify prefixes."""
     if budget < block_bytes:
         raise WeirError(f"leaves no room for one block of {block_bytes} bytes", "kv_cache_gb")
     return min(int(budget // block_bytes), most) if block_bytes else most
