@@ -33,7 +33,7 @@ def experts(
 
 @app.command()
 def sampled(model: str, llama_server: Server, gguf: Gguf, streams: str = "1,16", pairs: int = 3) -> None:
-    """As `make bench`, but sampled, since random weights loop when greedy. `bench.hybrid --save` makes some."""
+    """As `make bench`, but sampled, for the random weights of `bench.hybrid --save`."""
     counts, fields = [int(count) for count in streams.split(",")], {"temperature": 1, "top_k": 20}
     with servers.weir(model, SETTINGS) as ours, servers.llama_cpp(llama_server, gguf, max(counts)) as peer:
         prompts = Prompts(model)

@@ -65,7 +65,7 @@ def test_a_task_that_needs_two_calls_is_finished(model):
 def test_a_real_mixture_of_experts_gives_the_greedy_tokens_of_transformers():
     texts = ["Explain what a weir is.", "Write a Python function that reverses a list.", "Was ist 17 mal 23?"]
     tokenizer = AutoTokenizer.from_pretrained(GRANITE)
-    with start_server(model=GRANITE) as server, ThreadPoolExecutor() as pool:
+    with start_server("--model", GRANITE) as server, ThreadPoolExecutor() as pool:
         client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         prompts = [tokenizer.encode(f"Question: {text}\nAnswer:") for text in texts]
 
