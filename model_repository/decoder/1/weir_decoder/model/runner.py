@@ -41,6 +41,12 @@ class Batch:
     # (num_blocks,) for a runner with a `window_pool`: each block's place there
     window_places: Ints | None = None
 
+    def padded_tables(self) -> Ints:
+        """(sequences, blocks), padded with zeros."""
+        size = 4 * max(map(len, self.tables))
+        rows = bytearray().join(table.tobytes().ljust(size, b"\0") for table in self.tables)
+        return np.frombuffer(rows, np.int32).reshape(len(self.tables), -1)
+
 
 class WindowPool(NamedTuple):
     """The blocks of the layers with a sliding window, where they are fewer than the other layers'."""
@@ -50,12 +56,6 @@ class WindowPool(NamedTuple):
     # The most that a sequence holds while it decodes, and that all prefill chunks of a step add to that.
     per_sequence: int
     per_step: int
-
-    def padded_tables(self) -> Ints:
-        """(sequences, blocks), padded with zeros."""
-        size = 4 * max(map(len, self.tables))
-        rows = bytearray().join(table.tobytes().ljust(size, b"\0") for table in self.tables)
-        return np.frombuffer(rows, np.int32).reshape(len(self.tables), -1)
 
 
 class Runner(Protocol):

@@ -73,8 +73,10 @@ class Rows:
     def resize(self, count: int) -> None:
         if count == self._count:
             return
+        if count > self._room:
+            self._room = 1 << count.bit_length()
+            for buffer in self._buffers.values():
+                buffer.grow(self._room)
         for buffer in self._buffers.values():
-            if count > self._room:
-                buffer.grow(count)
             buffer.use(count)
-        self._count, self._room = count, max(count, self._room)
+        self._count = count
