@@ -110,7 +110,7 @@ def test_logits_after_a_rollback_are_those_of_a_fresh_run_and_nothing_is_compute
 
 def test_a_rejected_draft_changes_no_logit_and_costs_only_its_accepted_rows(hybrid, monkeypatch):
     steps = rows_computed(hybrid, monkeypatch)
-    asked = sequence(prompt(21), max_tokens=120, logit_bias=FEW, temperature=4, seed=1, logprobs=0)
+    asked = sequence(prompt(21), max_tokens=120, logit_bias=FEW, temperature=2, seed=1, logprobs=0)
     chunks = run(engine := hybrid.engine(), [asked])[asked]
     hybrid.assert_logprobs(asked, chunks)
     stats = engine.stats()
