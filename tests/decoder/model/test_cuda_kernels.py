@@ -106,6 +106,11 @@ def test_each_row_meets_its_own_experts(form):
     checks.check_experts(HostDevice(), form, 5, chosen, 140, 70)
 
 
+@pytest.mark.parametrize("delta", [True, False])
+def test_the_recurrences_equal_a_loop_in_torch(delta):
+    checks.check_recurrences(HostDevice(), (2, 1, 130, 12), [1, 10, 2], delta=delta)
+
+
 def test_a_gpu_draws_the_token_that_a_cpu_draws():
     checks.check_draw(HostDevice(), 9000, [0.3, 0.97])
 
@@ -125,7 +130,9 @@ def test_every_kernel_compiles_for_an_h100():
         "_join",
         "_add_norm",
         "_rotate_and_store",
-        "_gated_silu",
+        "_activate",
+        "_convolve",
+        "_scan",
         "_multiply",
         "_add_splits",
         "_look_up",

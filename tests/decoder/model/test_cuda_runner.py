@@ -10,16 +10,17 @@ from torch import nn
 
 from bench.gpu import made_up_vocabulary
 from bench.host_device import HostDevice
-from tests.decoder.model.architectures import FUSED, own_logits, prompts, tiny
+from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
 from tests.decoder.model.kernel_checks import random_weight
 from tests.decoder.model.waits import Waits
-from tests.hybrids import MAIN
+from tests.families import FAMILIES
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.cuda import modules, passes
+from weir_decoder.model.cuda import modules
 from weir_decoder.model.cuda import runner as cuda
+from weir_decoder.model.cuda.fused import FusedPass
 from weir_decoder.model.loading import plug_in
 from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
@@ -50,10 +51,20 @@ def start(model, card=None, **changes):
     return runner
 
 
-@pytest.mark.parametrize(
-    ("kind", "fused"),
-    [*((kind, True) for kind in FUSED), *((kind, False) for kind in ("gemma2", "gpt_oss", "mixtral"))],
-)
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_gives_its_own_logits_in_mixed_steps_without_a_wait(name):
+    changes = {"sliding_window": 3} if "sliding_window" in FAMILIES[name] else {}
+    model, batch = tiny(name.split(":")[0], **NARROW | FAMILIES[name] | changes), prompts(4, 1)
+    expected = own_logits(model, batch)
+    runner = start(model, cuda_graphs=False)
+    with Waits() as waits:
+        actual = runner_logits(runner, batch, chunks=(3, 1))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+    assert not waits.seen
+    assert isinstance(runner._pass, FusedPass) != name.startswith(("deepseek", "glm4_moe_lite", "gemma4"))
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("qwen3", True), ("gemma2", False)])
 def test_prefill_drafts_and_decode_give_the_models_own_logits(kind, fused):
     model, batch, card = tiny(kind, **NARROW), prompts(7, 5), HostDevice()
     expected = own_logits(model, batch)
@@ -63,18 +74,20 @@ def test_prefill_drafts_and_decode_give_the_models_own_logits(kind, fused):
     actual = runner_logits(runner, batch, chunks=(4, 2, 1))
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
     assert (card.uploads, card.replays) == (3, 2)
-    assert isinstance(runner._pass, passes.FusedPass) == fused
+    assert isinstance(runner._pass, FusedPass) == fused
 
 
-@pytest.mark.parametrize("kind", MAIN)
-def test_a_hybrid_decodes_in_padded_graphs_without_a_wait_and_gives_the_models_own_logits(kind):
+@pytest.mark.parametrize(
+    ("kind", "fused"), [("qwen3_5_text", True), ("qwen3_5_text", False), ("mamba2", False)]
+)
+def test_a_hybrid_decodes_in_padded_graphs_without_a_wait_and_gives_the_models_own_logits(kind, fused):
     model, batch, card = tiny(kind, **NARROW), prompts(5, 4, 4), HostDevice()
     expected = own_logits(model, batch)
-    runner = start(model, card, max_sequences=3)
+    runner = start(model, card, max_sequences=3, fused=fused)
     with Waits() as waits:
         actual = runner_logits(runner, batch, chunks=(2, 1, 2))
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
-    # Three sequences are padded to four, and then two decode beside the third's chunk.
+    # Three sequences are padded to four, and then two decode beside the third's chunk of two.
     assert (card.replays, waits.seen) == (2, [])
 
 
@@ -113,7 +126,7 @@ def test_a_chunk_may_want_no_logits(fused):
 
 
 def test_a_model_that_waits_for_the_card_runs_without_graphs(caplog):
-    model, batch, card = tiny("mixtral", **NARROW), prompts(2), HostDevice()
+    model, batch, card = tiny("llama", **NARROW), prompts(2), HostDevice()
     expected = own_logits(model, batch)
     card.capture = lambda run: None
     torch.testing.assert_close(runner_logits(start(model, card), batch, [2]), expected, atol=2e-4, rtol=2e-4)
@@ -157,7 +170,9 @@ def left_in_a_file(model, forms):
     return lazy
 
 
-@pytest.mark.parametrize(("kind", "fused"), [("qwen2", True), ("gemma3_text", False), ("gpt_oss", False)])
+@pytest.mark.parametrize(
+    ("kind", "fused"), [("qwen2", True), ("gpt_oss", True), ("gemma3_text", False), ("gpt_oss", False)]
+)
 def test_a_quantized_checkpoint_is_read_matrix_by_matrix_and_gives_its_own_logits(kind, fused):
     model, batch = tiny(kind, **NARROW), prompts(3)
     lazy = left_in_a_file(model, {"v_proj": "q6_k", "up_proj": "gptq", "experts": "fp4", "other": "q4_k"})

@@ -7,8 +7,8 @@ from transformers import AutoConfig
 
 from tests.decoder.model.architectures import SERVED, own_logits, prompts, tiny
 from tests.decoder.model.oracle import flat_logits
+from weir_decoder.model.families import describe
 from weir_decoder.model.flat_pass import LayerShape, layer_shapes, transformers_logits
-from weir_decoder.model.llama_shape import llama_shape
 from weir_decoder.model.loading import context_length, load_model, plug_in
 from weir_decoder.model.weight_forms import read_weight
 from weir_protocol.errors import WeirError
@@ -53,11 +53,9 @@ def test_keys_and_values_may_differ_in_size():
     assert layer_shapes(plug_in(tiny("deepseek_v3"))) == [LayerShape(4, 4, 24, 12)] * 2
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("granite", {}), ("olmo2", {}), ("llama", {"hidden_act": "gelu"})]
-)
+@pytest.mark.parametrize(("kind", "changes"), [("olmo2", {}), ("llama", {"hidden_act": "gelu"})])
 def test_a_lookalike_of_llama_is_not_fused(kind, changes):
-    assert llama_shape(tiny(kind, **changes)) is None
+    assert describe(tiny(kind, **changes)) is None
 
 
 def test_a_folder_loads_in_the_dtype_of_its_checkpoint(tmp_path):

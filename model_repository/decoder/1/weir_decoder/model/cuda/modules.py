@@ -1,6 +1,6 @@
 """Moves a model's matrices to the GPU one at a time, and stands in for the modules that use them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from weir_decoder.model import parts
 from weir_decoder.model.cuda.device import CudaDevice
 from weir_decoder.model.cuda.kernels.matrix import Routes, look_up, multiply, multiply_routed
 from weir_decoder.model.cuda.packing import Packed, join_outputs, pack, pack_plain, stack_experts
@@ -18,6 +19,8 @@ from weir_protocol.errors import WeirError
 
 # A 16-bit matrix stays a tensor, for cuBLAS.
 Matrix = Tensor | Packed
+# One projection of all experts, and its biases.
+Stacked = tuple[Packed, Tensor | None]
 
 
 class Linear(nn.Module):
@@ -61,27 +64,27 @@ class _PackedLookup(nn.Embedding):
 
 
 class Experts(nn.Module):
-    """A mixture's experts. It reads each chosen expert once, and never syncs with the host.
-
-    transformers' `batched_mm` copies an expert for each token. Its `grouped_mm` takes only 16-bit weights,
-    and syncs on all but Hopper and datacenter Blackwell.
-    """
+    """A mixture's experts, as transformers' experts interface describes them."""
 
     def __init__(self, source: Any, weights: "Weights") -> None:
         super().__init__()
-        self._up = weights.experts(source, "gate_up_proj" if source.has_gate else "up_proj")
-        self._down = weights.experts(source, "down_proj")
+        self._up = self._take(source, "gate_up_proj" if source.has_gate else "up_proj", weights)
+        self._down = self._take(source, "down_proj", weights)
         # What is left of it has the activation, and any norm.
         self.source = source
 
+    @staticmethod
+    def _take(source: Any, name: str, weights: "Weights") -> Stacked:
+        stacked = weights.experts([parts.Linear(source, name, e) for e in range(len(getattr(source, name)))])
+        delattr(source, name)
+        return stacked
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        source, chosen = self.source, top_k_index.flatten()
-        routes = Routes.of(chosen, len(self._up[0].low))
-        inner = multiply_routed(hidden_states, *self._up, routes)
-        inner = source._apply_gate(inner) if source.has_gate else source.act_fn(inner)
-        out = multiply_routed(inner.to(hidden_states.dtype), *self._down, routes)
+        source = self.source
+        activation = source._apply_gate if source.has_gate else source.act_fn
+        out = through_experts(hidden_states, top_k_index, self._up, activation, self._down)
         if getattr(source, "has_post_expert_norm", False):
-            out = source._apply_post_expert_norm(out, chosen)
+            out = source._apply_post_expert_norm(out, top_k_index.flatten())
         return (out.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -93,32 +96,24 @@ class Weights:
         self._embedding: Any = model.get_input_embeddings()
         self._embedding_weight = self._embedding.weight
         self._head = model.get_output_embeddings()
-        self.embedding = self._matrix(self._embedding)
+        self.embedding = self._matrix(parts.Linear(self._embedding))
 
     def placed(self, small: Tensor) -> Tensor:
         return small.detach().to(self._gpu.device, self._gpu.dtype)
 
-    def linear(self, *parts: Any) -> Linear:
-        """One layer in place of several that share their input."""
-        matrices = [self.embedding if p.weight is self._embedding_weight else self._matrix(p) for p in parts]
-        bias = None
-        if any(part.bias is not None for part in parts):
-            biases = [
-                torch.zeros(_outputs(matrix)) if part.bias is None else part.bias
-                for part, matrix in zip(parts, matrices, strict=True)
-            ]
-            bias = torch.cat([self.placed(each) for each in biases])
-        return Linear(matrices, bias, self._gpu.dtype)
+    def linear(self, *linears: parts.Linear, exact: bool = False) -> Linear:
+        """One layer in place of several that share their input. `exact` ignores the `quantize` setting."""
+        matrices = [
+            self.embedding if each.module.weight is self._embedding_weight else self._matrix(each, exact)
+            for each in linears
+        ]
+        return Linear(matrices, self._biases(linears), self._gpu.dtype)
 
-    def experts(self, source: Any, name: str) -> tuple[Packed, Tensor | None]:
-        """Take one projection of all experts, and its biases, out of `source`."""
-        read = (self._matrix(source, name, expert) for expert in range(len(getattr(source, name))))
-        experts = [pack_plain(matrix) if isinstance(matrix, Tensor) else matrix for matrix in read]
+    def experts(self, linears: Sequence[parts.Linear]) -> Stacked:
+        experts = [pack_plain(m) if isinstance(m, Tensor) else m for m in map(self._matrix, linears)]
         if len({expert.form for expert in experts}) > 1:
             raise WeirError("on CUDA, the experts of a layer must all be quantized alike", "model")
-        delattr(source, name)
-        bias = self.placed(getattr(source, f"{name}_bias")).contiguous() if source.has_bias else None
-        return stack_experts(experts), bias
+        return stack_experts(experts), self._biases(linears)
 
     def place_all(self) -> None:
         """Move the whole model in place, with stand-ins for the modules that have its matrices."""
@@ -145,20 +140,43 @@ class Weights:
                 if hasattr(child, "is_transposed"):
                     setattr(parent, name, Experts(child, self))
             elif not any(part in f"{path}{name}.weight" for part in exact):
-                setattr(parent, name, self.linear(child))
+                setattr(parent, name, self.linear(parts.Linear(child)))
             elif child.weight.is_meta:
                 weight = read_weight(child)
                 weight = weight if isinstance(weight, Tensor) else weight.dequantize()
                 child.weight = nn.Parameter(weight.float(), requires_grad=False)
 
-    def _matrix(self, module: nn.Module, name: str = "weight", expert: int | None = None) -> Matrix:
-        weight = read_weight(module, name, expert)
+    def _biases(self, linears: Sequence[parts.Linear]) -> Tensor | None:
+        biases = [each.bias() for each in linears]
+        if all(bias is None for bias in biases):
+            return None
+        filled = (
+            torch.zeros(each.shape[0]) if b is None else b for each, b in zip(linears, biases, strict=True)
+        )
+        return torch.cat([self.placed(bias) for bias in filled])
+
+    def _matrix(self, linear: parts.Linear, exact: bool = False) -> Matrix:
+        weight = linear.weight()
         if isinstance(weight, Tensor):
-            vocabulary = module is self._embedding or module is self._head
-            weight = quantized(weight.detach().to(self._gpu.device), self._quantize, vocabulary)
+            vocabulary = linear.module is self._embedding or linear.module is self._head
+            weight = quantized(
+                weight.detach().to(self._gpu.device), "none" if exact else self._quantize, vocabulary
+            )
         if isinstance(weight, QuantizedWeight):
             return pack(weight, self._gpu.device)
         return weight.to(self._gpu.dtype).contiguous()
+
+
+def through_experts(
+    x: Tensor, chosen: Tensor, up: Stacked, activation: Callable[[Tensor], Tensor], down: Stacked
+) -> Tensor:
+    """A row for each row's each chosen expert. It reads an expert once, and never syncs with the host.
+
+    transformers' `batched_mm` copies an expert for each token. Its `grouped_mm` takes only 16-bit weights,
+    and syncs on all but Hopper and datacenter Blackwell.
+    """
+    routes = Routes.of(chosen.flatten(), len(up[0].low))
+    return multiply_routed(activation(multiply_routed(x, *up, routes)).to(x.dtype), *down, routes)
 
 
 def rows_of(matrix: Matrix, ids: Tensor, dtype: torch.dtype) -> Tensor:

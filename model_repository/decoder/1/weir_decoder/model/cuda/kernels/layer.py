@@ -1,55 +1,64 @@
 # mypy: disable-error-code="untyped-decorator"
-"""What lies between the matrix products of a Llama-shaped layer. Arithmetic is in float32."""
+"""What lies between the matrix products of a fused layer. Arithmetic is in float32."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from weir_decoder.model.parts import Activation, Norm
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    """Add `update` to `residual` in place, and return the RMS norm of the sum."""
-    rows, size = residual.shape
+
+def add_norm(residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1) -> Tensor:
+    """Add `scale * update` to `residual` in place, and return the norm of the sum."""
+    groups, size = norm.weight.shape
     out = torch.empty_like(residual)
     width = triton.next_power_of_2(size)
-    warps = 8 if width > 2048 else 4
-    _add_norm[rows,](residual, update, weight, out, EPS=eps, SIZE=size, WIDTH=width, num_warps=warps)
+    _add_norm[len(residual), groups](
+        *(residual, update, norm.weight, out, float(scale)),
+        EPS=norm.eps,
+        SIZE=size,
+        WIDTH=width,
+        num_warps=min(8, max(1, width // 512)),
+    )
     return out
 
 
 def rotate_and_store(
-    qkv: Tensor,  # (rows, (heads + 2 * kv_heads) * dim)
+    qkv: Tensor,  # (rows, (heads + 2 * kv_heads) * dim), perhaps some columns of a wider tensor
     keys: Tensor,  # (slots, kv_heads, dim)
     values: Tensor,
     slots: Tensor,
     positions: Tensor,
     *,
-    rotary: tuple[Tensor, Tensor] | None,  # cos and sin, (context, dim / 2)
-    norms: tuple[Tensor, Tensor] | None,  # of each head of q, and of k
-    eps: float,
+    rotary: tuple[Tensor, Tensor] | None,  # cos and sin, (context, pairs); a head's later features stay
+    norms: tuple[Norm, Norm] | None,  # of each head of q, and of k
 ) -> Tensor:
     """Write k and v to the cache, and return q as (rows, heads, dim)."""
     _, kv_heads, dim = keys.shape
     heads = qkv.shape[1] // dim - 2 * kv_heads
     q = qkv.new_empty(len(qkv), heads, dim)
     _rotate_and_store[len(qkv), kv_heads](
-        *(qkv, q, keys, values, slots, positions, *(rotary or (None, None)), *(norms or (None, None))),
-        EPS=eps,
+        *(qkv, qkv.stride(0), q, keys, values, slots, positions, *(rotary or (None, None))),
+        *((norms[0].weight, norms[1].weight) if norms else (None, None)),
+        EPS=norms[0].eps if norms else 0.0,
         HEADS=heads,
         KV_HEADS=kv_heads,
         LANES=triton.next_power_of_2(heads // kv_heads + 2),
-        HALF=dim // 2,
-        WIDTH=triton.next_power_of_2(dim // 2),
-        num_warps=2,
+        DIM=dim,
+        PAIRS=rotary[0].shape[1] if rotary else 0,
+        WIDTH=triton.next_power_of_2(dim),
     )
     return q
 
 
-def gated_silu(gate_up: Tensor) -> Tensor:
-    """silu of the left half of each row, times its right half."""
-    rows, size = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, size)
-    _gated_silu[rows, triton.cdiv(size, 1024)](gate_up, out, SIZE=size, WIDTH=1024)
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """Both may be columns of wider tensors."""
+    rows, size = gate.shape
+    out = gate.new_empty(rows, size)
+    _activate[rows, triton.cdiv(size, 1024)](
+        *(gate, gate.stride(0), up, up.stride(0), out, *map(float, activation)), SIZE=size, WIDTH=1024
+    )
     return out
 
 
@@ -59,24 +68,26 @@ def _add_norm(
     update: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    scale: tl.float32,
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, WIDTH)
-    inside = columns < SIZE
-    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    inside = tl.arange(0, WIDTH) < SIZE
+    columns = tl.program_id(1) * SIZE + tl.arange(0, WIDTH)
+    at = tl.program_id(0).to(tl.int64) * tl.num_programs(1) * SIZE + columns
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + at, inside, 0.0).to(tl.float32)
+        x += scale * tl.load(update + at, inside, 0.0).to(tl.float32)
         tl.store(residual + at, x, inside)
     x *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + EPS)
-    tl.store(out + at, x * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    tl.store(out + at, x * tl.load(weight + columns, inside, 0.0), inside)
 
 
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor,
+    stride: tl.int32,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -90,50 +101,62 @@ def _rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     LANES: tl.constexpr,
-    HALF: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     # The lanes are the query heads of one KV head, then its key, then its value.
     group = HEADS // KV_HEADS
     lane, dims = tl.arange(0, LANES)[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = dims < HALF
+    inside, rotated = dims < DIM, dims < 2 * PAIRS
     is_q, is_k, is_v = (lane < group) & inside, (lane == group) & inside, (lane == group + 1) & inside
     head = tl.where(lane < group, kv_head * group + lane, HEADS + (lane - group) * KV_HEADS + kv_head)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + dims
-    low = tl.load(source, is_q | is_k | is_v, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, is_q | is_k | is_v, 0.0).to(tl.float32)
+    source = qkv + row * stride + head * DIM
+    # The feature that each is rotated with.
+    partners = tl.where(dims < PAIRS, dims + PAIRS, dims - PAIRS)
+    x = tl.load(source + dims, is_q | is_k | is_v, 0.0).to(tl.float32)
+    partner = tl.load(source + partners, (is_q | is_k) & rotated, 0.0).to(tl.float32)
 
-    cached = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * (2 * HALF) + 0 * lane + dims
-    tl.store(values + cached, low, is_v)
-    tl.store(values + cached + HALF, high, is_v)
+    cached = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * DIM + 0 * lane + dims
+    tl.store(values + cached, x, is_v)
 
     if q_norm is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPS)[:, None]
-        low *= factor * tl.where(
-            is_q, tl.load(q_norm + dims, inside, 0.0), tl.load(k_norm + dims, inside, 0.0)
-        )
-        rest = HALF + dims
-        high *= factor * tl.where(
-            is_q, tl.load(q_norm + rest, inside, 0.0), tl.load(k_norm + rest, inside, 0.0)
+        factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + EPS)[:, None]
+        x *= factor * tl.where(is_q, tl.load(q_norm + dims, inside, 0.0), tl.load(k_norm + dims, inside, 0.0))
+        partner *= factor * tl.where(
+            is_q, tl.load(q_norm + partners, rotated, 0.0), tl.load(k_norm + partners, rotated, 0.0)
         )
     if cos is not None:
-        angle = tl.load(positions + row).to(tl.int64) * HALF + dims
-        c, s = tl.load(cos + angle, inside, 0.0), tl.load(sin + angle, inside, 0.0)
-        low, high = low * c - high * s, high * c + low * s
+        angle = tl.load(positions + row).to(tl.int64) * PAIRS + dims % PAIRS
+        c, s = tl.load(cos + angle, rotated, 1.0), tl.load(sin + angle, rotated, 0.0)
+        x = x * c + partner * tl.where(dims < PAIRS, -s, s)
 
-    tl.store(keys + cached, low, is_k)
-    tl.store(keys + cached + HALF, high, is_k)
-    target = q + (row * HEADS + head) * (2 * HALF) + dims
-    tl.store(target, low, is_q)
-    tl.store(target + HALF, high, is_q)
+    tl.store(keys + cached, x, is_k)
+    tl.store(q + (row * HEADS + head) * DIM + dims, x, is_q)
 
 
 @triton.jit
-def _gated_silu(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> None:
+def _activate(
+    gates: tl.tensor,
+    gate_stride: tl.int32,
+    ups: tl.tensor,
+    up_stride: tl.int32,
+    out: tl.tensor,
+    slope: tl.float32,
+    cubic: tl.float32,
+    shift: tl.float32,
+    limit: tl.float32,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     inside = columns < SIZE
-    gate = tl.load(gate_up + row * 2 * SIZE + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * SIZE + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * SIZE + columns, gate * tl.sigmoid(gate) * up, inside)
+    gate = tl.load(gates + row * gate_stride + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(ups + row * up_stride + columns, inside, 0.0).to(tl.float32)
+    # Not `minimum`, which would turn a NaN into the limit.
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    result = gate * tl.sigmoid(gate * (slope + cubic * gate * gate)) * (up + shift)
+    tl.store(out + row * SIZE + columns, result, inside)
