@@ -1,8 +1,10 @@
 """All that the decoder knows of how a backend sees images."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from weir_decoder.images.picture import Picture
+# The engine imports this, and its GPU tests run on a machine without Pillow.
+if TYPE_CHECKING:
+    from weir_decoder.images.picture import Picture
 
 
 class Vision(Protocol):
@@ -11,10 +13,10 @@ class Vision(Protocol):
     # The text that the chat template writes for an image, and that the processor replaces.
     placeholder: str
 
-    def expand(self, picture: Picture) -> list[int]:
+    def expand(self, picture: "Picture") -> list[int]:
         """The tokens that the processor writes in place of the placeholder. Cheap once it has seen them."""
 
-    def encode(self, picture: Picture) -> object:
+    def encode(self, picture: "Picture") -> object:
         """What the backend needs beside those tokens. Only for a request that has passed every check."""
 
 
@@ -26,6 +28,6 @@ class PlacedImage(NamedTuple):
 
     start: int
     length: int
-    picture: Picture
+    picture: "Picture"
     # From `Vision.encode`.
     encoded: object = None
