@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
+from transformers.utils.import_utils import is_psutil_available
 
 from bench.gpu_models import CONTEXT, SHAPES, Shape, active_bytes, make_lazy, random_model, tiny
 from weir_decoder.engine.engine import Engine, step_tokens
@@ -131,6 +132,9 @@ def measure(name: str, generate: Generate, shape: Shape, arguments: argparse.Nam
 
 def measure_peers(model: Any, shape: Shape, arguments: argparse.Namespace, floor: float) -> None:
     measure("transformers generate", partial(with_generate, model, shape), shape, arguments, floor)
+    if arguments.rehearse and not is_psutil_available():
+        print("On a CPU, transformers' continuous batching needs psutil, so it is left out.")
+        return
     # One manager for all runs, so that its start and its graph capture are not timed.
     sampling = {"do_sample": True, "top_k": 0} | shape.sampling
     config = GenerationConfig(**sampling, eos_token_id=-1, max_new_tokens=arguments.tokens)

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import interpreter
 
 from weir_decoder.model.cuda.device import CudaDevice
 from weir_decoder.model.runner import Ints
 
-_call_helper = InterpretedFunction.__call__
+_call_helper, _patch_tensor = interpreter.InterpretedFunction.__call__, interpreter._patch_lang_tensor
 _patched: set[str] = set()
 
 
@@ -22,7 +22,13 @@ def _call_quickly(helper: Any, *args: Any, **kwargs: Any) -> Any:
     return _call_helper(helper, *args, **kwargs)
 
 
-InterpretedFunction.__call__ = _call_quickly
+def _patch_index(tensor: Any, scope: Any) -> None:
+    """The interpreter takes `int` of a one-element array, which the latest numpy refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
+interpreter.InterpretedFunction.__call__, interpreter._patch_lang_tensor = _call_quickly, _patch_index
 
 
 class HostDevice(CudaDevice):

@@ -16,9 +16,6 @@ from tests.decoder.model.batches import batch_of
 from weir_decoder.model.cuda.step_inputs import NARROW_ROWS, StepBuffer
 from weir_decoder.model.flat_pass import LayerShape
 
-# The interpreter turns one-element arrays into integers, which numpy warns of.
-pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
-
 # A prompt's later chunk, a decode whose keys are split, a draft, and a first token.
 MIXED = [(30, 66), (300, 1), (126, 6), (0, 1)]
 

@@ -30,9 +30,6 @@ from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.rules import RuleSettings
 
-# The interpreter turns one-element arrays into integers, which numpy warns of.
-pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
-
 # The interpreter takes milliseconds for each program, so there are few rows and one KV head.
 NARROW = {"num_key_value_heads": 1}
 
