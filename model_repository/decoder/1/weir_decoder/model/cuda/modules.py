@@ -151,7 +151,7 @@ class Weights:
         if all(bias is None for bias in biases):
             return None
         filled = (
-            torch.zeros(each.shape[0]) if b is None else b for each, b in zip(linears, biases, strict=True)
+            torch.zeros(each.width) if b is None else b for each, b in zip(linears, biases, strict=True)
         )
         return torch.cat([self.placed(bias) for bias in filled])
 
