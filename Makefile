@@ -10,8 +10,8 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 # The GPU targets install nothing, since a borrowed machine may have no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install install-vllm serve test test-deploy test-machine test-vllm test-gpu test-large lint fuzz load soak \
-	bench bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
+.PHONY: install install-vllm serve test test-deploy test-formats test-machine test-vllm test-gpu test-large lint fuzz \
+	load soak bench bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
 
@@ -46,6 +46,9 @@ test-deploy: install
 # Needs user namespaces. Most of its time is spent waiting.
 test-machine: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest $(ARGS)
+
+test-formats: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/decoder/model/checkpoints $(ARGS)
 
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)

@@ -1,6 +1,7 @@
 """The settings behind vLLM's launch flags, with no Triton."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import psutil
@@ -103,3 +104,14 @@ def test_cuda_refuses_more_precision_than_it_has(tiny_model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(WeirError, match=r"dtype: is float32.*only in bfloat16"):
         backend(tiny_model, dtype="float")
+
+
+@pytest.mark.parametrize("place", ["checkpoint", "override"])
+def test_do_sample_false_is_greedy_unless_a_request_sets_a_temperature(tiny_model, tmp_path, place):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    own = {"temperature": 0.7, "do_sample": place != "checkpoint"}
+    (folder / "generation_config.json").write_text(json.dumps(own))
+    override = json.dumps({"do_sample": False} if place == "override" else {})
+    decoder = offline_decoder(read_settings({"model": str(folder), "override_generation_config": override}))
+    choices = [decoder.prepare(request, "")[1][0] for request in (asking(), asking(temperature=0.3))]
+    assert [choice.sampling.temperature for choice in choices] == [0, 0.3]

@@ -28,7 +28,7 @@ _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="A hub name or a folder.")] = (
+    model: Annotated[str, Meta(min_length=1, description="A hub name, a folder or a GGUF file.")] = (
         "HuggingFaceTB/SmolLM3-3B"
     )
     revision: Annotated[str, Meta(description="A hub model's branch, tag or commit.")] = ""

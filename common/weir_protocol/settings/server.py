@@ -82,6 +82,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
         """Those two settings, as a request's options."""
         config, name = self.generation_config, "override_generation_config"
         fields = {field: config[field] for field in SAMPLING_FIELDS if field in config}
+        if config.get("do_sample") is False:
+            fields["temperature"] = 0
         if "max_new_tokens" in config:
             fields["max_tokens"] = checked(config["max_new_tokens"], Positive, f"{name}.max_new_tokens")
         return checked(fields | {"chat_template_kwargs": self.template_variables}, Options, name)

@@ -40,6 +40,13 @@ def test_a_long_request_does_not_change_the_rotary_of_a_short_one(rope):
     torch.testing.assert_close(flat_logits(plug_in(model), batch)[0], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("stated", "context"), [(40960, 131072), (200000, 200000)])
+def test_yarn_extends_the_context_by_its_factor(stated, context):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768, "rope_theta": 1e6}
+    config = AutoConfig.for_model("qwen3", max_position_embeddings=stated, rope_parameters=yarn)
+    assert context_length(config) == context
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("wanted", [[], [0, 2]])
 def test_only_the_wanted_rows_get_logits(kind, wanted):

@@ -20,7 +20,9 @@ _UNSET = Options()
 class RequestDefaults:
     def __init__(self, settings: ServerSettings, chat: Chat | str) -> None:
         self._defaults, self._chat = settings.default_options, chat
-        if ignored := sorted(settings.generation_config.keys() - {*SAMPLING_FIELDS, "max_new_tokens"}):
+        if ignored := sorted(
+            settings.generation_config.keys() - {*SAMPLING_FIELDS, "max_new_tokens", "do_sample"}
+        ):
             log.warning("these fields of override_generation_config have no effect: %s", ignored)
         # Otherwise every request would be refused for it.
         if isinstance(chat, Chat) and (taken := chat.reserved & self._defaults.chat_template_kwargs.keys()):

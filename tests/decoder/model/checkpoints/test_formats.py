@@ -6,11 +6,16 @@ import pytest
 import torch
 
 from tests.decoder.model.architectures import own_logits
+from tests.decoder.model.batches import runner_logits
 from tests.decoder.model.checkpoints.filling import filled
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.decoder.model.checkpoints.writers.folders import WRITERS
+from tests.decoder.model.checkpoints.writers.gguf_files import MODELS
+from tests.decoder.model.checkpoints.writers.reference import ANSWER, FIXTURES, PROMPT
+from weir_decoder.model.cpu.runner import CpuRunner
 from weir_decoder.model.loading import load_model
+from weir_protocol.settings.engine import EngineSettings
 
-NAMES = sorted(path.stem for path in FIXTURES.glob("*.json"))
+NAMES = [*WRITERS, *(f"{name}.gguf" for name in MODELS)]
 
 
 def reference(name):
@@ -24,3 +29,15 @@ def test_the_weights_give_the_references_logits(name):
     for run in reference(name):
         [logits] = own_logits(model, [run["tokens"][:-1]])
         torch.testing.assert_close(logits.amax(dim=1), torch.tensor(run["logits"]), atol=2e-3, rtol=0)
+
+
+@pytest.mark.formats
+@pytest.mark.parametrize("name", NAMES)
+def test_greedy_tokens_on_packed_weights_agree_with_the_reference(name):
+    runner = CpuRunner(
+        load_model(str(FIXTURES / name)), EngineSettings(kv_cache_gb=0.01, max_sequences=2), 64
+    )
+    runs = [run["tokens"] for run in reference(name)]
+    logits = runner_logits(runner, [tokens[:-1] for tokens in runs], [PROMPT] + [1] * (ANSWER - 1))
+    chosen = torch.stack(logits)[:, PROMPT - 1 :].argmax(dim=2)
+    assert (chosen == torch.tensor(runs)[:, PROMPT:]).float().mean() >= 0.97

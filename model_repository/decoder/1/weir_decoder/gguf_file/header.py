@@ -26,7 +26,7 @@ class Header(NamedTuple):
 
 def read_header(file: IO[bytes], part: int = 0) -> Header:
     """Raises `ValueError` for a damaged file."""
-    if file.read(4) != b"GGUF":
+    if _bytes(file, 4) != b"GGUF":
         raise ValueError("it is not a GGUF file")
     version, tensor_count, field_count = _numbers(file, "IQQ")
     if version not in (2, 3):

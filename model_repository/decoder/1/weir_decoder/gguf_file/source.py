@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from huggingface_hub import HfFileSystem, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import HfFileSystem, hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from weir_decoder.gguf_file.header import TensorInfo, read_header
@@ -78,9 +78,7 @@ class GgufSource:
         return {str(path.relative_to(folder)): path for path in folder.rglob("*.gguf")}
 
     def _file_of_type(self, kind: str) -> str:
-        if found := _of_type(self._cached(), kind):
-            return found[0]
-        names = list_repo_files(self._repo, revision=self._revision)
+        names = self._cached() if is_offline_mode() else list_repo_files(self._repo, revision=self._revision)
         if found := _of_type(names, kind):
             return found[0]
         others = ", ".join(name for name in names if name.endswith(".gguf")) or "none"

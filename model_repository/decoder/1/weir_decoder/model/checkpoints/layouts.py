@@ -1,7 +1,7 @@
 """How each format lays out a quantized matrix in several tensors.
 
-The formats' libraries give only dequantized weights, so the codes are unpacked here, and they serve as the
-tests' references.
+The formats' libraries give only dequantized weights, so the codes are unpacked here, and the tests
+compare with those libraries.
 """
 
 from collections.abc import Callable
@@ -34,6 +34,8 @@ def with_quantized(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Stor
             name, layout = key, _fp4
         elif key.endswith((".weight", "_proj")) and stored.dtype in (torch.int8, torch.float8_e4m3fn):
             name, layout = key, _bytes
+        elif key.endswith((".act.scales", ".act_fn.scales")):
+            raise UnsupportedError(f"AWQ's scaled activations, such as {key}")
         else:
             continue
         result[name] = layout(_Matrix(tensors, name, stored, scheme))
@@ -140,7 +142,7 @@ def _fp4(matrix: _Matrix) -> Stored:
     """NVFP4, of compressed-tensors or ModelOpt, and compressed-tensors' MXFP4."""
     scales = matrix.need("weight_scale")
     # compressed-tensors divides by its scale for the whole matrix, and ModelOpt multiplies.
-    divides = not matrix.scheme.name.startswith("ModelOpt")
+    divides = matrix.scheme.method != "modelopt"
     overall = (
         matrix.need("weight_global_scale" if divides else "weight_scale_2")
         if scales.dtype != torch.uint8
@@ -173,7 +175,7 @@ def _mxfp4_experts(matrix: _Matrix) -> Stored:
 def _awq_or_gptq(matrix: _Matrix) -> Stored:
     """Both store the transpose. GPTQ packs the inputs of an output into a word, and AWQ the reverse."""
     scales, zeros, groups = matrix.need("scales"), matrix.need("qzeros"), matrix.find("g_idx")
-    outputs, awq = scales.shape[1], matrix.scheme.name.startswith("AWQ")
+    outputs, awq = scales.shape[1], matrix.scheme.method == "awq"
     if (bits := 32 * zeros.shape[1] // outputs) not in (2, 4, 8):
         raise UnsupportedError(f"GPTQ at {bits} bits")
 

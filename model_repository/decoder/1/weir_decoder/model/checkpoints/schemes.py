@@ -23,6 +23,7 @@ _COMPRESSED = {
 class Scheme:
     """Only what the tensors' own names and shapes do not tell, since layers may differ."""
 
+    method: str
     name: str
     # The numbers of inputs or outputs that may share a scale.
     sizes: tuple[int, ...] = ()
@@ -58,13 +59,15 @@ def _compressed_tensors(fields: Fields) -> Scheme:
         "weight_g_idx": all(group["weights"].get("actorder") in ("group", True) for group in groups),
     }
     required = tuple(name for name, needed in needs.items() if needed)
-    return Scheme(" ".join(["compressed-tensors", *sorted(kinds)]), tuple(sizes), required)
+    return Scheme(
+        "compressed-tensors", " ".join(["compressed-tensors", *sorted(kinds)]), tuple(sizes), required
+    )
 
 
 def _fp8(fields: Fields) -> Scheme:
     if (kind := fields.get("fmt", "e4m3")) != "e4m3":
         raise UnsupportedError(f"FP8 weights of the type {kind}")
-    return Scheme("FP8", tuple(fields.get("weight_block_size") or ()))
+    return Scheme("fp8", "FP8", tuple(fields.get("weight_block_size") or ()))
 
 
 def _gptq(fields: Fields) -> Scheme:
@@ -76,7 +79,7 @@ def _gptq(fields: Fields) -> Scheme:
     if (word := fields.get("pack_dtype", "int32")) != "int32":
         raise UnsupportedError(f"GPTQ packed in {word}")
     required = ("g_idx",) if fields.get("desc_act") else ()
-    return Scheme(f"GPTQ int{bits}", (fields.get("group_size", -1),), required, int(layout == "gptq"))
+    return Scheme("gptq", f"GPTQ int{bits}", (fields.get("group_size", -1),), required, int(layout == "gptq"))
 
 
 def _awq(fields: Fields) -> Scheme:
@@ -84,13 +87,13 @@ def _awq(fields: Fields) -> Scheme:
         raise UnsupportedError(f"AWQ in the {layout} format")
     if (bits := fields.get("bits", 4)) != 4:
         raise UnsupportedError(f"AWQ at {bits} bits")
-    return Scheme("AWQ int4", (fields.get("group_size", -1),))
+    return Scheme("awq", "AWQ int4", (fields.get("group_size", -1),))
 
 
 def _modelopt(fields: Fields) -> Scheme:
     if (algorithm := fields.get("quant_algo")) not in ("NVFP4", "W4A16_NVFP4", "FP8"):
         raise UnsupportedError(f"ModelOpt's {algorithm} scheme")
-    return Scheme(f"ModelOpt {algorithm}")
+    return Scheme("modelopt", f"ModelOpt {algorithm}")
 
 
 _METHODS: dict[str, Callable[[Fields], Scheme]] = {
@@ -99,5 +102,5 @@ _METHODS: dict[str, Callable[[Fields], Scheme]] = {
     "gptq": _gptq,
     "awq": _awq,
     "modelopt": _modelopt,
-    "mxfp4": lambda _: Scheme("MXFP4"),
+    "mxfp4": lambda _: Scheme("mxfp4", "MXFP4"),
 }

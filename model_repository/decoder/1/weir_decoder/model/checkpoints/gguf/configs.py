@@ -30,6 +30,7 @@ _COMMON = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+_REQUIRED = ("block_count", "embedding_length", "attention.head_count")
 _SCALING = {
     "factor": "factor",
     "original_max_position_embeddings": "original_context_length",
@@ -46,8 +47,9 @@ def gguf_config(source: GgufSource) -> PreTrainedConfig:
         raise UnsupportedError(f"GGUF files of the architecture {source.architecture}")
     if source.field("attention.causal") is False:
         raise UnsupportedError("attention that looks ahead")
-    if "token_embd.weight" not in source.tensors:
-        raise CheckpointError("its checkpoint lacks token_embd.weight")
+    missing = [f"{source.architecture}.{name}" for name in _REQUIRED if source.field(name) is None]
+    if missing or "token_embd.weight" not in source.tensors:
+        raise CheckpointError(f"its checkpoint lacks {[*missing, 'token_embd.weight'][0]}")
     try:
         fields = _common(source)
         fields |= _FAMILIES[source.architecture](source, fields)

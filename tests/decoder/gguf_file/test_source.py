@@ -1,0 +1,101 @@
+"""A GGUF file on a hub, which here is a server on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.decoder.model.checkpoints.rewriting import rewrite
+from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+
+COMMIT = "1" * 40
+# In a process of its own, since the hub's client reads its address on import.
+OPEN = """
+import os, sys
+from weir_decoder.gguf_file.source import open_gguf
+for name in sys.argv[2:]:
+    try:
+        source = open_gguf(name)
+        print(source.architecture, *map(os.path.basename, source.download() if sys.argv[1] else ()))
+    except Exception as error:
+        print(error)
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        if "/resolve/" not in path:
+            listing = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()
+            ]
+            body = listing if "/tree/" in path else {"id": "org/repo", "sha": COMMIT}
+            return self.answer(200, json.dumps(body).encode())
+        data = files[path.split("/", 5)[5]]
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.answer(206, data[int(part[1]) : int(part[2]) + 1])
+        return self.answer(200, data)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body):
+        self.send_response(status)
+        headers = {
+            "Content-Length": len(body),
+            "X-Repo-Commit": COMMIT,
+            "ETag": hashlib.md5(body).hexdigest(),
+        }
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def opened(tmp_path):
+    rewrite(FIXTURES / "qwen3moe.gguf", tmp_path / "M-Q6_K.gguf", split_max_tensors=20)
+    named = {"M-Q8_0.gguf": "qwen3", "M-UD-Q8_0.gguf": "qwen2", "mmproj-Q8_0.gguf": "gemma3"}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.files = {name: (FIXTURES / f"{kind}.gguf").read_bytes() for name, kind in named.items()}
+        hub.files |= {file.name: file.read_bytes() for file in tmp_path.glob("*.gguf")}
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+
+        def opened(*names, download="", **environment):
+            own = {
+                "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+                "HF_HUB_CACHE": str(tmp_path / "cache"),
+            }
+            command = [sys.executable, "-c", OPEN, download, *names]
+            return subprocess.check_output(
+                command, env=os.environ | own | environment, text=True
+            ).splitlines()
+
+        yield opened
+        hub.shutdown()
+
+
+def test_a_type_or_a_file_is_found_without_a_download(opened, tmp_path):
+    *found, absent = opened("org/repo:q8_0", "org/repo/M-UD-Q8_0.gguf", "org/repo:Q6_K", "org/repo:Q4_0")
+    assert found == ["qwen3", "qwen2", "qwen3moe"]
+    assert "no file of the type Q4_0. Its GGUF files are: M-Q8_0.gguf" in absent
+    assert not list(tmp_path.glob("cache/**/*.gguf"))
+
+
+def test_all_parts_are_downloaded_and_then_serve_offline(opened):
+    expected = ["qwen3moe M-Q6_K-00001-of-00002.gguf M-Q6_K-00002-of-00002.gguf"]
+    assert opened("org/repo:Q6_K", download="yes") == expected
+    assert opened("org/repo:Q6_K", download="yes", HF_HUB_OFFLINE="1") == expected
+
+
+def test_a_cached_variant_does_not_stand_in_for_the_plain_file(opened):
+    assert opened("org/repo:UD-Q8_0", "org/repo:Q8_0", download="yes")[1] == "qwen3 M-Q8_0.gguf"

@@ -1,0 +1,104 @@
+"""A GGUF file as a user names it, with its own tokenizer, template and defaults."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.decoder.model.checkpoints.filling import filled
+from tests.decoder.model.checkpoints.rewriting import rewrite, smol_vocabulary
+from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.servers import SMALL, start_server
+from tests.tiny import SMOL
+from weir_decoder.checkpoint import generation_defaults
+from weir_decoder.model.loading import load_model
+from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
+from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_protocol.errors import WeirError
+
+TEXT = "<|im_start|>user\nIn 1999 it's  cost €12345.67,\t\tüber 🙂\n\n  def f(x):<|im_end|>\n"
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def chat_file(tmp_path_factory):
+    fields = smol_vocabulary() | {"general.sampling.temp": 0.6}
+    embedding = np.random.default_rng(0).normal(size=(49152, 32)).astype(np.float16)
+    tensors = {"token_embd.weight": embedding, "output.weight": None}
+    target = tmp_path_factory.mktemp("gguf") / "chat.gguf"
+    return str(
+        rewrite(
+            FIXTURES / "llama.gguf", target, fields=fields | {"llama.context_length": 2048}, tensors=tensors
+        )
+    )
+
+
+def test_the_files_tokenizer_and_template_are_those_of_its_model(chat_file):
+    ours, theirs = load_tokenizer(chat_file), AutoTokenizer.from_pretrained(SMOL)
+    assert ours.encode(TEXT) == theirs.encode(TEXT)
+    assert ours.decode(ours.encode(TEXT)) == TEXT
+    assert ours.apply_chat_template(CHAT)["input_ids"] == theirs.apply_chat_template(CHAT)["input_ids"]
+    assert generation_defaults(chat_file) == {"temperature": 0.6, "eos_token_id": [theirs.eos_token_id]}
+
+
+def metadata(**fields):
+    return {f"tokenizer.ggml.{name}": value for name, value in fields.items()}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "pieces"), [(True, ["<s>", "▁", "a", "bc", "<0x21>"]), (False, ["<s>", "a", "bc", "<0x21>"])]
+)
+def test_a_sentencepiece_vocabulary_merges_by_its_scores(prefix, pieces):
+    tokens, scores = ["<s>", "<0x21>", "▁", "a", "b", "c", "ab", "bc"], [0, 0, -9, -9, -9, -9, -2, -1]
+    fields = metadata(model="llama", tokens=tokens, scores=scores, token_type=[3, 6], bos_token_id=0)
+    tokenizer = gguf_tokenizer(fields | metadata(add_space_prefix=prefix))
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode("abc!")) == pieces
+
+
+def test_a_control_token_may_have_any_letters():
+    fields = metadata(model="gpt2", pre="qwen2", tokens=["a", "<｜User｜>"], merges=[], token_type=[1, 3])
+    assert gguf_tokenizer(fields).encode("<｜User｜>a") == [1, 0]
+
+
+def test_an_unknown_way_to_split_text_is_refused_and_not_guessed():
+    with pytest.raises(ValueError, match="pre-tokenizer novel"):
+        gguf_tokenizer(metadata(model="gpt2", pre="novel", tokens=["a"], merges=[]))
+
+
+def test_a_split_model_loads_from_its_parts_and_not_without_one(tmp_path):
+    first = rewrite(FIXTURES / "qwen3moe.gguf", tmp_path / "model.gguf", split_max_tensors=10)
+    whole, split = (
+        filled(load_model(str(path))).state_dict() for path in (FIXTURES / "qwen3moe.gguf", first)
+    )
+    torch.testing.assert_close(split, whole, atol=0, rtol=0)
+    (tmp_path / "model-00003-of-00003.gguf").unlink()
+    with pytest.raises(WeirError, match="model-00003-of-00003"):
+        load_model(str(tmp_path / "model-00002-of-00003.gguf"))
+
+
+@pytest.mark.formats
+def test_weir_parse_needs_only_the_file(chat_file):
+    line = json.dumps({"request": {"messages": CHAT}, "output": "<think>Easy.</think>Hi.<|im_end|>"})
+    command = [sys.executable, "-m", "weir", "parse", "--model", chat_file]
+    parsed = json.loads(
+        subprocess.run(command, input=line, capture_output=True, text=True, check=True).stdout
+    )
+    assert parsed["prompt"].endswith("<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n")
+    assert (parsed["message"]["reasoning_content"], parsed["message"]["content"]) == ("Easy.", "Hi.")
+
+
+@pytest.mark.formats
+def test_weir_serve_needs_only_the_file(chat_file):
+    folder, name = os.path.split(chat_file)
+    with start_server("--model", name, *SMALL, cwd=folder) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        reply = client.chat.completions.create(model=name, messages=CHAT, max_tokens=4)
+        assert "GGUF F16/Q8_0 weights" in server.log
+    prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(CHAT, add_generation_prompt=True)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt["input_ids"]), 4)
