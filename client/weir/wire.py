@@ -26,8 +26,8 @@ CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     # gRPC's default backoff grows to two minutes, so a server that has come up could go unnoticed that long.
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 200),
     # Triton disconnects a client that pings more often. The timeout also drops a connection whose data is
     # never acknowledged.
     ("grpc.keepalive_time_ms", 360_000),

@@ -5,6 +5,7 @@ import logging
 import mmap
 import os
 import select
+import stat
 import sys
 import traceback
 from typing import Any
@@ -47,6 +48,8 @@ class Output(logging.Handler):
         self.setFormatter(_Formatter("%(asctime)s %(name)s: %(message)s"))
         self._descriptor, self._worker = descriptor, worker
         self._unreported = 0
+        # A file has no reader to wait for, so it gets each line at once, even the last before a crash.
+        self._to_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self._spool = Spool(_BUFFER_BYTES, self._count)
 
     def say(self, line: str) -> None:
@@ -54,7 +57,13 @@ class Output(logging.Handler):
 
     def write(self, text: str) -> None:
         data = text.encode(errors="backslashreplace")
-        self._spool.put(lambda: self._write(data), len(data))
+        if not self._to_file:
+            self._spool.put(lambda: self._write(data), len(data))
+            return
+        try:
+            self._write(data)
+        except OSError:
+            self._count()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -78,7 +87,7 @@ class Output(logging.Handler):
                 data = data[os.write(self._descriptor, data) :]
             except BlockingIOError:
                 select.select([], [self._descriptor], [])
-        self._unreported -= lost
+        self._unreported = max(self._unreported - lost, 0)
 
 
 class _Stream(io.TextIOBase):

@@ -9,10 +9,11 @@ import httpx
 import psutil
 import pytest
 
+from tests.client.relay import Relay
 from tests.faults.clients import ENDLESS, STEADY, assert_fails, begun, health, openai_stream, openai_whole
 from tests.faults.rig import assert_idle, lone_shim, switched_on
 from tests.faults.test_connections import connect, post, response_on
-from tests.servers import wait_for
+from tests.servers import free_ports, wait_for
 from weir.shim import workers
 
 
@@ -83,3 +84,13 @@ def test_the_workers_share_the_limit_on_large_bodies(shim):
             connection.sendall(unfinished)
         [refused], _, _ = select.select(connections, [], [], 30)
         assert response_on(refused)[0] == 429
+
+
+def test_every_worker_serves_as_soon_as_triton_is_back(planted, tmp_path):
+    [port] = free_ports(1)
+    with lone_shim(f"127.0.0.1:{port}", tmp_path, shim_workers=2) as shim:
+        wait_for(lambda: health(shim) == 503, seconds=60, every=0.2)
+        assert on_each_worker(shim, lambda: health(shim)) == [503, 503]
+        (relay := Relay(port, planted.grpc)).open()
+        assert on_each_worker(shim, lambda: health(shim)) == [200, 200]
+        relay.cut()

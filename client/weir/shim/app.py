@@ -143,6 +143,7 @@ class _Endpoint:
                 check_key(request.headers, request.state.keys)
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
                 raise WrongMethod(f"this route takes {self.method}, not {request.method}")
+            await request.state.client.reconnect()
             return await self.handler(request, self.api), None
         except WeirError as error:
             status = status_of(error)

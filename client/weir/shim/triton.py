@@ -2,6 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+
+import grpc
 
 from weir.client import AsyncClient
 from weir.shim.carrier import Carrier, Replies
@@ -12,6 +15,7 @@ from weir_runtime.clock import running_time
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
+_RECONNECT_SECONDS = 0.4
 _SHARED_BYTES = 2 << 20
 
 
@@ -23,6 +27,13 @@ class Triton(AsyncClient):
         inputs = [inputs_of(prompt, options) for prompt in prompts]
         size = sum(len(data) for each in inputs for data in each.values())
         return self._carrier_for(size, options).submit(inputs, options.n, request_id)
+
+    async def reconnect(self) -> None:
+        """Wait for the next attempt, if the last one failed. Another worker may have seen Triton come up."""
+        if self._channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RECONNECT_SECONDS):
+                    await self._channel.channel_ready()
 
     def fail_requests(self, error: WeirError) -> None:
         self._fail_rpcs(error)
