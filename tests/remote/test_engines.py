@@ -39,6 +39,18 @@ def test_a_stream_goes_on_when_its_only_engine_is_back(connect, engine):
     assert [reason for _, reason in resubmits(choice)] == ["engine_lost"]
 
 
+def test_a_slow_clients_choice_frees_its_place_and_its_request_and_later_goes_on(connect, engine):
+    weir = connect(engine, max_sequences=1, max_resubmits=0)
+    slow, _ = under_way(weir, [engine])
+    weir.backend.pause(slow.generation, True, gives_way=True)
+    [other] = weir.start(PROMPT, max_tokens=2)
+    weir.run_until(lambda: len(other.sent) == 2 and not engine.running)
+    assert (len(slow.sent) < 40, weir.backend.stats().waiting) == (True, 0)
+    weir.backend.pause(slow.generation, False)
+    weir.pipeline.run()
+    assert (slow.sent, [reason for _, reason in resubmits(slow)]) == (COUNTED, ["paused"])
+
+
 def test_a_stream_leaves_an_engine_that_freezes_with_its_connections_open(connect, new_engine, monkeypatch):
     engines = [new_engine(), new_engine()]
     weir = connect(*engines)

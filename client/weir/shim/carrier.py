@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
 
@@ -19,7 +19,8 @@ UNREAD_BYTES = 256 << 10
 _ACKNOWLEDGE_SECONDS = 0.5
 # Triton does not stop while a gRPC stream is open, so an idle carrier soon closes.
 _IDLE_SECONDS = 1.0
-_MOST_ORDER_BYTES = 1 << 20
+_CANCEL_SECONDS = 5
+_MOST_ORDER_BYTES = 256 << 10
 _BUNDLES = msgspec.json.Decoder(Bundle)
 
 Exchange = Callable[[AsyncIterator[Message]], AsyncGenerator[Message, None]]
@@ -144,15 +145,15 @@ class Carrier:
             self._ordered.set()
 
     async def _requests(self) -> AsyncIterator[Message]:
-        acknowledged, idle = 0, 0.0
+        idle = 0.0
         while self.open:
             try:
                 async with asyncio.timeout(_ACKNOWLEDGE_SECONDS):
                     await self._ordered.wait()
             except TimeoutError:
                 idle = 0.0 if self._replies else idle + _ACKNOWLEDGE_SECONDS
-            if self._ordered.is_set() or (self._replies and acknowledged < self._seen):
-                acknowledged, idle = self._seen, 0.0
+            if self._ordered.is_set() or self._replies:
+                idle = 0.0
                 yield wire.carrier_request(self._model, self._next_orders())
             elif idle >= _IDLE_SECONDS:
                 self.open = False
@@ -183,6 +184,20 @@ class Carrier:
             self.open = False
             for replies in self._replies.values():
                 replies.fail(WeirError(error.message, code=error.code))
+        if self._replies and error.code != "unavailable":
+            await self._cancel_all(exchange)
+
+    async def _cancel_all(self, exchange: Exchange) -> None:
+        """After an error, Triton drops a request's frames, so postprocess cannot halt its streams."""
+        orders = Orders(self._orders.carrier, self._seen, cancels=[*self._orders.cancels, *self._replies])
+
+        async def once() -> AsyncIterator[Message]:
+            yield wire.carrier_request(self._model, orders)
+
+        with suppress(WeirError, TimeoutError):
+            async with asyncio.timeout(_CANCEL_SECONDS), aclosing(exchange(once())) as responses:
+                async for _ in responses:
+                    pass
 
     def _take(self, bundle: Bundle) -> None:
         if bundle.number < self._seen or self._early.setdefault(bundle.number, bundle) is not bundle:

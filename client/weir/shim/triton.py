@@ -16,7 +16,7 @@ from weir_runtime.clock import running_time
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
 _RECONNECT_SECONDS = 0.4
-_SHARED_BYTES = 2 << 20
+_SHARED_BYTES = 256 << 10
 
 
 class Triton(AsyncClient):
@@ -65,8 +65,8 @@ class Triton(AsyncClient):
                 self._fail_rpcs(error)
 
     def _carrier_for(self, size: int, options: Options) -> Carrier:
-        # Megabytes would hold up the other streams, and could fill /dev/shm and so break their carrier.
-        if size > _SHARED_BYTES or options.prompt_logprobs is not None:
+        # A large one would hold up the other streams, and could fill /dev/shm and so break their carrier.
+        if size > _SHARED_BYTES or options.echo or options.prompt_logprobs is not None:
             return Carrier(self._ensemble.name, self._exchange)
         if not (self._carrier and self._carrier.open):
             self._carrier = Carrier(self._ensemble.name, self._exchange)

@@ -6,6 +6,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -17,9 +18,12 @@ from tests.ensemble.calls import infer
 from tests.servers import wait_for
 from weir.shim.carrier import Carrier
 from weir.wire import cut_short
-from weir_protocol.carriers import Bundle, Entry
+from weir_decoder.service.carriers import Carriers
+from weir_decoder.service.inputs import TritonRequest
+from weir_protocol.carriers import Bundle, Entry, Orders, Submission
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError
+from weir_protocol.tensors import strings
 
 WORDY = {"logprobs": True, "top_logprobs": 20}
 
@@ -92,6 +96,37 @@ def test_a_client_that_leaves_while_paused_frees_its_choices(server):
 def test_what_is_not_a_carriers_orders_is_refused(server):
     with pytest.raises(InferenceServerException, match="does not hold a carrier's orders"):
         infer(server, parameters={"carrier": True}, sampling_parameters="{}")
+
+
+def test_a_bundle_that_cannot_be_sent_halts_its_streams_and_fails_the_next_orders():
+    def orders(*submissions):
+        data = msgspec.msgpack.encode(Orders("a" * 32, submissions=list(submissions)))
+        return TritonRequest({"sampling_parameters": strings(data)}, "{}", "", frozenset())
+
+    carriers, full = Carriers(lambda: None), Mock(**{"send.side_effect": MemoryError})
+    [(_, stream)] = carriers.take(orders(Submission(0, "", {})), full)
+    stream.send({"frame": strings(b"[]")})
+    carriers.flush()
+    assert stream.cancelled()
+    with pytest.raises(WeirError, match="could not be sent"):
+        carriers.take(orders(), Mock())
+
+
+def test_a_carrier_that_breaks_cancels_its_streams_in_the_decoder():
+    cancels = []
+
+    async def failing(requests):
+        request = await anext(requests)
+        cancels.append(msgspec.msgpack.decode(request.raw_input_contents[0][4:], type=Orders).cancels)
+        yield service_pb2.ModelStreamInferResponse(error_message="postprocess failed")
+
+    async def run():
+        carrier = Carrier("chat", failing)
+        carrier.submit([{}, {}], 1, "")
+        await carrier._task
+
+    asyncio.run(run())
+    assert cancels == [[], [0, 1]]
 
 
 def _read(*responses):

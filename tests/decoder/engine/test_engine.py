@@ -61,16 +61,19 @@ def test_a_halt_frees_running_and_waiting_sequences_in_one_step(rig, overlap):
 
 
 @pytest.mark.parametrize("room", [{"blocks": 3}, {"max_sequences": 1}], ids=str)
-def test_a_paused_sequence_gives_up_its_room_and_later_goes_on(rig, room):
+def test_a_paused_sequence_keeps_its_room_unless_it_gives_way_and_later_goes_on(rig, room):
     engine = rig.engine(**room)
     paused, waiting = sequence(prompt(20)), sequence(prompt(20, 1))
     engine.add([paused])
     engine.step()
     paused.paused = True
     run(engine, [waiting])
+    assert [len(tokens) for tokens in outputs([paused, waiting])] == [1, 0]
+    paused.gives_way = True
+    run(engine)
     assert [len(tokens) for tokens in outputs([paused, waiting])] == [1, 20]
-    assert engine.stats().preemptions == 1
-    paused.paused = False
+    assert (engine.stats().preemptions, engine.stats().waiting) == (1, 0)
+    paused.paused = paused.gives_way = False
     run(engine)
     assert len(paused.turn.tokens) == 20
     rig.assert_greedy([paused, waiting])

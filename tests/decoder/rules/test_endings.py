@@ -1,6 +1,6 @@
 import pytest
 
-from tests.decoder.rules.play import THINKING, Play, ramble, replay, replayed
+from tests.decoder.rules.play import SEVERAL, THINKING, Play, load, ramble, replay, replayed
 from weir_protocol.errors import WeirError
 
 
@@ -98,3 +98,9 @@ def test_a_replay_is_cut_by_max_tokens_and_drafts_nothing(words):
 def test_a_replay_ends_at_a_stop_token_that_it_spells_out_unquoted(words, token):
     reply = replay(words, f"Type `{token}`.{token}user", "length")
     assert (reply.content, reply.finish_reason) == (f"Type `{token}`.", "stop")
+
+
+def test_a_replay_with_stop_tokens_that_are_held_off_ends_at_its_own_end():
+    words = load(SEVERAL)
+    options = {"stop_token_ids": words.encode(","), "min_tokens": 40, "ignore_eos": True, "max_tokens": 40}
+    assert replayed(words, "a b, c, d e", raw=True, skip_special_tokens=False, **options).raw == "a b c d e"

@@ -22,8 +22,8 @@ class Client:
     def abort(self, choice):
         choice.halted, choice.paused = True, False
 
-    def pause(self, choice, paused):
-        choice.paused = paused
+    def pause(self, choice, paused, gives_way):
+        choice.paused, choice.gives_way = paused, gives_way
 
     def send(self, outputs):
         assert not self.ends
@@ -142,7 +142,7 @@ def test_a_stream_pauses_while_postprocess_lags():
     bench.step(LAGGING / 2)
     assert not sequence.paused
     bench.step(LAGGING / 2)
-    assert sequence.paused
+    assert (sequence.paused, sequence.gives_way) == (True, False)
     bench.sender.control(Control(seen={"a": 1}))
     assert not sequence.paused
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 # Why a remote engine is sent a choice again.
-ResubmitReason = Literal["forced", "refused", "narrowed", "rollback", "resumed", "engine_lost"]
+ResubmitReason = Literal["forced", "refused", "narrowed", "rollback", "resumed", "engine_lost", "paused"]
 
 
 @dataclass(slots=True)

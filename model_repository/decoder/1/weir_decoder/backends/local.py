@@ -58,9 +58,9 @@ class LocalBackend(InProcessBackend):
         if sequence := self._sequences.get(choice):
             sequence.halted = True
 
-    def pause(self, choice: Generation, paused: bool) -> None:
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None:
         if sequence := self._sequences.get(choice):
-            sequence.paused = paused
+            sequence.paused, sequence.gives_way = paused, gives_way
 
     def step(self) -> list[StepResult]:
         try:

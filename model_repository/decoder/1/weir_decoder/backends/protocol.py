@@ -49,8 +49,8 @@ class Backend(Protocol):
     def abort(self, choice: Generation) -> None:
         """The next step ends it with the cause `halted`. One that has already ended is ignored."""
 
-    def pause(self, choice: Generation, paused: bool) -> None:
-        """A paused choice keeps its state and gets no tokens."""
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None:
+        """A paused choice gets no tokens. One that `gives_way` may lose its place to others meanwhile."""
 
     def step(self) -> list[StepResult]:
         """A chunk with an ending, or an error, is the last result of its choice."""

@@ -57,7 +57,7 @@ class ScriptedBackend(InProcessBackend):
     def abort(self, choice: Generation) -> None:
         choice.turn.halt()
 
-    def pause(self, choice: Generation, paused: bool) -> None:
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None:
         if script := self.scripts.get(choice):
             script.paused = paused
 

@@ -84,7 +84,7 @@ class Scheduler:
 
     def _preempt_paused(self) -> bool:
         """A client that reads slowly must not keep the others from running."""
-        paused = next((sequence for sequence in reversed(self.running) if sequence.paused), None)
+        paused = next((sequence for sequence in reversed(self.running) if sequence.gives_way), None)
         if paused:
             self._preempt(paused)
         return paused is not None

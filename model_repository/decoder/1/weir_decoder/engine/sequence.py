@@ -13,9 +13,11 @@ class Sequence:
         self.generation = generation
         self.sampling = generation.sampling
         self.turn = generation.turn
-        # These two change only between steps.
+        # These three change only between steps.
         self.halted = False
         self.paused = False
+        # It is paused for its own client, and so is the first to be preempted.
+        self.gives_way = False
 
         # The prompt, then turn.tokens.
         self.tokens = array("i", generation.prompt)

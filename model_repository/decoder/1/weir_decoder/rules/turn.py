@@ -176,7 +176,7 @@ class Turn:
         return False
 
     def _take_stop(self, token: int) -> None:
-        self._suppressed_stops += 1
+        self._suppressed_stops, self._quiet = self._suppressed_stops + 1, 0
         # The mask bans a suppressed EOS. If it comes all the same, the sampler may have nothing else to give.
         if not self._suppresses_eos() or (
             self._suppressed_stops >= self._settings.held_eos_limit and not self._replay

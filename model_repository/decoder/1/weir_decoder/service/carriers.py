@@ -43,6 +43,8 @@ class Carrier:
         # The number and time of each bundle that the shim has yet to read.
         self.unseen: deque[tuple[int, float]] = deque()
         self.heard_at = 0.0
+        # A bundle was lost. The shim learns of it from the answer to its next orders.
+        self.broken = False
 
     def bundles(self, now: float) -> Iterator[Bundle]:
         entries, self.entries = self.entries, []
@@ -102,6 +104,8 @@ class Carriers:
             raise WeirError(f"does not hold a carrier's orders: {error}", "sampling_parameters") from None
         with self._lock:
             carrier = self._find(orders)
+            if carrier.broken:
+                raise WeirError("a bundle of frames could not be sent", code="server_error")
             carrier.requests.append(responder)
             while carrier.unseen and carrier.unseen[0][0] < orders.seen:
                 carrier.unseen.popleft()
@@ -136,9 +140,16 @@ class Carriers:
                 carrier.requests = requests[-1:] if carrier.streams else []
                 ended = requests[: len(requests) - len(carrier.requests)]
             for bundle in bundles:
-                _tried(partial(_send, requests[-1]), bundle)
+                if not _tried(partial(_send, requests[-1]), bundle):
+                    self._break(carrier)
             for request in ended:
                 _tried(request.finish, None)
+
+    def _break(self, carrier: Carrier) -> None:
+        with self._lock:
+            carrier.broken = True
+            for stream in carrier.streams.values():
+                stream.left = True
 
     def _find(self, orders: Orders) -> Carrier:
         now = self._clock()
@@ -167,12 +178,14 @@ def _send(request: Responder, bundle: Bundle) -> None:
         log.error("a bundle could not be sent: %s", error)
 
 
-def _tried(send: Callable[[T], None], outputs: T) -> None:
+def _tried(send: Callable[[T], None], outputs: T) -> bool:
     """The thread that sends must outlive any fault, such as a full /dev/shm."""
     try:
         send(outputs)
     except Exception:
         log.exception("a bundle could not be sent")
+        return False
+    return True
 
 
 def _as_request(submission: Submission) -> TritonRequest:

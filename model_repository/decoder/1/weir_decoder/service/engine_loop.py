@@ -51,8 +51,8 @@ class EngineLoop:
         """It may come before the choice is added."""
         self._queue(partial(self._abort, choice))
 
-    def pause(self, choice: Generation, paused: bool) -> None:
-        self._queue(partial(self.decoder.backend.pause, choice, paused))
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None:
+        self._queue(partial(self.decoder.backend.pause, choice, paused, gives_way))
 
     def stop(self, error: WeirError) -> None:
         """Run no more steps, and fail what is added later with this error."""

@@ -64,8 +64,8 @@ def _next_flush(after: float, gap: float) -> float:
 
 
 def _must_wait(stream: Stream, now: float) -> bool:
-    """Whether postprocess, the shim or the shim's client has fallen behind."""
-    if (carried := stream.carried) and (carried.paused or carried.lag(now) >= LAGGING + SHIM_GRACE):
+    """Whether postprocess or the shim has fallen behind."""
+    if stream.carried and stream.carried.lag(now) >= LAGGING + SHIM_GRACE:
         return True
     return stream.lag(now) >= LAGGING
 

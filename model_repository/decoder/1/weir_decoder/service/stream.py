@@ -17,7 +17,7 @@ class Commands(Protocol):
 
     def abort(self, choice: Generation) -> None: ...
 
-    def pause(self, choice: Generation, paused: bool) -> None: ...
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None: ...
 
 
 class Stream:
@@ -46,7 +46,7 @@ class Stream:
         self.left = False
         self.sent_at = now
         self.due = math.inf
-        self.paused = False
+        self.paused = self._gives_way = False
         # No frame may overtake frame 0.
         self.header_sent = False
         self._commands = commands
@@ -95,10 +95,13 @@ class Stream:
         self.halt()
 
     def pause(self, paused: bool) -> None:
-        if paused != self.paused:
-            self.paused = paused
+        """It also stays paused while its own client is behind."""
+        # When the whole server lags, its queue must not take the places of those that run.
+        gives_way = bool(self.carried and self.carried.paused)
+        if (paused := paused or gives_way, gives_way) != (self.paused, self._gives_way):
+            self.paused, self._gives_way = paused, gives_way
             for generation in self._open.values():
-                self._commands.pause(generation, paused)
+                self._commands.pause(generation, paused, gives_way)
 
     def acknowledge(self, number: int) -> None:
         while self._unseen and self._unseen[0][0] <= number:

@@ -80,9 +80,9 @@ class RemoteBackend:
             self._flush(choice)
             self._jobs[choice].task.cancel()
 
-    def pause(self, choice: Generation, paused: bool) -> None:
+    def pause(self, choice: Generation, paused: bool, gives_way: bool = False) -> None:
         if job := self._jobs.get(choice):
-            (job.driver.unpaused.clear if paused else job.driver.unpaused.set)()
+            job.driver.pause(paused, gives_way)
 
     def step(self) -> list[StepResult]:
         timer = self._loop.call_later(_LONGEST_STEP, self._loop.stop)
@@ -95,7 +95,7 @@ class RemoteBackend:
         running = self._totals.running
         return replace(
             self._totals,
-            waiting=len(self._jobs) - running,
+            waiting=max(sum(not job.driver.gives_way for job in self._jobs.values()) - running, 0),
             spare_sequences=self._settings.max_sequences - running,
             engines_up=sum(engine.up for engine in self._engines),
         )
@@ -154,20 +154,16 @@ class RemoteBackend:
         await self._session.close()
 
     async def _run(self, choice: Generation, driver: Driver) -> None:
-        async with self._slots:
-            self._totals.running += 1
-            try:
-                await driver.run()
-            except asyncio.CancelledError:
-                raise
-            except WeirError as error:
-                self._put(choice, error)
-            # A panic in the grammar's library is no `Exception`.
-            except BaseException as error:
-                log.exception("a sequence failed")
-                self._put(choice, WeirError(f"the engine failed: {describe(error)}", code="server_error"))
-            finally:
-                self._totals.running -= 1
+        try:
+            await driver.run(self._slots)
+        except asyncio.CancelledError:
+            raise
+        except WeirError as error:
+            self._put(choice, error)
+        # A panic in the grammar's library is no `Exception`.
+        except BaseException as error:
+            log.exception("a sequence failed")
+            self._put(choice, WeirError(f"the engine failed: {describe(error)}", code="server_error"))
 
     def _flush(self, choice: Generation) -> None:
         if choice in self._open and (chunk := choice.next_chunk()):

@@ -24,8 +24,8 @@ class Driver:
     def __init__(
         self, choice: Generation, route: Route, max_resubmits: int, totals: Stats, flush: Callable[[], None]
     ) -> None:
-        self.unpaused = asyncio.Event()
-        self.unpaused.set()
+        self.gives_way = self._paused = False
+        self._pause_changed = asyncio.Event()
         self._choice, self._turn, self._route = choice, choice.turn, route
         self._resubmits_left, self._totals, self._flush = max_resubmits, totals, flush
         self._planner = Planner(choice)
@@ -33,21 +33,49 @@ class Driver:
         self._reason: ResubmitReason | None = None
         self._resubmitted = False
 
-    async def run(self) -> None:
+    def pause(self, paused: bool, gives_way: bool) -> None:
+        self._paused, self.gives_way = paused, gives_way
+        self._pause_changed.set()
+
+    async def run(self, slots: asyncio.Semaphore) -> None:
+        """It holds one of the `slots`, except while it gives way."""
         choice = self._choice
-        choice.started_at = running_time()
         if not choice.choice:
             self._totals.prompt_tokens += len(choice.prompt)
         try:
-            while choice.unscored or not (self._turn.ending or choice.prompt_only):
-                await self.unpaused.wait()
-                if choice.unscored or not self._take_forced():
+            while self._unfinished:
+                await self._wait_while(lambda: self._paused)
+                async with slots:
+                    choice.started_at = min(choice.started_at, running_time())
+                    await self._run_in_slot()
+        finally:
+            self._route.release()
+        self._flush()
+
+    @property
+    def _unfinished(self) -> bool:
+        return bool(self._choice.unscored) or not (self._turn.ending or self._choice.prompt_only)
+
+    async def _run_in_slot(self) -> None:
+        self._totals.running += 1
+        try:
+            while self._unfinished and await self._may_go_on():
+                if self._choice.unscored or not self._take_forced():
                     await self._ask_engine()
                 else:
                     await asyncio.sleep(0)
         finally:
-            self._route.release()
-        self._flush()
+            self._totals.running -= 1
+
+    async def _may_go_on(self) -> bool:
+        """Waits out a pause, unless it is one in which to give way."""
+        await self._wait_while(lambda: self._paused and not self.gives_way)
+        return not self.gives_way
+
+    async def _wait_while(self, condition: Callable[[], bool]) -> None:
+        while condition():
+            self._pause_changed.clear()
+            await self._pause_changed.wait()
 
     def _take_forced(self) -> bool:
         """Takes tokens that need no sampling. They reach the engine as part of the next prompt."""
@@ -62,7 +90,7 @@ class Driver:
         return taken > 0
 
     async def _ask_engine(self) -> None:
-        if self._reason not in (None, "engine_lost"):
+        if self._reason not in (None, "engine_lost", "paused"):
             if not self._resubmits_left:
                 self._choice.report("resubmit_limit")
                 self._turn.cut_short()
@@ -107,7 +135,6 @@ class Driver:
             async for sample in samples:
                 engine.heard_at = running_time()
                 self._route.progressed()
-                await self.unpaused.wait()
                 if sample.cached_tokens and not self._resubmitted:
                     self._count_cached(sample.cached_tokens)
                 if not planner.allows(mask, sample.token):
@@ -117,6 +144,8 @@ class Driver:
                     return "refused" if mask.forced is None else "forced"
                 if (reason := self._offer(sample.token, sample.score)) or turn.ending:
                     return reason
+                if self._paused and not await self._may_go_on():
+                    return "paused"
                 mask = turn.mask()
                 if not submission.banned <= mask.banned:
                     return "resumed"
