@@ -95,7 +95,7 @@ class RemoteBackend:
         running = self._totals.running
         return replace(
             self._totals,
-            waiting=max(sum(not job.driver.gives_way for job in self._jobs.values()) - running, 0),
+            waiting=max(sum(not self._jobs[each].driver.gives_way for each in self._open) - running, 0),
             spare_sequences=self._settings.max_sequences - running,
             engines_up=sum(engine.up for engine in self._engines),
         )

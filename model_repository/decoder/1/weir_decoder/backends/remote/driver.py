@@ -135,6 +135,8 @@ class Driver:
             async for sample in samples:
                 engine.heard_at = running_time()
                 self._route.progressed()
+                if self._paused and not await self._may_go_on():
+                    return "paused"
                 if sample.cached_tokens and not self._resubmitted:
                     self._count_cached(sample.cached_tokens)
                 if not planner.allows(mask, sample.token):
@@ -144,8 +146,6 @@ class Driver:
                     return "refused" if mask.forced is None else "forced"
                 if (reason := self._offer(sample.token, sample.score)) or turn.ending:
                     return reason
-                if self._paused and not await self._may_go_on():
-                    return "paused"
                 mask = turn.mask()
                 if not submission.banned <= mask.banned:
                     return "resumed"
