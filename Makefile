@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: install install-vllm serve test test-deploy test-formats test-machine test-vllm test-gpu test-large lint fuzz \
-	load soak bench bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
+	load soak bench bench-quality bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
 
 install: $(INSTALLED)
 
@@ -85,6 +85,9 @@ soak: install
 
 bench: bench-pipeline
 	$(BIN)/python -m bench.speed $(ARGS)
+
+bench-quality: install
+	$(BIN)/python -m bench.quality $(ARGS)
 
 bench-features: install
 	$(BIN)/python -m bench.features $(ARGS)

@@ -3,24 +3,17 @@
 import colorsys
 import functools
 import inspect
-import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated
 
-import numpy as np
-import torch
 import typer
 from transformers import AutoModelForCausalLM
 
 from bench import servers
-from bench.local import BareEngine
 from bench.pairs import interleave, ratio, spread
 from bench.servers import Endpoint
 from bench.workload import Prompts, Round
-from weir_offline.pipeline import generate
-from weir_protocol.options import Options
-from weir_protocol.request import Request
 
 GIB = 1 << 30
 
@@ -102,24 +95,7 @@ def memory(model: str, _: int) -> None:
         print(f"quantize={quantize}: {resident:.2f} GiB resident; weights {own:.2f}, cache {budget}")
 
 
-def quality(model: str, pairs: int) -> None:
-    """Compare with transformers in float32, on the same 512 tokens of prose for each pair."""
-    prompts, decoder = Prompts(model), BareEngine(model, {"quantize": "int8"}).decoder
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
-    agreed, gains = [], []
-    for _ in range(pairs):
-        ids = decoder.tokenize(Request(messages=prompts.fresh(512))).tokens
-        options = Options(max_tokens=0, prompt_logprobs=1)
-        [choice] = generate(decoder, [Request(token_ids=ids, options=options)])
-        expected = reference(torch.tensor([ids[:-1]])).logits[0].log_softmax(-1)
-        for entry, theirs in zip(choice.reply.prompt_logprobs[1:], expected, strict=True):
-            agreed.append(entry.top[0].id == theirs.argmax().item())
-            gains.append(theirs[entry.id].item() - entry.logprob)
-    change = np.expm1(statistics.mean(gains))
-    print(f"int8 on {len(agreed)} tokens: top-1 agreement {np.mean(agreed):.1%}, perplexity {change:+.2%}")
-
-
-PARTS = {part.__name__: part for part in (prefix, speculation, scaling, memory, quality)}
+PARTS = {part.__name__: part for part in (prefix, speculation, scaling, memory)}
 
 
 def main(

@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 import timeit
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -19,16 +20,19 @@ from bench.pairs import interleave, ratio, row, spread
 from bench.workload import Contender, Messages, Prompts, Round
 
 Results = dict[str, list[Round]]
+# Of a weight in a layer, and in the output layer, with its share of a scale.
+_BITS = {"none": (16, 16), "bf16": (16, 16), "int8": (8.25, 8.25), "int4": (4.5, 8.25)}
 
 
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    quantize: str = "none",
+    quantize: Annotated[str, typer.Option(help="With commas, the first is compared to the rest.")] = "none",
     streams: Annotated[str, typer.Option(help="The numbers of streams, with commas between.")] = "1,16",
     tokens: Annotated[int, typer.Option(help="In each prompt, and in each answer.")] = 128,
     pairs: int = 10,
     llama_server: Annotated[Path | None, typer.Option(help="llama.cpp's server, built natively.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="The same model for llama.cpp.")] = None,
+    same_file: Annotated[bool, typer.Option(help="Weir serves the GGUF file too.")] = False,
     url: Annotated[list[str] | None, typer.Option(help="Any other OpenAI-style server that runs.")] = None,
     generate: Annotated[bool, typer.Option(help="Measure transformers' generate.")] = True,
     engine: Annotated[bool, typer.Option(help="Measure Weir's engine without its server.")] = True,
@@ -36,17 +40,24 @@ def main(
 ) -> None:
     if (llama_server is None) != (gguf is None):
         raise typer.BadParameter("--llama-server and --gguf go together")
+    if same_file and not gguf:
+        raise typer.BadParameter("--same-file needs --gguf")
+    served, (own, *others) = str(gguf) if same_file else model, quantize.split(",")
     counts = [int(count) for count in streams.split(",")]
-    settings = {"quantize": quantize, "draft_tokens": 0, "device": "cpu"}
-    prompts, bandwidth = Prompts(model), memory_bandwidth()
+    settings = {"quantize": own, "draft_tokens": 0, "device": "cpu"}
+    prompts, bandwidths = Prompts(model), list[float]()
     results: dict[int, Results] = {}
     with ExitStack() as stack:
-        contenders: dict[str, Contender] = {"Weir": stack.enter_context(servers.weir(model, settings))}
+        contenders: dict[str, Contender] = {"Weir": stack.enter_context(servers.weir(served, settings))}
+        for other in others:
+            contenders[f"Weir, {other}"] = stack.enter_context(
+                servers.weir(served, settings | {"quantize": other})
+            )
         if llama_server and gguf:
             contenders["llama.cpp"] = stack.enter_context(servers.llama_cpp(llama_server, gguf, max(counts)))
         contenders |= {each: servers.peer(each) for each in url or ()}
         if engine:
-            contenders["bare engine"] = BareEngine(model, settings)
+            contenders["bare engine"] = BareEngine(served, settings)
         if generate:
             contenders["transformers"] = Generate(model)
         for contender in contenders.values():
@@ -56,20 +67,30 @@ def main(
             jobs = {
                 name: functools.partial(_round, each, batches, tokens) for name, each in contenders.items()
             }
+            if count == 1:
+                jobs["Weir"] = functools.partial(_beside_bandwidth, jobs["Weir"], bandwidths)
             results[count] = interleave(jobs, pairs)
             _report(count, results[count])
     if 1 in results:
-        step = statistics.median(each.between_tokens for each in results[1]["Weir"])
-        share = _weights(model) * (1 if quantize == "int8" else 2) / step / bandwidth
-        print(f"\nAt 1 stream Weir reads weights at {share:.0%} of the measured {bandwidth / 1e9:.0f} GB/s.")
+        size = _active_bytes(model, own, gguf if same_file else None)
+        shares = ratio([size / each.between_tokens for each in results[1]["Weir"]], bandwidths)
+        measured = spread([each / 1e9 for each in bandwidths], 0)
+        print(f"\nAt 1 stream Weir reads weights at {shares} of the measured bandwidth, {measured} GB/s.")
     if plot:
-        _plot(results, f"{model}, {'int8' if quantize == 'int8' else '16-bit'}", plot)
+        _plot(results, Path(served).name if same_file else f"{model}, {own.replace('none', '16-bit')}", plot)
 
 
 def memory_bandwidth() -> float:
     """Bytes a second that all cores read, at best."""
     data = torch.ones(1 << 28)
-    return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=20))
+    return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=5))
+
+
+def _beside_bandwidth(job: Callable[[int], Round], bandwidths: list[float], number: int) -> Round:
+    """On a shared machine the bandwidth changes by the minute, so each round has its own measure."""
+    result = job(number)
+    bandwidths.append(memory_bandwidth())
+    return result
 
 
 def _round(contender: Contender, batches: list[list[Messages]], tokens: int, number: int) -> Round:
@@ -78,9 +99,20 @@ def _round(contender: Contender, batches: list[list[Messages]], tokens: int, num
     return contender(batches[number], tokens)
 
 
-def _weights(model: str) -> int:
+def _active_bytes(name: str, quantize: str, file: Path | None) -> float:
+    """The weights that one token reads: its share of the experts, and no embedding of its own."""
     with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model)).num_parameters())
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    config, whole = model.config.get_text_config(decoder=True), model.num_parameters()
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    active = whole - (0 if embedding is head else embedding.numel())
+    for experts in (each for each in model.modules() if hasattr(each, "is_transposed")):
+        idle = 1 - config.num_experts_per_tok / len(experts.down_proj)
+        active -= idle * sum(each.numel() for each in experts.parameters())
+    if file:
+        return float(file.stat().st_size * active / whole)
+    body, vocabulary = _BITS[quantize]
+    return float((active - head.numel()) * body + head.numel() * vocabulary) / 8
 
 
 def _report(count: int, results: Results) -> None:

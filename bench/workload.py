@@ -57,6 +57,11 @@ class Prompts:
         self._words = [word for text in topics.values() for word in text.split() if word.isalpha()]
         self._chance = random.Random(0)
 
+    def passages(self, count: int, tokens: int) -> list[list[int]]:
+        """Runs of the text as it is, with no template, spread evenly over it."""
+        ids = self._tokenizer.encode("\n".join(topics.values()), verbose=False)
+        return [ids[start : start + tokens] for start in range(0, len(ids), len(ids) // count)[:count]]
+
     def fresh(self, tokens: int) -> Messages:
         """A conversation of about `tokens` tokens, its template included."""
         system = {"role": "system", "content": f"{self._chance.randrange(10**6)}. Write at length."}

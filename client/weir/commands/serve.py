@@ -60,7 +60,7 @@ def serve(
     default_chat_template_kwargs: Annotated[
         str | None, typer.Option(metavar="JSON", help="Template variables, unless a request sets them.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="int8 or int4, for smaller weights.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8, int4 or bf16.")] = None,
     chat_template: ChatTemplate = None,
     dialect: Dialect = None,
     allow_replay: Annotated[bool, typer.Option("--allow-replay", help="Accept the field `replay`.")] = False,

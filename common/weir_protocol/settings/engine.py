@@ -40,8 +40,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Meta(description="The weights' type on a CPU; `auto` is the checkpoint's. CUDA uses bfloat16."),
     ] = "auto"
     quantize: Annotated[
-        Literal["none", "int8", "int4"],
-        Meta(description="What 16-bit weights are rounded to while they load."),
+        Literal["none", "bf16", "int8", "int4"],
+        Meta(description="What weights are rounded to at load. With `bf16` a CPU may round inputs too."),
     ] = "none"
     max_model_len: Annotated[
         int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")

@@ -119,7 +119,7 @@ def assert_product(actual, x, weights, bias=0):
 
 def check(weight, processor):
     bias, weights = torch.randn(weight.shape[0]), exact(weight)
-    matrix = Matrix([weight], [bias], processor)
+    matrix = Matrix([weight], [bias], processor=processor)
     held = torch.from_numpy(matrix.rows(np.arange(len(weights))))
     torch.testing.assert_close(held, weights, rtol=3e-7, atol=0)
     for rows in (0, 1, 2, 3, 4, 7, 16, 101):
@@ -141,6 +141,12 @@ def test_a_packed_layer_is_small_and_computes_what_its_weights_say(name):
 def test_other_processors_compute_the_same(kind, name):
     processor, needed = OTHER_PROCESSORS[kind]
     check(make(name), processor if HOST.has(needed) else HOST)
+
+
+def test_bf16_rounds_the_inputs_too_where_the_processor_has_its_dot_products():
+    weight, x = make("f32"), torch.randn(13, 512)
+    rounded = x.bfloat16().float() if HOST.has("avx512bf16") else x
+    assert_product(layer_of(Matrix([weight], [None], "bf16"))(x), rounded, weight.bfloat16().float())
 
 
 def test_layers_of_different_forms_and_orders_share_an_input():

@@ -1,4 +1,4 @@
-"""The `quantize` setting: round a 16-bit matrix to 8 or 4 bits while it is loaded."""
+"""The `quantize` setting: round a matrix to fewer bits while it is loaded."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 from weir_decoder.model.weight_forms import QuantizedWeight, Weight
 
 # On a CPU, this many weights and their copies stay in the cache.
-_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}
+_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 # Where a group's largest weight is tried on the scale of codes. Past -8 it is clipped, to the others' gain.
 _PEAK_LEVELS = (-7.0, -7.5, -8.0, -8.5)
 
@@ -22,6 +22,8 @@ def quantized(weight: Weight, setting: str, vocabulary: bool = False) -> Weight:
     """
     if setting == "none" or isinstance(weight, QuantizedWeight) or len(weight) < FEWEST_INT8_OUTPUTS:
         return weight
+    if setting == "bf16":
+        return weight.bfloat16()
     if setting == "int8" or vocabulary:
         return _rounded(weight, 8, 64, _covering_scales)
     return _rounded(weight, 4, 32, _fitted_scales)

@@ -51,7 +51,7 @@ def kernels_for(form: Form, processor: Processor) -> FormKernels:
 
 
 def _input_bytes(form: Form) -> int:
-    return 4 if form.dtype else 2
+    return 4 if form.dtype and not form.paired else 2
 
 
 def _row_bytes(form: Form) -> int:
@@ -91,7 +91,7 @@ def _prepare(v: Vectors, form: Form) -> None:
 def _prepare_span(v: Vectors, form: Form, values: Any, target: Any, summary: Any) -> None:
     count = form.span
     if form.dtype:
-        v.write(values, target)
+        v.write(v.to_bf16(values) if form.paired else values, target)
         if form.offsets:
             total = declared(v, f"llvm.vector.reduce.fadd.v{count}f32", F32, F32(0), values)
             total.fastmath.add("reassoc")
@@ -172,6 +172,8 @@ class _Panel:
     def pairs(self, index: int, half: int) -> Any:
         """The weights of two of the chunk's inputs, before `zero`, as the halves of each lane."""
         v, bits = self.v, self.form.bits
+        if self.form.paired:
+            return self._word(index, half, v.halves)
         word, shift = divmod(index * bits, 16)
         codes = v.lshr(self._word(word, half, v.halves), v.spread(I16(shift), self.width))
         if shift + bits > 16:
@@ -265,7 +267,8 @@ class _Tile:
             self.v.store(self._summary(I32, row, span, _START) if self.form.zero else self.empty, chains[0])
 
     def _accumulate(self, inputs: Any, step: int) -> None:
-        v, real = self.v, self.form.dtype is not None
+        v, real = self.v, _input_bytes(self.form) == 4
+        product = v.fma if real else v.dot_bf16_pairs if self.form.paired else v.dot_pairs
         weights = [(self.panel.floats if real else self.panel.pairs)(step, half) for half in _HALVES]
         for row in range(self.rows):
             value = v.spread(v.read(F32 if real else I32, inputs, row * self.size + 4 * step))
@@ -273,7 +276,7 @@ class _Tile:
             for half in _HALVES:
                 chains = self.sums[row, half]
                 chain = chains[step % len(chains)]
-                v.store((v.fma if real else v.dot_pairs)(weights[half], value, v.load(chain)), chain)
+                v.store(product(weights[half], value, v.load(chain)), chain)
 
     def _sum(self, cell: tuple[int, int]) -> Any:
         v = self.v

@@ -22,6 +22,8 @@ FLOATS_AT_ONCE = 8
 class Form:
     # The weights' own type. Without one they are codes, which are multiplied as whole numbers.
     dtype: torch.dtype | None = None
+    # Whether inputs are rounded to bf16 too, for the processor's dot products of pairs.
+    paired: bool = False
     # A code's value is (`table[code]`, or the code itself, less `zero`) * `factor`.
     bits: int = 0
     zero: int = 0

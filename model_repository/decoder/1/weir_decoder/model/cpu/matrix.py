@@ -4,6 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -68,8 +69,10 @@ _slabs = _Slabs()
 
 
 class _Part:
-    def __init__(self, weight: Weight, bias: Tensor | None, processor: Processor) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None, processor: Processor, paired: bool) -> None:
         (self.outputs, self.inputs), fields = weight.shape, fields_of(weight)
+        if paired and fields.form.dtype is torch.bfloat16 and processor.has("avx512bf16"):
+            fields = replace(fields, form=replace(fields.form, paired=True))
         self.form, kernels, width = fields.form, kernels_for(fields.form, processor), 2 * processor.lanes
         count, size = -(-self.outputs // width), width * fields.output_bytes
         self.panels, self._slab = _slabs.take(count * size)
@@ -118,10 +121,18 @@ class Matrix:
     """
 
     def __init__(
-        self, weights: Iterable[Weight], biases: Iterable[Tensor | None], processor: Processor = HOST
+        self,
+        weights: Iterable[Weight],
+        biases: Iterable[Tensor | None],
+        quantize: str = "none",
+        vocabulary: bool = False,
+        processor: Processor = HOST,
     ) -> None:
-        """A weight is (outputs, inputs). Nothing of them is kept."""
-        self.parts = [_Part(weight, bias, processor) for weight, bias in zip(weights, biases, strict=True)]
+        """A weight is (outputs, inputs), and is stored as `quantized` gives it. Nothing of them is kept."""
+        self.parts = [
+            _Part(quantized(weight, quantize, vocabulary), bias, processor, quantize == "bf16")
+            for weight, bias in zip(weights, biases, strict=True)
+        ]
         [self.inputs] = {part.inputs for part in self.parts}
         self.outputs = sum(part.outputs for part in self.parts)
         self.nbytes = sum(part.panels.nbytes for part in self.parts)
@@ -133,15 +144,15 @@ class Matrix:
 
     @classmethod
     def joined(cls, modules: Sequence[nn.Module], quantize: str, vocabulary: bool = False) -> Self:
-        """Of linear layers or an embedding, as `quantized` stores them."""
-        weights = (quantized(read_weight(each), quantize, vocabulary) for each in modules)
-        return cls(weights, [getattr(each, "bias", None) for each in modules])
+        """Of linear layers or an embedding."""
+        biases = [getattr(each, "bias", None) for each in modules]
+        return cls(map(read_weight, modules), biases, quantize, vocabulary)
 
     @classmethod
     def of_expert(cls, experts: Any, name: str, expert: int, quantize: str) -> Self:
         """One expert's share of the parameter `name`, as transformers' experts interface describes it."""
         bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
-        return cls([quantized(read_weight(experts, name, expert), quantize)], [bias])
+        return cls([read_weight(experts, name, expert)], [bias], quantize)
 
     def rows(self, outputs: Ints) -> Floats:
         """The weights of some outputs as float32: an embedding that is tied to this matrix reads them."""

@@ -16,6 +16,19 @@ from weir_decoder.model.cpu.native import declared
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
+class _Bf16(ir.Type):  # type: ignore[misc]
+    """A type of LLVM's that llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bf16)
+
+    def __hash__(self) -> int:
+        return hash(_Bf16)
+
+
 @dataclass(frozen=True, slots=True)
 class Processor:
     """In LLVM's words, such as "haswell" and "+avx2,+fma"."""
@@ -188,6 +201,14 @@ class Vectors(ir.IRBuilder):  # type: ignore[misc]
         products = self.mul(self.sext(one, wide), self.sext(other, wide))
         even, odd = (self.pick(products, range(start, wide.count, 2)) for start in (0, 1))
         return self.add(total, self.add(even, odd))
+
+    def to_bf16(self, values: Any) -> Any:
+        count = values.type.count
+        return self.bitcast(self.fptrunc(values, ir.VectorType(_Bf16(), count)), ir.VectorType(I16, count))
+
+    def dot_bf16_pairs(self, one: Any, other: Any, total: Any) -> Any:
+        pairs = (self.bitcast(each, ir.VectorType(_Bf16(), 2 * self.lanes)) for each in (one, other))
+        return declared(self, "llvm.x86.avx512bf16.dpbf16ps.512", self.floats, total, *pairs)
 
     def look_up_bytes(self, table: Sequence[float], codes: Any) -> Any:
         """Each 16-bit code's entry in a table of at most 16 bytes."""
