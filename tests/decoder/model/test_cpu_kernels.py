@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from tests.decoder.engine.support import Rig, tiny
+from weir_decoder.model.cpu.form_kernels import kernels_for
 from weir_decoder.model.cpu.matrix import Matrix
 from weir_decoder.model.cpu.modules import PackedLinear
+from weir_decoder.model.cpu.packing import fields_of
 from weir_decoder.model.cpu.products import new_workspace, project_experts
 from weir_decoder.model.cpu.vectors import HOST, Processor
 from weir_decoder.model.cpu.work_queue import new_board
@@ -90,10 +92,13 @@ FORMS = {
     "any table": (lambda: with_offsets(plain(64, 4, 64, table=torch.randn(16))), 8.5),
 }
 _AVX2 = "+avx,+avx2,+fma,+f16c"
+# Narrow VNNI runs the instructions of AVX-VNNI on a processor that has them only as part of AVX-512.
 OTHER_PROCESSORS = {
-    "avx512": (Processor("x86-64-v4", f"{_AVX2},+avx512f,+avx512bw"), "avx512bw"),
-    "avx2": (Processor("x86-64-v3", _AVX2), "avx2"),
-    "portable": (Processor("x86-64", ""), "sse2"),
+    "AVX-512": Processor("x86-64-v4", f"{_AVX2},+avx512f,+avx512bw"),
+    "narrow VNNI": Processor("x86-64-v3", f"{_AVX2},+avx512f,+avx512vl,+avx512vnni"),
+    "AVX-VNNI": Processor("x86-64-v3", f"{_AVX2},+avxvnni"),
+    "AVX2": Processor("x86-64-v3", _AVX2),
+    "portable": Processor("x86-64", "+sse2"),
 }
 
 
@@ -136,11 +141,18 @@ def test_a_packed_layer_is_small_and_computes_what_its_weights_say(name):
     assert 8 * output_bytes / matrix.inputs <= FORMS[name][1]
 
 
-@pytest.mark.parametrize("name", ["bf16", "Q6_K", "NVFP4"])
-@pytest.mark.parametrize("kind", OTHER_PROCESSORS)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(kind, "NVFP4") for kind in OTHER_PROCESSORS]
+    + [("AVX2", "bf16"), ("AVX2", "Q4_K"), ("portable", "f16")],
+)
 def test_other_processors_compute_the_same(kind, name):
-    processor, needed = OTHER_PROCESSORS[kind]
-    check(make(name), processor if HOST.has(needed) else HOST)
+    processor = OTHER_PROCESSORS[kind]
+    if all(HOST.has(feature[1:]) for feature in processor.features.split(",")):
+        check(make(name), processor)
+    else:
+        # It cannot run here, but LLVM must find instructions for it.
+        assert kernels_for(fields_of(make(name)).form, processor).multiply
 
 
 def test_bf16_rounds_the_inputs_too_where_the_processor_has_its_dot_products():
