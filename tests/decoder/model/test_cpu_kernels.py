@@ -161,6 +161,12 @@ def test_bf16_rounds_the_inputs_too_where_the_processor_has_its_dot_products():
     assert_product(layer_of(Matrix([weight], [None], "bf16"))(x), rounded, weight.bfloat16().float())
 
 
+@pytest.mark.parametrize("row", [-1, OUTPUTS])
+def test_a_row_outside_an_embedding_is_refused(row):
+    with pytest.raises(IndexError, match=f"no row {row}"):
+        Matrix([make("f32")], [None]).rows(np.array([0, row], np.int32))
+
+
 def test_layers_of_different_forms_and_orders_share_an_input():
     weights = [make(name) for name in ("Q4_K", "GPTQ", "f32", "Q4_0", "Q6_K")]
     weights.insert(2, replace(weights[1], order=torch.randperm(512)))

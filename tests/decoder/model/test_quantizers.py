@@ -4,7 +4,7 @@ import torch
 from weir_decoder.model.quantizers import quantized
 
 
-def weights(outputs=300, inputs=1000):
+def weights(outputs=1100, inputs=1000):
     """With heavy tails, as real ones have, and more than are rounded at once."""
     torch.manual_seed(0)
     return (torch.randn(outputs, inputs) * torch.randn(outputs, inputs).mul(0.3).exp() / 50).bfloat16()

@@ -1,7 +1,7 @@
 """The three functions that serve a form, written for it when the first matrix of that form is packed.
 
 `prepare` copies a row of inputs into a tile. `multiply` takes a tile times a panel, summed in registers.
-`unpack` gives one output's weights.
+`unpack` gives some outputs' weights.
 
 Codes are multiplied by 16-bit whole numbers, with a scale for each row and span. With 8-bit inputs the
 products would be twice as fast, but the top token would change too often.
@@ -44,7 +44,7 @@ def kernels_for(form: Form, processor: Processor) -> FormKernels:
     tallest = 8 if processor.lanes == 16 else 6 if form.dtype else SHORT_TILES
     _prepare(Vectors(module, "prepare", 7, processor), form)
     _multiply(Vectors(module, "multiply", 11, processor), form, tallest)
-    _unpack(Vectors(module, "unpack", 5, processor), form)
+    _unpack(Vectors(module, "unpack", 7, processor), form)
     engine = machine_code(module, processor)
     prepare, multiply, unpack = map(engine.get_function_address, names)
     return FormKernels(prepare, multiply, unpack, tallest, _row_bytes(form), engine)
@@ -310,26 +310,34 @@ class _Tile:
 
 
 def _unpack(v: Vectors, form: Form) -> None:
-    address, blocks, records, lane, out = v.function.args
-    target, place = v.variable(v.pointer(out)), v.urem(lane, I64(v.lanes))
-    upper, panel = v.icmp_unsigned(">=", lane, I64(v.lanes)), _Panel(v, form, address)
+    panels, size, blocks, records, outputs, count, out = v.function.args
+    target, width = v.variable(v.pointer(out)), I64(2 * v.lanes)
+    with v.repeat(count) as index:
+        output = v.read(I64, v.pointer(outputs), v.mul(index, I64(8)))
+        panel = _Panel(v, form, v.add(panels, v.mul(v.udiv(output, width), size)))
+        with panel.records(blocks, records), panel.chunks():
+            _unpack_chunk(panel, v.urem(output, width), target)
+    v.ret_void()
+
+
+def _unpack_chunk(panel: _Panel, lane: Any, target: Any) -> None:
+    v, form = panel.v, panel.form
+    upper, place = v.icmp_unsigned(">=", lane, I64(v.lanes)), v.urem(lane, I64(v.lanes))
 
     def own(vectors: list[Any]) -> Any:
         return v.extract_element(v.select(upper, vectors[1], vectors[0]), place)
 
-    with panel.records(blocks, records), panel.chunks():
-        if form.dtype:
-            values = [own([panel.floats(index, half) for half in _HALVES]) for index in range(form.chunk)]
-        else:
-            values = []
-            for index in range(form.chunk // 2):
-                pair = own([v.bitcast(panel.pairs(index, half), v.wholes) for half in _HALVES])
-                for code in (v.and_(pair, I32(0xFFFF)), v.lshr(pair, I32(16))):
-                    values.append(v.fmul(v.sitofp(v.sub(code, I32(form.zero)), F32), F32(form.factor)))
-        for index, value in enumerate(values):
-            if form.scales and index % form.span == 0:
-                factors = [panel.scale_and_offset(index // form.span, half) for half in _HALVES]
-                scale, offset = (each[0] and own(list(each)) for each in zip(*factors, strict=True))
-            scaled = v.fmul(value, scale) if form.scales else value
-            v.write(v.fsub(scaled, offset) if form.offsets else scaled, v.advance(target, 4))
-    v.ret_void()
+    if form.dtype:
+        values = [own([panel.floats(index, half) for half in _HALVES]) for index in range(form.chunk)]
+    else:
+        values = []
+        for index in range(form.chunk // 2):
+            pair = own([v.bitcast(panel.pairs(index, half), v.wholes) for half in _HALVES])
+            for code in (v.and_(pair, I32(0xFFFF)), v.lshr(pair, I32(16))):
+                values.append(v.fmul(v.sitofp(v.sub(code, I32(form.zero)), F32), F32(form.factor)))
+    for index, value in enumerate(values):
+        if form.scales and index % form.span == 0:
+            factors = [panel.scale_and_offset(index // form.span, half) for half in _HALVES]
+            scale, offset = (each[0] and own(list(each)) for each in zip(*factors, strict=True))
+        scaled = v.fmul(value, scale) if form.scales else value
+        v.write(v.fsub(scaled, offset) if form.offsets else scaled, v.advance(target, 4))

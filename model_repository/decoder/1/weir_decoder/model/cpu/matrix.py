@@ -1,6 +1,7 @@
 """A linear layer's weights, packed for the kernels in `products`."""
 
 import ctypes
+import functools
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -21,7 +22,7 @@ from weir_decoder.model.runner import Ints
 from weir_decoder.model.weight_forms import Weight, read_weight
 
 _SLAB_BYTES = 64 << 20
-_UNPACK = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 5)
+_UNPACK = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 7)
 
 
 class Field(IntEnum):
@@ -83,7 +84,9 @@ class _Part:
             self._order = np.full(self._depth, -1, np.int32)
             self._order[: len(fields.order)] = fields.order.numpy()
             self._columns = np.argsort(self._order)[-self.inputs :]
-        self._unpack = _UNPACK(kernels.unpack)
+        self._unpack = functools.partial(
+            _UNPACK(kernels.unpack), self.panels.ctypes.data, size, fields.blocks, fields.records
+        )
         self.words = {
             Field.PANELS: count,
             Field.ADDRESS: self.panels.ctypes.data,
@@ -101,16 +104,11 @@ class _Part:
         }
 
     def rows(self, outputs: Ints) -> Floats:
-        words, rows = self.words, np.empty((len(outputs), self._depth), np.float32)
-        target = rows.ctypes.data
-        for index, output in enumerate(outputs.tolist()):
-            if not 0 <= output < self.outputs:
-                raise IndexError(f"a matrix of {self.outputs} rows has no row {output}")
-            panel, lane = divmod(output, words[Field.PANEL_OUTPUTS])
-            source = words[Field.ADDRESS] + panel * words[Field.PANEL_BYTES]
-            self._unpack(
-                source, words[Field.BLOCKS], words[Field.RECORDS], lane, target + 4 * index * self._depth
-            )
+        wanted, rows = outputs.astype(np.uint64), np.empty((len(outputs), self._depth), np.float32)
+        if len(wanted):
+            if wanted.max() >= self.outputs:
+                raise IndexError(f"a matrix of {self.outputs} rows has no row {outputs[wanted.argmax()]}")
+            self._unpack(wanted.ctypes.data, len(wanted), rows.ctypes.data)
         return rows[:, : self.inputs] if self._columns is None else rows[:, self._columns]
 
 
