@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import torch
 import typer
 from matplotlib.figure import Figure
@@ -28,8 +29,10 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     quantize: Annotated[str, typer.Option(help="With commas, the first is compared to the rest.")] = "none",
     streams: Annotated[str, typer.Option(help="The numbers of streams, with commas between.")] = "1,16",
-    tokens: Annotated[int, typer.Option(help="In each prompt, and in each answer.")] = 128,
-    pairs: int = 10,
+    tokens: Annotated[
+        str, typer.Option(help="In a prompt and in an answer, or one for each number.")
+    ] = "128",
+    pairs: Annotated[str, typer.Option(help="Rounds of each side, or one for each number.")] = "10",
     llama_server: Annotated[Path | None, typer.Option(help="llama.cpp's server, built natively.")] = None,
     gguf: Annotated[Path | None, typer.Option(help="The same model for llama.cpp.")] = None,
     same_file: Annotated[bool, typer.Option(help="Weir serves the GGUF file too.")] = False,
@@ -43,7 +46,8 @@ def main(
     if same_file and not gguf:
         raise typer.BadParameter("--same-file needs --gguf")
     served, (own, *others) = str(gguf) if same_file else model, quantize.split(",")
-    counts = [int(count) for count in streams.split(",")]
+    lists = ([int(each) for each in text.split(",")] for text in (streams, tokens, pairs))
+    counts, lengths, rounds = (each.tolist() for each in np.broadcast_arrays(*lists))
     settings = {"quantize": own, "draft_tokens": 0, "device": "cpu"}
     prompts, bandwidths = Prompts(model), list[float]()
     results: dict[int, Results] = {}
@@ -61,15 +65,15 @@ def main(
         if generate:
             contenders["transformers"] = Generate(model)
         for contender in contenders.values():
-            contender([prompts.fresh(tokens)], 8)
-        for count in counts:
-            batches = [[prompts.fresh(tokens) for _ in range(count)] for _ in range(pairs)]
+            contender([prompts.fresh(lengths[0])], 8)
+        for count, length, repeats in zip(counts, lengths, rounds, strict=True):
+            batches = [[prompts.fresh(length) for _ in range(count)] for _ in range(repeats)]
             jobs = {
-                name: functools.partial(_round, each, batches, tokens) for name, each in contenders.items()
+                name: functools.partial(_round, each, batches, length) for name, each in contenders.items()
             }
             if count == 1:
                 jobs["Weir"] = functools.partial(_beside_bandwidth, jobs["Weir"], bandwidths)
-            results[count] = interleave(jobs, pairs)
+            results[count] = interleave(jobs, repeats)
             _report(count, results[count])
     if 1 in results:
         size = _active_bytes(model, own, gguf if same_file else None)

@@ -29,7 +29,8 @@ _BLOCK_BYTES = 256 << 10
 _FEWEST_BLOCK_ROWS = 48
 # Room for a row of a million inputs.
 _WORKSPACE_BYTES = 8 << 20
-_PREFETCH_BYTES = 2048
+# At 2,048 bytes, small matrices were read a tenth more slowly.
+_PREFETCH_BYTES = 768
 _PART_BYTES = 8 * len(Field)
 
 
