@@ -1,6 +1,5 @@
 """The operations of a fused pass. Each packs its weights, and appends its phases to a program."""
 
-from collections.abc import Iterable
 from itertools import accumulate
 
 import numpy as np
@@ -18,7 +17,6 @@ from weir_decoder.model.cpu.program import Argument, Program
 from weir_decoder.model.cpu.recurrence import Scan, Sequences, convolve, scan, state_shape
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.parts import Activation, Convolution, Linear, Norm, Recurrence, Rotary
-from weir_decoder.model.quantizers import quantized
 from weir_decoder.model.runner import Ints
 from weir_decoder.model.weight_forms import Weight
 
@@ -42,12 +40,12 @@ class Recorder:
         self._lanes = aligned((threads, LANES), np.float32)
 
     def pack(self, *linears: Linear, vocabulary: bool = False) -> Matrix:
-        weights = (quantized(each.weight(), self._quantize, vocabulary) for each in linears)
-        return self._matrix(weights, [each.bias() for each in linears])
+        weights, biases = (each.weight() for each in linears), [each.bias() for each in linears]
+        return self._keep(Matrix(weights, biases, self._quantize, vocabulary))
 
     def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """For a small matrix that the `quantize` setting would harm more than it would shrink."""
-        return self._matrix([weight], [bias])
+        return self._keep(Matrix([weight], [bias]))
 
     def project(self, matrix: Matrix, x: Buffer, out: Buffer | None = None, add: bool = False) -> Buffer:
         out = out or x.rows.temporary(matrix.outputs)
@@ -115,9 +113,9 @@ class Recorder:
         self.call(scan, self.sequences, layer, q, k, v, steps, strengths or steps, pool, out, self._lanes)
         return out
 
-    def _matrix(self, weights: Iterable[Weight], biases: Iterable[Tensor | None]) -> Matrix:
-        self._matrices.append(Matrix(weights, biases))
-        return self._matrices[-1]
+    def _keep(self, matrix: Matrix) -> Matrix:
+        self._matrices.append(matrix)
+        return matrix
 
     def _pool(self, *shape: int) -> Argument:
         self.pools.append(Argument(np.empty((0, *shape), np.float32)))
