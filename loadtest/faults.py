@@ -77,13 +77,17 @@ def _lose_log(rig: Rig) -> None:
         rig.reader.kill()
         rig.reader.wait()
 
-    _until_counted(rig, "weir_dropped_log_lines_total", end_reader)
-    rig.start_reader()
+    try:
+        _until_counted(rig, "weir_dropped_log_lines_total", end_reader)
+    finally:
+        rig.start_reader()
 
 
 def _fill_disk(rig: Rig) -> None:
-    _until_counted(rig, "weir_dropped_dump_records_total", partial(rig.point_dump_at, Path("/dev/full")))
-    rig.point_dump_at(rig.folder / "records")
+    try:
+        _until_counted(rig, "weir_dropped_dump_records_total", partial(rig.point_dump_at, Path("/dev/full")))
+    finally:
+        rig.point_dump_at(rig.folder / "records")
 
 
 def _until_counted(rig: Rig, counter: str, begin: Callable[[], None]) -> None:
@@ -128,7 +132,7 @@ def _http_1_0(rig: Rig) -> None:
             b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
         )
         events = reply.read().partition(b"\r\n\r\n")[2]
-    if not (events.startswith(b"data: {") and events.endswith(b"data: [DONE]\n\n")):
+    if not (events.startswith((b"data: {", b": ping")) and events.endswith(b"data: [DONE]\n\n")):
         raise WrongReply(f"an HTTP/1.0 client got {events!r}")
 
 

@@ -66,7 +66,7 @@ def test_an_http_1_0_client_gets_no_chunks(planted, body, ending):
         connection.sendall(post(body, version=b"1.0"))
         head, _, rest = connection.makefile("rb").read().partition(b"\r\n\r\n")
     assert b"transfer-encoding" not in head
-    assert rest.startswith((b"{", b"data: {"))
+    assert rest.startswith((b"{", b"data: {", b": ping"))
     assert rest.endswith(ending)
     assert "Exception in ASGI" not in planted.log
 

@@ -3,7 +3,7 @@
 import os
 import select
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import httpx
 import psutil
@@ -94,3 +94,19 @@ def test_every_worker_serves_as_soon_as_triton_is_back(planted, tmp_path):
         (relay := Relay(port, planted.grpc)).open()
         assert on_each_worker(shim, lambda: health(shim)) == [200, 200]
         relay.cut()
+
+
+def test_workers_that_keep_dying_end_the_shim(tmp_path):
+    [port] = free_ports(1)
+    with lone_shim(f"127.0.0.1:{port}", tmp_path, shim_workers=2) as shim:
+        parent = psutil.Process(shim.process.pid)
+
+        def kill_workers():
+            with suppress(psutil.NoSuchProcess):
+                for worker in parent.children():
+                    worker.kill()
+            return shim.process.poll() is not None
+
+        wait_for(lambda: health(shim) == 503, seconds=60, every=0.2)
+        wait_for(kill_workers, seconds=60, every=0.1)
+        assert (shim.process.returncode, shim.log.count("starting another")) == (1, 6)

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
@@ -23,6 +24,8 @@ _CORES_A_WORKER = 4
 # More than the one postprocess can keep busy.
 _MOST_BY_DEFAULT = 4
 _POLL = 0.1
+# More deaths than this for each worker, within so many seconds, end the shim.
+_MOST_DEATHS, _DEATHS_SECONDS = 3, 60
 
 
 def default_workers() -> int:
@@ -49,6 +52,7 @@ class _Pool:
         self._workers: dict[int, BaseProcess] = {}
         self._stopping: int | None = None
         self._failed = False
+        self._deaths: list[float] = []
 
     def run(self, count: int) -> bool:
         self._server.parent = os.getpid()
@@ -92,9 +96,12 @@ class _Pool:
             output.flush()
 
     def _ended(self, number: int, code: int) -> None:
+        now, count = time.monotonic(), len(self._workers)
         del self._workers[number]
-        if code > 0:
-            # It ended by itself, and so would the next.
+        self._deaths = [now, *(at for at in self._deaths if now - at < _DEATHS_SECONDS)]
+        # One that ended by itself would do so again.
+        if code > 0 or (not self._stopping and len(self._deaths) > _MOST_DEATHS * count):
+            log.error("the workers keep failing, so the shim stops")
             self._failed = True
             self._stop()
         elif not self._stopping:
