@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
@@ -18,7 +18,7 @@ from weir_protocol.errors import WeirError
 from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.guards import GUARD_NAMES, GuardLevel
 from weir_protocol.options import Replay
-from weir_protocol.request import Request
+from weir_protocol.request import IMAGE_PARTS, Request
 
 _LINE_START = b'{"version":'
 
@@ -147,7 +147,21 @@ class DumpRecord(Struct, frozen=True, kw_only=True):
             logit_bias={},
             allowed_token_ids=(),
         )
-        return replace(self.request, options=options)
+        # The output is given, so no image need be fetched or seen. Those left out are to be left out again.
+        left_out = any((mark.name, mark.detail) == ("input_left_out", "image") for mark in self.interventions)
+        messages = self.request.messages and [
+            message if left_out and message["role"] != "user" else _without_images(message)
+            for message in self.request.messages
+        ]
+        return replace(self.request, messages=messages, options=options)
+
+
+def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+    if message["role"] == "assistant" or not isinstance(content := message.get("content"), list | dict):
+        return message
+    parts = content if isinstance(content, list) else [content]
+    kept = ["[image]" if isinstance(p, dict) and p.get("type") in IMAGE_PARTS else p for p in parts]
+    return message if kept == parts else message | {"content": kept}
 
 
 class TornLine(WeirError):

@@ -8,6 +8,9 @@ from weir_protocol.formats.dialects import DialectName
 from weir_protocol.options import Options
 from weir_protocol.settings.limits import LimitSettings
 
+# The types of a content part with an image: chat's, Responses' and Messages'.
+IMAGE_PARTS = ("image_url", "input_image", "image")
+
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Exactly one of `messages`, `text` and `token_ids` is set."""

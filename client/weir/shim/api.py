@@ -40,6 +40,13 @@ class ApiRequest(NamedTuple):
     limits: LimitSettings = LimitSettings()
 
 
+class Part(NamedTuple):
+    """A part of a message with an image. The decoder checks it, and `field` is the client's name for it."""
+
+    value: Json
+    field: str
+
+
 class ResponseEncoder(Protocol):
     """Encodes one response in an API's format: as server-sent events, or as a single JSON body."""
 
@@ -112,6 +119,15 @@ def renamed(error: WeirError, field_names: Mapping[str, str]) -> WeirError:
             error.param = name + path[step.start() :]
             break
     return error
+
+
+def with_parts_named(messages: list[Json], field_names: dict[str, str]) -> list[Json]:
+    """Unwraps each `Part` in the users' messages, and records its name."""
+    for at, message in enumerate(messages):
+        if message["role"] == "user" and isinstance(parts := message["content"], list):
+            field_names.update({f"messages[{at}].content[{n}]": part.field for n, part in enumerate(parts)})
+            message["content"] = [part.value for part in parts]
+    return messages
 
 
 def required(body: Json, field: str) -> object:

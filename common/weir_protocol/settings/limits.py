@@ -30,6 +30,16 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_compile_s: Annotated[
         float, Meta(ge=0.01, le=600, description="CPU seconds to compile schemas, apart and then as one.")
     ] = 0.8
+    max_images: Annotated[int, Meta(ge=0, description="Images in a request.")] = 100
+    max_image_pixels: Annotated[
+        int, Meta(ge=1, le=89_000_000, description="Pixels in an image; a request may hold 8 times as many.")
+    ] = 50_000_000
+    max_image_bytes: Annotated[
+        int, Meta(ge=1, description="All of a request's image files, fetched ones too.")
+    ] = 32 << 20
+    max_image_fetch_s: Annotated[
+        float, Meta(gt=0, le=600, description="Seconds to fetch all of a request's images.")
+    ] = 10.0
     max_queue: Annotated[int, Meta(ge=1, description="Sequences that may wait for room to run.")] = 1024
     request_timeout_s: Annotated[
         float, Meta(gt=0, description="Seconds from a request's arrival to its end, its wait included.")

@@ -43,6 +43,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         str, Meta(description="Origins whose pages may call the shim, with commas between; `*` is any.")
     ] = ""
+    image_hosts: Annotated[
+        str,
+        Meta(description="Hosts that image URLs may name, with commas between; `host:port` allows one port."),
+    ] = ""
     drain_s: Annotated[
         float, Meta(ge=0, le=86400, description="Seconds that running streams get to finish after SIGTERM.")
     ] = 25.0
@@ -68,6 +72,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     @property
     def keys(self) -> list[str]:
         return [key.strip() for key in self.api_key.split(",")] if self.api_key else []
+
+    @property
+    def hosts(self) -> list[str]:
+        return [host.strip() for host in self.image_hosts.split(",") if host.strip()]
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -95,7 +95,7 @@ def test_bad_input_is_a_400_that_names_the_field(http, route, fields, param, str
     [
         (
             {"messages": said({"type": "image", "source": {}})},
-            "messages[0].content[0]: a block of type 'image'",
+            "messages[0].content[0]: a part of type 'image' is not supported; the model reads only text",
         ),
         ({"tools": [{"type": 3, "name": "web_search"}]}, "tools[0].type"),
         ({"stop_sequences": [3]}, "stop_sequences[0]"),

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from weir.shim.api import Json, objects, refuse, required
+from weir.shim.api import Json, Part, objects, refuse, required, with_parts_named
 from weir.shim.blocks import ONE_CHOICE
 from weir_protocol.aliases import without_nulls
 from weir_protocol.errors import WeirError, checked
@@ -106,7 +106,7 @@ def read_request(
     )
     fields |= {"stop": body.get("stop_sequences"), "continue_final_message": prefill, "left_out": left_out}
     field_names.update(stop="stop_sequences", continue_final_message=f"messages[{len(turns) - 1}]")
-    return messages, read_options(fields)
+    return with_parts_named(messages, field_names), read_options(fields)
 
 
 def _system(value: object) -> list[Json]:
@@ -119,7 +119,6 @@ def _messages(message: Message, field: str, left_out: list[str]) -> list[Json]:
     blocks = []
     for block, where in _blocks(message.content, field):
         kind = block.get("type")
-        # A user's picture is refused, since the answer would be about something that the model never saw.
         if not isinstance(kind, str) or kind in _BLOCKS or (kind == "image" and message.role == "user"):
             blocks.append((block, where))
         elif kind == "compaction" and isinstance(summary := block.get("content"), str):
@@ -132,8 +131,17 @@ def _messages(message: Message, field: str, left_out: list[str]) -> list[Json]:
         return [{"role": "system", "content": "\n\n".join(starmap(_text, blocks))}] if message.content else []
     # Results follow their calls directly, as templates expect, and the user's own words come after.
     results = [_result(block, where) for block, where in blocks if block.get("type") == "tool_result"]
-    texts = [_text(block, where) for block, where in blocks if block.get("type") != "tool_result"]
-    return [*results, {"role": "user", "content": "\n\n".join(texts)}] if texts or not results else results
+    own = [(block, where) for block, where in blocks if block.get("type") != "tool_result"]
+    return [*results, {"role": "user", "content": _content(own)}] if own or not results else results
+
+
+def _content(blocks: list[tuple[Json, str]]) -> str | list[Part]:
+    if all(block.get("type") != "image" for block, _ in blocks):
+        return "\n\n".join(starmap(_text, blocks))
+    return [
+        Part(block if block.get("type") == "image" else {"type": "text", "text": _text(block, where)}, where)
+        for block, where in blocks
+    ]
 
 
 def _assistant(blocks: list[tuple[Json, str]]) -> Json:
@@ -170,7 +178,7 @@ def _result(block: Json, field: str) -> Json:
 
 
 def _as_text_if_it_is(part: object, field: str) -> object:
-    """The decoder shows any other part of a result as JSON, or puts a note in its place."""
+    """The decoder reads an image. Any other part it shows as JSON, or puts a note in its place."""
     if isinstance(part, dict) and part.get("type") in _TEXT_BLOCKS:
         with suppress(WeirError):
             return _text(without_nulls(part), field)
@@ -200,7 +208,7 @@ def _text(block: Json, field: str) -> str:
         case "document":
             return _document(checked(block, Document, field), f"{field}.source")
         case other:
-            raise WeirError(f"a block of type {other!r} is not supported here; the model reads text", field)
+            raise WeirError(f"a block of type {other!r} is not supported here", field)
 
 
 def _document(document: Document, field: str) -> str:
@@ -210,7 +218,7 @@ def _document(document: Document, field: str) -> str:
         case "content":
             text = _joined(document.source.get("content"), f"{field}.content")
         case other:
-            raise WeirError(f"a document of type {other!r} is not supported; the model reads text", field)
+            raise WeirError(f"a document of type {other!r} is not supported; send its text", field)
     return "\n".join(part for part in (document.title, document.context, text) if part)
 
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from weir.shim.api import Json, encode, objects, refuse, required
+from weir.shim.api import Json, Part, encode, objects, refuse, required, with_parts_named
 from weir.shim.blocks import ONE_CHOICE
 from weir.shim.responses.tools import Named, Toolbox
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import check_count
 from weir_protocol.options import Effort, Options, read_options
+from weir_protocol.request import IMAGE_PARTS
 from weir_protocol.settings.limits import LimitSettings
 
 _STATELESS = "the server stores nothing, so send the whole conversation in `input`"
@@ -89,18 +90,18 @@ def read_request(
         for m in map(_with_texts_joined, messages)
         if m["role"] != "assistant" or m["content"] or "tool_calls" in m
     ]
-    return messages, read_options(fields), toolbox
+    return with_parts_named(messages, field_names), read_options(fields), toolbox
 
 
 def _add_item(messages: list[Json], toolbox: Toolbox, item: Json, field: str, left_out: list[str]) -> None:
     match item.get("type", "item_reference" if item.keys() == {"id"} else "message"):
         case "message":
             message = checked(item, Message, field)
-            text = _text(message.content, f"{field}.content", left_out, own=message.role != "assistant")
+            where = f"{field}.content"
             if message.role == "assistant":
-                _turn(messages)["content"].append(text)
+                _turn(messages)["content"].append(_text(message.content, where, left_out))
             else:
-                messages.append({"role": message.role, "content": text})
+                messages.append({"role": message.role, "content": _content(message, where)})
         case "reasoning":
             thought = checked(item, ReasoningItem, field)
             text = _text(thought.content, f"{field}.content", left_out) or _text(
@@ -140,23 +141,38 @@ def _with_texts_joined(message: Json) -> Json:
     return message | {key: "\n\n".join(filter(None, message[key])) for key in keys}
 
 
-def _text(content: str | list[Json], field: str, left_out: list[str], own: bool = False) -> str:
-    """With `own`, the client wrote it and is told if it cannot be read. A provider's parts are left out."""
+def _content(message: Message, field: str) -> str | list[Part]:
+    content = message.content
     if isinstance(content, str):
         return content
-    texts = []
-    for number, part in enumerate(content):
-        match kind := part.get("type"):
-            case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
-                texts.append(checked(part.get("text"), str, f"{field}[{number}].text"))
-            case "refusal":
-                texts.append(checked(part.get("refusal"), str, f"{field}[{number}].refusal"))
-            case str() if not own:
-                left_out.append(f"part {kind}")
-            case _:
-                why = f"a part of type {kind!r} is not supported; the model reads text"
-                raise WeirError(why, f"{field}[{number}]")
-    return "\n".join(texts)
+    images = [message.role == "user" and part.get("type") in IMAGE_PARTS for part in content]
+    if not any(images):
+        return _text(content, field, None)
+    places = [f"{field}[{number}]" for number in range(len(content))]
+    return [
+        Part(part if is_image else {"type": "text", "text": _part_text(part, where, None)}, where)
+        for part, is_image, where in zip(content, images, places, strict=True)
+    ]
+
+
+def _text(content: str | list[Json], field: str, left_out: list[str] | None) -> str:
+    if isinstance(content, str):
+        return content
+    texts = (_part_text(part, f"{field}[{number}]", left_out) for number, part in enumerate(content))
+    return "\n".join(text for text in texts if text is not None)
+
+
+def _part_text(part: Json, field: str, left_out: list[str] | None) -> str | None:
+    """A provider's unknown part joins `left_out`. Without that, the client wrote it and is told."""
+    match kind := part.get("type"):
+        case "input_text" | "output_text" | "text" | "reasoning_text" | "summary_text":
+            return checked(part.get("text"), str, f"{field}.text")
+        case "refusal":
+            return checked(part.get("refusal"), str, f"{field}.refusal")
+        case str() if left_out is not None:
+            left_out.append(f"part {kind}")
+            return None
+    raise WeirError(f"a part of type {kind!r} is not supported here", field)
 
 
 def _options(body: Json, field_names: dict[str, str]) -> Json:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.images.vision import PlacedImage
 from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
 from weir_decoder.request_defaults import RequestDefaults
@@ -39,7 +40,7 @@ class Decoder:
 
         eos = self._defaults.get("eos_token_id", [])
         self.prompts = PromptBuilder(
-            settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos
+            settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos, backend.vision
         )
         self.vocabulary = self.prompts.vocabulary
         # Agents ask how far over the context they are, but each token takes hundreds of bytes to count.
@@ -76,6 +77,8 @@ class Decoder:
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         generations = []
         grammars, relaxed = self._grammars.build(options, prompt.parser_config, options.n)
+        # Last, since nothing costs more.
+        images = self._encoded(prompt)
         for choice, grammar in enumerate(grammars):
             generations.append(
                 Generation(
@@ -88,6 +91,7 @@ class Decoder:
                     # Hashed, so that no salt can pose as the name of another's block.
                     salt=hashlib.sha256(salt.encode()).digest(),
                     prompt_only=options.max_tokens == 0,
+                    images=images,
                 )
             )
         origin = None
@@ -134,6 +138,10 @@ class Decoder:
             count = max(self._context - (1 if options.max_tokens is None else options.max_tokens), 1)
         prompt = self.prompts.build(request, self._most_counted)
         return self.prompts.truncated(prompt, count, options.truncation_side)
+
+    def _encoded(self, prompt: Prompt) -> list[PlacedImage]:
+        vision = self.backend.vision
+        return [image._replace(encoded=vision.encode(image.picture)) for image in prompt.images if vision]
 
     def _check(self, request: Request) -> None:
         check_request(request, self._settings.limits)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+from contextlib import suppress
 from functools import lru_cache
 
 from PIL import Image, ImageOps
@@ -39,9 +40,9 @@ def _opened(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
-        raise WeirError("has too many pixels (max_image_pixels)") from None
+        raise WeirError("the image has too many pixels (max_image_pixels)") from None
     except Exception:  # A broken file can make a decoder raise anything.
-        raise WeirError("is not a PNG, JPEG, WebP or GIF image") from None
+        raise WeirError("the image is not a PNG, JPEG, WebP or GIF file") from None
 
 
 # A small file can hold a hundred megabytes of pixels, so no request keeps its own.
@@ -49,16 +50,20 @@ def _opened(data: bytes) -> Image.Image:
 def _decoded(picture: Picture) -> Image.Image:
     image = _opened(picture.data)
     try:
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        # Viewers show a photo whose metadata is damaged.
+        with suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
         return _in_rgb(image)
     except Exception as error:
-        raise WeirError(f"is a broken image: {error}") from None
+        raise WeirError(f"the image is broken: {error}") from None
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "I;16":
         # Converting would clip it to white.
-        image = image.point(lambda value: value / 257)
+        image = image.point(lambda value: value / 257).convert("L")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        top, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(top, mask=top)
     return image.convert("RGB")

@@ -1,16 +1,19 @@
 """Builds a request's prompt."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from weir_decoder.images.reading import ImageReader
+from weir_decoder.images.vision import PlacedImage, Vision
 from weir_decoder.prompt.calls import describe_tools
 from weir_decoder.prompt.chat import Chat, learn_chat, refusal, stop_tokens
 from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
+from weir_decoder.prompt.images import Expander, in_order, kept_whole, read_images, with_images
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.phase import Phase, closing, phase_of
@@ -43,12 +46,15 @@ class Prompt(NamedTuple):
     parser_config: ParserConfig | None
     # The kinds of content that the model does not get.
     left_out: tuple[str, ...] = ()
+    images: Sequence[PlacedImage] = ()
 
 
 class PromptBuilder:
     """Safe to share between threads."""
 
-    def __init__(self, settings: Settings, size: int | None, eos: Iterable[int]) -> None:
+    def __init__(
+        self, settings: Settings, size: int | None, eos: Iterable[int], vision: Vision | None = None
+    ) -> None:
         tokenizer, eos = load_tokenizer(settings.engine.model, settings.engine.revision), list(eos)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
@@ -59,9 +65,12 @@ class PromptBuilder:
             self.chat, self.format = learned, DIALECTS[settings.server.dialect or "hermes"]
             between = own_text = ""
         else:
+            if vision:
+                learned = with_images(learned, vision.placeholder)
             self.chat = Chat(learned, traits_of(learned), learned.template.reserved_names())
             self.format, between = learned.format, between_turns(learned)
             own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *self.format.markers])
+            own_text += learned.template.style.image_text
             log.info("chat format: %s", self.format.summary)
             if learned.problem:
                 log.warning("requests with tools will be refused. %s", refusal(learned.problem))
@@ -73,6 +82,11 @@ class PromptBuilder:
         stops, turn_starts = stop_tokens(form, eos, tokens, between)
         self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, form.markers, turn_starts)
         self._escaper = ControlEscaper(self.vocabulary, tokens)
+        if vision and isinstance(self.chat, Chat) and vision.placeholder not in tokens:
+            log.warning("images will be refused, since %s is no token of the tokenizer", vision.placeholder)
+            vision = None
+        self._images = ImageReader(vision, settings)
+        self._expander = vision and Expander(vision.placeholder, self.vocabulary, self._escaper)
 
     def build(self, request: Request, context: int | None = None) -> Prompt:
         """With a `context`, a prompt that is far longer is refused before it is tokenized."""
@@ -97,11 +111,14 @@ class PromptBuilder:
         raise WeirError("is empty", "prompt")
 
     def truncated(self, prompt: Prompt, count: int, side: str) -> Prompt:
-        """At most `count` tokens of it. The rest are cut from this side."""
+        """At most `count` tokens of it. The rest are cut from this side, and no image is cut in two."""
         if len(prompt.ids) <= count:
             return prompt
-        kept = self._from_ids(prompt.ids[-count:] if side == "left" else prompt.ids[:count])
-        return prompt._replace(ids=kept.ids, text=kept.text)
+        start = len(prompt.ids) - count if side == "left" else 0
+        span, images = kept_whole(prompt.images, start, start + count)
+        if not (kept := self._from_ids(prompt.ids[span])).ids:
+            raise WeirError("keeps only a part of an image", "truncate_prompt_tokens")
+        return prompt._replace(ids=kept.ids, text=kept.text, images=images)
 
     def _from_ids(self, ids: list[int]) -> Prompt:
         size = self.vocabulary.size
@@ -116,14 +133,17 @@ class PromptBuilder:
         learned, form, replay = chat.learned, self.format, options.replay
         if learned.problem and options.callable_tools and not (replay and (replay.dialect or replay.format)):
             raise WeirError(refusal(learned.problem), "tools")
-        messages, left_out = read_messages(sent, self._max_values)
+        messages, extras = read_messages(sent, self._max_values)
         wanted = thinking_wanted(options)
         prefill = ""
         if options.continue_final_message:
             if messages[-1].role != "assistant" or messages[-1].calls:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
-        escaped = self._escaped_text(chat, messages, options, _variables(chat, options, wanted), context)
+        variables = _variables(chat, options, wanted)
+        images, messages = read_images(self._images, extras.images, messages, context)
+        left_out = (*extras.left_out, *["image"] * (len(images) < len(extras.images)))
+        escaped = self._escaped_text(chat, messages, options, variables, context)
         phase = phase_of(form, self._escaper.unescape(escaped), prefill)
         # Some templates open thinking whatever they are told, and some models do.
         may_open = learned.reasoning and not (learned.switches.can_turn_off or form.channels)
@@ -135,7 +155,13 @@ class PromptBuilder:
         ):
             escaped, phase = escaped + closing(form, phase), Phase.THOUGHT
         parser_config = self._parser_config(options, wanted is not False, phase)
-        return Prompt(self._escaper.encode(escaped), self._escaper.unescape(escaped), parser_config, left_out)
+        if images and self._expander:
+            # The repairs put results in the order of their calls.
+            ordered = in_order(images, repair(messages, chat.traits, form, ""))
+            ids, placed = self._expander.encode(escaped, ordered)
+        else:
+            ids, placed = self._escaper.encode(escaped), []
+        return Prompt(ids, self._escaper.unescape(escaped), parser_config, left_out, placed)
 
     def _escaped_text(
         self,

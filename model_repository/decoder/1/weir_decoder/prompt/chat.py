@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from weir_decoder.prompt.learning.learn import Learned, learn, read_format
-from weir_decoder.prompt.probes import QUESTION
-from weir_decoder.prompt.template import Template, read_template
+from weir_decoder.prompt.probes import QUESTION, plain_template
+from weir_decoder.prompt.template import read_template
 from weir_decoder.prompt.traits import Traits
 from weir_decoder.vocabulary import is_markup
 from weir_protocol.errors import WeirError
@@ -29,7 +29,7 @@ def learn_chat(tokenizer: Any, eos: list[int], settings: ServerSettings) -> Lear
     elif not tokenizer.chat_template:
         return "the model has no chat template"
     try:
-        if QUESTION.content not in Template(tokenizer).render([QUESTION]):
+        if QUESTION.content not in plain_template(tokenizer).render([QUESTION]):
             raise WeirError("the chat template does not write the user's message", "messages")
     except WeirError as error:
         if path:

@@ -5,8 +5,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from weir_decoder.images.reading import TEXT_ONLY, SentImage
+from weir_decoder.prompt.parts import Part, joined
 from weir_protocol.errors import WeirError, checked, parse_json
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
+from weir_protocol.request import IMAGE_PARTS
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -27,6 +30,7 @@ _ROLES: dict[str, Role] = {
 
 class Message(Struct, frozen=True):
     role: Role
+    # With images, it is made by `parts.joined`.
     content: str = ""
     name: str = ""
     reasoning: str = ""
@@ -65,8 +69,19 @@ class _Sent(Struct):
     audio: Any = None
 
 
-def read_messages(sent: list[Any], max_values: int) -> tuple[list[Message], tuple[str, ...]]:
-    """Also returns the kinds of content that had to be left out."""
+class Extras(Struct):
+    """What a conversation holds beside its text."""
+
+    # The kinds of content that had to be left out.
+    left_out: dict[str, None] = {}
+    images: list[SentImage] = []
+
+    def add_image(self, part: dict[str, Any], field: str, in_result: bool) -> int:
+        self.images.append(SentImage(part, field, in_result))
+        return len(self.images) - 1
+
+
+def read_messages(sent: list[Any], max_values: int) -> tuple[list[Message], Extras]:
     if not sent:
         raise WeirError("must hold at least one message", "messages")
     typed = checked(sent, list[_Sent], "messages")
@@ -77,8 +92,8 @@ def read_messages(sent: list[Any], max_values: int) -> tuple[list[Message], tupl
     if sum(map(arguments.count, ",[{")) > max_values:
         message = f"the calls' arguments are over the limit of {max_values:,} JSON values (max_json_values)"
         raise WeirError(message, "messages", "too_large")
-    left_out: dict[str, None] = {}
-    return [_message(one, f"messages[{at}]", left_out) for at, one in enumerate(typed)], tuple(left_out)
+    extras = Extras()
+    return [_message(one, f"messages[{at}]", extras) for at, one in enumerate(typed)], extras
 
 
 def _calls(sent: _Sent) -> list[tuple[str, _SentFunction]]:
@@ -94,7 +109,7 @@ def _calls(sent: _Sent) -> list[tuple[str, _SentFunction]]:
     ] + calls
 
 
-def _message(sent: _Sent, field: str, left_out: dict[str, None]) -> Message:
+def _message(sent: _Sent, field: str, extras: Extras) -> Message:
     if sent.role not in _ROLES:
         raise WeirError(f"must be one of {', '.join(_ROLES)}", f"{field}.role")
     role, calls = _ROLES[sent.role], _calls(sent)
@@ -104,18 +119,18 @@ def _message(sent: _Sent, field: str, left_out: dict[str, None]) -> Message:
         if not (call.function or call.custom):
             if call.type in (None, "function"):
                 raise WeirError("has no function", f"{field}.tool_calls[{at}]")
-            left_out[f"call {call.type}"] = None
+            extras.left_out[f"call {call.type}"] = None
     if sent.audio is not None:
-        left_out["audio"] = None
+        extras.left_out["audio"] = None
     if role == "tool":
-        texts = _result(sent.content, left_out)
+        parts = _result(sent.content, f"{field}.content", extras)
     else:
         content = checked(sent.content, str | list[str | dict[str, Any]] | None, f"{field}.content")  # type: ignore[arg-type]
-        parts = [content] if isinstance(content, str) else content or []
-        texts = [_text(part, role, f"{field}.content[{at}]", left_out) for at, part in enumerate(parts)]
+        given = [content] if isinstance(content, str) else content or []
+        parts = [_part(part, role, f"{field}.content[{at}]", extras) for at, part in enumerate(given)]
     return Message(
         role=role,
-        content="\n".join(filter(None, [*texts, sent.refusal])),
+        content=joined([*parts, sent.refusal or ""]),
         name=sent.name or "",
         reasoning=sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else ""),
         calls=tuple(ToolCall(call_id, each.name, _arguments(each.arguments)) for call_id, each in calls),
@@ -123,31 +138,34 @@ def _message(sent: _Sent, field: str, left_out: dict[str, None]) -> Message:
     )
 
 
-def _text(part: str | dict[str, Any], role: Role, field: str, left_out: dict[str, None]) -> str:
+def _part(part: str | dict[str, Any], role: Role, field: str, extras: Extras) -> Part:
     if isinstance(part, str):
         return part
     kind = checked(part.get("type", "text"), str, f"{field}.type")
     if kind in _TEXT_PARTS:
         return checked(part.get(_TEXT_PARTS[kind]), str, f"{field}.{_TEXT_PARTS[kind]}")
+    if kind in IMAGE_PARTS and role == "user":
+        return extras.add_image(part, field, in_result=False)
     if _MEDIA.fullmatch(kind) and role != "assistant":
-        raise WeirError(f"a part of type {kind!r} is not supported; Weir serves text only", field)
+        where = " in a system message" if kind in IMAGE_PARTS else ""
+        raise WeirError(f"a part of type {kind!r} is not supported{where}", field)
     if kind not in _REASONING_PARTS:
-        left_out[f"part {kind}"] = None
+        extras.left_out[f"part {kind}"] = None
     return ""
 
 
-def _result(content: object, left_out: dict[str, None]) -> list[str]:
+def _result(content: object, field: str, extras: Extras) -> list[Part]:
     """A tool may return anything. What is neither text nor a list of parts is shown as JSON."""
     if content is None or isinstance(content, str):
         return [content or ""]
     parts = content if isinstance(content, list) else [content]
-    texts = [_result_part(part, left_out) for part in parts]
+    texts = [_result_part(part, f"{field}[{at}]", extras) for at, part in enumerate(parts)]
     if parts and all(text is None for text in texts):
         return [as_json(content)]
     return [as_json(part) if text is None else text for part, text in zip(parts, texts, strict=True)]
 
 
-def _result_part(part: object, left_out: dict[str, None]) -> str | None:
+def _result_part(part: object, field: str, extras: Extras) -> Part | None:
     """None if it is data, and no part."""
     if not isinstance(part, dict):
         return part if isinstance(part, str) else None
@@ -156,8 +174,10 @@ def _result_part(part: object, left_out: dict[str, None]) -> str | None:
         return text
     # A listing's entry may be of the type `file` too, but it has nothing to be shown.
     if (media := _MEDIA.fullmatch(kind)) and part.keys() & {kind, *_PAYLOADS}:
-        left_out[media[2]] = None
-        return f"[{media[2]} left out: the model reads only text]"
+        if kind in IMAGE_PARTS:
+            return extras.add_image(part, field, in_result=True)
+        extras.left_out[media[2]] = None
+        return f"[{media[2]} left out: {TEXT_ONLY}]"
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weir_decoder.prompt.messages import Message
-from weir_decoder.prompt.template import Template
+from weir_decoder.prompt.template import Style, Template
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall
 
@@ -50,6 +50,13 @@ def rendered(
         return template.render(messages, tools, variables, open_turn)
     except WeirError:
         return ""
+
+
+def plain_template(tokenizer: Any) -> Template:
+    """It is given strings, unless it reads only lists of parts."""
+    strings, parts = Template(tokenizer), Template(tokenizer, Style(only_parts=True))
+    works = (each for each in (strings, parts) if QUESTION.content in rendered(each, [QUESTION]))
+    return next(works, strings)
 
 
 def keeps(text: str, *given: object) -> bool:

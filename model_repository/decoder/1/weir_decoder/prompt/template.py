@@ -10,7 +10,8 @@ from msgspec import Struct
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from weir_decoder.prompt.escaping import new_sentinel
-from weir_decoder.prompt.messages import Message
+from weir_decoder.prompt.messages import Message, Role
+from weir_decoder.prompt.parts import has_images, parts_of
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
 
@@ -42,6 +43,11 @@ class Style(Struct, frozen=True):
     null_content: bool = False
     # It raises on a message of the assistant with neither text nor calls.
     needs_text: bool = False
+    # It takes content only as a list of parts.
+    only_parts: bool = False
+    # The roles in which it writes an image part, and the text that stands for an image in the others.
+    image_roles: tuple[Role, ...] = ()
+    image_text: str = ""
 
 
 def read_text(path: str, setting: str) -> str:
@@ -111,7 +117,11 @@ class Template:
         place, text, thought = self.style.reasoning, message.content, message.reasoning
         if self.style.needs_text and message.role == "assistant" and not (text or message.calls):
             text = _BLANK
-        content = None if message.calls and self.style.null_content and not text else text
+        content = (
+            None
+            if message.calls and self.style.null_content and not text
+            else self._parts(message.role, text)
+        )
         if message.role != "assistant":
             return {"content": content}
         if place == "block":
@@ -124,6 +134,17 @@ class Template:
         if place == "part":
             return {"content": [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]}
         return {"content": content, place: thought}
+
+    def _parts(self, role: Role, text: str) -> str | list[dict[str, str]]:
+        style = self.style
+        if has_images(text):
+            parts = parts_of(text)
+            if role in style.image_roles:
+                return [
+                    {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
+                ]
+            text = "".join(part if isinstance(part, str) else style.image_text for part in parts)
+        return [{"type": "text", "text": text}] if style.only_parts else text
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments = as_json(call.arguments) if self.style.arguments_as_text else call.arguments

@@ -10,7 +10,7 @@ import transformers
 from transformers.convert_slow_tokenizer import SentencePieceExtractor
 from transformers.integrations.mistral.tokenizer import _resolve_chat_template
 
-from weir_decoder.checkpoint import find_file
+from weir_decoder.checkpoint import find_file, read_json
 from weir_decoder.gguf_file.source import is_gguf, open_gguf
 from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
 from weir_protocol.errors import WeirError
@@ -60,10 +60,23 @@ def _load(name: str, revision: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision or None, trust_remote_code=False, mistral_format=False
         )
+    tokenizer.chat_template = _processor_template(name, revision) or tokenizer.chat_template
     if not tokenizer.chat_template and (file := find(*_MISTRAL_FILES)):
         # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.
         tokenizer.chat_template = _resolve_chat_template(file, None)
     return tokenizer
+
+
+def _processor_template(name: str, revision: str) -> Any:
+    """Older models that take images keep it where only their processor looks."""
+    read = partial(read_json, name, revision)
+    if "vision_config" not in read("config.json"):
+        return None
+    if template := read("processor_config.json").get("chat_template"):
+        return template
+    if find_file(name, "chat_template.jinja", revision=revision):
+        return None
+    return read("chat_template.json").get("chat_template")
 
 
 def _convert(name: str, revision: str, file: str) -> Any:

@@ -12,7 +12,7 @@ from weir_protocol.carriers import CARRIER
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
-from weir_protocol.request import Request
+from weir_protocol.request import IMAGE_PARTS, Request
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.tensors import LOGGED_BY_CALLER
 
@@ -37,6 +37,7 @@ _REFUSED = ("guided_decoding", "image", "lora_name", "use_beam_search")
 _LONGEST_ID = 256
 # The keys that ask for a schema to be compiled, in JSON or in a string of it.
 _COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true|structured_outputs|guided_|tool_choice)')
+_IMAGE_PART = re.compile(rb'"type"\s*:\s*"(%b)"' % "|".join(IMAGE_PARTS).encode())
 
 
 class TritonRequest(NamedTuple):
@@ -60,6 +61,11 @@ class TritonRequest(NamedTuple):
         """Whether it may take a second to prepare. A guess, which only picks the workers."""
         options = self.inputs.get("sampling_parameters", ())
         return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), *options]))
+
+    @property
+    def has_images(self) -> bool:
+        """A guess too."""
+        return any(map(_IMAGE_PART.search, self.inputs.get("messages", ())))
 
     @property
     def label(self) -> str:

@@ -34,6 +34,8 @@ log = logging.getLogger("weir")
 
 # Slow grammars and long prompts get a second pool of this size, so they never hold up a plain request.
 _WORKERS = 4
+# Images get a third, whose threads mostly wait for a download or for the vision tower.
+_IMAGE_WORKERS = 8
 # Each send gives up the GIL. With Python's default of 5 ms to get it back, only 200 frames a second go out.
 _SWITCH_INTERVAL = 0.0002
 # The defaults, since the operator's limits may be too low for postprocess's own messages.
@@ -60,6 +62,7 @@ class DecoderService:
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
         self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
+        self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, "weir-prepare-images")
         # While draining, requests that were admitted run on. Once stopped, they are refused too.
         self._draining, self._stopped = threading.Event(), threading.Event()
         self._loop = EngineLoop(load, self._sender, lambda: threading.Timer(_LAST_FRAMES, give_up).start())
@@ -92,6 +95,8 @@ class DecoderService:
             self._refuse(responder, stats, error)
         else:
             workers = self._heavy_workers if request.heavy else self._workers
+            if self._decoder.backend.vision and request.has_images:
+                workers = self._image_workers
             workers.submit(self._work, request, responder, stats)
 
     def refuse_requests(self) -> None:
@@ -108,6 +113,7 @@ class DecoderService:
         self.end_streams()
         self._workers.shutdown()
         self._heavy_workers.shutdown()
+        self._image_workers.shutdown()
         # A worker may have opened a stream meanwhile.
         self._sender.fail_all(_STOPPING)
         self._sender.close()

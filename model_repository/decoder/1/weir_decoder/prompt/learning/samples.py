@@ -19,6 +19,7 @@ from weir_decoder.prompt.probes import (
     THOUGHT,
     VALUES,
     keeps,
+    plain_template,
     rendered,
     tool_for,
 )
@@ -42,7 +43,7 @@ class Samples:
     """Each text starts right after the user's question. It is empty if the template raises."""
 
     def __init__(self, tokenizer: Any, eos: Collection[str]) -> None:
-        self.template = Template(tokenizer)
+        self.template = plain_template(tokenizer)
         self.source = source = self.template.source
         self.switches = Switches(self.template)
         self._on = self.switches.variables(True)
