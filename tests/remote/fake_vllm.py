@@ -55,6 +55,9 @@ class FakeVllm:
         self.speculates = False
         self.max_logprobs = 20
         self.queue_full = False
+        # --enable-scale-out, and the tokens for a chat, which only a model with images is asked for.
+        self.scale_out = False
+        self.tokenize = None
         self.seconds_a_token = 0
         # It keeps its connections open, and answers on none.
         self.frozen = False
@@ -85,7 +88,9 @@ class FakeVllm:
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/detokenize", self._detokenize)
-        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/v1/completions", self._completions)
+        app.router.add_post("/inference/v1/generate", self._inference)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=1024).start()
@@ -118,8 +123,21 @@ class FakeVllm:
         tokens = (await request.json())["tokens"]
         return web.json_response({"prompt": tokenizer(self.tokenizer_name).decode(tokens)})
 
-    async def _complete(self, request):
-        self.requests.append(body := await request.json())
+    async def _tokenize(self, request):
+        return web.json_response({"tokens": self.tokenize((await request.json())["messages"])})
+
+    async def _completions(self, request):
+        return await self._complete(request, await request.json())
+
+    async def _inference(self, request):
+        if not self.scale_out:
+            return web.json_response(error(403, "Scale-out endpoints are disabled."), status=403)
+        if "token_ids" not in (body := await request.json()):
+            return web.json_response(error(400, "token_ids is required"), status=400)
+        return await self._complete(request, body | body["sampling_params"] | {"prompt": body["token_ids"]})
+
+    async def _complete(self, request, body):
+        self.requests.append(body)
         if max(len(body["allowed_token_ids"] or ()), len(body["logit_bias"] or ())) > WORKER_LIMIT:
             self.oversized.append(body)
         # After a failure, Weir tests the engine with this prompt. A test's next fault is not meant for it.
@@ -169,6 +187,18 @@ class FakeVllm:
                 ranked = [token, *np.argsort(-raw, kind="stable")[: body["logprobs"]]]
                 top = {f"token_id:{each}": logprobs[each] for each in ranked}
                 choice["logprobs"] = {"token_logprobs": [logprobs[token]], "top_logprobs": [top]}
+                if "token_ids" in body:
+                    entries = [
+                        {
+                            "token_id": int(each),
+                            "logprob": logprobs[each],
+                            "rank": int((raw > raw[each]).sum()) + 1,
+                        }
+                        for each in dict.fromkeys(ranked)
+                    ]
+                    choice["logprobs"] = {
+                        "content": [entries[0] | {"top_logprobs": entries[: max(body["logprobs"], 1)]}]
+                    }
             yield {"choices": [choice]}
 
     def _sample(self, row, body, output):

@@ -19,10 +19,6 @@ class Fetcher:
 
     def fetch(self, url: str, most_bytes: int, seconds: float) -> bytes:
         """Stops reading once it has more than `most_bytes`."""
-        if not self._hosts:
-            raise WeirError(
-                "the server fetches no URLs (image_hosts), so send the image as base64 in a data: URL"
-            )
         # The text of these exceptions may hold the whole URL, and so a signature.
         try:
             return asyncio.run(self._fetch(URL(url), most_bytes, seconds))

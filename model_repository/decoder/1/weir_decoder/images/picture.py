@@ -21,6 +21,7 @@ class Picture:
         self.digest = hashlib.sha256(data).digest()
         with _opened(data) as file:
             self.pixels = file.width * file.height
+            self.sixteen_bit_grey = file.mode == "I;16"
             # Whatever the client called it.
             self.media_type = Image.MIME[file.format or ""]
 

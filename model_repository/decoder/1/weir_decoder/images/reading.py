@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from weir_decoder.images.fetching import Fetcher
 from weir_decoder.images.picture import Picture
 from weir_decoder.images.vision import Vision
 from weir_protocol.errors import WeirError
@@ -37,7 +36,12 @@ class ImageReader:
 
     def __init__(self, vision: Vision | None, settings: Settings) -> None:
         self._vision, self._limits = vision, settings.limits
-        self._fetcher = Fetcher(settings.server.hosts)
+        self._fetcher = None
+        if hosts := settings.server.hosts:
+            # aiohttp cannot be imported before `restore_zone`, and most servers do without it.
+            from weir_decoder.images.fetching import Fetcher
+
+            self._fetcher = Fetcher(hosts)
 
     def read(self, sent: Sequence[SentImage]) -> Iterator[tuple[int, ReadImage | str]]:
         """Each image's number, with the image or the reason why it is left out.
@@ -62,20 +66,22 @@ class ImageReader:
             raise WeirError(TEXT_ONLY if image.in_result else refusal)
         budget.take_image()
         url = _url_of(image.part)
-        if url[:5].lower() == "data:":
-            data = _inline_data(url)
-        elif url[:8].lower().startswith(("http://", "https://")):
-            began = running_time()
-            try:
-                data = self._fetcher.fetch(url, budget.bytes, budget.seconds)
-            finally:
-                budget.seconds -= running_time() - began
-        else:
-            raise WeirError("the image's URL must start with data:, http:// or https://")
+        data = _inline_data(url) if url[:5].lower() == "data:" else self._fetched(url, budget)
         budget.take_bytes(len(data))
         picture = Picture(data)
         budget.take_pixels(picture.pixels)
         return ReadImage(picture, self._vision.expand(picture))
+
+    def _fetched(self, url: str, budget: "_Budget") -> bytes:
+        if not url[:8].lower().startswith(("http://", "https://")):
+            raise WeirError("the image's URL must start with data:, http:// or https://")
+        if not self._fetcher:
+            raise WeirError("the server fetches no URLs (image_hosts), so send the image as base64")
+        began = running_time()
+        try:
+            return self._fetcher.fetch(url, budget.bytes, budget.seconds)
+        finally:
+            budget.seconds -= running_time() - began
 
 
 class _Budget:

@@ -8,12 +8,20 @@ from weir_decoder.generation import Score
 from weir_decoder.sampling_params import SamplingParams
 
 
+class RemoteImage(NamedTuple):
+    """What `Vision.encode` gives here."""
+
+    url: str
+    placeholder: int
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Submission:
     """One request to an engine. Whatever restricts its tokens holds for all of them."""
 
-    # The choice's prompt, and the output that it has kept so far.
+    # The choice's prompt, and the output that it has kept so far. An image is one placeholder in it.
     prompt: list[int]
+    images: Sequence[str] = ()
     max_tokens: int
     # Its temperature, cut-offs and penalties apply. The fields below replace its other ones.
     sampling: SamplingParams
@@ -85,6 +93,12 @@ class EngineApi(Protocol):
     async def models(self) -> list[ServedModel]: ...
 
     async def detokenize(self, model: str, tokens: list[int]) -> str: ...
+
+    async def check_images(self) -> None:
+        """Raises `WeirError`, with the remedy, if it takes no images beside token ids."""
+
+    async def tokenize(self, model: str, image: str | None) -> list[int]:
+        """The prompt for a user's short message, with the image at this URL if there is one."""
 
     def generate(self, model: str, submission: Submission) -> AsyncGenerator[Sample, None]:
         """Closing the generator frees the request in the engine. It may raise `Unsupported`."""

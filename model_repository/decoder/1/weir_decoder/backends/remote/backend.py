@@ -19,6 +19,7 @@ from weir_decoder.backends.remote.engine import SILENCE, Engine
 from weir_decoder.backends.remote.model_card import ModelCard
 from weir_decoder.backends.remote.placement import Placement
 from weir_decoder.backends.remote.route import Route
+from weir_decoder.backends.remote.vision import RemoteVision
 from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.generation import Generation
 from weir_decoder.images.vision import Vision
@@ -144,6 +145,8 @@ class RemoteBackend:
         if settings.max_model_len > context:
             raise WeirError(f"is above the engine's context of {context}", "max_model_len")
         self.info = BackendInfo(card.vocab_size, settings.max_model_len or context, card.defaults)
+        if card.image_tokens:
+            self.vision = RemoteVision(card.image_tokens, self._engines, settings.engine_key)
         self._watchers = [asyncio.create_task(engine.watch(self.info.context)) for engine in self._engines]
 
     async def _stop(self) -> None:

@@ -12,6 +12,7 @@ from weir_decoder.backends.remote.route import Route
 from weir_decoder.generation import Generation, Score
 from weir_decoder.rules.mask import Mask
 from weir_decoder.stats import ResubmitReason, Stats
+from weir_protocol.errors import WeirError
 from weir_runtime.clock import running_time
 
 # A long replay gives the other choices a turn after this many tokens.
@@ -113,6 +114,8 @@ class Driver:
 
     async def _score_prompt(self, engine: Engine) -> None:
         choice = self._choice
+        if choice.images:
+            raise WeirError("is not supported for a prompt with images on a remote engine", "prompt_logprobs")
         top = choice.sampling.prompt_logprobs or 0
         scores = await engine.api.score(engine.model, choice.prompt, top, choice.salt)
         for token, score in zip(choice.prompt[1:], scores, strict=True):

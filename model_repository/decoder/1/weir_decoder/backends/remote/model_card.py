@@ -4,6 +4,7 @@ import logging
 from pathlib import PurePosixPath
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, ServedModel, Unreachable
+from weir_decoder.backends.remote.image_tokens import find_image_tokens
 from weir_decoder.checkpoint import generation_defaults, text_config
 from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_protocol.errors import WeirError
@@ -18,8 +19,10 @@ _PROBED_TOKENS = 256
 class ModelCard:
     def __init__(self, settings: EngineSettings) -> None:
         self._name, self._engine_name = settings.model, settings.engine_model
-        tokenizer = load_tokenizer(settings.model, settings.revision).backend_tokenizer
+        loaded = load_tokenizer(settings.model, settings.revision)
+        tokenizer = loaded.backend_tokenizer
         config = text_config(settings.model, settings.revision)
+        self.image_tokens = find_image_tokens(loaded, config)
         self.vocab_size: int = config.get("vocab_size") or tokenizer.get_vocab_size()
         self.defaults = generation_defaults(settings.model, settings.revision)
 

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, islice
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from weir_decoder.backends.remote.api import Capabilities, Sample, Submission
+from weir_decoder.backends.remote.api import Capabilities, RemoteImage, Sample, Submission
 from weir_decoder.generation import Generation
 from weir_decoder.rules.mask import Mask
 from weir_protocol.errors import WeirError
@@ -28,6 +29,7 @@ class Planner:
         sampling = choice.sampling
         # The logprobs then rank the tokens as the sampler does.
         self._plain_greedy = not (sampling.temperature or sampling.penalized or sampling.logit_bias)
+        self._prompt, self._images = _with_placeholders(choice)
         self._submissions = 0
         self._ever_refused = False
         # What the mask has refused at the next position.
@@ -107,7 +109,8 @@ class Planner:
             logprobs = self._alternatives(limits)
         self._submissions += 1
         return Submission(
-            prompt=choice.prompt + turn.tokens,
+            prompt=self._prompt + turn.tokens,
+            images=self._images,
             max_tokens=turn.max_tokens - len(turn.tokens),
             sampling=sampling,
             salt=choice.salt,
@@ -128,6 +131,16 @@ class Planner:
                 penalty = count * sampling.frequency_penalty + sampling.presence_penalty
                 bias[token] = bias.get(token, 0.0) - penalty
         return bias
+
+
+def _with_placeholders(choice: Generation) -> tuple[list[int], list[str]]:
+    """Its prompt with one token for each image, and the images' URLs."""
+    prompt, urls = choice.prompt, []
+    for image in reversed(choice.images):
+        url, placeholder = cast(RemoteImage, image.encoded)
+        prompt = [*prompt[: image.start], placeholder, *prompt[image.start + image.length :]]
+        urls.append(url)
+    return prompt, urls[::-1]
 
 
 def _first(count: int, *groups: Iterable[int]) -> list[int]:

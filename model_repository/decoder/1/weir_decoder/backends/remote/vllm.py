@@ -36,6 +36,9 @@ _BAN = -100.0
 # A stream's first line repeats the whole prompt.
 _LONGEST_LINE = 1 << 28
 _LONGEST_MESSAGE = 500
+# The only route that takes images beside token ids.
+_GENERATE = "/inference/v1/generate"
+_NO_IMAGES = "the engine takes images only if vLLM 0.32 or later is started with --enable-scale-out"
 
 
 class _Error(Struct):
@@ -48,10 +51,20 @@ class _Failure(Struct):
     error: _Error
 
 
+class _Ranked(Struct):
+    token_id: int
+    logprob: float
+    # None for NaN.
+    rank: int | None = None
+    top_logprobs: list["_Ranked"] = []
+
+
 class _Logprobs(Struct):
     # NaN arrives as null.
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float | None]]
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float | None]] = []
+    # The generate route has this in their place.
+    content: list[_Ranked] | None = None
 
 
 class _PromptLogprob(Struct):
@@ -96,6 +109,14 @@ class _Detokenized(Struct):
     prompt: str
 
 
+class _Tokenized(Struct):
+    tokens: list[int]
+
+
+class _NoImages(WeirError):
+    pass
+
+
 class VllmApi:
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str) -> None:
         self.capabilities = Capabilities(_MOST_ALLOWED, _MOST_BIASED, _MOST_LOGPROBS)
@@ -126,6 +147,20 @@ class VllmApi:
     async def detokenize(self, model: str, tokens: list[int]) -> str:
         return (await self._call("/detokenize", {"model": model, "tokens": tokens}, _Detokenized)).prompt
 
+    async def check_images(self) -> None:
+        try:
+            async with self._request(_GENERATE, {}):
+                pass
+        except WeirError as refusal:
+            # A route that is there refuses the empty request.
+            if isinstance(refusal, _NoImages):
+                raise
+
+    async def tokenize(self, model: str, image: str | None) -> list[int]:
+        parts = [{"type": "image_url", "image_url": {"url": image}}] if image else []
+        messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
+        return (await self._call("/tokenize", {"model": model, "messages": messages}, _Tokenized)).tokens
+
     async def score(self, model: str, prompt: list[int], top: int, salt: bytes) -> list[Score]:
         body = {
             "model": model,
@@ -144,7 +179,7 @@ class VllmApi:
 
     async def generate(self, model: str, submission: Submission) -> AsyncGenerator[Sample, None]:
         try:
-            async with self._request("/v1/completions", _body(model, submission)) as response:
+            async with self._request(*_generation(model, submission)) as response:
                 last: list[Sample] | None = None
                 async for event in self._events(response):
                     if last and event.usage and (details := event.usage.prompt_tokens_details):
@@ -193,7 +228,11 @@ class VllmApi:
                 method, self._url + path, data=data, headers=self._headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise self._exception(_read_error(response.status, await response.read(), path))
+                    error = _read_error(response.status, await response.read(), path)
+                    # An older vLLM lacks the route. An unknown model's 404 names its `param`.
+                    if path == _GENERATE and error.code in (403, 404) and not error.param:
+                        raise _NoImages(_NO_IMAGES)
+                    raise self._exception(error)
                 yield response
         except aiohttp.ClientSSLError as error:
             raise Unreachable(f"TLS failed ({type(error.os_error).__name__})") from None
@@ -226,12 +265,31 @@ def _read_error(status: int, body: bytes, path: str) -> _Error:
     return _Error(error.message, status, error.param)
 
 
-def _body(model: str, submission: Submission) -> dict[str, object]:
+def _generation(model: str, submission: Submission) -> tuple[str, dict[str, object]]:
+    """A route and its body."""
+    body = {
+        "model": model,
+        "cache_salt": submission.salt.hex() or None,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    sampling = _sampling(submission)
+    if submission.images:
+        parts = [{"type": "image_url", "url": url} for url in submission.images]
+        return _GENERATE, {
+            **body,
+            "token_ids": submission.prompt,
+            "content_parts": parts,
+            "sampling_params": sampling,
+        }
+    as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+    return "/v1/completions", {**body, "prompt": submission.prompt, **sampling, **as_ids}
+
+
+def _sampling(submission: Submission) -> dict[str, object]:
     """Every sampling field is sent, since vLLM fills those left out from its own defaults."""
     sampling, stops = submission.sampling, submission.stops
     return {
-        "model": model,
-        "prompt": submission.prompt,
         "max_tokens": submission.max_tokens,
         "temperature": sampling.temperature,
         # vLLM refuses a top-p of 0, which keeps only the likeliest token.
@@ -242,7 +300,6 @@ def _body(model: str, submission: Submission) -> dict[str, object]:
         "frequency_penalty": sampling.frequency_penalty,
         "repetition_penalty": sampling.repetition_penalty,
         "seed": submission.seed,
-        "cache_salt": submission.salt.hex() or None,
         "ignore_eos": True,
         "stop_token_ids": stops,
         # vLLM adds the model's own EOS tokens to those that it counts against the limit.
@@ -250,10 +307,6 @@ def _body(model: str, submission: Submission) -> dict[str, object]:
         "allowed_token_ids": submission.allowed or None,
         "logit_bias": {**submission.bias, **dict.fromkeys(submission.banned, _BAN)} or None,
         "logprobs": submission.logprobs,
-        "return_token_ids": True,
-        "return_tokens_as_token_ids": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
     }
 
 
@@ -264,12 +317,20 @@ def _samples(choice: _Choice, top: int | None) -> list[Sample]:
         return [Sample(token, CERTAIN) for token in choice.token_ids]
     if (logprobs := choice.logprobs) is None:
         raise EngineFault("it gave no logprobs")
+    if logprobs.content is not None:
+        return [Sample(each.token_id, _ranked_score(each, top)) for each in logprobs.content]
     return [
         Sample(token, _score(own, ((int(name.removeprefix("token_id:")), p) for name, p in row.items()), top))
         for token, own, row in zip(
             choice.token_ids, logprobs.token_logprobs, logprobs.top_logprobs, strict=True
         )
     ]
+
+
+def _ranked_score(own: _Ranked, top: int) -> Score:
+    """The list has `top` entries with the token's own, so it is one short if that one ranks lower."""
+    row = [(each.token_id, each.logprob) for each in own.top_logprobs if each.rank and each.rank <= top]
+    return _score(own.logprob if own.rank else None, row, top)
 
 
 def _score(own: float | None, row: Iterable[tuple[int, float | None]], top: int) -> Score:

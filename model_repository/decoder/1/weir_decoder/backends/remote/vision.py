@@ -1,0 +1,72 @@
+"""Images for engines in other servers. They run the processor too, so Weir asks one for an image's tokens."""
+
+import asyncio
+import base64
+import io
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import aiohttp
+
+from weir_decoder.backends.remote.api import EngineApi, EngineFault, RemoteImage
+from weir_decoder.backends.remote.engine import Engine
+from weir_decoder.backends.remote.image_tokens import ImageTokens
+from weir_decoder.backends.remote.vllm import VllmApi
+from weir_decoder.images.picture import Picture
+from weir_protocol.errors import WeirError
+
+_REMEMBERED_IMAGES = 512
+_SECONDS = 60
+
+
+class RemoteVision:
+    def __init__(self, tokens: ImageTokens, engines: Sequence[Engine], key: str) -> None:
+        self.placeholder = tokens.placeholder
+        self._tokens, self._engines, self._key = tokens, engines, key
+        self._expansions: OrderedDict[bytes, list[int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def expand(self, picture: Picture) -> list[int]:
+        with self._lock:
+            expansion = self._expansions.get(picture.digest)
+        if expansion is None:
+            # A broken file gets the same error as with Weir's own engine, and never reaches one.
+            _ = picture.image
+            expansion = asyncio.run(self._ask_any(self.encode(picture).url))
+        with self._lock:
+            self._expansions[picture.digest] = expansion
+            self._expansions.move_to_end(picture.digest)
+            if len(self._expansions) > _REMEMBERED_IMAGES:
+                self._expansions.popitem(last=False)
+        return expansion
+
+    def encode(self, picture: Picture) -> RemoteImage:
+        data = picture.data
+        # vLLM reads every other kind as Weir does, but would clip this one to white.
+        if picture.sixteen_bit_grey:
+            picture.image.save(file := io.BytesIO(), "PNG", compress_level=1)
+            data = file.getvalue()
+        return RemoteImage(
+            f"data:{picture.media_type};base64,{base64.b64encode(data).decode()}", self._tokens.token
+        )
+
+    async def _ask_any(self, url: str) -> list[int]:
+        """With a session of its own, since the backend's belongs to another thread."""
+        problem = "none is up"
+        async with aiohttp.ClientSession() as session:
+            for engine in sorted((each for each in self._engines if each.up), key=lambda each: each.load):
+                try:
+                    async with asyncio.timeout(_SECONDS):
+                        return await self._ask(VllmApi(session, engine.url, self._key), engine.model, url)
+                except (EngineFault, TimeoutError) as fault:
+                    problem = str(fault) or f"it gave no answer in {_SECONDS} s"
+        raise WeirError(f"no engine could read an image: {problem}", code="unavailable")
+
+    async def _ask(self, api: EngineApi, model: str, url: str) -> list[int]:
+        await api.check_images()
+        if expansion := self._tokens.expansion(
+            await api.tokenize(model, None), await api.tokenize(model, url)
+        ):
+            return expansion
+        raise WeirError("the engine writes no tokens for an image")
