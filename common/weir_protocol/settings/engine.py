@@ -16,6 +16,7 @@ LOCAL_ONLY = (
     "kv_cache_gb",
     "kv_cache_dtype",
     "state_share",
+    "image_cache_gb",
     "step_tokens",
     "prefill_slice_ms",
     "draft_tokens",
@@ -63,6 +64,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         float,
         Meta(gt=0, lt=1, description="The most of that budget for recurrent states or sliding windows."),
     ] = 0.5
+    image_cache_gb: Annotated[
+        float, Meta(ge=0, description="GiB of host memory for encoded images; 0 loads no vision tower.")
+    ] = 2.0
     max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
     step_tokens: Annotated[
         int,

@@ -129,7 +129,7 @@ def prompt(length, seed=0):
     return torch.randint(20, 5000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, salt=b"", **fields):
+def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, salt=b"", images=(), **fields):
     options = read_options({"temperature": 0, "max_tokens": 20, "ignore_eos": True} | fields)
     turn = Turn(
         options, parser_config, vocabulary(), RuleSettings(guards="eager"), CONTEXT - len(tokens), grammar
@@ -142,6 +142,7 @@ def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, s
         stream=stream,
         choice=choice,
         salt=salt,
+        images=images,
         prompt_only=options.max_tokens == 0,
     )
     return Sequence(generation)

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from weir_decoder.backends.protocol import BackendInfo, DeviceLostError, InProcessBackend, StepResult
@@ -13,6 +14,7 @@ from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.model.loading import context_length, load_checkpoint, open_checkpoint
 from weir_decoder.model.runner import BLOCK_SIZE, Runner
+from weir_decoder.model.vision.encoder import load_encoder
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
@@ -37,7 +39,11 @@ class LocalBackend(InProcessBackend):
         model = load_checkpoint(checkpoint, _dtype(settings, cuda))
         dtype = checkpoint.format or ("bfloat16" if cuda else str(model.dtype).removeprefix("torch."))
         defaults = generation_defaults(settings.model, settings.revision)
-        runner = _runner(model, settings, asked, cuda)
+        device = torch.device("cuda" if cuda else "cpu")
+        # Before the runner, whose cache takes the memory that is left.
+        self.vision = encoder = load_encoder(checkpoint, settings, device)
+        longest_step = max(step_tokens(settings, device), encoder.longest_run if encoder else 0)
+        runner = _runner(model, replace(settings, step_tokens=longest_step), asked, cuda)
         context = min(asked, runner.num_blocks * BLOCK_SIZE)
         if context < max(settings.max_model_len, 1):
             raise WeirError(f"the cache holds {context} tokens, the context {asked}", "kv_cache_gb")
@@ -144,7 +150,7 @@ def _runner(model: PreTrainedModel, settings: EngineSettings, context: int, cuda
     if cuda:
         from weir_decoder.model.cuda.runner import CudaRunner
 
-        return CudaRunner(model, settings, context, step_tokens(settings, torch.device("cuda")))
+        return CudaRunner(model, settings, context, settings.step_tokens)
     from weir_decoder.model.cpu.runner import CpuRunner
 
     return CpuRunner(model, settings, context)

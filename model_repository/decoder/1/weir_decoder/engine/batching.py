@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from weir_decoder.engine.images import with_images
 from weir_decoder.engine.scheduler import Segment
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.engine.transfer import upload
@@ -49,7 +50,7 @@ def flatten(
     carried = None
     if sampled is not None and carried_rows:
         carried = np.array(carried_rows, np.int32), sampled[upload(carried_from, np.int64, sampled.device)]
-    return Batch(
+    batch = Batch(
         tokens=np.asarray(tokens),
         positions=np.asarray(positions),
         slots=np.asarray(slots),
@@ -60,3 +61,5 @@ def flatten(
         carried=carried,
         states=states,
     )
+    seeing = {index: images for index, each in enumerate(segments) if (images := each.sequence.images)}
+    return with_images(batch, seeing) if seeing else batch

@@ -16,6 +16,8 @@ class BlockTable:
 
     # Only sequences with the same salt reuse one another's blocks.
     salt: bytes = b""
+    # By a block's index, what its hash covers besides its tokens: the pixels of images.
+    marks: dict[int, bytes] = field(default_factory=dict)
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     # The hash of each leading block that is full and in the prefix cache. Such a block is read-only.
     digests: list[bytes] = field(default_factory=list)
@@ -150,5 +152,6 @@ def digests(block_table: BlockTable, tokens: "array[int]", length: int) -> Itera
     """Yields the chained hash of each full block within `length` that has not been hashed yet."""
     digest = block_table.digests[-1] if block_table.digests else block_table.salt
     for end in range((len(block_table.digests) + 1) * BLOCK_SIZE, length + 1, BLOCK_SIZE):
-        digest = hashlib.blake2b(digest + tokens[end - BLOCK_SIZE : end].tobytes(), digest_size=16).digest()
+        own = tokens[end - BLOCK_SIZE : end].tobytes() + block_table.marks.get(end // BLOCK_SIZE - 1, b"")
+        digest = hashlib.blake2b(digest + own, digest_size=16).digest()
         yield digest

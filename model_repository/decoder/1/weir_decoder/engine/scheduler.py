@@ -148,12 +148,16 @@ class Scheduler:
         shares = [(pending[0], budget // 2), *((s, budget) for s in sorted(pending, key=_left))]
         rows: dict[Sequence, int] = {}
         for sequence, share in shares:
-            if not budget:
+            if budget <= 0:
                 break
             self._fork(sequence)
             ahead = self.cache.reach(sequence.block_table, sequence.tokens) - sequence.block_table.length
-            if more := min(share, budget, ahead - rows.get(sequence, 0)):
-                rows[sequence] = rows.get(sequence, 0) + more
+            planned_rows = rows.get(sequence, 0)
+            more = min(share, budget, ahead - planned_rows)
+            if sequence.images:
+                more = sequence.images.chunk(sequence.block_table.length + planned_rows, more, not rows)
+            if more > 0:
+                rows[sequence] = planned_rows + more
                 budget -= more
         return [_prefill(sequence, count) for sequence, count in rows.items()]
 

@@ -4,6 +4,7 @@ from array import array
 
 from weir_decoder.engine.blocks import BlockTable
 from weir_decoder.engine.drafts import Drafter
+from weir_decoder.engine.images import SequenceImages
 from weir_decoder.engine.token_counts import TokenCounts
 from weir_decoder.generation import Generation, Score
 
@@ -22,7 +23,8 @@ class Sequence:
         # The prompt, then turn.tokens.
         self.tokens = array("i", generation.prompt)
         self.prompt_length = len(generation.prompt)
-        self.block_table = BlockTable(generation.salt)
+        self.images = SequenceImages(generation) if generation.images else None
+        self.block_table = BlockTable(generation.salt, self.images.marks if self.images else {})
         self.token_counts = TokenCounts(generation.prompt) if self.sampling.penalized else None
         self.drafter = Drafter()
         # The speculative draft that follows `tokens`, for the next step to verify.

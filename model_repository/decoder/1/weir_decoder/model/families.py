@@ -239,6 +239,7 @@ class _Granite(_Llama):
         return replace(
             plain,
             embedding_scale=config.embedding_multiplier,
+            image_scale=config.embedding_multiplier,
             blocks=[replace(block, scale=config.residual_multiplier) for block in plain.blocks],
             norm=Norm(plain.norm.weight / config.logits_scaling, plain.norm.eps),
         )

@@ -260,5 +260,12 @@ class Description:
     head: Linear
     tied: bool  # the embedding is the head's matrix
     embedding_scale: float = 1
+    image_scale: float = 1  # of the embeddings that a vision tower gives
     softcap: float | None = None  # of the logits
     layer_embedding: LayerEmbedding | None = None
+
+    @property
+    def layer_ends(self) -> list[int]:
+        """The index of each layer's last block. A layer starts with the block that mixes rows."""
+        later = [index for index, block in enumerate(self.blocks) if index and block.mixes_rows]
+        return [start - 1 for start in (*later, len(self.blocks))]

@@ -159,5 +159,7 @@ def rectangles(batch: Batch) -> Iterator[Batch]:
             lengths=batch.lengths[first:stop],
             tables=batch.tables[first:stop],
             wanted=batch.wanted[(start <= batch.wanted) & (batch.wanted < end)] - start,
+            rotary=None if batch.rotary is None else batch.rotary[start:end],
+            images=batch.images and batch.images.between(start, end),
             states=batch.states[first:stop],
         )

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from weir_decoder.model.vision.rows import ImageRows
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
@@ -36,6 +37,9 @@ class Batch:
     # For overlap scheduling: the rows whose token the host has not read yet, and those tokens on the GPU.
     # They replace the placeholders in `tokens`.
     carried: tuple[Ints, torch.Tensor] | None = None
+    # (rows,) the rotary positions, if images may have made them differ from `positions`
+    rotary: Ints | None = None
+    images: ImageRows | None = None
     # (sequences, 2) for a model with recurrent layers: the slot that each reads, and the one that it writes
     states: Ints | None = None
     # (num_blocks,) for a runner with a `window_pool`: each block's place there

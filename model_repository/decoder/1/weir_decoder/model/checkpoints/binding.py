@@ -23,16 +23,16 @@ _MOST_WIDENED = 1 << 23
 _PROGRESS_EVERY_S = 5
 
 
-def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(
+    config: PreTrainedConfig, dtype: torch.dtype, auto: Any = AutoModelForCausalLM
+) -> PreTrainedModel:
     """Its parameters are on the meta device. The buffers that no checkpoint holds have their values."""
     with (
         torch.device("meta"),
         initialization.no_tie_weights(),
         initialization.meta_device_safe_creation_ops(),
     ):
-        model: PreTrainedModel = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False
-        )
+        model: PreTrainedModel = auto.from_config(config, dtype=dtype, trust_remote_code=False)
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):

@@ -13,7 +13,7 @@ from weir_decoder.model.checkpoints.conversions import converted
 from weir_decoder.model.checkpoints.files import stored_tensors
 from weir_decoder.model.checkpoints.layouts import with_quantized
 from weir_decoder.model.checkpoints.schemes import Scheme, read_scheme
-from weir_decoder.model.checkpoints.stored import CheckpointError
+from weir_decoder.model.checkpoints.stored import CheckpointError, Stored
 from weir_decoder.model.checkpoints.text_side import text_key, text_side
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -31,6 +31,7 @@ class FolderCheckpoint:
         self._whole_type = whole.model_type
         self._scheme = self._read_scheme(whole)
         self.config = text_side(whole)
+        self.has_tower = self.config is not whole and getattr(whole, "vision_config", None) is not None
         self.quantized = self._scheme is not None
         self.format = self._scheme.name if self._scheme else ""
 
@@ -47,6 +48,18 @@ class FolderCheckpoint:
             tensors = with_quantized(tensors, self._scheme)
         bind(model, converted(model, tensors, rules))
         return model
+
+    def whole_config(self) -> PreTrainedConfig:
+        """Read again, since loading the text side changes its part."""
+        revision = self._revision or None
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            self._name, revision=revision, trust_remote_code=False
+        )
+        return config
+
+    def whole_tensors(self) -> dict[str, Stored]:
+        tensors = stored_tensors(self._name, self._revision)
+        return with_quantized(tensors, self._scheme) if self._scheme else tensors
 
     def _read_scheme(self, config: PreTrainedConfig) -> Scheme | None:
         stated = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))

@@ -34,6 +34,7 @@ _TASKS_PER_THREAD = 6
 # The columns of a query's scratch row: its softmax so far, a chunk's scores, its output, and last itself.
 _PEAK, _TOTAL, _SCORES = 0, 1, 16
 _RESULT = _SCORES + _CHUNK_BLOCKS * BLOCK_SIZE
+_NO_HORIZONS = np.empty((0, 2), np.int32)
 _tile = operation(types.void(*[types.int64] * 9))(call_address)
 
 
@@ -41,19 +42,27 @@ class RowLayout(NamedTuple):
     """Where a step's rows are in the cache."""
 
     positions: Ints
+    horizons: Ints  # (rows, 2) as in `ImageRows`, or empty if no row looks ahead
     tables: Ints
     tiles: Ints  # (tiles, 3): a sequence, a first row and a number of rows
 
     @classmethod
     def of(cls, batch: Batch, group: int) -> "RowLayout":
+        ahead = batch.images.horizons if batch.images else None
+        horizons = _NO_HORIZONS if ahead is None else ahead.numpy()
         height, tiles = max(1, _QUERIES // group), array("i")
         if len(batch.tokens) == len(batch.lengths):
             rows = batch.starts[:-1]
-            return cls(batch.positions, batch.padded_tables(), np.stack([rows, rows, np.ones_like(rows)], 1))
+            return cls(
+                batch.positions,
+                horizons,
+                batch.padded_tables(),
+                np.stack([rows, rows, np.ones_like(rows)], 1),
+            )
         for sequence, (start, stop) in enumerate(pairwise(batch.starts.tolist())):
             for first in range(start, stop, height):
                 tiles.fromlist([sequence, first, min(height, stop - first)])
-        return cls(batch.positions, batch.padded_tables(), np.asarray(tiles).reshape(-1, 3))
+        return cls(batch.positions, horizons, batch.padded_tables(), np.asarray(tiles).reshape(-1, 3))
 
 
 class Heads(NamedTuple):
@@ -119,17 +128,23 @@ def _weigh(row: Floats, start: int, stop: int, end: int, softcap: np.float32, wi
 
 
 @kernel
+def _horizon(rows: RowLayout, row: int, config: Heads) -> int:
+    """The last position that a row sees."""
+    return int(rows.horizons[row, 1 if config.window else 0] if len(rows.horizons) else rows.positions[row])
+
+
+@kernel
 def _attend_blocks(
-    table: Ints, low: int, high: int, position: int, count: int, head: int, config: Heads,
+    rows: RowLayout, table: Ints, low: int, high: int, row: int, count: int, head: int, config: Heads,
     pages: Pages, query_at: int, work: Floats,
 ) -> None:  # fmt: skip
-    """The `count` queries in `work` against the blocks from `low` to `high`.
+    """The `count` queries in `work`, from the row `row` on, against the blocks from `low` to `high`.
 
     While it reads a chunk's keys it prefetches their values, and then the next chunk's keys.
     """
     keys, values, tile = pages
     group, strips, stride = len(config.sinks) // keys.shape[1], values.shape[2], work.strides[0]
-    length, strip_bytes = position + count // group, values.strides[2]
+    length, strip_bytes = _horizon(rows, row + count // group - 1, config) + 1, values.strides[2]
     pieces = work[-1, : _CHUNK_BLOCKS * 4 * STRIPS].view(np.int64).reshape(_CHUNK_BLOCKS, 2 * STRIPS)
     head_keys, head_values = address(keys[0, head]), address(values[0, head])
     queries = address(work) + 4 * query_at
@@ -145,8 +160,9 @@ def _attend_blocks(
 
         end = min(blocks * BLOCK_SIZE, length - offset)
         for query in range(count):
-            stop = position + query // group + 1 - offset
-            start = min(max(0, stop - config.window), end) if config.window else 0
+            own = row + query // group
+            stop = _horizon(rows, own, config) + 1 - offset
+            start = min(max(0, rows.positions[own] + 1 - offset - config.window), end) if config.window else 0
             _weigh(work[query], start, min(max(start, stop), end), end, config.softcap, config.value_dim)
 
         # Don't read past the sequence's end: stale values there may be NaN.
@@ -182,9 +198,9 @@ def _attend_share(
         work[query, _PEAK], work[query, _TOTAL] = NO_SINK, 0
         work[query, _RESULT:query_at] = 0
     low = max(0, position + 1 - config.window) // BLOCK_SIZE if config.window else 0
-    blocks = (position + height + BLOCK_SIZE - 1) // BLOCK_SIZE - low
+    blocks = _horizon(rows, first + height - 1, config) // BLOCK_SIZE + 1 - low
     start, stop = low + blocks * share // shares, low + blocks * (share + 1) // shares
-    _attend_blocks(table, start, stop, position, height * group, head, config, pages, query_at, work)
+    _attend_blocks(rows, table, start, stop, first, height * group, head, config, pages, query_at, work)
 
 
 @kernel

@@ -16,6 +16,7 @@ from weir_decoder.model.cpu.row_kernels import take_rows
 from weir_decoder.model.parts import Description, Rotary
 from weir_decoder.model.recurrent import StatePool
 from weir_decoder.model.runner import Batch, Ints
+from weir_decoder.model.vision.rows import ImageRows
 
 # For each of a model's rotaries, every row's cosines and sines: two arrays of (rows, frequencies).
 Rotations = Mapping[Rotary, tuple[Floats, Floats]]
@@ -41,6 +42,7 @@ class FusedModel:
         head = recorder.pack(model.head, vocabulary=True)
         self._embedding = head if model.tied else recorder.pack(model.embedding, vocabulary=True)
         self._embedding_scale, self._softcap = np.float32(model.embedding_scale), model.softcap
+        self._image_scale = np.float32(model.image_scale)
         self.vocab_size = head.outputs
         self._all_rows, self._wanted_rows, self._wanted = Rows(), Rows(), Argument(np.empty(0, np.int32))
         self._x = x = self._all_rows.lasting(head.inputs)
@@ -53,8 +55,12 @@ class FusedModel:
                 extra.norm, recorder.project(recorder.pack(extra.projection), x), inputs, add=True
             )
         last = max(index for index, block in enumerate(model.blocks) if block.mixes_rows)
+        # Where each layer ends in the program, and the residual there.
+        self._layers: list[tuple[int, Buffer]] = []
         for index, block in enumerate(model.blocks):
             record_block(recorder, block, x)
+            if index in model.layer_ends:
+                self._layers.append((len(recorder.program), x))
             if index == last:
                 x = self._only_wanted(x)
                 recorder.layer_inputs = recorder.layer_inputs and self._only_wanted(recorder.layer_inputs)
@@ -76,7 +82,12 @@ class FusedModel:
         return found
 
     def logits(self, batch: Batch) -> torch.Tensor:
-        return self.logits_from(batch, self.embed(batch.tokens), self.rotations(batch.positions[:, None]))
+        embeddings = self.embed(batch.tokens)
+        positions = (batch.positions if batch.rotary is None else batch.rotary)[:, None]
+        if images := batch.images:
+            embeddings[images.rows.numpy()] = images.features[0].numpy() * self._image_scale
+            positions = positions if images.rotary is None else images.rotary.numpy()
+        return self.logits_from(batch, embeddings, self.rotations(positions))
 
     def logits_from(self, batch: Batch, embeddings: Floats, rotations: Rotations) -> torch.Tensor:
         """`batch.positions` then only says which keys a row sees."""
@@ -95,11 +106,22 @@ class FusedModel:
         if self.states:
             assert batch.states is not None
             recorded.sequences.set(Sequences(batch.starts, batch.states))
-        recorded.program.run()
+        recorded.program.run(self._deepstack(batch.images, batch.wanted) if batch.images else 0)
         logits = self._logits.used
         if self._softcap:
             logits[:] = np.tanh(logits / self._softcap) * self._softcap
         return torch.from_numpy(logits)
+
+    def _deepstack(self, images: ImageRows, wanted: Ints) -> int:
+        """Run the layers whose outputs take more features of the images. Returns the next call's index."""
+        start = 0
+        for features, (stop, x) in zip(images.features[1:], self._layers, strict=False):
+            self._recorded.program.run(start, stop)
+            added = np.zeros_like(self._x.used)
+            added[images.rows.numpy()] = features.numpy()
+            x.used[:] += added if x is self._x else added[wanted]
+            start = stop
+        return start
 
     def _only_wanted(self, buffer: Buffer) -> Buffer:
         """After the last layer that mixes rows, only those that need logits go on."""

@@ -49,7 +49,7 @@ class _Places:
 
     def __init__(self) -> None:
         ints, table = np.empty(0, np.int32), np.empty((0, 0), np.int32)
-        self.slots, self.layout = Argument(ints), Argument(RowLayout(ints, table, table))
+        self.slots, self.layout = Argument(ints), Argument(RowLayout(ints, table, table, table))
 
     def set(self, slots: Ints, layout: RowLayout) -> None:
         self.slots.set(slots)

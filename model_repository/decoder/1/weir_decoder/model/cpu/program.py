@@ -54,11 +54,14 @@ class Program:
         self._calls.append((function.address, addresses.ctypes.data))
         self._alive += arguments, addresses
 
-    def run(self) -> None:
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def run(self, start: int = 0, stop: int | None = None) -> None:
         if len(self._table) < len(self._calls):
             self._table = np.array(self._calls, np.int64)
         self._queue.fill(0)
-        _replay(self._queue, self._table)
+        _replay(self._queue, self._table[start:stop])
 
 
 def _words(value: Any) -> list[int]:

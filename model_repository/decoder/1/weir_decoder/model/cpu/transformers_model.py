@@ -14,6 +14,7 @@ from weir_decoder.model.cpu.work_queue import new_board
 from weir_decoder.model.flat_pass import LayerShape, layer_shapes, transformers_logits
 from weir_decoder.model.recurrent import States, is_recurrent
 from weir_decoder.model.runner import Batch
+from weir_decoder.model.vision.hooks import showing
 
 
 class TransformersModel:
@@ -28,8 +29,13 @@ class TransformersModel:
         self.states = States(model) if is_recurrent(model.config) else None
 
     def logits(self, batch: Batch) -> Tensor:
+        with showing(self._model, batch.images):
+            return self._logits(batch)
+
+    def _logits(self, batch: Batch) -> Tensor:
         self._cache.start(batch)
-        tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, batch.positions, batch.wanted))
+        rotary = batch.positions if batch.rotary is None else batch.rotary
+        tokens, positions, wanted = map(torch.from_numpy, (batch.tokens, rotary, batch.wanted))
         if self.states is None:
             return transformers_logits(self._model, tokens, positions, wanted, self._attend)
         with own_scans(self._model):

@@ -11,6 +11,7 @@ from weir_decoder.model.cuda.modules import Weights
 from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
 from weir_decoder.model.flat_pass import layer_shapes, transformers_logits
 from weir_decoder.model.recurrent import States, is_recurrent
+from weir_decoder.model.vision.hooks import showing
 
 
 class TransformersPass:
@@ -32,8 +33,12 @@ class TransformersPass:
             keys.index_copy_(0, slots, k.to(keys.dtype))
             values.index_copy_(0, slots, v.to(keys.dtype))
             q = q.to(keys.dtype).contiguous()
+            options["horizons"] = step.images and step.images.horizons_in(options["window"])
             return attend(q, keys, values, step.positions, step.tables, step.launches, **options)
 
-        with self.states.using(step.states) if self.states else nullcontext():
+        with (
+            self.states.using(step.states) if self.states else nullcontext(),
+            showing(self._model, step.images),
+        ):
             past = self.states.past if self.states else None
-            return transformers_logits(self._model, step.tokens, step.positions, step.wanted, paged, past)
+            return transformers_logits(self._model, step.tokens, step.rotary, step.wanted, paged, past)
