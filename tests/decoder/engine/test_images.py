@@ -6,7 +6,7 @@ import pytest
 
 from tests.decoder.engine.support import Rig, run, sequence
 from tests.decoder.engine.test_hybrids import LOOP
-from tests.decoder.model.vision.checkpoints import FAMILIES, SOFT, picture, seeing
+from tests.decoder.model.vision.checkpoints import FAMILIES, SOFT, Seeing, picture, seeing
 
 # Between them: looking ahead, rotary axes, deepstack and recurrent states.
 HARD = ["gemma3", "qwen3_vl", "qwen3_5"]
@@ -104,10 +104,10 @@ def test_a_sequence_that_is_cut_back_into_its_image_computes_the_rest_again(kind
 
 
 def test_an_image_looks_ahead_in_a_pool_of_sliding_windows():
-    model = seeing("gemma3")
-    rig = Rig(model.text_model(), None, kv_cache_gb=4096 * 2 * 24 / 2**30, step_tokens=48)
+    model = Seeing("gemma3", num_hidden_layers=4, layer_types=["sliding_attention"] * 3 + ["full_attention"])
+    rig = Rig(model.text_model(), None, kv_cache_gb=4096 * 4 * 28 / 2**30, step_tokens=48)
     assert rig.runner.window_pool
     engine = rig.engine(step_tokens=20)
     for words in (100, 101):
         prompt = model.sequence([60, ONE, 9, OTHER, words], **SCORED)
-        check("gemma3", run(engine, [prompt]))
+        model.assert_logprobs(prompt, run(engine, [prompt])[prompt])

@@ -42,7 +42,7 @@ class Encoder:
         self._processor, self._tower = processor, tower
         self._tower_lock, self._waiting_lock = threading.Lock(), threading.Lock()
         self._waiting: LRUCache[bytes, Mapping[str, Any]] = LRUCache(_WAITING_BYTES, _bytes_of)
-        self._tokens = _once(self._expand, LRUCache(_CACHED_TOKENS, len))
+        self._tokens = _once(self._expand, LRUCache[bytes, list[int]](_CACHED_TOKENS, len))
         self._encoded = _once(self._encode, LRUCache(cache_bytes, lambda each: each.features.nbytes))
         # A processor that does not work fails here, and not at the first request.
         self._process(Image.new("RGB", (256, 64)))

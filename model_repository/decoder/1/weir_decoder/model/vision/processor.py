@@ -7,7 +7,10 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES, processor_class_from_name
+from transformers.models.auto.processing_auto import (  # type: ignore[attr-defined]
+    PROCESSOR_MAPPING_NAMES,
+    processor_class_from_name,
+)
 
 # SmolVLM's needs another package, for its videos.
 _SAME_ON_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}
@@ -21,7 +24,7 @@ def load_processor(name: str, revision: str, config: PreTrainedConfig) -> Any:
     arguments = {key: value for key, value in stated.items() if key in inspect.signature(kind).parameters}
     # Its parts for video and sound stay empty, which only its check of their types would mind.
     arguments |= dict.fromkeys(kind.get_attributes())
-    arguments["image_processor"] = AutoImageProcessor.from_pretrained(name, backend="pil", **source)  # type: ignore[no-untyped-call]
+    arguments["image_processor"] = AutoImageProcessor.from_pretrained(name, backend="pil", **source)
     arguments["tokenizer"] = AutoTokenizer.from_pretrained(name, mistral_format=False, **source)
     return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})(**arguments)
 
