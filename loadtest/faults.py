@@ -152,12 +152,13 @@ _KILLS = [
     for part in ("decoder", "postprocess", "Triton")
 ]
 _LASTING = [
+    # First, since the shim keeps the 10 MB that it takes, which must not count as growth.
+    Fault("1,200 connections", _crowd, "too many open connections"),
     Fault("all processes pause", _pause),
     Fault("the log is not read", _stall_log),
     Fault("the log's reader has gone", _lose_log),
     Fault("the dump blocks", _block_dump),
     Fault("the dump's disk is full", _fill_disk),
-    Fault("1,200 connections", _crowd, "too many open connections"),
 ]
 # Only new requests are refused. Those under way must go on.
 _ENGINE = Fault("the engine restarts", _restart_engine, "no engine is up")
