@@ -1,5 +1,7 @@
 """Triton's entry to the decoder. It only translates; the work is in `weir_decoder.service`."""
 
+import os
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -35,7 +37,9 @@ class TritonPythonModel:
             check_shared_memory(settings.limits)
             use_cache_if_hub_is_down(settings.engine.model)
             metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
-            self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, self._give_up)
+            # The watchdog then ends Triton. Where it may not, the process stays, to refuse requests.
+            give_up = partial(os._exit, 1) if settings.server.kill_stuck_triton else lambda: None
+            self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, give_up)
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
@@ -54,9 +58,6 @@ class TritonPythonModel:
         # Triton wants metrics deleted before their families.
         self._metrics.clear()
         self._families.clear()
-
-    def _give_up(self) -> None:
-        self._watchdog.alarm()
 
     def _register(self, metric: Metric, own_labels: dict[str, str]) -> None:
         kind = getattr(pb.MetricFamily, metric.kind)

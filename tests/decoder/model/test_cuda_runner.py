@@ -1,6 +1,7 @@
 """The CUDA runner's own logic, on host tensors in the interpreter."""
 
 import copy
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from bench.gpu import made_up_vocabulary
 from bench.host_device import HostDevice
 from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
+from tests.decoder.model.checkpoints.writers.reference import FIXTURES
 from tests.decoder.model.kernel_checks import random_weight
 from tests.decoder.model.waits import Waits
 from tests.families import FAMILIES
@@ -21,7 +23,7 @@ from weir_decoder.generation import Generation
 from weir_decoder.model.cuda import modules
 from weir_decoder.model.cuda import runner as cuda
 from weir_decoder.model.cuda.fused import FusedPass
-from weir_decoder.model.loading import plug_in
+from weir_decoder.model.loading import load_model, plug_in
 from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
@@ -177,6 +179,18 @@ def test_a_quantized_checkpoint_is_read_matrix_by_matrix_and_gives_its_own_logit
     settings = EngineSettings(max_sequences=1, fused=fused, cuda_graphs=False, quantize="int8")
     actual = runner_logits(cuda.CudaRunner(lazy, settings, 128, 0, HostDevice()), batch, [3])
     torch.testing.assert_close(actual, own_logits(model, batch), atol=5e-4, rtol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen35moe.gguf", "phi3.gguf", "gptq-act-order"])
+def test_a_file_goes_through_the_loader_and_gives_its_references_logits(name):
+    [run, *_] = json.loads((FIXTURES / f"{name}.json").read_text())
+    settings, card = (
+        EngineSettings(max_sequences=1, draft_tokens=0, cuda_graphs=False),
+        HostDevice(free=2**26),
+    )
+    runner = cuda.CudaRunner(load_model(str(FIXTURES / name)), settings, 128, 0, card)
+    [logits] = runner_logits(runner, [run["tokens"][:3]], [3])
+    assert logits.amax(1).tolist() == pytest.approx(run["logits"][:3], abs=0.01)
 
 
 def test_weights_become_16_bit_and_rotary_frequencies_do_not():
