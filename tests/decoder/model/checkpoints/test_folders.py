@@ -64,6 +64,13 @@ def test_a_model_that_takes_images_serves_text_without_its_vision_tower(kind, tm
     config = AutoConfig.for_model(kind, text_config=SIZES | text, vision_config=dict(vision))
     whole = AutoModelForImageTextToText.from_config(config).eval()
     whole.save_pretrained(tmp_path)
+    if kind == "qwen3_vl_moe":
+        # As it is published.
+        weights = load_file(tmp_path / "model.safetensors")
+        flipped = {key: each.mT if ".experts." in key else each for key, each in weights.items()}
+        save_file(
+            {key: each.contiguous().clone() for key, each in flipped.items()}, tmp_path / "model.safetensors"
+        )
     same_logits(tmp_path, whole)
     assert not any("vis" in name for name, _ in load_model(str(tmp_path)).named_parameters())
 
