@@ -97,7 +97,7 @@ class FrameSender:
         self._unreported = False
         # The earliest due goes first, which is fair. An entry whose time is not the stream's is stale.
         self._queue: list[tuple[float, str]] = []
-        self._tick = math.inf
+        self._tick, self._reported_at = math.inf, -math.inf
         self._closed = False
 
     @contextmanager
@@ -297,4 +297,8 @@ class FrameSender:
                     stream.pause(_must_wait(stream, now))
                     if lag < LAGGING and now - stream.sent_at >= heartbeat:
                         self._schedule(stream, now)
+            # While streams are open another tick is sure to come, and a push now could delay a first token.
+            if self._streams and now < self._reported_at + TICK:
+                return
+            self._reported_at = now
         self._report()
