@@ -12,6 +12,7 @@ from weir_decoder.backends.protocol import BackendInfo
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_protocol.errors import WeirError
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
@@ -71,6 +72,8 @@ class StandIn:
         return self.tokenizer.encode(self.text(picture.image.width), add_special_tokens=False)
 
     def encode(self, picture):
+        if picture.pixels == 1:
+            raise WeirError("the image is too small")
         self.encoded.append(picture)
         return picture.image.width
 

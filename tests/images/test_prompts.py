@@ -97,6 +97,19 @@ def test_a_broken_image_in_a_result_becomes_a_note_and_the_others_are_seen():
     assert [(each.name, each.detail) for each in header.interventions] == [("input_left_out", "image")]
 
 
+def test_an_image_that_fails_only_in_the_tower_is_treated_like_a_broken_one():
+    with pytest.raises(WeirError, match=r"^messages\[0\].content\[1\]: the image is too small"):
+        prepared(decoder(), user(image(4), image(png(1, 1, "red"))))
+    header, choice = prepared(
+        decoder(), *called([image(png(1, 1, "blue")), image(4), image(png(1, 1, "green"))])
+    )
+    assert (
+        decoder().vocabulary.tokenizer.decode(choice.prompt).count("[image left out: the image is too") == 2
+    )
+    assert (widths(choice), header.prompt_tokens) == ([4], len(choice.prompt))
+    assert [each.name for each in header.interventions] == ["input_left_out"]
+
+
 def test_no_image_is_encoded_to_count_tokens_or_for_a_request_that_is_refused():
     weir = decoder(context=64)
     assert len(weir.tokenize(request(user(image(100)))).tokens) > 100

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
-from weir_decoder.images.vision import PlacedImage
 from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
 from weir_decoder.request_defaults import RequestDefaults
@@ -71,14 +70,14 @@ class Decoder:
         options = brief.options
         prompt = self._prompt(request, self._context)
         self._check_prompt(request, prompt.ids)
-        room = self._context - len(prompt.ids)
         sampling = SamplingParams.of(options, self._defaults)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         generations = []
         grammars, relaxed = self._grammars.build(options, prompt.parser_config, options.n)
         # Last, since nothing costs more.
-        images = self._encoded(prompt)
+        prompt = self._with_images_encoded(request, prompt)
+        room = self._context - len(prompt.ids)
         for choice, grammar in enumerate(grammars):
             generations.append(
                 Generation(
@@ -91,7 +90,7 @@ class Decoder:
                     # Hashed, so that no salt can pose as the name of another's block.
                     salt=hashlib.sha256(salt.encode()).digest(),
                     prompt_only=options.max_tokens == 0,
-                    images=images,
+                    images=prompt.images,
                 )
             )
         origin = None
@@ -139,9 +138,14 @@ class Decoder:
         prompt = self.prompts.build(request, self._most_counted)
         return self.prompts.truncated(prompt, count, options.truncation_side)
 
-    def _encoded(self, prompt: Prompt) -> list[PlacedImage]:
-        vision = self.backend.vision
-        return [image._replace(encoded=vision.encode(image.picture)) for image in prompt.images if vision]
+    def _with_images_encoded(self, request: Request, prompt: Prompt) -> Prompt:
+        if isinstance(images := self.prompts.images.encoded(prompt.images), WeirError):
+            # This time a user's image is refused by name, and one in a result is left out.
+            prompt = self._prompt(request, self._context)
+            self._check_prompt(request, prompt.ids)
+            if isinstance(images := self.prompts.images.encoded(prompt.images), WeirError):
+                raise images
+        return prompt._replace(images=images)
 
     def _check(self, request: Request) -> None:
         check_request(request, self._settings.limits)

@@ -2,12 +2,15 @@
 
 import base64
 import binascii
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
+from cachetools import FIFOCache
+
 from weir_decoder.images.picture import Picture
-from weir_decoder.images.vision import Vision
+from weir_decoder.images.vision import PlacedImage, Vision
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
@@ -16,6 +19,7 @@ from weir_runtime.clock import running_time
 TEXT_ONLY = "the model reads only text"
 # A request's images together may have this many times `max_image_pixels`, which bounds the time to decode.
 _LARGEST_IMAGES = 8
+_REMEMBERED_FAILURES = 4096
 
 
 class SentImage(NamedTuple):
@@ -36,6 +40,8 @@ class ImageReader:
 
     def __init__(self, vision: Vision | None, settings: Settings) -> None:
         self._vision, self._limits = vision, settings.limits
+        # Why pictures that could be expanded could not be encoded, by their digests.
+        self._failures, self._lock = FIFOCache[bytes, str](_REMEMBERED_FAILURES), threading.Lock()
         self._fetcher = None
         if hosts := settings.server.hosts:
             # aiohttp cannot be imported before `restore_zone`, and most servers do without it.
@@ -60,6 +66,21 @@ class ImageReader:
                     raise WeirError(error.message, image.field) from None
                 yield number, error.message
 
+    def encoded(self, images: Sequence[PlacedImage]) -> list[PlacedImage] | WeirError:
+        """Or the last failure. From then on, `read` treats each picture that failed like a broken one."""
+        done, failure = [], None
+        for image in images:
+            assert self._vision
+            try:
+                done.append(image._replace(encoded=self._vision.encode(image.picture)))
+            except WeirError as error:
+                if error.code != "invalid_request":
+                    raise
+                failure = error
+                with self._lock:
+                    self._failures[image.picture.digest] = error.message
+        return failure or done
+
     def _read(self, image: SentImage, budget: "_Budget") -> ReadImage:
         if not self._vision:
             refusal = f"a part of type {image.part['type']!r} is not supported; {TEXT_ONLY}"
@@ -70,6 +91,9 @@ class ImageReader:
         budget.take_bytes(len(data))
         picture = Picture(data)
         budget.take_pixels(picture.pixels)
+        with self._lock:
+            if failure := self._failures.get(picture.digest):
+                raise WeirError(failure)
         return ReadImage(picture, self._vision.expand(picture))
 
     def _fetched(self, url: str, budget: "_Budget") -> bytes:

@@ -85,7 +85,7 @@ class PromptBuilder:
         if vision and isinstance(self.chat, Chat) and vision.placeholder not in tokens:
             log.warning("images will be refused, since %s is no token of the tokenizer", vision.placeholder)
             vision = None
-        self._images = ImageReader(vision, settings)
+        self.images = ImageReader(vision, settings)
         self._expander = vision and Expander(vision.placeholder, self.vocabulary, self._escaper)
 
     def build(self, request: Request, context: int | None = None) -> Prompt:
@@ -141,7 +141,7 @@ class PromptBuilder:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
         variables = _variables(chat, options, wanted)
-        images, messages = read_images(self._images, extras.images, messages, context)
+        images, messages = read_images(self.images, extras.images, messages, context)
         left_out = (*extras.left_out, *["image"] * (len(images) < len(extras.images)))
         escaped = self._escaped_text(chat, messages, options, variables, context)
         phase = phase_of(form, self._escaper.unescape(escaped), prefill)

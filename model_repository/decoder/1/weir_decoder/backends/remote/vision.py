@@ -4,10 +4,10 @@ import asyncio
 import base64
 import io
 import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import aiohttp
+from cachetools import LRUCache, cached
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, RemoteImage
 from weir_decoder.backends.remote.engine import Engine
@@ -16,7 +16,7 @@ from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.images.picture import Picture
 from weir_protocol.errors import WeirError
 
-_REMEMBERED_IMAGES = 512
+_CACHED_TOKENS = 1 << 20
 _SECONDS = 60
 
 
@@ -24,22 +24,12 @@ class RemoteVision:
     def __init__(self, tokens: ImageTokens, engines: Sequence[Engine], key: str) -> None:
         self.placeholder = tokens.placeholder
         self._tokens, self._engines, self._key = tokens, engines, key
-        self._expansions: OrderedDict[bytes, list[int]] = OrderedDict()
-        self._lock = threading.Lock()
+        # By digest, since a picture would keep its file in memory.
+        cache = LRUCache[bytes, list[int]](_CACHED_TOKENS, len)
+        self._expanded = cached(cache, lambda picture: picture.digest, threading.Lock())(self._expand)
 
     def expand(self, picture: Picture) -> list[int]:
-        with self._lock:
-            expansion = self._expansions.get(picture.digest)
-        if expansion is None:
-            # A broken file gets the same error as with Weir's own engine, and never reaches one.
-            _ = picture.image
-            expansion = asyncio.run(self._ask_any(self.encode(picture).url))
-        with self._lock:
-            self._expansions[picture.digest] = expansion
-            self._expansions.move_to_end(picture.digest)
-            if len(self._expansions) > _REMEMBERED_IMAGES:
-                self._expansions.popitem(last=False)
-        return expansion
+        return self._expanded(picture)
 
     def encode(self, picture: Picture) -> RemoteImage:
         data = picture.data
@@ -50,6 +40,11 @@ class RemoteVision:
         return RemoteImage(
             f"data:{picture.media_type};base64,{base64.b64encode(data).decode()}", self._tokens.token
         )
+
+    def _expand(self, picture: Picture) -> list[int]:
+        # A broken file gets the same error as with Weir's own engine, and never reaches one.
+        _ = picture.image
+        return asyncio.run(self._ask_any(self.encode(picture).url))
 
     async def _ask_any(self, url: str) -> list[int]:
         """With a session of its own, since the backend's belongs to another thread."""

@@ -69,10 +69,12 @@ class Encoder:
             with self._tower_lock:
                 return _on_new_thread(partial(self._tower.encode, inputs))
         except UnsupportedError as error:
-            raise WeirError(f"cannot be shown to this model: {error}") from None
+            raise WeirError(f"the image cannot be shown to this model: {error}") from None
         except torch.OutOfMemoryError:
             advice = "send a smaller one, or lower the server's kv_cache_gb"
-            raise WeirError(f"needs more memory than the GPU has left; {advice}", code="too_large") from None
+            raise WeirError(
+                f"an image needs more memory than the GPU has left; {advice}", code="too_large"
+            ) from None
         except torch.AcceleratorError:
             raise
         except Exception as error:  # Mistral's, for one, fails on a picture of a single token.
@@ -117,7 +119,7 @@ def _once(compute: Callable[[Picture], T], cache: LRUCache[bytes, T]) -> Callabl
 
 def _refusal(picture: Picture, part: str, error: Exception) -> WeirError:
     width, height = picture.image.size
-    return WeirError(f"has {width} by {height} pixels, and the model's {part} fails on it: {error}")
+    return WeirError(f"the image has {width} by {height} pixels, and the model's {part} fails on it: {error}")
 
 
 def _bytes_of(inputs: Mapping[str, Any]) -> int:
