@@ -75,7 +75,10 @@ def measure(server: Endpoint, streams: int, rounds: int, **fields: object) -> st
 
 def first_token(server: Endpoint, requests: int = 100) -> str:
     question = [{"role": "user", "content": "Go on."}]
-    times = [server([question], 8, replay={"text": "Yes, it goes on and on."}).first_token * 1e3 for _ in range(requests)]
+    times = [
+        server([question], 8, replay={"text": "Yes, it goes on and on."}).first_token * 1e3
+        for _ in range(requests)
+    ]
     return f"{spread(times)} ms"
 
 

@@ -50,6 +50,10 @@ class WeirError(Exception):
         return cls(text, code="server_error")
 
 
+class Abandoned(WeirError):
+    """The client left while its request was being prepared."""
+
+
 def parse_json(text: bytes | str, field: str) -> object:
     """JSON that a client sent as `field`. Half a surrogate pair, as cutting a text leaves, is U+FFFD."""
     try:

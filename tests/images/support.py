@@ -71,6 +71,9 @@ class StandIn:
     def expand(self, picture):
         return self.tokenizer.encode(self.text(picture.image.width), add_special_tokens=False)
 
+    def missing(self, pictures):
+        return [each for each in pictures if each not in self.encoded]
+
     def encode(self, picture):
         if picture.pixels == 1:
             raise WeirError("the image is too small")

@@ -10,7 +10,8 @@ from PIL import Image
 from tests.images.support import StandIn, data_url, encoded, image, png, saved
 from weir_decoder.images.picture import Picture
 from weir_decoder.images.reading import ImageReader, SentImage
-from weir_protocol.errors import WeirError
+from weir_decoder.images.vision import PlacedImage
+from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.settings import read_settings
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
@@ -126,3 +127,25 @@ def test_over_a_limit_a_users_image_is_refused_and_the_oldest_results_are_left_o
     users, oldest, *others = read(*parts, results=range(1, fit + 1), **{setting: limit})
     assert setting in oldest
     assert [users, *others] == [[3, 2]] * fit
+
+
+def test_a_sliver_is_refused_before_a_processor_can_blow_it_up():
+    assert read(image(png(200, 1)), image(png(1, 201)), results=[1]) == [
+        [200, 1],
+        "one side of the image is more than 200 times the other",
+    ]
+
+
+def test_pictures_with_different_salts_are_different():
+    assert Picture(NOISE, "a") == Picture(NOISE, "a") != Picture(NOISE, "b")
+
+
+def test_cached_images_are_taken_first_and_none_is_encoded_for_a_client_that_left():
+    vision = StandIn(None)
+    reader = ImageReader(vision, read_settings({}))
+    new, old = (PlacedImage(0, 1, Picture(png(width))) for width in (3, 4))
+    reader.encoded([old], lambda: False)
+    assert [each.encoded for each in reader.encoded([new, old], lambda: False)] == [3, 4]
+    assert vision.encoded == [old.picture, old.picture, new.picture]
+    with pytest.raises(Abandoned):
+        reader.encoded([PlacedImage(0, 1, Picture(png(5)))], lambda: True)

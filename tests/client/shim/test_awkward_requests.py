@@ -60,7 +60,7 @@ def prompt_of(server, path, body):
         ([{"type": "input_image", "image_url": "data:broken"}], NOTE, ["image"]),
         (
             [{"type": "document", "source": {"type": "base64"}}],
-            NOTE.replace("image", "document"),
+            "[document left out: the model cannot read it]",
             ["document"],
         ),
     ],

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -62,7 +63,7 @@ class Decoder:
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(
-        self, request: Request, stream: str, dumped: bool = False
+        self, request: Request, stream: str, dumped: bool = False, left: Callable[[], bool] = lambda: False
     ) -> tuple[StreamHeader, list[Generation]]:
         request = self._request_defaults.apply(request)
         self._check(request)
@@ -76,7 +77,7 @@ class Decoder:
         generations = []
         grammars, relaxed = self._grammars.build(options, prompt.parser_config, options.n)
         # Last, since nothing costs more.
-        prompt = self._with_images_encoded(request, prompt)
+        prompt = self._with_images_encoded(request, prompt, left)
         room = self._context - len(prompt.ids)
         for choice, grammar in enumerate(grammars):
             generations.append(
@@ -138,12 +139,12 @@ class Decoder:
         prompt = self.prompts.build(request, self._most_counted)
         return self.prompts.truncated(prompt, count, options.truncation_side)
 
-    def _with_images_encoded(self, request: Request, prompt: Prompt) -> Prompt:
-        if isinstance(images := self.prompts.images.encoded(prompt.images), WeirError):
+    def _with_images_encoded(self, request: Request, prompt: Prompt, left: Callable[[], bool]) -> Prompt:
+        if isinstance(images := self.prompts.images.encoded(prompt.images, left), WeirError):
             # This time a user's image is refused by name, and one in a result is left out.
             prompt = self._prompt(request, self._context)
             self._check_prompt(request, prompt.ids)
-            if isinstance(images := self.prompts.images.encoded(prompt.images), WeirError):
+            if isinstance(images := self.prompts.images.encoded(prompt.images, left), WeirError):
                 raise images
         return prompt._replace(images=images)
 

@@ -102,3 +102,9 @@ def test_weir_serve_needs_only_the_file(chat_file):
         assert "GGUF F16/Q8_0 weights" in server.log
     prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(CHAT, add_generation_prompt=True)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt["input_ids"]), 4)
+
+
+def test_an_older_files_rotary_factor_is_linear(tmp_path):
+    path = rewrite(FIXTURES / "llama.gguf", tmp_path / "old.gguf", fields={"llama.rope.scale_linear": 4.0})
+    rope = load_model(str(path)).config.rope_parameters
+    assert (rope["rope_type"], rope["factor"]) == ("linear", 4)

@@ -46,6 +46,7 @@ def compressed(layout, **weights):
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the gemv format"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_algo": "W4A8_AWQ"}, "ModelOpt's W4A8_AWQ"),
         (compressed("pack-quantized", num_bits=3), "int3"),
         (compressed("marlin-24", num_bits=4), "marlin-24"),
         (
@@ -146,3 +147,13 @@ def test_a_quantized_checkpoint_is_not_quantized_again(name):
     with pytest.raises(WeirError, match="quantized already") as caught:
         LocalBackend(EngineSettings(model=str(FIXTURES / name), quantize="int4"))
     assert caught.value.param == "quantize"
+
+
+def test_zero_points_that_an_older_release_left_unpacked_give_the_same_weights(tmp_path):
+    def unpack(weights):
+        words, outputs = weights[f"{UP}.weight_zero_point"], len(weights[f"{UP}.weight_scale"])
+        codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], 1).flatten(0, 1)
+        weights[f"{UP}.weight_zero_point"] = (codes[:outputs] - 8).to(torch.int8)
+
+    old, new = changed("ct-w4a16_asym", tmp_path, unpack), FIXTURES / "ct-w4a16_asym"
+    assert torch.equal(*(filled(load_model(str(path))).get_submodule(UP).weight for path in (old, new)))

@@ -91,3 +91,14 @@ def test_no_tower_is_loaded_or_missed_for_a_text_model_or_without_an_image_cache
     random_model("llama", None)[1].save_pretrained(tmp_path)
     assert encoder_of(tmp_path) is encoder_of(seeing("idefics3").folder, image_cache_gb=0) is None
     assert "serving text" not in caplog.text
+
+
+def test_new_pictures_wait_while_requests_hold_many_times_the_cache():
+    size = seeing("qwen3_vl").encoder.encode(picture(11)).features.nbytes
+    encoder = encoder_of(seeing("qwen3_vl").folder, image_cache_gb=size / 2**30)
+    held = [encoder.encode(picture(seed)) for seed in range(5)]
+    assert encoder.missing([picture(4)]) == []
+    with pytest.raises(WeirError, match="too many images are in use"):
+        encoder.missing([picture(5)])
+    held.clear()
+    assert encoder.missing([picture(4), picture(5)]) == [picture(5)]

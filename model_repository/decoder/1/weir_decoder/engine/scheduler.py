@@ -49,7 +49,9 @@ class Scheduler:
         """
         decodes = self._decodes(ahead)
         self._admit(ahead)
-        return decodes + self._prefills(busy_budget if decodes else idle_budget, decodes)
+        # After a rejected draft or a rollback, a stream catches up by prefill, and its client is waiting.
+        busy = decodes or any(s.generation.draws and not s.paused for s in self.running)
+        return decodes + self._prefills(busy_budget if busy else idle_budget, decodes)
 
     def _decodes(self, ahead: Container[Sequence]) -> list[Segment]:
         segments = []
@@ -95,6 +97,7 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         sequence.preempted = True
         self.preemptions += 1
+        self._refused = None
 
     def _admit(self, ahead: Container[Sequence]) -> None:
         if not self.waiting:

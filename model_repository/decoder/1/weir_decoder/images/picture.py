@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import threading
 from contextlib import suppress
 from functools import lru_cache
 
@@ -11,16 +12,22 @@ from weir_protocol.errors import WeirError
 
 # Pillow knows dozens more, some of which run other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+# A large image takes several copies of its pixels on its way to RGB.
+_DECODING = threading.Semaphore(2)
 
 
 class Picture:
     """Making one costs a hash, and reading its header. Two with the same bytes are equal."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, salt: str = "") -> None:
+        """Pictures with different salts share no cache, so no client can time what another has sent."""
         self.data = data
-        self.digest = hashlib.sha256(data).digest()
+        digest = hashlib.sha256(hashlib.sha256(salt.encode()).digest())
+        digest.update(data)
+        self.digest = digest.digest()
         with _opened(data) as file:
             self.pixels = file.width * file.height
+            self.aspect = max(file.size) / max(min(file.size), 1)
             self.sixteen_bit_grey = file.mode == "I;16"
             # Whatever the client called it.
             self.media_type = Image.MIME[file.format or ""]
@@ -51,11 +58,12 @@ def _opened(data: bytes) -> Image.Image:
 def _decoded(picture: Picture) -> Image.Image:
     image = _opened(picture.data)
     try:
-        image.load()
-        # Viewers show a photo whose metadata is damaged.
-        with suppress(Exception):
-            ImageOps.exif_transpose(image, in_place=True)
-        return _in_rgb(image)
+        with _DECODING:
+            image.load()
+            # Viewers show a photo whose metadata is damaged.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
+            return _in_rgb(image)
     except Exception as error:
         raise WeirError(f"the image is broken: {error}") from None
 

@@ -3,7 +3,7 @@
 import base64
 import binascii
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -11,7 +11,7 @@ from cachetools import FIFOCache
 
 from weir_decoder.images.picture import Picture
 from weir_decoder.images.vision import PlacedImage, Vision
-from weir_protocol.errors import WeirError
+from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
 from weir_runtime.clock import running_time
@@ -19,6 +19,8 @@ from weir_runtime.clock import running_time
 TEXT_ONLY = "the model reads only text"
 # A request's images together may have this many times `max_image_pixels`, which bounds the time to decode.
 _LARGEST_IMAGES = 8
+# A processor that scales up the short side would make gigabytes of a thinner one.
+_WIDEST = 200
 _REMEMBERED_FAILURES = 4096
 
 
@@ -49,7 +51,7 @@ class ImageReader:
 
             self._fetcher = Fetcher(hosts)
 
-    def read(self, sent: Sequence[SentImage]) -> Iterator[tuple[int, ReadImage | str]]:
+    def read(self, sent: Sequence[SentImage], salt: str = "") -> Iterator[tuple[int, ReadImage | str]]:
         """Each image's number, with the image or the reason why it is left out.
 
         The user's come first and then the newest results, so it is the oldest results that a limit drops.
@@ -58,7 +60,7 @@ class ImageReader:
         for number in sorted(range(len(sent)), key=lambda at: (1, -at) if sent[at].in_result else (0, at)):
             image = sent[number]
             try:
-                yield number, self._read(image, budget)
+                yield number, self._read(image, budget, salt)
             except WeirError as error:
                 if error.code != "invalid_request":
                     raise
@@ -66,22 +68,29 @@ class ImageReader:
                     raise WeirError(error.message, image.field) from None
                 yield number, error.message
 
-    def encoded(self, images: Sequence[PlacedImage]) -> list[PlacedImage] | WeirError:
+    def encoded(
+        self, images: Sequence[PlacedImage], left: Callable[[], bool]
+    ) -> list[PlacedImage] | WeirError:
         """Or the last failure. From then on, `read` treats each picture that failed like a broken one."""
-        done, failure = [], None
-        for image in images:
-            assert self._vision
+        if not (images and self._vision):
+            return []
+        done, failure = {}, None
+        missing = set(self._vision.missing([image.picture for image in images]))
+        # Cached ones first. In order, a conversation that outgrows the cache would evict each before its use.
+        for image in sorted(images, key=lambda image: image.picture in missing):
+            if image.picture in missing and left():
+                raise Abandoned("the client has left")
             try:
-                done.append(image._replace(encoded=self._vision.encode(image.picture)))
+                done[image.picture] = self._vision.encode(image.picture)
             except WeirError as error:
                 if error.code != "invalid_request":
                     raise
                 failure = error
                 with self._lock:
                     self._failures[image.picture.digest] = error.message
-        return failure or done
+        return failure or [image._replace(encoded=done[image.picture]) for image in images]
 
-    def _read(self, image: SentImage, budget: "_Budget") -> ReadImage:
+    def _read(self, image: SentImage, budget: "_Budget", salt: str) -> ReadImage:
         if not self._vision:
             refusal = f"a part of type {image.part['type']!r} is not supported; {TEXT_ONLY}"
             raise WeirError(TEXT_ONLY if image.in_result else refusal)
@@ -89,7 +98,9 @@ class ImageReader:
         url = _url_of(image.part)
         data = _inline_data(url) if url[:5].lower() == "data:" else self._fetched(url, budget)
         budget.take_bytes(len(data))
-        picture = Picture(data)
+        picture = Picture(data, salt)
+        if picture.aspect > _WIDEST:
+            raise WeirError(f"one side of the image is more than {_WIDEST} times the other")
         budget.take_pixels(picture.pixels)
         with self._lock:
             if failure := self._failures.get(picture.digest):

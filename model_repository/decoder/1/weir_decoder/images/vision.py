@@ -16,6 +16,9 @@ class Vision(Protocol):
     def expand(self, picture: "Picture") -> list[int]:
         """The tokens that the processor writes in place of the placeholder. Cheap once it has seen them."""
 
+    def missing(self, pictures: list["Picture"]) -> list["Picture"]:
+        """Those that `encode` has yet to work on. Raises `overloaded` if there is no room for more."""
+
     def encode(self, picture: "Picture") -> object:
         """What the backend needs beside those tokens. Only for a request that has passed every check."""
 

@@ -141,7 +141,7 @@ class PromptBuilder:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
         variables = _variables(chat, options, wanted)
-        images, messages = read_images(self.images, extras.images, messages, context)
+        images, messages = read_images(self.images, extras.images, messages, context, options.cache_salt)
         left_out = (*extras.left_out, *["image"] * (len(images) < len(extras.images)))
         escaped = self._escaped_text(chat, messages, options, variables, context)
         phase = phase_of(form, self._escaper.unescape(escaped), prefill)

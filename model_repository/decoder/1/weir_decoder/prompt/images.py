@@ -44,13 +44,13 @@ def with_images(learned: Learned, placeholder: str) -> Learned:
 
 
 def read_images(
-    reader: ImageReader, sent: Sequence[SentImage], messages: list[Message], context: int | None
+    reader: ImageReader, sent: Sequence[SentImage], messages: list[Message], context: int | None, salt: str
 ) -> tuple[dict[int, ReadImage], list[Message]]:
     """The images by number, and the messages with a note in place of each that is left out."""
     images: dict[int, ReadImage] = {}
     notes: dict[object, str] = {}
     least = 0
-    for number, image in reader.read(sent):
+    for number, image in reader.read(sent, salt):
         if isinstance(image, str):
             notes[number] = f"[image left out: {image}]"
             continue

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from weir_decoder.images.reading import TEXT_ONLY, SentImage
+from weir_decoder.images.reading import SentImage
 from weir_decoder.prompt.parts import Part, joined
 from weir_protocol.errors import WeirError, checked, parse_json
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
@@ -177,7 +177,7 @@ def _result_part(part: object, field: str, extras: Extras) -> Part | None:
         if kind in IMAGE_PARTS:
             return extras.add_image(part, field, in_result=True)
         extras.left_out[media[2]] = None
-        return f"[{media[2]} left out: {TEXT_ONLY}]"
+        return f"[{media[2]} left out: the model cannot read it]"
     return None
 
 

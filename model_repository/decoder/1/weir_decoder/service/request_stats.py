@@ -5,7 +5,7 @@ import math
 
 from weir_decoder.service.inputs import TritonRequest
 from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME, REQUESTS, MetricsReporter
-from weir_protocol.errors import WeirError
+from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.frames import Frame
 from weir_runtime.clock import running_time
 
@@ -52,6 +52,7 @@ class RequestStats:
         """A refusal's message may quote the request, so the log has only its code."""
         whole = len(self._causes) == self._choices
         outcome: str = error.code if error else "finished" if whole else "halted"
+        outcome = "halted" if isinstance(error, Abandoned) else outcome
         self._metrics.open_requests.discard(self)
         self._metrics.note(REQUESTS, 1, outcome)
         if self._quiet:

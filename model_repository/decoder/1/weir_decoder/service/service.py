@@ -193,7 +193,8 @@ class DecoderService:
         self._admission.check(self._loop.stats.waiting)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
-        header, choices = self._decoder.prepare(read_request(request, self._limits), name, self._dumped)
+        read = read_request(request, self._limits)
+        header, choices = self._decoder.prepare(read, name, self._dumped, responder.cancelled)
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs

@@ -31,6 +31,9 @@ class RemoteVision:
     def expand(self, picture: Picture) -> list[int]:
         return self._expanded(picture)
 
+    def missing(self, pictures: list[Picture]) -> list[Picture]:
+        return pictures
+
     def encode(self, picture: Picture) -> RemoteImage:
         data = picture.data
         # vLLM reads every other kind as Weir does, but would clip this one to white.

@@ -110,7 +110,12 @@ def _packed(matrix: _Matrix) -> Stored:
 
     def read(_: int | None) -> QuantizedWeight:
         codes = bit_fields(matrix.codes.dense(), bits)[:, :inputs]
-        zero = bit_fields(zeros.dense().T, bits)[:, :outputs].T if zeros else 2 ** (bits - 1)
+        zero: Tensor | int = 2 ** (bits - 1)
+        # Older releases do not pack the zero points.
+        if zeros and zeros.dtype == torch.int8:
+            zero = zeros.dense().int() + zero
+        elif zeros:
+            zero = bit_fields(zeros.dense().T, bits)[:, :outputs].T
         return matrix.integers(codes, bits, _spread(matrix, _scales(scales), outputs), zero, groups)
 
     return _quantized((outputs, inputs), read)

@@ -35,7 +35,11 @@ class Scheme:
 
 def read_scheme(fields: Fields) -> Scheme:
     """From a `quantization_config`. Raises for a scheme that Weir does not run."""
-    method = str(fields.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in fields else "unnamed"))
+    # Older releases of these two do not name themselves.
+    implied = (
+        "bitsandbytes" if "load_in_8bit" in fields else "modelopt" if "quant_algo" in fields else "unnamed"
+    )
+    method = str(fields.get("quant_method") or implied)
     if method.lower() not in _METHODS:
         raise UnsupportedError(f"checkpoints quantized with the method {method}")
     return _METHODS[method.lower()](fields)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,6 +28,7 @@ T = TypeVar("T")
 _CACHED_TOKENS = 1 << 20
 # Pixels wait between `expand` and `encode`. Those that do not fit are prepared again.
 _WAITING_BYTES = 1 << 28
+_ALIVE_PER_CACHE = 4
 
 
 class Encoder:
@@ -43,12 +45,22 @@ class Encoder:
         self._tower_lock, self._waiting_lock = threading.Lock(), threading.Lock()
         self._waiting: LRUCache[bytes, Mapping[str, Any]] = LRUCache(_WAITING_BYTES, _bytes_of)
         self._tokens = _once(self._expand, LRUCache[bytes, list[int]](_CACHED_TOKENS, len))
-        self._encoded = _once(self._encode, LRUCache(cache_bytes, lambda each: each.features.nbytes))
+        self._cache = LRUCache[bytes, Encoded](cache_bytes, lambda each: each.features.nbytes)
+        self._encoded = _once(self._encode, self._cache)
+        # Requests keep their features after the cache has dropped them. These are all that are alive.
+        self._alive: dict[int, int] = {}
+        self._most_alive = _ALIVE_PER_CACHE * cache_bytes
         # A processor that does not work fails here, and not at the first request.
         self._process(Image.new("RGB", (256, 64)))
 
     def expand(self, picture: Picture) -> list[int]:
         return list(self._tokens(picture))
+
+    def missing(self, pictures: list[Picture]) -> list[Picture]:
+        missing = [each for each in pictures if each.digest not in self._cache]
+        if missing and sum(list(self._alive.values())) > self._most_alive:
+            raise WeirError("too many images are in use (image_cache_gb); try again", code="overloaded")
+        return missing
 
     def encode(self, picture: Picture) -> Encoded:
         return self._encoded(picture)
@@ -67,7 +79,7 @@ class Encoder:
         inputs = inputs or self._inputs(picture)
         try:
             with self._tower_lock:
-                return _on_new_thread(partial(self._tower.encode, inputs))
+                encoded = _on_new_thread(partial(self._tower.encode, inputs))
         except UnsupportedError as error:
             raise WeirError(f"the image cannot be shown to this model: {error}") from None
         except torch.OutOfMemoryError:
@@ -79,6 +91,9 @@ class Encoder:
             raise
         except Exception as error:  # Mistral's, for one, fails on a picture of a single token.
             raise _refusal(picture, "vision tower", error) from error
+        self._alive[id(encoded.features)] = encoded.features.nbytes
+        weakref.finalize(encoded.features, self._alive.pop, id(encoded.features))
+        return encoded
 
     def _inputs(self, picture: Picture) -> Mapping[str, Any]:
         image = picture.image

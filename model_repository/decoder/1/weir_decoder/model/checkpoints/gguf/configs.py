@@ -68,10 +68,16 @@ def _common(source: GgufSource) -> Fields:
     heads = fields["num_attention_heads"]
     kv_heads = source.field("attention.head_count_kv", heads)
     rope = {"rope_type": "default", "rope_theta": source.field("rope.freq_base", 10000.0)}
-    if (scaling := source.field("rope.scaling.type", "none")) not in ("none", "linear", "yarn"):
+    # Older files state only a factor, which llama.cpp takes for a linear one.
+    factor = source.field("rope.scaling.factor") or source.field("rope.scale_linear")
+    if (scaling := source.field("rope.scaling.type", "linear" if factor else "none")) not in (
+        "none",
+        "linear",
+        "yarn",
+    ):
         raise UnsupportedError(f"GGUF files with the rotary scaling {scaling}")
     if scaling != "none":
-        rope |= {"rope_type": scaling, **_stated(source, _SCALING, "rope.scaling.")}
+        rope |= {"rope_type": scaling, "factor": factor or 1.0, **_stated(source, _SCALING, "rope.scaling.")}
     return fields | {
         # The layers that predict further tokens are left out.
         "num_hidden_layers": source.field("block_count") - source.field("nextn_predict_layers", 0),
