@@ -1,13 +1,19 @@
 """What each of the engine's features gains or costs: `make bench-features`."""
 
+import base64
 import colorsys
 import functools
 import inspect
+import io
+import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Any
 
 import typer
+from PIL import Image, ImageDraw
 from transformers import AutoModelForCausalLM
 
 from bench import servers
@@ -16,6 +22,7 @@ from bench.servers import Endpoint
 from bench.workload import Prompts, Round
 
 GIB = 1 << 30
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @contextmanager
@@ -44,6 +51,47 @@ def prefix(model: str, pairs: int) -> None:
         results = interleave({name: functools.partial(next_turn, each) for name, each in both.items()}, pairs)
     on, off = results.values()
     print(f"next turn's first token, ms: {spread(on)} against {spread(off)}; sooner by {ratio(off, on)}")
+
+
+def _with_screenshot(number: int) -> list[Any]:
+    screen = Image.new("RGB", (1280, 720), "white")
+    ImageDraw.Draw(screen).text(
+        (40, 40), f"# {number}\n{inspect.getsource(colorsys.rgb_to_hsv)}", "black", font_size=24
+    )
+    screen.save(file := io.BytesIO(), "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": "What is on the screen?"},
+    ]
+    return [{"role": "user", "content": parts}]
+
+
+def screenshot(_: str, pairs: int) -> None:
+    """Always on a model that takes images."""
+    story = [{"role": "user", "content": "Write a story about an otter."}]
+    firsts, seconds = [], []
+    with servers.weir(SEEING_MODEL, {"draft_tokens": 0}) as server, ThreadPoolExecutor(1) as other_client:
+        server([story], 4)
+        for opening in map(_with_screenshot, range(pairs)):
+            first = server([opening], 16)
+            answer = {"role": "assistant", "content": first.streams[0].text}
+            second = server([[*opening, answer, {"role": "user", "content": "Now say it shorter."}]], 1)
+            firsts.append(first.first_token * 1e3)
+            seconds.append(second.first_token * 1e3)
+        times = f"{spread(seconds)} against {spread(firsts)}"
+        print(f"first token of the turn after a screenshot, ms: {times}; sooner by {ratio(firsts, seconds)}")
+        rounds = {"alone": server([story], 128)}
+        encoding = other_client.submit(server, [_with_screenshot(pairs)], 1)
+        time.sleep(1)
+        rounds["while a screenshot is encoded"] = server([story], 128)
+        overlapped = not encoding.done()
+        encoding.result()
+        if not overlapped:
+            print("the screenshot was answered before the stream ended, so the next figures are too good")
+    for name, each in rounds.items():
+        longest = max(later - earlier for earlier, later in pairwise(each.streams[0].chunks)) * 1e3
+        print(f"a stream {name}: {1 / each.between_tokens:.0f} tokens/s, longest gap {longest:.0f} ms")
 
 
 def speculation(model: str, pairs: int) -> None:
@@ -95,7 +143,7 @@ def memory(model: str, _: int) -> None:
         print(f"quantize={quantize}: {resident:.2f} GiB resident; weights {own:.2f}, cache {budget}")
 
 
-PARTS = {part.__name__: part for part in (prefix, speculation, scaling, memory)}
+PARTS = {part.__name__: part for part in (prefix, screenshot, speculation, scaling, memory)}
 
 
 def main(
