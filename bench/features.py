@@ -68,7 +68,8 @@ def _with_screenshot(number: int) -> list[Any]:
 
 
 def screenshot(_: str, pairs: int) -> None:
-    """Always on a model that takes images."""
+    """Always on a model that takes images, and with 3 pairs at most, since its tower is slow on a CPU."""
+    pairs = min(pairs, 3)
     story = [{"role": "user", "content": "Write a story about an otter."}]
     firsts, seconds = [], []
     with servers.weir(SEEING_MODEL, {"draft_tokens": 0}) as server, ThreadPoolExecutor(1) as other_client:

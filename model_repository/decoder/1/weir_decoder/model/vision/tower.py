@@ -54,6 +54,10 @@ class Tower:
         weights = {key: found[key].dense().to(device, empty.dtype) for key, empty in wanted.items()}
         model.load_state_dict(weights, assign=True)
         self._model = nn.Module.to(model, device).eval()
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+            for module in model.modules():
+                if type(module) is nn.Linear:
+                    vars(module)["forward"] = partial(_linear, module)
         # On the default stream, the engine's steps would wait behind it.
         self._stream = torch.cuda.Stream() if device.type == "cuda" else None
 
@@ -107,6 +111,11 @@ def _hollow(part: nn.Module, dtype: torch.dtype) -> None:
 
 def _zeros(width: int, dtype: torch.dtype, ids: Tensor) -> Tensor:
     return ids.new_zeros(*ids.shape, width, dtype=dtype)
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Any:
+    """With oneDNN. torch's default for float32 is MKL, which is slower on AMD's processors."""
+    return torch.ops.mkldnn._linear_pointwise(x, module.weight, module.bias, "none", [], "")
 
 
 def _stop(**arguments: object) -> NoReturn:
