@@ -10,9 +10,13 @@ from typing import Annotated
 import typer
 
 from bench import servers
+from bench.local import BareEngine
 from bench.pairs import interleave, ratio, row, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round
+from weir_offline.pipeline import generate
+from weir_protocol.options import Options
+from weir_protocol.request import Request
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SETTINGS = {"draft_tokens": 0, "device": "cpu"}
@@ -57,6 +61,20 @@ def context(
         }
         contenders["llama.cpp"] = stack.enter_context(servers.llama_cpp(llama_server, gguf, 1, tokens + 512))
         compare(contenders, Prompts(model), 1, tokens, 64, pairs)
+
+
+@app.command()
+def cache(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", tokens: int = 2000, passages: int = 3) -> None:
+    """How often a 16-bit cache changes the top token, on prose."""
+    prompts, options = Prompts(model), Options(max_tokens=0, prompt_logprobs=1)
+    requests = [Request(messages=prompts.fresh(tokens), options=options) for _ in range(passages)]
+
+    def top_tokens(dtype: str) -> list[int]:
+        choices = generate(BareEngine(model, SETTINGS | {"kv_cache_dtype": dtype}).decoder, requests)
+        return [entry.top[0].id for choice in choices for entry in choice.reply.prompt_logprobs[1:]]
+
+    changed = [wide != narrow for wide, narrow in zip(top_tokens("auto"), top_tokens("float16"), strict=True)]
+    print(f"A 16-bit cache changes the top token at {sum(changed)} of {len(changed):,} positions.")
 
 
 def compare(
