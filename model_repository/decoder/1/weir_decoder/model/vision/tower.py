@@ -54,7 +54,7 @@ class Tower:
         weights = {key: found[key].dense().to(device, empty.dtype) for key, empty in wanted.items()}
         model.load_state_dict(weights, assign=True)
         self._model = nn.Module.to(model, device).eval()
-        if device.type == "cpu" and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
             for module in model.modules():
                 if type(module) is nn.Linear:
                     vars(module)["forward"] = partial(_linear, module)
