@@ -77,8 +77,10 @@ def _by_weir(texts: list[list[int]], name: str, quantize: str) -> Reading:
     options, reading = Options(max_tokens=0, prompt_logprobs=1), Reading([], [])
     for ids in texts:
         [choice] = generate(decoder, [Request(token_ids=ids, options=options)])
-        reading.logprobs.extend(entry.logprob for entry in choice.reply.prompt_logprobs[1:])
-        reading.choices.extend(entry.top[0].id for entry in choice.reply.prompt_logprobs[1:])
+        for entry in choice.reply.prompt_logprobs[1:]:
+            assert entry.logprob is not None
+            reading.logprobs.append(entry.logprob)
+            reading.choices.append(entry.top[0].id)
     return reading
 
 

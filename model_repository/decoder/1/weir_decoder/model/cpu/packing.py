@@ -145,10 +145,12 @@ def _multiples(values: Tensor, units: Tensor) -> Tensor | None:
 
 
 def _narrowest(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    # The first rows rule most types out.
-    likely = (each for each in dtypes if values[:8].to(each).float().equal(values[:8]))
-    copies = (values.to(each) for each in likely)
-    return next((each for each in copies if each.float().equal(values)), values)
+    for dtype in dtypes:
+        # The first rows rule most types out.
+        if all(part.to(dtype).float().equal(part) for part in (values[:8], values)):
+            narrow: Tensor = values.to(dtype)
+            return narrow
+    return values
 
 
 def _columns(field: Tensor, index: Tensor) -> Tensor:
