@@ -148,14 +148,14 @@ def _narrowest(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     for dtype in dtypes:
         # The first rows rule most types out.
         if all(part.to(dtype).float().equal(part) for part in (values[:8], values)):
-            narrow: Tensor = values.to(dtype)
-            return narrow
+            return values.to(dtype)
     return values
 
 
 def _columns(field: Tensor, index: Tensor) -> Tensor:
     """`field[:, index]` as whole numbers of the same size, since torch does little with 8-bit floats."""
-    return field.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[field.itemsize])[:, index]
+    wholes: Tensor = field.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[field.itemsize])
+    return wholes[:, index]
 
 
 def _bit_streams(codes: Tensor, bits: int) -> Tensor:
