@@ -25,7 +25,7 @@ def load(kind, template, folder):
     tokenizer.add_tokens([*_NAMED.values(), *_OTHERS], special_tokens=True)
     tokenizer.save_pretrained(folder)
     config = json.loads((folder / "tokenizer_config.json").read_text())
-    files = {"tokenizer": config | {"extra_special_tokens": _NAMED}}
+    files = {"tokenizer": config | {"extra_special_tokens": _NAMED, "pad_token": "<|eos|>"}}
     files["preprocessor"], files["processor"] = FAMILIES[kind][3:]
     for name, fields in files.items():
         (folder / f"{name}_config.json").write_text(json.dumps(fields))
