@@ -154,14 +154,13 @@ def _narrowest(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
 
 def _columns(field: Tensor, index: Tensor) -> Tensor:
     """`field[:, index]` as whole numbers of the same size, since torch does little with 8-bit floats."""
-    wholes: Tensor = field.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[field.itemsize])
-    return wholes[:, index]
+    return field.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[field.itemsize])[:, index]
 
 
 def _bit_streams(codes: Tensor, bits: int) -> Tensor:
     """Codes as 32-bit words. Their low halves are a stream of the even inputs' bits, and the high the odd."""
     pairs = codes.to(torch.int16).view(torch.int32).unflatten(1, (-1, CODES_AT_ONCE // 2))
-    words = pairs.new_zeros((*pairs.shape[:2], bits))
+    words: Tensor = pairs.new_zeros((*pairs.shape[:2], bits))
     for index in range(pairs.shape[2]):
         (word, shift), pair = divmod(index * bits, 16), pairs[..., index]
         if (room := 16 - shift) < bits:
