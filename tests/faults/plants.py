@@ -50,6 +50,8 @@ def decoder(switches):
 
     CpuRunner.forward, Matrix.rows = faulty_forward, faulty_rows
     MaxTokens.see, RequestStats.__init__ = faulty_see, late_start
+    # So that it sees plain text too.
+    MaxTokens.quiet_for = lambda _: 0
 
 
 def postprocess(switches):
