@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,10 +65,15 @@ def wait_for(condition, seconds=20, every=0.02):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """Below the range that Linux gives to outgoing connections, which could take one before its server."""
+    ports = set()
+    while len(ports) < count:
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port := 12_000 + secrets.randbelow(20_000))),
+        ):
+            ports.add(port)
+    return list(ports)
 
 
 @contextmanager

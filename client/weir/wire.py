@@ -148,7 +148,8 @@ def payload_of(response: Message) -> bytes | None:
 
 
 def failure(error: grpc.RpcError, address: str) -> WeirError:
-    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+    # gRPC's asyncio client says INTERNAL when the connection goes while it writes.
+    if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL):
         return WeirError(f"Triton at {address} is not serving: {error.details()}", code="unavailable")
     return WeirError.read(error.details() or error.code().name)
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 from unittest.mock import Mock
 
+import grpc
 import msgspec
 import pytest
 from tritonclient.grpc import service_pb2
@@ -17,7 +18,7 @@ from tests.client.samples import ENDLESS, HELLO, events, replay
 from tests.ensemble.calls import infer
 from tests.servers import wait_for
 from weir.shim.carrier import Carrier
-from weir.wire import cut_short
+from weir.wire import cut_short, failure
 from weir_decoder.service.carriers import Carriers
 from weir_decoder.service.inputs import TritonRequest
 from weir_protocol.carriers import Bundle, Entry, Orders, Submission
@@ -179,3 +180,8 @@ def test_bundles_that_overtake_each_other_are_read_in_order():
 )
 def test_a_carrier_that_breaks_ends_its_streams_in_an_error_after_what_had_come(then, error):
     assert _read(ACCEPTED, _bundle(1, content="a"), then) == ["a", error]
+
+
+def test_a_connection_that_goes_during_a_write_is_not_the_requests_fault():
+    error = grpc.aio.AioRpcError(grpc.StatusCode.INTERNAL, (), (), "Internal error from Core")
+    assert failure(error, "there").code == "unavailable"
