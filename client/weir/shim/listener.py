@@ -21,6 +21,8 @@ log = logging.getLogger("weir.shim")
 _SPARE_FILES = 128
 # Closing on a client that is still sending would reset the connection before it reads the refusal.
 _LINGER_SECONDS = 2
+# While others wait for their refusal, idle clients must not hold them up.
+_SHORT_LINGER_SECONDS = 0.25
 # Connections accepted in one turn of the loop. The rest are left to other workers meanwhile.
 _BATCH = 16
 _RETRY_SECONDS = 0.05
@@ -60,6 +62,8 @@ class Listener:
         self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._spare = min(_SPARE_FILES, self._files // 4)
         self._refusing = 0
+        # Each refusal's timeout, and when it began.
+        self._lingering: dict[asyncio.Timeout, float] = {}
         self._warned_at = -float("inf")
         self._tasks: set[asyncio.Task[None]] = set()
         for each in sockets:
@@ -84,6 +88,7 @@ class Listener:
     def _accept(self, listener: socket.socket) -> None:
         for _ in range(_BATCH):
             if self._refusing >= self._spare // 2:
+                self._hurry_refusals()
                 return self._pause(listener)
             try:
                 client, _ = listener.accept()
@@ -99,6 +104,11 @@ class Listener:
                 self._refusing += 1
                 self._start(self._refuse(client))
         return None
+
+    def _hurry_refusals(self) -> None:
+        for timeout, began in self._lingering.items():
+            if not timeout.expired():
+                timeout.reschedule(began + _SHORT_LINGER_SECONDS)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := self._loop.create_task(work))
@@ -116,10 +126,13 @@ class Listener:
             log.warning(
                 "new connections get 503: the limit of %d open files (ulimit -n) is near", self._files
             )
+        timeout = asyncio.timeout(_LINGER_SECONDS)
         with client, suppress(OSError):
-            async with asyncio.timeout(_LINGER_SECONDS):
+            async with timeout:
+                self._lingering[timeout] = self._loop.time()
                 await self._loop.sock_sendall(client, _REFUSAL)
                 while await self._loop.sock_recv(client, 1 << 16):
                     # A read that finds data does not yield, and other clients must get their turn.
                     await asyncio.sleep(0)
+        del self._lingering[timeout]
         self._refusing -= 1
