@@ -12,8 +12,10 @@ from transformers import (
 )
 
 from tests.decoder.engine.support import sequence
+from tests.decoder.model.kernel_checks import check_draw
 from weir_decoder.engine.logits import LogitsRow, adjust
 from weir_decoder.engine.sampling import SampledBatch
+from weir_decoder.model.cpu.runner import CpuRunner
 from weir_decoder.rules.mask import Mask
 from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.options import Options
@@ -38,7 +40,7 @@ def test_each_row_of_a_mixed_batch_is_drawn_from_its_own_distribution():
     sequences = [sequence([1], **{"temperature": 1, "seed": 3} | fields) for fields, _ in CASES]
     # Each drafted token moves a row on to the sequence's next random number.
     rows = [LogitsRow(each, Mask(), range(draw), None) for each in sequences for draw in range(draws)]
-    tokens = SampledBatch(LOGITS.repeat(len(rows), 1), rows).tokens.view(len(CASES), draws)
+    tokens = SampledBatch(CpuRunner, LOGITS.repeat(len(rows), 1), rows).tokens.view(len(CASES), draws)
     for drawn, (fields, processors) in zip(tokens, CASES, strict=True):
         logits = LOGITS
         for processor in processors:
@@ -47,6 +49,11 @@ def test_each_row_of_a_mixed_batch_is_drawn_from_its_own_distribution():
         assert got[expected == 0].sum() == 0, fields
         assert (got.cumsum(0) - expected.cumsum(0)).abs().max() < 0.03, fields
         assert (got[expected > 10 / draws] > 0).all(), fields
+
+
+@pytest.mark.parametrize("size", [37, 9000, 151_936])
+def test_the_token_is_the_one_that_a_sort_gives(size):
+    check_draw(CpuRunner.draw, "cpu", size, [0.01, 0.3, 0.55, 0.8, 0.97])
 
 
 def test_penalties_bias_and_bans_reach_their_own_rows():
@@ -74,7 +81,7 @@ def test_only_what_a_grammar_allows_is_drawn_and_a_forced_token_wins():
     hot = sequence([1], temperature=2, seed=0)
     rows = [LogitsRow(hot, Mask(allowed=allowed), range(draw), None) for draw in range(200)]
     rows.append(LogitsRow(hot, Mask(forced=77, banned=frozenset({77})), [], None))
-    *drawn, forced = SampledBatch(LOGITS.repeat(len(rows), 1), rows).tokens.tolist()
+    *drawn, forced = SampledBatch(CpuRunner, LOGITS.repeat(len(rows), 1), rows).tokens.tolist()
     assert (set(drawn), forced) == ({31, 576}, 77)
 
 

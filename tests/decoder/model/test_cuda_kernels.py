@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from bench.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from tests.decoder.model.batches import batch_of
+from weir_decoder.model.cuda.runner import CudaRunner
 from weir_decoder.model.cuda.step_inputs import NARROW_ROWS, StepBuffer
 from weir_decoder.model.flat_pass import LayerShape
 
@@ -109,7 +110,7 @@ def test_the_recurrences_equal_a_loop_in_torch(delta):
 
 
 def test_a_gpu_draws_the_token_that_a_cpu_draws():
-    checks.check_draw(HostDevice(), 9000, [0.3, 0.97])
+    checks.check_draw(CudaRunner.draw, "cpu", 9000, [0.3, 0.97])
 
 
 def test_every_kernel_compiles_for_an_h100():

@@ -59,15 +59,19 @@ class SamplingParams:
     def penalized(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
+    def limits(self) -> bytes:
+        """A row of what `Runner.draw` takes. Any top-k above a vocabulary's size is the same."""
+        return struct.pack("4f", self.temperature, min(self.top_k, 2**24), self.top_p, self.min_p)
+
     def key(self, choice: int) -> int:
         """Where a choice's random numbers start. Neighbouring seeds start far apart."""
         return int.from_bytes(hashlib.blake2b(struct.pack("<2q", self.seed, choice), digest_size=8).digest())
 
 
-def uniforms(keys: list[int], draws: list[int]) -> NDArray[np.float64]:
+def uniforms(keys: list[int], draws: list[int]) -> NDArray[np.float32]:
     """SplitMix64's output number `draw` from each key, in [0, 1). No batch or draft changes it."""
     state = np.array(keys, np.uint64) + np.array(draws, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ state >> np.uint64(shift)) * np.uint64(factor)
     # 24 bits, so that it stays below 1 as a float32.
-    return (state >> np.uint64(40)) / np.float64(2**24)
+    return (state >> np.uint64(40)).astype(np.float32) / np.float32(2**24)

@@ -9,8 +9,8 @@ import torch
 from weir_decoder.engine.images import with_images
 from weir_decoder.engine.scheduler import Segment
 from weir_decoder.engine.sequence import Sequence
-from weir_decoder.engine.transfer import upload
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+from weir_decoder.model.transfer import upload
 
 
 def flatten(

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from weir_decoder.engine.logits import LogitsRow
 from weir_decoder.engine.sampling import Sample, SampledBatch
 from weir_decoder.engine.scheduler import Segment
+from weir_decoder.model.runner import Runner
 from weir_decoder.rules.mask import Mask
 from weir_protocol.errors import WeirError
 
@@ -47,13 +48,16 @@ def rows_of(segment: Segment) -> list[LogitsRow]:
 
 
 class InFlightBatch:
-    def __init__(self, logits: torch.Tensor, parts: list[tuple[Segment, list[LogitsRow]]]) -> None:
+    def __init__(
+        self, runner: Runner, logits: torch.Tensor, parts: list[tuple[Segment, list[LogitsRow]]]
+    ) -> None:
+        self._runner = runner
         segments, rows = zip(*parts, strict=True)
         self._rows: list[LogitsRow] = list(chain.from_iterable(rows))
         self.drafted = any(map(attrgetter("draft"), segments))
         # On a CPU, a draft row can be resampled under its real mask. On a GPU that would be a second sync.
         self._logits = logits if self.drafted and not logits.is_cuda else None
-        self._samples = SampledBatch(logits, self._rows, keep=self._logits is not None)
+        self._samples = SampledBatch(runner, logits, self._rows, keep=self._logits is not None)
         self.tokens = self._samples.tokens
         places = starmap(range, pairwise(accumulate(map(len, rows), initial=0)))
         self.segments: list[tuple[Segment, range]] = list(zip(segments, places, strict=True))
@@ -108,7 +112,8 @@ class InFlightBatch:
         if self._logits is None:
             return None
         # The sequence has taken the draft's earlier tokens by now.
-        return SampledBatch(self._logits[index : index + 1], [replace(row, mask=mask, after=[])]).read()[0]
+        rows = [replace(row, mask=mask, after=[])]
+        return SampledBatch(self._runner, self._logits[index : index + 1], rows).read()[0]
 
 
 def _checked(sample: Sample) -> Sample:

@@ -5,7 +5,7 @@ import torch
 from msgspec import Struct
 
 from weir_decoder.engine.sequence import Sequence
-from weir_decoder.engine.transfer import upload
+from weir_decoder.model.transfer import upload
 from weir_decoder.rules.mask import Mask
 
 

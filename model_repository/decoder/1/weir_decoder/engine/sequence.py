@@ -29,7 +29,7 @@ class Sequence:
         self.drafter = Drafter()
         # The speculative draft that follows `tokens`, for the next step to verify.
         self.draft: list[int] = []
-        self.key = self.sampling.key(generation.choice)
+        self.key, self.limits = self.sampling.key(generation.choice), self.sampling.limits()
         # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
         scored = self.sampling.logprobs is not None or self.turn.may_need_probability
         self.simple = not (self.sampling.penalized or scored)

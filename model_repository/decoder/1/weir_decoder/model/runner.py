@@ -21,6 +21,7 @@ BLANK_STATE = 0
 FEWEST_INT8_OUTPUTS = 32
 CPU_STEP_TOKENS = 512
 Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,16 @@ class Runner(Protocol):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Float32 logits, (wanted, vocab_size), valid until the next call. No host sync."""
+        ...
+
+    def draw(
+        self, logits: torch.Tensor, peaks: torch.Tensor, limits: Floats, uniforms: Floats
+    ) -> torch.Tensor:
+        """A token for each row of `logits`, which it overwrites. No host sync.
+
+        Each row has its highest logit, its temperature, top-k (0 for none), top-p and min-p, and a random
+        number below 1.
+        """
         ...
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from numba import types
 
 from weir_decoder.model.cpu.native import (
-    Floats,
     Octets,
     Words,
     address,
@@ -22,7 +21,7 @@ from weir_decoder.model.cpu.native import (
 from weir_decoder.model.cpu.tile import ROWS, STRIPS
 from weir_decoder.model.cpu.work_queue import claim, num_threads
 from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
 
 # An attention sink's logit that gets no weight, for models without sinks.
 NO_SINK = -1e30

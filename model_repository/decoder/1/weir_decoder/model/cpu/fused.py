@@ -7,7 +7,7 @@ import torch
 
 from weir_decoder.model.cpu.activations import Buffer, Rows
 from weir_decoder.model.cpu.assembly import record_block
-from weir_decoder.model.cpu.native import Floats, aligned
+from weir_decoder.model.cpu.native import aligned
 from weir_decoder.model.cpu.paged_layers import PagedLayers
 from weir_decoder.model.cpu.program import Argument
 from weir_decoder.model.cpu.recorder import Recorder
@@ -15,7 +15,7 @@ from weir_decoder.model.cpu.recurrence import Sequences
 from weir_decoder.model.cpu.row_kernels import take_rows
 from weir_decoder.model.parts import Description, Rotary
 from weir_decoder.model.recurrent import StatePool
-from weir_decoder.model.runner import Batch, Ints
+from weir_decoder.model.runner import Batch, Floats, Ints
 from weir_decoder.model.vision.rows import ImageRows
 
 # For each of a model's rotaries, every row's cosines and sines: two arrays of (rows, frequencies).

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from weir_decoder.model.cpu.form_kernels import kernels_for
-from weir_decoder.model.cpu.native import Floats, Octets, aligned
+from weir_decoder.model.cpu.native import Octets, aligned
 from weir_decoder.model.cpu.packing import fields_of
 from weir_decoder.model.cpu.vectors import HOST, Processor
 from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 from weir_decoder.model.weight_forms import Weight, read_weight
 
 _SLAB_BYTES = 64 << 20

@@ -16,7 +16,6 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., Any])
-Floats = NDArray[np.float32]
 Octets = NDArray[np.uint8]
 Words = NDArray[np.int64]
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from numba import prange
 
-from weir_decoder.model.cpu.native import SOURCES, Floats, Octets, Words, entry
+from weir_decoder.model.cpu.native import SOURCES, Octets, Words, entry
 from weir_decoder.model.cpu.products import project
 from weir_decoder.model.cpu.work_queue import num_threads
+from weir_decoder.model.runner import Floats
 
 
 def _compiled(sources: int) -> Callable[..., object]:

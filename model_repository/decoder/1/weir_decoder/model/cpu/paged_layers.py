@@ -11,12 +11,12 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from weir_decoder.model.cpu.attention import Heads, Pages, RowLayout, attend, new_scratch
-from weir_decoder.model.cpu.native import Floats, Words, aligned, kernel
+from weir_decoder.model.cpu.native import Words, aligned, kernel
 from weir_decoder.model.cpu.program import Argument, Program
 from weir_decoder.model.cpu.tile import tile_kernel
 from weir_decoder.model.cpu.work_queue import claim
 from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
 
 # numba has no arrays of float16, so they are held as their bits.
 _HELD_AS = {torch.float32: np.float32, torch.float16: np.uint16}

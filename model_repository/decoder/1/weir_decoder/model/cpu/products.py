@@ -11,18 +11,9 @@ from numba import types
 
 from weir_decoder.model.cpu.form_kernels import SHORT_TILES
 from weir_decoder.model.cpu.matrix import Field
-from weir_decoder.model.cpu.native import (
-    Floats,
-    Octets,
-    Words,
-    address,
-    aligned,
-    call_address,
-    kernel,
-    operation,
-)
+from weir_decoder.model.cpu.native import Octets, Words, address, aligned, call_address, kernel, operation
 from weir_decoder.model.cpu.work_queue import claim
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 
 # A block of rows should stay in a core's own cache while the weights stream past.
 _BLOCK_BYTES = 256 << 10

@@ -10,14 +10,14 @@ from weir_decoder.model.cpu.activations import Buffer
 from weir_decoder.model.cpu.attention import NO_SINK, Heads
 from weir_decoder.model.cpu.lanes import LANES
 from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.native import Floats, aligned
+from weir_decoder.model.cpu.native import aligned
 from weir_decoder.model.cpu.paged_layers import PagedLayer, PagedLayers
 from weir_decoder.model.cpu.products import new_workspace, project, project_experts
 from weir_decoder.model.cpu.program import Argument, Program
 from weir_decoder.model.cpu.recurrence import Scan, Sequences, convolve, scan, state_shape
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.parts import Activation, Convolution, Linear, Norm, Recurrence, Rotary
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 from weir_decoder.model.weight_forms import Weight
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from weir_decoder.model.cpu.lanes import LANES, load, prefetch, save, spread, times, times_plus
-from weir_decoder.model.cpu.native import Floats, Words, address, exp, kernel
+from weir_decoder.model.cpu.native import Words, address, exp, kernel
 from weir_decoder.model.cpu.row_kernels import copy, sigmoid
 from weir_decoder.model.cpu.work_queue import claim
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 
 # A task of the convolution has this many features.
 _FEATURES = 512

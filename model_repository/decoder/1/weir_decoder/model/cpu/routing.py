@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weir_decoder.model.cpu.native import Floats, Words, exp, kernel, larger
+from weir_decoder.model.cpu.native import Words, exp, kernel, larger
 from weir_decoder.model.cpu.row_kernels import sigmoid
 from weir_decoder.model.cpu.work_queue import claim
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 
 
 class Routing(NamedTuple):

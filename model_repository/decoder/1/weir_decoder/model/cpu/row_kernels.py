@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from weir_decoder.model.cpu.native import Floats, Words, exp, kernel
+from weir_decoder.model.cpu.native import Words, exp, kernel
 from weir_decoder.model.cpu.work_queue import claim
-from weir_decoder.model.runner import Ints
+from weir_decoder.model.runner import Floats, Ints
 
 
 @kernel

@@ -8,11 +8,12 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from weir_decoder.model.cpu.draw import draw
 from weir_decoder.model.cpu.fused import FusedModel
 from weir_decoder.model.cpu.paged_layers import PagedLayers
 from weir_decoder.model.cpu.transformers_model import TransformersModel
 from weir_decoder.model.families import describe
-from weir_decoder.model.runner import BLOCK_SIZE, CPU_STEP_TOKENS, Batch, WindowPool, room_for_cache
+from weir_decoder.model.runner import BLOCK_SIZE, CPU_STEP_TOKENS, Batch, Floats, WindowPool, room_for_cache
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 from weir_runtime.resources import usable_cores, usable_memory
@@ -74,10 +75,17 @@ class CpuRunner:
         states = self._model.states
         return states.run(batch, self._model.logits) if states else self._model.logits(batch)
 
+    @staticmethod
+    def draw(logits: torch.Tensor, peaks: torch.Tensor, limits: Floats, uniforms: Floats) -> torch.Tensor:
+        tokens = np.empty(len(limits), np.int64)
+        draw(logits.numpy(), peaks.numpy(), limits, uniforms, tokens)
+        return torch.from_numpy(tokens)
+
     def _warm_up(self) -> None:
         """Compile the kernels, or load them from numba's cache, before any request waits."""
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
         pair = np.arange(2, dtype=np.int32)
+        self.draw(torch.zeros(1, 2), torch.zeros(1), np.ones((1, 4), np.float32), np.zeros(1, np.float32))
         try:
             self.forward(Batch(zero, zero, zero, pair, one, zero[None], zero, states=pair[None]))
         except Exception as error:

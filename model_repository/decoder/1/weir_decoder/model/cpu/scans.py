@@ -14,7 +14,8 @@ import torch
 from numba import prange
 from torch import Tensor, nn
 
-from weir_decoder.model.cpu.native import SOURCES, Floats, entry, kernel
+from weir_decoder.model.cpu.native import SOURCES, entry, kernel
+from weir_decoder.model.runner import Floats
 
 # Matched by model family, since another family may use the same function names for different arithmetic.
 _DELTA_FAMILIES = {"qwen3_5", "qwen3_5_moe", "qwen3_next", "olmo_hybrid"}

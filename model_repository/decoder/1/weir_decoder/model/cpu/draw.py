@@ -1,0 +1,90 @@
+"""Draws tokens under a temperature, top-k, top-p and min-p. As on CUDA, a cut is found with no sort."""
+
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import ir
+from numba import prange, types
+
+from weir_decoder.model.cpu.native import SOURCES, Words, entry, exp, kernel, operation
+from weir_decoder.model.runner import Floats
+
+# The running sum is vectorized over so many tokens at a time.
+_STRIDE = 128
+_NONE = np.float32(0)
+_bits_of = operation(types.int32(types.float32))(lambda builder, x: builder.bitcast(x, ir.IntType(32)))
+_float_of = operation(types.float32(types.int32))(lambda builder, x: builder.bitcast(x, ir.FloatType()))
+
+
+@kernel
+def _sum_from(weights: Floats, floor: np.float32, counting: bool) -> np.float32:
+    """The sum, or the number, of the weights from `floor` up."""
+    total = _NONE
+    for index in range(len(weights)):
+        amount = np.float32(1) if counting else weights[index]
+        total += amount if weights[index] >= floor else _NONE
+    return total
+
+
+@kernel
+def _least_kept(weights: Floats, floor: np.float32, needed: np.float32, counting: bool) -> np.float32:
+    """The largest weight from `floor` up at which `_sum_from` reaches `needed`.
+
+    Non-negative floats are ordered as their bits are, so bisection is exact.
+    """
+    low, high = _bits_of(floor), _bits_of(1)
+    while low < high:
+        pivot = (low + high + 1) // 2
+        if _sum_from(weights, _float_of(pivot), counting) >= needed:
+            low = pivot
+        else:
+            high = pivot - 1
+    least: np.float32 = _float_of(low)
+    return least
+
+
+@kernel
+def _draw_row(weights: Floats, peak: np.float32, limits: Floats, uniform: np.float32) -> int:
+    temperature, top_k, top_p, min_p = limits[0], limits[1], limits[2], limits[3]
+    if not np.isfinite(peak):
+        return 0
+    # Relative to the likeliest token's, which is what min-p compares with.
+    for index in range(len(weights)):
+        weights[index] = exp((weights[index] - peak) / temperature)
+    floor = _least_kept(weights, _NONE, top_k, True) if 0 < top_k < len(weights) else _NONE
+    if top_p < 1:
+        whole = _sum_from(weights, floor, False)
+        if floor:
+            # Top-p is a share of exactly k tokens, however many tie with the last.
+            whole -= (_sum_from(weights, floor, True) - top_k) * floor
+        floor = _least_kept(weights, floor, top_p * whole, False)
+    floor = max(floor, min_p)
+
+    # If rounding leaves the running sum short, the token is the last that has a weight.
+    left = target = uniform * _sum_from(weights, floor, False)
+    found = token = 0
+    for start in range(0, len(weights), _STRIDE):
+        total = _sum_from(weights[start : start + _STRIDE], floor, False)
+        if total > 0:
+            found, target, left = start, left, left - total
+            if left < 0:
+                break
+    for index in range(found, min(found + _STRIDE, len(weights))):
+        if weights[index] >= floor and weights[index] > 0:
+            token, target = index, target - weights[index]
+            if target < 0:
+                break
+    return token
+
+
+def _compiled(sources: int) -> Callable[..., object]:
+    @entry
+    def draw(logits: Floats, peaks: Floats, limits: Floats, uniforms: Floats, tokens: Words) -> int:
+        for row in prange(len(logits)):
+            tokens[row] = _draw_row(logits[row], peaks[row], limits[row], uniforms[row])
+        return sources
+
+    return draw
+
+
+draw = _compiled(SOURCES)
