@@ -87,6 +87,8 @@ def misses(run: Run, count: int, metrics: Mapping[str, float]) -> Iterator[str]:
                 yield f"{name} failed after {seconds:.1f} s, and no fault explains it: {attempt.error}"
     yield from (f"{name} is {metrics[name]:.0f}" for name in LEFTOVERS if metrics[name])
     if count >= FLAT_FROM:
+        if metrics["weir_kv_blocks_total"] and not metrics["weir_preemptions_total"]:
+            yield "no sequence was preempted"
         if max(run.memory, default=0) < 0.9 * count:
             yield "the memory could not be measured"
         for part in PARTS:

@@ -18,8 +18,8 @@ from weir_protocol.errors import WeirError
 
 ROOT = Path(__file__).parents[1]
 FILE_LIMIT = 1024
-# The cache is about 250 blocks: the first requests fill it, and sequences are preempted.
-_LOCAL = {"threads": 1, "kv_cache_gb": 0.0005}
+# The cache is about 100 blocks: the first requests fill it, and sequences are preempted.
+_LOCAL = {"threads": 1, "kv_cache_gb": 0.0002}
 _EITHER = {"allow_replay": "true", "json_whitespace": 1, "max_resubmits": 2000}
 _START_SECONDS = 600
 _STOP_SECONDS = 30

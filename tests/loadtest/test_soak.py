@@ -14,7 +14,7 @@ from loadtest.report import LEFTOVERS, PARTS, Attempt, Injected, Result, Run, mi
 from loadtest.soak import swarm
 from weir import CallDelta, Delta
 
-IDLE = dict.fromkeys(LEFTOVERS, 0)
+IDLE = dict.fromkeys(LEFTOVERS, 0) | {"weir_kv_blocks_total": 100, "weir_preemptions_total": 7}
 
 
 def python(module, *arguments):
@@ -133,6 +133,11 @@ def test_a_leak_of_a_kilobyte_a_request_fails_the_soak_and_noise_does_not(part):
     assert list(misses(good_run(10_000), 10_000, IDLE)) == []
     [miss] = misses(good_run(10_000, leaking=part), 10_000, IDLE)
     assert miss.startswith(f"the memory of {part} grew")
+
+
+def test_a_soak_that_preempts_nothing_fails():
+    metrics = IDLE | {"weir_preemptions_total": 0}
+    assert list(misses(good_run(10_000), 10_000, metrics)) == ["no sequence was preempted"]
 
 
 def test_a_long_soak_finds_a_leak_of_a_fifth_of_that():

@@ -97,3 +97,12 @@ def test_without_the_flag_a_users_image_is_refused_with_its_name_and_a_result_is
         ask(weir, user(image(3)))
     reply = ask(weir, *called([image(3)])).reply
     assert [(each.name, each.detail) for each in reply.interventions] == [("input_left_out", "image")]
+
+
+def test_an_image_that_a_healthy_engine_fails_on_is_refused_or_left_out(weir, engine):
+    usual = engine.tokenize
+    engine.tokenize = lambda messages: 1 / 0 if len(messages[0]["content"]) > 1 else usual(messages)
+    with pytest.raises(WeirError, match=r"^messages\[0\].content\[0\]: the engine fails on the image"):
+        ask(weir, user(image(3)))
+    reply = ask(weir, *called([image(3)])).reply
+    assert [(each.name, each.detail) for each in reply.interventions] == [("input_left_out", "image")]

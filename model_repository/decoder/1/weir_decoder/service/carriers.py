@@ -2,23 +2,20 @@
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.unseen import Unseen
 from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import LOGGED_BY_CALLER, Tensors, strings
 from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
-
-T = TypeVar("T")
 
 log = logging.getLogger("weir")
 
@@ -40,8 +37,8 @@ class Carrier:
         self.requests: list[Responder] = []
         self.entries: list[Entry] = []
         self.number = number
-        # The number and time of each bundle that the shim has yet to read.
-        self.unseen: deque[tuple[int, float]] = deque()
+        # The bundles that the shim has yet to read.
+        self.unseen = Unseen()
         self.heard_at = 0.0
         # A bundle was lost. The shim learns of it from the answer to its next orders.
         self.broken = False
@@ -52,7 +49,7 @@ class Carrier:
         for end, entry in enumerate(entries, 1):
             size += len(entry.data)
             if end - start == _MOST_ENTRIES or size >= _MOST_BYTES or end == len(entries):
-                self.unseen.append((self.number, now))
+                self.unseen.add(self.number, now)
                 yield Bundle(self.number, entries[start:end])
                 self.number, start, size = self.number + 1, end, 0
 
@@ -107,8 +104,7 @@ class Carriers:
             if carrier.broken:
                 raise WeirError("a bundle of frames could not be sent", code="server_error")
             carrier.requests.append(responder)
-            while carrier.unseen and carrier.unseen[0][0] < orders.seen:
-                carrier.unseen.popleft()
+            carrier.unseen.acknowledge(orders.seen - 1)
             new = {n: CarriedStream(self, carrier, n) for n in requests if n not in carrier.streams}
             carrier.streams |= new
             for number in filter(carrier.streams.__contains__, orders.cancels):
@@ -128,7 +124,7 @@ class Carriers:
 
     def lag(self, carrier: Carrier, now: float) -> float:
         with self._lock:
-            return now - carrier.unseen[0][1] if carrier.unseen else 0.0
+            return carrier.unseen.lag(now)
 
     def flush(self) -> None:
         with self._lock:
@@ -140,10 +136,10 @@ class Carriers:
                 carrier.requests = requests[-1:] if carrier.streams else []
                 ended = requests[: len(requests) - len(carrier.requests)]
             for bundle in bundles:
-                if not _tried(partial(_send, requests[-1]), bundle):
+                if not _tried(partial(_send, requests[-1], bundle)):
                     self._break(carrier)
             for request in ended:
-                _tried(request.finish, None)
+                _tried(request.finish)
 
     def _break(self, carrier: Carrier) -> None:
         with self._lock:
@@ -178,10 +174,10 @@ def _send(request: Responder, bundle: Bundle) -> None:
         log.error("a bundle could not be sent: %s", error)
 
 
-def _tried(send: Callable[[T], None], outputs: T) -> bool:
+def _tried(send: Callable[[], None]) -> bool:
     """The thread that sends must outlive any fault, such as a full /dev/shm."""
     try:
-        send(outputs)
+        send()
     except Exception:
         log.exception("a bundle could not be sent")
         return False

@@ -67,7 +67,7 @@ def _must_wait(stream: Stream, now: float) -> bool:
     """Whether postprocess or the shim has fallen behind."""
     if stream.carried and stream.carried.lag(now) >= LAGGING + SHIM_GRACE:
         return True
-    return stream.lag(now) >= LAGGING
+    return stream.unseen.lag(now) >= LAGGING
 
 
 class FrameSender:
@@ -158,7 +158,7 @@ class FrameSender:
                     self._halt(stream, choice, now)
             for name, number in control.seen.items():
                 if stream := self._streams.get(name):
-                    stream.acknowledge(number)
+                    stream.unseen.acknowledge(number)
                     if stream.paused:
                         stream.pause(_must_wait(stream, now))
 
@@ -232,7 +232,7 @@ class FrameSender:
                 continue
             if stream.ended:
                 del self._streams[name]
-            elif stream.lag(now) >= BEHIND:
+            elif stream.unseen.lag(now) >= BEHIND:
                 # One more frame would only queue, where a later one carries more tokens for the same cost.
                 stream.due = math.inf
                 self._schedule(stream, now + TICK)
@@ -279,7 +279,7 @@ class FrameSender:
             self._generating, self._alone = len(generating), sum(not each.carried for each in generating)
             heartbeat = max(HEARTBEAT, len(self._streams) / _MOST_HEARTBEATS)
             for stream in self._streams.values():
-                lag = stream.lag(now)
+                lag = stream.unseen.lag(now)
                 if stream.carried and stream.carried.left:
                     stream.left = True
                     self._halt(stream, None, now)

@@ -1,12 +1,12 @@
 """One request's chunks between the backend and its next frame."""
 
 import math
-from collections import deque
 from typing import Protocol
 
 from weir_decoder.generation import Generation
 from weir_decoder.service.carriers import CarriedStream
 from weir_decoder.service.request_stats import RequestStats
+from weir_decoder.service.unseen import Unseen
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Frame, TokenChunk
 from weir_runtime.responder import Responder
@@ -54,8 +54,8 @@ class Stream:
         self._chunks: dict[int, TokenChunk] = {}
         self._started = False
         self._number = 0
-        # The number and time of each frame that postprocess has yet to see.
-        self._unseen: deque[tuple[int, float]] = deque()
+        # The frames that postprocess has yet to see.
+        self.unseen = Unseen()
 
     @property
     def ended(self) -> bool:
@@ -103,14 +103,6 @@ class Stream:
             for generation in self._open.values():
                 self._commands.pause(generation, paused, gives_way)
 
-    def acknowledge(self, number: int) -> None:
-        while self._unseen and self._unseen[0][0] <= number:
-            self._unseen.popleft()
-
-    def lag(self, now: float) -> float:
-        """For how long the oldest unseen frame has been under way."""
-        return now - self._unseen[0][1] if self._unseen else 0.0
-
     def next_frame(self, now: float) -> Frame:
         self._number += 1
         chunks = list(self._chunks.values())
@@ -121,5 +113,5 @@ class Stream:
         self._chunks = {}
         self.sent_at, self.due = now, math.inf
         if self.acknowledged:
-            self._unseen.append((self._number, now))
+            self.unseen.add(self._number, now)
         return frame

@@ -71,6 +71,10 @@ class Unreachable(EngineFault):
     """The request never got to the engine."""
 
 
+class Failed(EngineFault):
+    """The engine answered, with an error of its own."""
+
+
 class Busy(EngineFault):
     """The engine's queue is full."""
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import aiohttp
 from cachetools import LRUCache, cached
 
-from weir_decoder.backends.remote.api import EngineApi, EngineFault, RemoteImage
+from weir_decoder.backends.remote.api import EngineApi, EngineFault, Failed, RemoteImage
 from weir_decoder.backends.remote.engine import Engine
 from weir_decoder.backends.remote.image_tokens import ImageTokens
 from weir_decoder.backends.remote.vllm import VllmApi
@@ -63,8 +63,13 @@ class RemoteVision:
 
     async def _ask(self, api: EngineApi, model: str, url: str) -> list[int]:
         await api.check_images()
-        if expansion := self._tokens.expansion(
-            await api.tokenize(model, None), await api.tokenize(model, url)
-        ):
+        plain = await api.tokenize(model, None)
+        try:
+            with_image = await api.tokenize(model, url)
+        except Failed as fault:
+            # An engine that still answers has failed on this image, and would again on each later turn.
+            await api.check_health()
+            raise WeirError(f"the engine fails on the image: {fault}") from None
+        if expansion := self._tokens.expansion(plain, with_image):
             return expansion
         raise WeirError("the engine writes no tokens for an image")

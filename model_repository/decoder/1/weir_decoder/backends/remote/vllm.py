@@ -13,6 +13,7 @@ from weir_decoder.backends.remote.api import (
     Busy,
     Capabilities,
     EngineFault,
+    Failed,
     KeyRefused,
     Sample,
     ServedModel,
@@ -254,7 +255,7 @@ class VllmApi:
             return WeirError(f"the engine refused the request: {message}", param)
         if error.code in (401, 403):
             return KeyRefused("it refused the key" if self._key else "it needs a key")
-        return (Busy if error.code in (429, 503) else EngineFault)(message)
+        return (Busy if error.code in (429, 503) else Failed)(message)
 
 
 def _read_error(status: int, body: bytes, path: str) -> _Error:
