@@ -1,13 +1,16 @@
 """SmolVLM on real Triton, beside transformers."""
 
 import json
+import queue
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import anthropic
 import httpx
+import numpy as np
 import openai
 import pytest
+import tritonclient.grpc as triton
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -118,6 +121,13 @@ def test_every_api_gives_transformers_answer_and_prompt_length(weir, http, expec
     with Client(weir.grpc) as client:
         [reply] = client.complete(messages, {"max_tokens": TOKENS, "temperature": 0})
     assert (reply.usage.prompt_tokens, reply.content.strip()) == (len(prompt), answer)
+
+    results, tensor = queue.SimpleQueue(), np.array([json.dumps(messages)], object)
+    with triton.InferenceServerClient(weir.grpc) as client:
+        client.start_stream(lambda result, error: results.put(error or result))
+        inputs = [triton.InferInput("messages", [1], "BYTES").set_data_from_numpy(tensor)]
+        client.async_stream_infer("chat", inputs, parameters={"max_tokens": TOKENS, "temperature": 0})
+        assert results.get(timeout=300).as_numpy("text_output")[0].decode().strip() == answer
 
 
 def with_results(data):
