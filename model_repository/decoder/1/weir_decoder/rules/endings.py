@@ -1,6 +1,7 @@
 """The ordinary ways for a turn to end: EOS, its budget and the context."""
 
 import re
+from array import array
 
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.rule import Rule, RuleSetup, Stop
@@ -44,9 +45,9 @@ class ReplayTokens:
     """A replay's tokens, which stand in for the sampler's."""
 
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig | None, replay: Replay) -> None:
-        stop = _first_stop(setup, parser_config, replay.text)
+        vocabulary, stop = setup.vocabulary, _first_stop(setup, parser_config, replay.text)
         # Last first, after the EOS that follows them.
-        self._tokens = [setup.vocabulary.main_eos, *reversed(setup.vocabulary.encode(replay.text[:stop]))]
+        self._tokens = array("i", [vocabulary.main_eos, *reversed(vocabulary.encode(replay.text[:stop]))])
         self.left = len(self._tokens) - 1
         self._ends_in_length = replay.end == "length" and stop is None
 
