@@ -127,7 +127,7 @@ def check(weight, processor):
     matrix = Matrix([weight], [bias], processor=processor)
     held = torch.from_numpy(matrix.rows(np.arange(len(weights))))
     torch.testing.assert_close(held, weights, rtol=3e-7, atol=0)
-    for rows in (0, 1, 2, 3, 4, 7, 16, 101):
+    for rows in (0, 1, 2, 3, 4, 7, 13, 16, 101):
         x = torch.randn(rows, weights.shape[1])
         assert_product(layer_of(matrix)(x), x, weights, bias)
     return matrix
@@ -144,7 +144,7 @@ def test_a_packed_layer_is_small_and_computes_what_its_weights_say(name):
 @pytest.mark.parametrize(
     ("kind", "name"),
     [(kind, "NVFP4") for kind in OTHER_PROCESSORS]
-    + [("AVX2", "bf16"), ("AVX2", "Q4_K"), ("portable", "f16")],
+    + [("AVX-512", "bf16"), ("AVX2", "bf16"), ("AVX2", "Q4_K"), ("portable", "f16")],
 )
 def test_other_processors_compute_the_same(kind, name):
     processor = OTHER_PROCESSORS[kind]
@@ -153,6 +153,48 @@ def test_other_processors_compute_the_same(kind, name):
     else:
         # It cannot run here, but LLVM must find instructions for it.
         assert kernels_for(fields_of(make(name)).form, processor).multiply
+
+
+def odd_bf16(name):
+    torch.manual_seed(0)
+    weight = torch.randn(300, 1031) * 2.0 ** torch.randint(-20, 20, (300, 1))
+    if name == "outliers":
+        weight[:, 7] *= 1000
+        weight[3, :6] = torch.tensor([0, -0.0, 1e-39, -1e-30, 1e15, 2.0**-126])
+    elif name == "rows of zeros":
+        weight[250:] = 0
+        weight[299, 1030] = 1e-39
+    elif name == "tiny":
+        weight[5] = torch.randn(1031).sign() * 2.0**-125
+    elif name == "pruned":
+        weight[:, ::2] = 0
+    elif name == "one odd panel":
+        weight[40, :900] = 0
+    return weight.bfloat16().T.contiguous().T if name == "transposed" else weight.bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("name", "most_bits"),
+    [
+        ("transposed", 12.2),
+        ("outliers", 12.3),
+        ("rows of zeros", 12.2),
+        ("tiny", 12.2),
+        ("pruned", 16.1),
+        ("one odd panel", 16.1),
+    ],
+)
+def test_bf16_takes_12_bits_where_it_can_and_loses_nothing(name, most_bits):
+    weight = odd_bf16(name)
+    matrix, width = Matrix([weight], [None]), 2 * HOST.lanes
+    most_bits = most_bits if HOST.has("avx512bw") else 16.1
+    assert 8 * matrix.nbytes / (-(-300 // width) * width * 1031) <= most_bits
+    assert matrix.parts[0].form.short == (most_bits < 16)
+    assert torch.from_numpy(matrix.rows(np.arange(300))).equal(weight.float())
+    for rows in (1, 3, 29):
+        x = torch.randn(rows, 1031)
+        error = layer_of(matrix)(x) - x.double() @ weight.double().T
+        assert (error.abs() <= 1e-6 * x.abs().double() @ weight.abs().double().T + 1e-38).all()
 
 
 def test_bf16_rounds_the_inputs_too_where_the_processor_has_its_dot_products():

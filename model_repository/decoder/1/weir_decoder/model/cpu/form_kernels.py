@@ -8,23 +8,24 @@ products would be twice as fast, but the top token would change too often.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from llvmlite import ir
 
-from weir_decoder.model.cpu.forms import Form, size_of
+from weir_decoder.model.cpu.forms import Form
 from weir_decoder.model.cpu.native import declared
-from weir_decoder.model.cpu.vectors import F32, I8, I16, I32, I64, Processor, Vectors, machine_code
+from weir_decoder.model.cpu.panel import HALVES, Panel
+from weir_decoder.model.cpu.short_floats import STAND_IN
+from weir_decoder.model.cpu.vectors import F32, I16, I32, I64, Processor, Vectors, machine_code
 
 # Tiles of every height up to this have code of their own, and so has the tallest.
 SHORT_TILES = 4
+# And so has this, the tallest whose sums for a whole panel fit in registers. A taller one takes the panel's
+# halves in turn, and so widens each weight less often.
+WIDE_TILES = 8
 _PEAK = 32767
 # In a tile, a span's inputs have their scale, their sum times -zero, and their sum as a float.
 _SCALE, _START, _SUM, _SPAN_BYTES = 0, 4, 8, 12
-_HALVES = (0, 1)
 
 
 class FormKernels(NamedTuple):
@@ -41,7 +42,10 @@ class FormKernels(NamedTuple):
 def kernels_for(form: Form, processor: Processor) -> FormKernels:
     module, names = ir.Module(), ("prepare", "multiply", "unpack")
     # The sums and two vectors of weights must fit in 32 registers, or in 16.
-    tallest = 8 if processor.lanes == 16 else 6 if form.dtype else SHORT_TILES
+    if processor.lanes == 16:
+        tallest = 2 * WIDE_TILES if _input_bytes(form) == 4 else WIDE_TILES
+    else:
+        tallest = 6 if form.dtype else SHORT_TILES
     _prepare(Vectors(module, "prepare", 7, processor), form)
     _multiply(Vectors(module, "multiply", 11, processor), form, tallest)
     _unpack(Vectors(module, "unpack", 7, processor), form)
@@ -116,97 +120,19 @@ def _prepare_span(v: Vectors, form: Form, values: Any, target: Any, summary: Any
     v.write(v.fmul(v.sitofp(v.neg(total), F32), scale), summary, _SUM)
 
 
-class _Panel:
-    """Walks through a panel, and decodes the vectors of either half of its outputs."""
-
-    def __init__(self, v: Vectors, form: Form, address: Any) -> None:
-        self.v, self.form, self.width = v, form, 2 * v.lanes
-        self.biases = v.pointer(address)
-        self._cursor = v.variable(v.at(self.biases, 4 * self.width))
-
-    @contextmanager
-    def records(self, blocks: Any, records: Any) -> Iterator[None]:
-        v, form = self.v, self.form
-        with v.repeat(blocks if form.unit_bytes else 1):
-            units = v.advance(self._cursor, form.unit_bytes * self.width)
-            self._units = [
-                [self._field(dtype, units, skipped, half) for half in _HALVES]
-                for dtype, skipped in ((form.scale_units, 0), (form.offset_units, size_of(form.scale_units)))
-            ]
-            with v.repeat(records):
-                self._header = v.advance(self._cursor, form.header_bytes * self.width)
-                yield
-
-    @contextmanager
-    def chunks(self) -> Iterator[Any]:
-        with self.v.repeat(self.form.record // self.form.chunk) as index:
-            self._chunk = self.v.advance(self._cursor, self.form.chunk_bytes * self.width)
-            self._words: dict[tuple[int, int], Any] = {}
-            yield index
-
-    def scale_and_offset(self, span: int, half: int) -> tuple[Any, Any]:
-        form, size = self.form, size_of(self.form.scales)
-        scale = self._field(form.scales, self._header, span * size, half)
-        offset = self._field(
-            form.offsets, self._header, form.spans * size + span * size_of(form.offsets), half
-        )
-        if form.scale_units:
-            scale = self.v.fmul(scale, self._units[0][half])
-        if form.offset_units or form.zero_points:
-            offset = self.v.fmul(offset, scale if form.zero_points else self._units[1][half])
-        return scale, offset
-
-    def floats(self, index: int, half: int) -> Any:
-        """The weights of one of the chunk's inputs."""
-        v, dtype = self.v, self.form.dtype
-        assert dtype
-        if dtype is torch.bfloat16:
-            pairs = self._word(index // 2, half, v.wholes)
-            upper = v.and_(pairs, v.spread(I32(-65536))) if index % 2 else v.shl(pairs, v.spread(I32(16)))
-            return v.bitcast(upper, v.floats)
-        if self.form.table:
-            offset = index * self.width + half * v.lanes
-            return v.look_up(self.form.table, v.read(ir.VectorType(I8, v.lanes), self._chunk, offset))
-        return self._field(dtype, self._chunk, index * dtype.itemsize, half)
-
-    def pairs(self, index: int, half: int) -> Any:
-        """The weights of two of the chunk's inputs, before `zero`, as the halves of each lane."""
-        v, bits = self.v, self.form.bits
-        if self.form.paired:
-            return self._word(index, half, v.halves)
-        word, shift = divmod(index * bits, 16)
-        codes = v.lshr(self._word(word, half, v.halves), v.spread(I16(shift), self.width))
-        if shift + bits > 16:
-            rest = v.shl(self._word(word + 1, half, v.halves), v.spread(I16(16 - shift), self.width))
-            codes = v.or_(codes, rest)
-        if shift + bits != 16:
-            codes = v.and_(codes, v.spread(I16((1 << bits) - 1), self.width))
-        return v.look_up_bytes(self.form.table, codes) if self.form.table else codes
-
-    def _word(self, index: int, half: int, kind: Any) -> Any:
-        if (index, half) not in self._words:
-            self._words[index, half] = self.v.read(
-                kind, self._chunk, 4 * (index * self.width + half * self.v.lanes)
-            )
-        return self._words[index, half]
-
-    def _field(self, dtype: torch.dtype | None, pointer: Any, skipped: int, half: int) -> Any:
-        return dtype and self.v.widen(
-            dtype, pointer, skipped * self.width + half * self.v.lanes * dtype.itemsize
-        )
-
-
 def _multiply(v: Vectors, form: Form, tallest: int) -> None:
-    height, *arguments = v.function.args
+    height, *arguments, first, pace = v.function.args
     start, done = v.append_basic_block(), v.append_basic_block()
     v.branch(start)
     v.position_at_end(start)
     switch = v.switch(height, done)
-    for rows in sorted({*range(1, SHORT_TILES + 1), tallest}):
+    for rows in sorted({*range(1, SHORT_TILES + 1), min(tallest, WIDE_TILES), tallest}):
         block = v.append_basic_block()
         switch.add_case(I64(rows), block)
         v.position_at_end(block)
-        _Tile(v, form, rows).emit(*arguments)
+        ahead = v.variable(v.pointer(first))
+        for halves in [HALVES] if rows <= WIDE_TILES else [(0,), (1,)]:
+            _Tile(v, form, rows, halves).emit(*arguments, ahead, pace)
         v.branch(done)
     v.position_at_end(done)
     v.ret_void()
@@ -215,9 +141,9 @@ def _multiply(v: Vectors, form: Form, tallest: int) -> None:
 class _Tile:
     """The loop for one number of rows."""
 
-    def __init__(self, v: Vectors, form: Form, rows: int) -> None:
-        self.v, self.form = v, form
-        self.cells = [(row, half) for row in range(rows) for half in _HALVES]
+    def __init__(self, v: Vectors, form: Form, rows: int, halves: tuple[int, ...]) -> None:
+        self.v, self.form, self.halves = v, form, halves
+        self.cells = [(row, half) for row in range(rows) for half in halves]
         self.rows, self.size = rows, _row_bytes(form)
         self.empty = (v.floats if form.dtype else v.wholes)(None)
         # With few rows, each product would wait for the previous one, so each cell gets several sums.
@@ -228,11 +154,12 @@ class _Tile:
         self.totals = {cell: v.variable(v.floats(None)) for cell in self.cells}
 
     def emit(self, tile: Any, address: Any, blocks: Any, records: Any, *rest: Any) -> None:
-        """It prefetches as many lines as it reads, `pace` bytes apart, starting at `ahead`."""
+        """It prefetches as many lines as the panel has, `pace` bytes apart, from the variable `ahead` on."""
         v, form = self.v, self.form
         *target, ahead, pace = rest
-        self.panel = panel = _Panel(v, form, address)
-        tile, ahead = v.variable(v.pointer(tile)), v.variable(v.pointer(ahead))
+        self.panel = panel = Panel(v, form, address)
+        first = v.pointer(tile)
+        tile = v.variable(first)
         with panel.records(blocks, records):
             self.inputs = v.advance(tile, self.rows * self.size)
             self._prefetch(ahead, pace, form.header_bytes)
@@ -247,7 +174,27 @@ class _Tile:
                     self._accumulate(inputs, step)
             if form.scales:
                 self._merge(form.spans - 1)
+        if form.short:
+            self._add_outliers(first)
         self._finish(*target)
+
+    def _add_outliers(self, tile: Any) -> None:
+        """Scale the sums by their units, and put each outlier in the place of its stand-in."""
+        v, panel = self.v, self.panel
+        for row, half in self.cells:
+            v.store(v.fmul(self._sum((row, half)), panel.unit(half)), self.totals[row, half])
+        with panel.outliers() as (column, lane, weight):
+            record, within = v.udiv(column, I64(self.form.record)), v.urem(column, I64(self.form.record))
+            inputs = v.at(tile, v.add(v.mul(record, I64(self.rows * self.size)), v.mul(within, I64(4))))
+            for half in self.halves:
+                lanes = v.wholes([*range(half * v.lanes, (half + 1) * v.lanes)])
+                own = v.icmp_signed("==", lanes, v.spread(v.trunc(lane, I32)))
+                change = v.select(
+                    own, v.fma(panel.unit(half), v.spread(F32(-STAND_IN)), v.spread(weight)), self.empty
+                )
+                for row in range(self.rows):
+                    total, value = self.totals[row, half], v.spread(v.read(F32, inputs, row * self.size))
+                    v.store(v.fma(change, value, v.load(total)), total)
 
     def _prefetch(self, ahead: Any, pace: Any, size: int) -> None:
         v, size = self.v, size * self.panel.width
@@ -269,11 +216,13 @@ class _Tile:
     def _accumulate(self, inputs: Any, step: int) -> None:
         v, real = self.v, _input_bytes(self.form) == 4
         product = v.fma if real else v.dot_bf16_pairs if self.form.paired else v.dot_pairs
-        weights = [(self.panel.floats if real else self.panel.pairs)(step, half) for half in _HALVES]
+        weights = {
+            half: (self.panel.floats if real else self.panel.pairs)(step, half) for half in self.halves
+        }
         for row in range(self.rows):
             value = v.spread(v.read(F32 if real else I32, inputs, row * self.size + 4 * step))
             value = value if real else v.bitcast(value, v.halves)
-            for half in _HALVES:
+            for half in self.halves:
                 chains = self.sums[row, half]
                 chain = chains[step % len(chains)]
                 v.store(product(weights[half], value, v.load(chain)), chain)
@@ -286,7 +235,7 @@ class _Tile:
     def _merge(self, span: int) -> None:
         """Scale a span's sums, and add them to the totals."""
         v = self.v
-        factors = [self.panel.scale_and_offset(span, half) for half in _HALVES]
+        factors = {half: self.panel.scale_and_offset(span, half) for half in self.halves}
         for row, half in self.cells:
             (scale, offset), part = factors[half], self._sum((row, half))
             if not self.form.dtype:
@@ -298,14 +247,14 @@ class _Tile:
 
     def _finish(self, out: Any, stride: Any, add: Any, outputs: Any) -> None:
         """Write the panel's first `outputs` results, or add them to what is there."""
-        v = self.v
-        for half in _HALVES:
+        v, scaled = self.v, self.form.scales or self.form.short
+        for half in self.halves:
             bias = v.read(v.floats, self.panel.biases, 4 * half * v.lanes)
             mask = v.first(v.sub(outputs, I64(half * v.lanes)), v.lanes)
             kept = v.and_(mask, v.spread(v.icmp_signed("!=", add, I64(0))))
             for row in range(self.rows):
                 place = v.at(v.pointer(out), v.add(v.mul(stride, I64(row)), I64(4 * half * v.lanes)))
-                total = v.load(self.totals[row, half]) if self.form.scales else self._sum((row, half))
+                total = v.load(self.totals[row, half]) if scaled else self._sum((row, half))
                 v.write_some(v.fadd(v.fadd(total, bias), v.read_some(v.floats, place, kept)), place, mask)
 
 
@@ -314,30 +263,39 @@ def _unpack(v: Vectors, form: Form) -> None:
     target, width = v.variable(v.pointer(out)), I64(2 * v.lanes)
     with v.repeat(count) as index:
         output = v.read(I64, v.pointer(outputs), v.mul(index, I64(8)))
-        panel = _Panel(v, form, v.add(panels, v.mul(v.udiv(output, width), size)))
+        panel = Panel(v, form, v.add(panels, v.mul(v.udiv(output, width), size)))
+        row, own = v.load(target), v.urem(output, width)
         with panel.records(blocks, records), panel.chunks():
-            _unpack_chunk(panel, v.urem(output, width), target)
+            _unpack_chunk(panel, own, target)
+        if form.short:
+            with panel.outliers() as (column, lane, weight), v.if_then(v.icmp_signed("==", lane, own)):
+                v.write(weight, row, v.mul(column, I64(4)))
     v.ret_void()
 
 
-def _unpack_chunk(panel: _Panel, lane: Any, target: Any) -> None:
+def _unpack_chunk(panel: Panel, lane: Any, target: Any) -> None:
     v, form = panel.v, panel.form
     upper, place = v.icmp_unsigned(">=", lane, I64(v.lanes)), v.urem(lane, I64(v.lanes))
 
     def own(vectors: list[Any]) -> Any:
         return v.extract_element(v.select(upper, vectors[1], vectors[0]), place)
 
-    if form.dtype:
-        values = [own([panel.floats(index, half) for half in _HALVES]) for index in range(form.chunk)]
+    if form.short:
+        values = [
+            own([v.fmul(panel.floats(index, half), panel.unit(half)) for half in HALVES])
+            for index in range(form.chunk)
+        ]
+    elif form.dtype:
+        values = [own([panel.floats(index, half) for half in HALVES]) for index in range(form.chunk)]
     else:
         values = []
         for index in range(form.chunk // 2):
-            pair = own([v.bitcast(panel.pairs(index, half), v.wholes) for half in _HALVES])
+            pair = own([v.bitcast(panel.pairs(index, half), v.wholes) for half in HALVES])
             for code in (v.and_(pair, I32(0xFFFF)), v.lshr(pair, I32(16))):
                 values.append(v.fmul(v.sitofp(v.sub(code, I32(form.zero)), F32), F32(form.factor)))
     for index, value in enumerate(values):
         if form.scales and index % form.span == 0:
-            factors = [panel.scale_and_offset(index // form.span, half) for half in _HALVES]
+            factors = [panel.scale_and_offset(index // form.span, half) for half in HALVES]
             scale, offset = (each[0] and own(list(each)) for each in zip(*factors, strict=True))
         scaled = v.fmul(value, scale) if form.scales else value
         v.write(v.fsub(scaled, offset) if form.offsets else scaled, v.advance(target, 4))

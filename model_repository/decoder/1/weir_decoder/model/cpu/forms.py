@@ -2,11 +2,12 @@
 
 Outputs are packed in panels that are two vectors wide, so that a lane of a vector belongs to one output:
 
-    panel:  biases, then a block for each run of inputs
+    panel:  biases, then a block for each run of inputs, then any outliers
     block:  units of scales, units of offsets, records
     record: scales, offsets, the weights of a few inputs
 
-Each field has one item for each of the panel's outputs. A form leaves out the fields that it does not need.
+Each field but the outliers has one item for each of the panel's outputs. A form leaves out the fields that it
+does not need.
 """
 
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class Form:
     dtype: torch.dtype | None = None
     # Whether inputs are rounded to bf16 too, for the processor's dot products of pairs.
     paired: bool = False
+    # Whether bf16 weights take 12 bits, as `short_floats` explains.
+    short: bool = False
     # A code's value is (`table[code]`, or the code itself, less `zero`) * `factor`.
     bits: int = 0
     zero: int = 0
@@ -56,7 +59,8 @@ class Form:
     @property
     def chunk_bytes(self) -> int:
         """For one output, as are the sizes below."""
-        return self.chunk * (8 * self.dtype.itemsize if self.dtype else self.bits) // 8
+        bits = 12 if self.short else 8 * self.dtype.itemsize if self.dtype else self.bits
+        return self.chunk * bits // 8
 
     @property
     def header_bytes(self) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from weir_decoder.model.cpu.form_kernels import kernels_for
 from weir_decoder.model.cpu.native import Octets, aligned
-from weir_decoder.model.cpu.packing import fields_of
+from weir_decoder.model.cpu.packing import fields_of, shortened
 from weir_decoder.model.cpu.vectors import HOST, Processor
 from weir_decoder.model.quantizers import quantized
 from weir_decoder.model.runner import Floats, Ints
@@ -72,12 +72,16 @@ _slabs = _Slabs()
 class _Part:
     def __init__(self, weight: Weight, bias: Tensor | None, processor: Processor, paired: bool) -> None:
         (self.outputs, self.inputs), fields = weight.shape, fields_of(weight)
-        if paired and fields.form.dtype is torch.bfloat16 and processor.has("avx512bf16"):
+        width, bf16 = 2 * processor.lanes, fields.form.dtype is torch.bfloat16
+        if bf16 and paired and processor.has("avx512bf16"):
             fields = replace(fields, form=replace(fields.form, paired=True))
-        self.form, kernels, width = fields.form, kernels_for(fields.form, processor), 2 * processor.lanes
-        count, size = -(-self.outputs // width), width * fields.output_bytes
+        # With fewer registers, the work of widening them would slow a prefill too much.
+        elif bf16 and processor.has("avx512bw"):
+            fields = shortened(fields, width)
+        self.form, kernels = fields.form, kernels_for(fields.form, processor)
+        count, size = -(-self.outputs // width), fields.panel_bytes(width)
         self.panels, self._slab = _slabs.take(count * size)
-        fields.write(bias, torch.from_numpy(self.panels).view(count, size))
+        fields.write(bias, torch.from_numpy(self.panels).view(count, size), width)
         self._depth = fields.blocks * fields.records * self.form.record
         self._order = self._columns = None
         if fields.order is not None:

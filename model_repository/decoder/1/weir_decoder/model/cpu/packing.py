@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from weir_decoder.model.cpu.forms import CODES_AT_ONCE, Form
+from weir_decoder.model.cpu.short_floats import short_words, shorten
 from weir_decoder.model.weight_forms import QuantizedWeight, Weight
 
 _E4M3 = torch.float8_e4m3fn
@@ -34,14 +35,18 @@ class Fields:
     order: Tensor | None = None
     headers: tuple[Tensor, ...] = ()
     units: tuple[Tensor, ...] = ()
+    # This one has a row for each panel.
+    outliers: Tensor | None = None
 
-    @property
-    def output_bytes(self) -> int:
-        return 4 + self.blocks * (self.form.unit_bytes + self.records * self.form.record_bytes)
+    def panel_bytes(self, width: int) -> int:
+        each = 4 + self.blocks * (self.form.unit_bytes + self.records * self.form.record_bytes)
+        return width * each + (0 if self.outliers is None else self.outliers[0].nbytes)
 
-    def write(self, bias: Tensor | None, panels: Tensor) -> None:
-        """Fill `panels`, which is bytes of the shape (panels, outputs of a panel * `output_bytes`)."""
-        width = panels.shape[1] // self.output_bytes
+    def write(self, bias: Tensor | None, panels: Tensor, width: int) -> None:
+        """Fill `panels`, which is bytes of the shape (panels, `panel_bytes`)."""
+        if self.outliers is not None:
+            panels, ends = panels.tensor_split([-self.outliers[0].nbytes], 1)
+            ends[:] = self.outliers.view(torch.uint8)
         stride = max(1, _PACKED_AT_ONCE // (width * self.weights.shape[1]))
         biases = torch.zeros(len(self.weights)) if bias is None else bias.detach().float()
         for start in range(0, len(panels), stride):
@@ -62,6 +67,8 @@ class Fields:
             return _bit_streams(weights, form.bits)
         if form.scales:
             return weights
+        if form.short:
+            return short_words(weights, self.units[0][rows])
         return weights.view(torch.int32) if form.dtype is torch.bfloat16 else weights.to(form.dtype)
 
 
@@ -70,6 +77,14 @@ def fields_of(weight: Weight) -> Fields:
         return _quantized_fields(weight)
     form = Form(weight.dtype if weight.dtype in (torch.bfloat16, torch.float16) else torch.float32)
     return Fields(form, weight.detach(), 1, -(-weight.shape[1] // form.record))
+
+
+def shortened(fields: Fields, width: int) -> Fields:
+    """Plain bf16 weights in 12 bits, if they allow it."""
+    if short := shorten(fields.weights, width):
+        form = replace(fields.form, short=True, scale_units=short.units.dtype)
+        return replace(fields, form=form, units=(short.units,), outliers=short.outliers)
+    return fields
 
 
 def _quantized_fields(weight: QuantizedWeight) -> Fields:

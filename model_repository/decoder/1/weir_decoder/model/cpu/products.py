@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from weir_decoder.model.cpu.form_kernels import SHORT_TILES
+from weir_decoder.model.cpu.form_kernels import SHORT_TILES, WIDE_TILES
 from weir_decoder.model.cpu.matrix import Field
 from weir_decoder.model.cpu.native import Octets, Words, address, aligned, call_address, kernel, operation
 from weir_decoder.model.cpu.work_queue import claim
@@ -42,7 +42,7 @@ def _get(builder: Any, part: Any, field: Any) -> Any:
 def _height(part: int, rows: int) -> int:
     """The next tile's, with `rows` to go."""
     tallest: int = _get(part, Field.TALLEST.value)
-    return tallest if rows >= tallest else min(rows, SHORT_TILES)
+    return tallest if rows >= tallest else WIDE_TILES if rows >= WIDE_TILES else min(rows, SHORT_TILES)
 
 
 @kernel
@@ -84,8 +84,9 @@ def _multiply_block(part: int, panel: int, tile: int, rows: int, out: int, strid
     # A single tile is bound by memory, so it prefetches within its panel. Several tiles have time to prefetch
     # the next panel, a share each.
     ahead, pace = weights + _PREFETCH_BYTES, 64
-    if rows > _height(part, rows):
-        ahead, pace = weights + size, -(-64 // max(2, rows // _get(part, Field.TALLEST.value)))
+    wide = min(_get(part, Field.TALLEST.value), WIDE_TILES)
+    if rows > min(_height(part, rows), wide):
+        ahead, pace = weights + size, -(-64 // max(2, rows // wide))
     while rows:
         height = _height(part, rows)
         _multiply(
@@ -97,7 +98,7 @@ def _multiply_block(part: int, panel: int, tile: int, rows: int, out: int, strid
             tile + height * _get(part, Field.ROW_BYTES.value),
             out + height * stride,
         )
-        ahead += size * pace // 64
+        ahead += size * pace // 64 * max(1, height // wide)
 
 
 @kernel
