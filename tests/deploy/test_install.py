@@ -83,6 +83,7 @@ def test_with_the_remote_extra_it_serves_on_an_engine_and_has_no_torch(programs,
     install(programs / "python", f"{wheel}[remote]")
     for library in ("torch", "numba"):
         assert f"No module named '{library}'" in run(programs / "python", "-c", f"import {library}").stderr
+    assert "not checked" in run(programs / "weir", "inspect", REAL_MODEL).stdout
     assert "the local engine needs torch" in run(programs / "weir", "serve").stderr
     with (
         fake_vllm() as engine,

@@ -1,6 +1,7 @@
 """What Weir has learned of a model, in words."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from weir_decoder.decoder import Decoder
 from weir_decoder.prompt.chat import Chat, refusal
@@ -62,6 +63,8 @@ def example_turn(form: ChatFormat) -> str:
 
 def weights_verdict(model: str, revision: str = "") -> str:
     """From the configuration alone."""
+    if not find_spec("torch"):
+        return "not checked, since Weir's own engine is not installed"
     # This imports torch, which nothing else here needs.
     from weir_decoder.model.loading import open_checkpoint
 

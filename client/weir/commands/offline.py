@@ -90,7 +90,7 @@ def _reporting(command: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        complain(f"weir {command}: needs {error.name}; install Weir with its `engine` extra")
+        complain(f"weir {command}: needs {error.name}; install Weir with its `core` extra")
         raise typer.Exit(1) from None
     except WeirError as error:
         complain(f"weir {command}: {error}")

@@ -62,7 +62,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 1.0
     state_share: Annotated[
         float,
-        Meta(gt=0, lt=1, description="The most of that budget for recurrent states or sliding windows."),
+        Meta(gt=0, lt=1, description="The cache's largest share for recurrent states or sliding windows."),
     ] = 0.5
     image_cache_gb: Annotated[
         float, Meta(ge=0, description="GiB of host memory for encoded images; 0 loads no vision tower.")
@@ -81,7 +81,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 7
     threads: Annotated[int, Meta(ge=0, description="Compute threads on a CPU; 0 is one a core.")] = 0
     fused: Annotated[bool, Meta(description="Use the fused layer for the families that have one.")] = True
-    cuda_graphs: Annotated[bool, Meta(description="Capture decode steps as CUDA graphs.")] = True
+    cuda_graphs: Annotated[bool, Meta(description="Capture small steps as CUDA graphs.")] = True
     engine_url: Annotated[
         str, Meta(description="vLLM servers to use in place of the local engine, with commas between.")
     ] = ""

@@ -255,7 +255,7 @@ class VllmApi:
             return WeirError(f"the engine refused the request: {message}", param)
         if error.code in (401, 403):
             return KeyRefused("it refused the key" if self._key else "it needs a key")
-        return (Busy if error.code in (429, 503) else Failed)(message)
+        return {429: Busy, 503: Busy, 500: Failed}.get(error.code, EngineFault)(message)
 
 
 def _read_error(status: int, body: bytes, path: str) -> _Error:

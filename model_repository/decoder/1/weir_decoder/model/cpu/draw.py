@@ -60,18 +60,21 @@ def _draw_row(weights: Floats, peak: np.float32, limits: Floats, uniform: np.flo
         floor = _least_kept(weights, floor, top_p * whole, False)
     floor = max(floor, min_p)
 
-    # If rounding leaves the running sum short, the token is the last that has a weight.
-    left = target = uniform * _sum_from(weights, floor, False)
+    # The same sums twice, in float64. Whatever rounding lost between the two would go to the last token.
+    mass = np.float64(0)
+    for start in range(0, len(weights), _STRIDE):
+        mass += np.float64(_sum_from(weights[start : start + _STRIDE], floor, False))
+    left = target = mass * np.float64(uniform)
     found = token = 0
     for start in range(0, len(weights), _STRIDE):
         total = _sum_from(weights[start : start + _STRIDE], floor, False)
         if total > 0:
-            found, target, left = start, left, left - total
+            found, target, left = start, left, left - np.float64(total)
             if left < 0:
                 break
     for index in range(found, min(found + _STRIDE, len(weights))):
         if weights[index] >= floor and weights[index] > 0:
-            token, target = index, target - weights[index]
+            token, target = index, target - np.float64(weights[index])
             if target < 0:
                 break
     return token

@@ -36,6 +36,8 @@ class Shortened(NamedTuple):
 
 def shorten(weights: Tensor, width: int) -> Shortened | None:
     """For panels of `width` outputs. None if the weights are spread too widely, as in a pruned matrix."""
+    if not weights.numel():
+        return None
     outputs, inputs = weights.shape
     units, found = torch.empty(outputs, 1, dtype=torch.bfloat16), []
     stride, room = max(1, _AT_ONCE // inputs), _MOST_IN_ALL * outputs * inputs

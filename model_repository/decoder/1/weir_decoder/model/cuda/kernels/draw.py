@@ -77,22 +77,22 @@ def _draw(
         floor = _least_kept(row, floor, top_p * whole, False, SIZE, WIDTH)
     floor = tl.maximum(floor, min_p)
 
-    kept = tl.zeros([WIDTH], tl.float32)
+    # The same sums twice, in float64. Whatever rounding lost between the two would go to the last token.
+    mass = tl.zeros([], tl.float64)
     for start in range(0, SIZE, WIDTH):
         block = _block(row, start, SIZE, WIDTH)
-        kept += tl.where(block >= floor, block, 0.0)
-    # Find the block where the running sum passes the target, then the token. If rounding leaves the sum
-    # short, it is the last token that has a weight.
-    left = uniform * tl.sum(kept, 0)
+        mass += tl.sum(tl.where(block >= floor, block, 0.0), 0).to(tl.float64)
+    # Find the block where the running sum passes the target, then the token.
+    left = uniform.to(tl.float64) * mass
     found, target = tl.zeros([], tl.int32), left
     for start in range(0, SIZE, WIDTH):
         block = _block(row, start, SIZE, WIDTH)
         total = tl.sum(tl.where(block >= floor, block, 0.0), 0)
         reached = (total > 0) & (left >= 0)
         found, target = tl.where(reached, start, found), tl.where(reached, left, target)
-        left -= total
+        left -= total.to(tl.float64)
     block = _block(row, found, SIZE, WIDTH)
     block, places = tl.where(block >= floor, block, 0.0), tl.arange(0, WIDTH)
     last = tl.max(tl.where(block > 0, places, 0), 0)
-    chosen = tl.min(tl.where((block > 0) & (tl.cumsum(block, 0) > target), places, last), 0)
+    chosen = tl.min(tl.where((block > 0) & (tl.cumsum(block, 0) > target.to(tl.float32)), places, last), 0)
     tl.store(tokens + tl.program_id(0), found + chosen)
