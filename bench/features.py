@@ -95,6 +95,17 @@ def screenshot(_: str, pairs: int) -> None:
         print(f"a stream {name}: {1 / each.between_tokens:.0f} tokens/s, longest gap {longest:.0f} ms")
 
 
+def text_only(_: str, pairs: int) -> None:
+    """What a request without images pays on a server that takes them."""
+    prompts = Prompts(SEEING_MODEL)
+    asked = [prompts.fresh(128) for _ in range(pairs)]
+    with _with_and_without(SEEING_MODEL, {"image_cache_gb": 0}) as both:
+        for server in both.values():
+            server([prompts.fresh(128)], 8)
+        rates = _paired(both, lambda server, number: server([asked[number]], 128).rate, pairs)
+    print("text with the vision tower loaded and without, tokens/s:", rates)
+
+
 def speculation(model: str, pairs: int) -> None:
     prompts = Prompts(model)
     stories = [f"Write a story about {number + 2} otters and a lighthouse." for number in range(pairs)]
@@ -144,7 +155,7 @@ def memory(model: str, _: int) -> None:
         print(f"quantize={quantize}: {resident:.2f} GiB resident; weights {own:.2f}, cache {budget}")
 
 
-PARTS = {part.__name__: part for part in (prefix, screenshot, speculation, scaling, memory)}
+PARTS = {part.__name__: part for part in (prefix, screenshot, text_only, speculation, scaling, memory)}
 
 
 def main(

@@ -19,10 +19,13 @@ from bench import servers
 from bench.local import BareEngine, Generate
 from bench.pairs import interleave, ratio, row, spread
 from bench.workload import Contender, Messages, Prompts, Round
+from weir_decoder.model.cpu.vectors import HOST
 
 Results = dict[str, list[Round]]
 # Of a weight in a layer, and in the output layer, with its share of a scale.
 _BITS = {"none": (16, 16), "bf16": (16, 16), "int8": (8.25, 8.25), "int4": (4.5, 8.25)}
+# Of a bf16 weight, as it is held with AVX-512.
+_SHORT_BITS = 12.1
 
 
 def main(
@@ -115,7 +118,8 @@ def _active_bytes(name: str, quantize: str, file: Path | None) -> float:
         active -= idle * sum(each.numel() for each in experts.parameters())
     if file:
         return float(file.stat().st_size * active / whole)
-    body, vocabulary = _BITS[quantize]
+    short = quantize == "none" and model.dtype is torch.bfloat16 and HOST.has("avx512bw")
+    body, vocabulary = (_SHORT_BITS, _SHORT_BITS) if short else _BITS[quantize]
     return float((active - head.numel()) * body + head.numel() * vocabulary) / 8
 
 

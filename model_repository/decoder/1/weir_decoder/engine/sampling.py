@@ -62,8 +62,8 @@ def _choose(runner: Runner, logits: torch.Tensor, rows: list[LogitsRow]) -> tupl
     if drawn:
         at = upload(drawn, np.int64, device)
         tokens.index_copy_(0, at, _draw(runner, logits[at], peaks[at], [rows[i] for i in drawn]))
-    if forced := [i for i, row in enumerate(rows) if row.mask.forced is not None]:
-        at, values = upload([forced, [rows[i].mask.forced for i in forced]], np.int64, device)
+    if forced := {i: row.mask.forced for i, row in enumerate(rows) if row.mask.forced is not None}:
+        at, values = upload([list(forced), list(forced.values())], np.int64, device)
         tokens.index_copy_(0, at, values)
     return tokens, peaks
 

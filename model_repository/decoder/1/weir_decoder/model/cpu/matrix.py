@@ -22,6 +22,8 @@ from weir_decoder.model.runner import Floats, Ints
 from weir_decoder.model.weight_forms import Weight, read_weight
 
 _SLAB_BYTES = 64 << 20
+# How far ahead a single tile prefetches. At 2,048 bytes, small 16-bit matrices were read a tenth more slowly.
+_PREFETCH_BYTES, _SHORT_PREFETCH_BYTES = 768, 8192
 _UNPACK = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 7)
 
 
@@ -46,6 +48,7 @@ class Field(IntEnum):
     # What a row takes in the workspace, for this part and for the widest.
     ROW_BYTES = 14
     WIDEST_ROW = 15
+    PREFETCH_BYTES = 16
 
 
 class _Slabs:
@@ -104,6 +107,7 @@ class _Part:
             Field.PREPARE: kernels.prepare,
             Field.MULTIPLY: kernels.multiply,
             Field.TALLEST: kernels.tallest,
+            Field.PREFETCH_BYTES: _SHORT_PREFETCH_BYTES if self.form.short else _PREFETCH_BYTES,
             Field.ROW_BYTES: kernels.row_bytes * fields.blocks * fields.records,
         }
 

@@ -20,8 +20,6 @@ _BLOCK_BYTES = 256 << 10
 _FEWEST_BLOCK_ROWS = 48
 # Room for a row of a million inputs.
 _WORKSPACE_BYTES = 8 << 20
-# At 2,048 bytes, small matrices were read a tenth more slowly.
-_PREFETCH_BYTES = 768
 _PART_BYTES = 8 * len(Field)
 
 
@@ -83,7 +81,7 @@ def _multiply_block(part: int, panel: int, tile: int, rows: int, out: int, strid
     blocks, records = _get(part, Field.BLOCKS.value), _get(part, Field.RECORDS.value)
     # A single tile is bound by memory, so it prefetches within its panel. Several tiles have time to prefetch
     # the next panel, a share each.
-    ahead, pace = weights + _PREFETCH_BYTES, 64
+    ahead, pace = weights + _get(part, Field.PREFETCH_BYTES.value), 64
     wide = min(_get(part, Field.TALLEST.value), WIDE_TILES)
     if rows > min(_height(part, rows), wide):
         ahead, pace = weights + size, -(-64 // max(2, rows // wide))

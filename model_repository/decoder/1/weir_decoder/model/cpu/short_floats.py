@@ -86,4 +86,5 @@ def _bits(values: Tensor) -> NDArray[np.uint16]:
 
 def _scaled(bits: NDArray[np.uint16], units: Tensor) -> NDArray[np.uint16]:
     """Divided by the unit, if the weight is no outlier."""
-    return bits - (np.maximum(_bits(units), 16 << 7) - np.uint16(127 << 7))
+    exponents: NDArray[np.uint16] = np.maximum(_bits(units), 16 << 7) - np.uint16(127 << 7)
+    return bits - exponents
