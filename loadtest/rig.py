@@ -93,11 +93,13 @@ class Rig:
         """Hangs up on the server, and yields whatever it then does wrong or has left wrong."""
         processes = self.processes()
         maps = {each.path for process in processes for each in process.memory_maps()}
-        self.server.send_signal(signal.SIGHUP)
+        # Under `nohup` the server ignores SIGHUP, as this process does.
+        stop = signal.SIGTERM if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else signal.SIGHUP
+        self.server.send_signal(stop)
         with suppress(subprocess.TimeoutExpired):
             self.server.wait(_STOP_SECONDS)
         if self.server.returncode != 0:
-            yield f"after SIGHUP, the server's exit status is {self.server.returncode}"
+            yield f"after {stop.name}, the server's exit status is {self.server.returncode}"
         for process in psutil.wait_procs(processes, 1)[1]:
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:

@@ -17,8 +17,8 @@ from weir import CallDelta, Delta
 IDLE = dict.fromkeys(LEFTOVERS, 0) | {"weir_kv_blocks_total": 100, "weir_preemptions_total": 7}
 
 
-def python(module, *arguments):
-    command = [sys.executable, "-m", module, *map(str, arguments)]
+def python(module, *arguments, under=()):
+    command = [*under, sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
 
 
@@ -33,14 +33,14 @@ def good_run(count, leaking=None, leak=1000):
 
 
 @pytest.mark.parametrize(
-    "flags",
+    ("flags", "under"),
     [
-        ["--count", 150, "--backend", "local", "--no-faults"],
-        pytest.param(["--count", 600, "--backend", "remote"], marks=pytest.mark.machine),
+        (["--count", 150, "--backend", "local", "--no-faults"], ["nohup"]),
+        pytest.param(["--count", 600, "--backend", "remote"], [], marks=pytest.mark.machine),
     ],
 )
-def test_a_short_soak_passes_with_a_fifth_abandoned(flags):
-    finished = python("loadtest.soak", *flags)
+def test_a_short_soak_passes_with_a_fifth_abandoned(flags, under):
+    finished = python("loadtest.soak", *flags, under=under)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     [total] = [line for line in finished.stdout.splitlines() if re.match(r"all +\d", line)]
     right, early, midway, wrong, hung = map(int, total.split()[1:])
