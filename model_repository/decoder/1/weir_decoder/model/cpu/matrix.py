@@ -22,7 +22,8 @@ from weir_decoder.model.runner import Floats, Ints
 from weir_decoder.model.weight_forms import Weight, read_weight
 
 _SLAB_BYTES = 64 << 20
-# How far ahead a single tile prefetches. At 2,048 bytes, small 16-bit matrices were read a tenth more slowly.
+# How far ahead a single tile prefetches. Small 16-bit matrices lose a tenth at 2,048 bytes, while 12-bit ones
+# lose up to a third at 768.
 _PREFETCH_BYTES, _SHORT_PREFETCH_BYTES = 768, 8192
 _UNPACK = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 7)
 
