@@ -191,10 +191,12 @@ def test_bf16_takes_12_bits_where_it_can_and_loses_nothing(name, most_bits):
     assert 8 * matrix.nbytes / (-(-300 // width) * width * 1031) <= most_bits
     assert matrix.parts[0].form.short == (most_bits < 16)
     assert torch.from_numpy(matrix.rows(np.arange(300))).equal(weight.float())
+    # After one large term, float32 rounds every later one at that size; torch's product passes 1e-6 too.
+    rounding = 1e-5 if name == "outliers" else 1e-6
     for rows in (1, 3, 29):
         x = torch.randn(rows, 1031)
         error = layer_of(matrix)(x) - x.double() @ weight.double().T
-        assert (error.abs() <= 1e-6 * x.abs().double() @ weight.abs().double().T + 1e-38).all()
+        assert (error.abs() <= rounding * x.abs().double() @ weight.abs().double().T + 1e-38).all()
 
 
 def test_bf16_rounds_the_inputs_too_where_the_processor_has_its_dot_products():
