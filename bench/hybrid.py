@@ -3,7 +3,7 @@
 import functools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -137,21 +137,38 @@ def snapshots(model: str, pairs: int) -> None:
 
 
 def drafts(model: str, pairs: int) -> None:
-    """The two ends of speculation. Greedy, random weights repeat one token, so every draft is accepted.
+    """The two ends of speculation: drafts copied from an earlier run of the same reply, and wrong ones."""
+    engine, prompt = BareEngine(model, {"guards": False}), Prompts(model).fresh(32)
+    reply: list[int] = []
 
-    For the other end, every step is given a draft that is wrong.
-    """
-    prompts, engine = Prompts(model), BareEngine(model, {"guards": False})
+    def record(_: Drafter, tokens: Sequence[int], most: int) -> list[int]:
+        reply[:] = tokens
+        return []
 
-    def job(propose: Callable[..., list[int]], _: int) -> float:
-        with mock.patch.object(Drafter, "propose", propose):
-            return 1 / engine([prompts.fresh(32)], 48).between_tokens
+    def right(_: Drafter, tokens: Sequence[int], most: int) -> list[int]:
+        return reply[len(tokens) :][:most]
 
-    kinds = {"none": lambda *_: [], "accepted": Drafter.propose, "rejected": lambda *_: [11, 12]}
-    job(Drafter.propose, 0)
-    rates = interleave({name: functools.partial(job, kind) for name, kind in kinds.items()}, pairs)
-    for name in ("accepted", "rejected"):
-        print(f"drafts {name}, tokens/s: {spread(rates[name])}; {ratio(rates[name], rates['none'])}")
+    def wrong(drafter: Drafter, tokens: Sequence[int], most: int) -> list[int]:
+        return [token ^ 1 for token in right(drafter, tokens, min(most, 2))]
+
+    def job(propose: Callable[..., list[int]], _: int) -> tuple[float, int, int]:
+        with (
+            mock.patch.object(Drafter, "propose", propose),
+            mock.patch.object(Drafter, "learn") as learn,
+        ):
+            rate = 1 / engine([prompt], 64).between_tokens
+        drafted, accepted = (sum(call.args[at] for call in learn.call_args_list) for at in (0, 1))
+        return rate, drafted, accepted
+
+    job(record, 0)
+    job(right, 0)
+    kinds = {"none": lambda *_: [], "right": right, "wrong": wrong}
+    results = interleave({name: functools.partial(job, kind) for name, kind in kinds.items()}, pairs)
+    plain = [rate for rate, *_ in results.pop("none")]
+    for name, rounds in results.items():
+        rates, drafted, accepted = zip(*rounds, strict=True)
+        print(f"{name} drafts, tokens/s: {spread(rates)}; {ratio(rates, plain)}", end="; ")
+        print(f"{sum(accepted)} of {sum(drafted)} drafted tokens accepted")
 
 
 PARTS = {part.__name__: part for part in (turns, streams, snapshots, drafts)}
