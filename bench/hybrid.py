@@ -152,13 +152,12 @@ def drafts(model: str, pairs: int) -> None:
         return [token ^ 1 for token in right(drafter, tokens, min(most, 2))]
 
     def job(propose: Callable[..., list[int]], _: int) -> tuple[float, int, int]:
-        with (
-            mock.patch.object(Drafter, "propose", propose),
-            mock.patch.object(Drafter, "learn") as learn,
-        ):
+        before = engine.decoder.backend.stats()
+        with mock.patch.object(Drafter, "propose", propose):
             rate = 1 / engine([prompt], 64).between_tokens
-        drafted, accepted = (sum(call.args[at] for call in learn.call_args_list) for at in (0, 1))
-        return rate, drafted, accepted
+        after = engine.decoder.backend.stats()
+        drafted = after.drafted_tokens - before.drafted_tokens
+        return rate, drafted, after.accepted_tokens - before.accepted_tokens
 
     job(record, 0)
     job(right, 0)
