@@ -18,6 +18,9 @@ InterventionName = Literal[
     "resubmit_limit",
     "input_left_out",
     "schema_relaxed",
+    "call_invalid",
+    "call_repeated",
+    "overruled",
 ]
 
 

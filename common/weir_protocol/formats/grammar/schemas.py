@@ -24,6 +24,8 @@ _VACUOUS: tuple[tuple[str, object], ...] = (
 )
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
+# llguidance follows references recursively, and overflows its stack somewhere past 1,000 levels.
+_MAX_REFERENCE_DEPTH = 1000
 _NUDGE = 1e-7
 
 
@@ -72,7 +74,12 @@ def _tightenings(part: Schema) -> Schema:
     return added
 
 
-def reference_depth(schema: Schema) -> int:
+def check_references(schema: Schema) -> None:
+    if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
+        raise WeirError("the schema refers to too many definitions; about 200 is the most")
+
+
+def _reference_depth(schema: Schema) -> int:
     """An upper bound on the nesting depth that following each `$ref` once can reach."""
     deepest: dict[tuple[int, str], int] = {}
     stack: list[tuple[object, int, int]] = [(schema, 1, 0)]

@@ -9,6 +9,9 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MOST_PATTERNS = 16
+# The keywords that say something of keys that `properties` does not list.
+OF_OTHER_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
+_CONDITIONAL = ("then", "else")
 _NAMES = {
     str: "string",
     int: "integer",
@@ -21,7 +24,7 @@ _NAMES = {
 ANY = frozenset(_NAMES.values())
 STRING = frozenset({"string"})
 # Schemas written by hand often have Python's names for the types.
-_ALIASES = {name: name for name in ANY} | {kind.__name__: name for kind, name in _NAMES.items()}
+TYPE_NAMES = {name: name for name in ANY} | {kind.__name__: name for kind, name in _NAMES.items()}
 
 
 def type_name(value: object) -> str:
@@ -44,6 +47,49 @@ def member_schemas(parents: list[Any], key: str, root: Schema) -> list[Any] | No
         or [node["additionalProperties"] for node in objects if node.get("additionalProperties")]
     )
     return None if declared and not schemas else schemas
+
+
+def undeclared_key(arguments: dict[str, Any], root: Schema) -> bool:
+    """Whether an object has another key than those listed, where its schema says nothing of others."""
+    # Values that share their schemas go together, so a long array costs one look at the schema.
+    groups: list[tuple[list[Any], list[Any]]] = [([arguments], [root])]
+    while groups:
+        values, schemas = groups.pop()
+        members: dict[str, list[Any]] = {}
+        items: dict[int, list[Any]] = {}
+        by_position = item_schemas(schemas, root) if any(isinstance(v, list) for v in values) else []
+        for value in values:
+            if isinstance(value, dict):
+                for key, member in value.items():
+                    members.setdefault(key, []).append(member)
+            else:
+                for at, item in enumerate(value):
+                    items.setdefault(min(at, len(by_position) - 1), []).append(item)
+        if members and (listed := _only_keys(schemas, root)) and not listed.issuperset(members):
+            return True
+        for key, inner in members.items():
+            if nested := [each for each in inner if isinstance(each, dict | list)]:
+                groups.append((nested, member_schemas(schemas, key, root) or []))
+        for at, inner in items.items():
+            if nested := [each for each in inner if isinstance(each, dict | list)]:
+                groups.append((nested, by_position[at]))
+    return False
+
+
+def _only_keys(schemas: list[Any], root: Schema) -> set[str]:
+    """All that an object may have, or none if its schema lists none, or speaks of others."""
+    listed: set[str] = set()
+    required: set[str] = set()
+    for node in _branches(schemas, root):
+        if not node.keys().isdisjoint(OF_OTHER_KEYS):
+            return set()
+        if isinstance(properties := node.get("properties"), dict):
+            listed.update(properties)
+        required.update(key for key in _listed(node.get("required")) if isinstance(key, str))
+        for option in (*_listed(node.get("anyOf")), *_listed(node.get("oneOf"))):
+            if "properties" not in node and option in ({}, True, {"type": "object"}):
+                return set()
+    return listed and listed | required
 
 
 def item_schemas(parents: list[Any], root: Schema) -> list[list[Any]]:
@@ -86,7 +132,7 @@ def _branches(schemas: list[Any], root: Schema) -> Iterator[Schema]:
             seen.add(id(node))
             yield node
             stack.append(_target(node.get("$ref"), root))
-            for keyword in ("anyOf", "oneOf", "allOf"):
+            for keyword in ("anyOf", "oneOf", "allOf", *_CONDITIONAL):
                 stack.extend(_listed(node.get(keyword)))
 
 
@@ -107,7 +153,7 @@ def _listed(value: object) -> list[Any]:
 
 def _own_types(node: Schema) -> list[str]:
     names = [
-        _ALIASES[name] for name in _listed(node.get("type")) if isinstance(name, str) and name in _ALIASES
+        TYPE_NAMES[name] for name in _listed(node.get("type")) if isinstance(name, str) and name in TYPE_NAMES
     ]
     if "const" in node:
         names.append(type_name(node["const"]))

@@ -77,6 +77,10 @@ class Generation:
         """Offer a token that no model has scored, and that so tells the rules nothing of its confidence."""
         return self._take(token, CERTAIN, 0.0)
 
+    def resume(self) -> int:
+        """For a turn that has waited and is `ready`. Returns how many of its tokens the rules kept."""
+        return self._follow(self.turn.resume(), None, CERTAIN)
+
     def report(self, name: InterventionName, detail: str = "") -> None:
         """Record something that the backend does at the next token. A rollback does not undo it."""
         self._unreported.append(Intervention(name, len(self.turn.tokens), detail))
@@ -115,7 +119,9 @@ class Generation:
 
     def _take(self, token: int, score: Score, probability: float) -> int:
         self.draws += 1
-        kept = self.turn.take(token, probability)
+        return self._follow(self.turn.take(token, probability), token, score)
+
+    def _follow(self, kept: int, token: int | None, score: Score) -> int:
         if self._unreported and self._unreported[-1].token > kept:
             self._move_unreported_back(kept)
         if self.sampling.logprobs is not None:

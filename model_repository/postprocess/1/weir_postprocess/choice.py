@@ -160,6 +160,14 @@ class ChoiceProcessor:
         builder = self._builder
         if builder.calls_whole < builder.calls_started or cause in ("max_tokens", "context", "halted"):
             return "length"
-        if builder.calls_whole:
+        if builder.calls_whole and not self._cuts_calls(cause):
             return "tool_calls"
         return "length" if cause in _GUARDS else "stop"
+
+    def _cuts_calls(self, cause: Cause | None) -> bool:
+        """Whether a guard ended the turn where the model may have had more calls to make.
+
+        At `eager`, the loop guards drop the copies of a call, and leave the call itself to be run.
+        """
+        looped = cause in ("content_loop", "tool_reopen_cap") and self._context.guards.level != "eager"
+        return looped or cause == "tool_call_cap"

@@ -10,12 +10,10 @@ from weir_decoder.grammar.trial import TooCostly
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.grammar.relaxing import SOMETIMES_ENFORCED, relaxed
-from weir_protocol.formats.grammar.schemas import Schema, reference_depth, tidied
+from weir_protocol.formats.grammar.schemas import Schema, check_references, tidied
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Function, NamedTool, Options
 
-# llguidance follows references recursively, and overflows its stack somewhere past 1,000 levels.
-_MAX_REFERENCE_DEPTH = 1000
 _NO_ARGUMENTS: Schema = OBJECT | {"additionalProperties": False}
 # A request's schemas get this many more compiles, once the first has failed.
 _MOST_RETRIES = 256
@@ -130,9 +128,8 @@ class SpecFitter:
 
 
 def _prepared(wanted: _Wanted, without: Collection[str] = ()) -> _Prepared:
-    if reference_depth(wanted.schema) > _MAX_REFERENCE_DEPTH:
-        raise WeirError("the schema refers to too many definitions; about 200 is the most", wanted.field)
     try:
+        check_references(wanted.schema)
         schema, keywords = relaxed(tidied(wanted.schema), without)
     except WeirError as error:
         raise WeirError(error.message, wanted.field) from None

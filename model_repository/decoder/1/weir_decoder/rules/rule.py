@@ -1,6 +1,8 @@
 """What a rule is, what it is given, and what it may decide."""
 
 import sys
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,7 +63,15 @@ class GoOn:
     """Ignore this EOS. The rule has arranged what comes in its place."""
 
 
-Verdict = Stop | Loop | Retry | GoOn
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Take no token until another thread has done this work. `then` makes a verdict of its result."""
+
+    work: Future[Any]
+    then: Callable[[Any], "Verdict"]
+
+
+Verdict = Stop | Loop | Retry | GoOn | Wait
 
 
 class Rule:

@@ -1,5 +1,6 @@
 """One choice's turn: runs the rules over each token and carries out their verdicts."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from weir_decoder.grammar.interface import Grammar
@@ -8,7 +9,7 @@ from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.mask import FREE, Mask, combine
 from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
-from weir_decoder.rules.rule import UNLIMITED, GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict
+from weir_decoder.rules.rule import UNLIMITED, GoOn, Loop, Retry, Rule, RuleSetup, Stop, Verdict, Wait
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.frames import Cause, Discarded, Ending, ParserConfig
@@ -60,6 +61,10 @@ class Turn:
         self.min_tokens = 0 if options.ignore_eos else min(options.min_tokens, max_tokens)
         self.may_need_probability = bool(settings.confident_run) and setup.guards.when_eager("think_loop")
         self.replaying = options.replay is not None
+        # While this is set, it takes no token. `on_ready` is called, on any thread, when it can `resume`.
+        self.waiting = False
+        self.on_ready: Callable[[], object] = lambda: None
+        self._wait: Wait | None = None
 
         self._settings = settings
         self._texts = vocabulary.texts if options.skip_special_tokens else vocabulary.spellings
@@ -141,7 +146,22 @@ class Turn:
         self._settle()
         return before
 
+    @property
+    def ready(self) -> bool:
+        return self._wait is not None and self._wait.work.done()
+
+    def resume(self) -> int:
+        """Goes on after a wait. Returns how many of the earlier tokens are kept."""
+        wait, self._wait, self.waiting = self._wait, None, False
+        assert wait
+        self._kept = len(self.tokens)
+        self._obey(wait.then(wait.work.result()))
+        return self._kept
+
     def halt(self) -> None:
+        if self._wait:
+            self._wait.work.cancel()
+            self._wait, self.waiting = None, False
         if not self.ending:
             self._end("halted", self.released)
 
@@ -238,6 +258,9 @@ class Turn:
                     self._output.push(token, self._texts[token])
                 kept = self._output.token_at(offset - 1) + 1 if drop and offset else len(self.tokens)
                 self._end(cause, kept, offset)
+            case Wait(work):
+                self._wait, self.waiting, self._quiet = verdict, True, 0
+                work.add_done_callback(lambda _: self.on_ready())
             case GoOn():
                 self._wake()
                 self._settle()
