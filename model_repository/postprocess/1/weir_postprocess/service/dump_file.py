@@ -49,8 +49,12 @@ class DumpFile:
 
     def _reopen(self, flags: int = 0) -> None:
         self._close()
-        # It holds users' text, so only its owner reads it.
         self._descriptor = os.open(self._path, _FLAGS | flags, 0o600)
+        try:
+            _make_private(self._descriptor)
+        except OSError as error:
+            self._close()
+            raise OSError(error.errno, "other users can read it, and its mode cannot be changed") from None
         os.set_blocking(self._descriptor, True)
         self._edition, self._size = self._edition + 1, 0
 
@@ -66,3 +70,10 @@ class DumpFile:
         with open(self._path, "rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
             return file.read(1) not in (b"", b"\n")
+
+
+def _make_private(descriptor: int) -> None:
+    """It holds users' text, so only its owner reads it, whoever made it. A device is not ours to change."""
+    mode = os.fstat(descriptor).st_mode
+    if mode & (stat.S_IRGRP | stat.S_IROTH) and (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)):
+        os.fchmod(descriptor, mode & stat.S_IRWXU)
