@@ -10,7 +10,14 @@ _OBJECTS = frozenset(
     {"logit_bias", "chat_template_kwargs", "stream_options", "metadata", "parameters", "input_schema"}
 )
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar")
-# vLLM's older names for them.
+_CONSTRAINT_OPTIONS = (
+    "structural_tag",
+    "disable_any_whitespace",
+    "disable_additional_properties",
+    "disable_fallback",
+    "whitespace_pattern",
+)
+# vLLM's older names for the constraints.
 GUIDED = {f"guided_{name}": name for name in _CONSTRAINTS}
 _UNSET = {"max_tokens": -1, "max_completion_tokens": -1, "seed": -1}
 _TOOL_TYPES = ("function", "custom")
@@ -47,12 +54,23 @@ def tidied_tool(tool: object) -> object:
     return tool
 
 
+def _check_constraints(fields: dict[str, Any]) -> None:
+    """A constraint that is passed over would leave the answer free."""
+    for name, value in without_nulls(fields).items():
+        # vLLM's own class has private fields, which a client may send with the rest.
+        if name not in (*_CONSTRAINTS, *_CONSTRAINT_OPTIONS) and not name.startswith("_"):
+            raise WeirError(f"has {name!r}, which is none of {', '.join(_CONSTRAINTS)}", "structured_outputs")
+        if name == "choice" and value in ([], ()):
+            raise WeirError("has nothing to choose from", "structured_outputs.choice")
+
+
 def _constraint(given: dict[str, Any]) -> dict[str, Any]:
     """vLLM's `structured_outputs` and `guided_*`. JSON becomes a `response_format`."""
     fields = {name: given[old] for old, name in GUIDED.items() if old in given}
     fields |= checked(given.get("structured_outputs") or {}, dict[str, Any], "structured_outputs")
     if fields.get("structural_tag"):
         raise WeirError("is not supported: use tools", "structured_outputs.structural_tag")
+    _check_constraints(fields)
     wanted = {name: fields[name] for name in _CONSTRAINTS if fields.get(name) not in (None, False, "", [])}
     kind = (
         given.get("response_format", {}).get("type")
@@ -71,6 +89,6 @@ def _constraint(given: dict[str, Any]) -> dict[str, Any]:
             "structured_outputs": None,
             "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
         }
-    if wanted.pop("json_object", None):
+    if checked(wanted.pop("json_object", False), bool, "structured_outputs.json_object"):
         return {"structured_outputs": None, "response_format": {"type": "json_object"}}
     return {"structured_outputs": wanted, "response_format": None} if wanted else {"structured_outputs": None}

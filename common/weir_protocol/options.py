@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
-from msgspec.structs import fields as fields_of
 
 from weir_protocol.aliases import with_usual_spelling, without_nulls
 from weir_protocol.errors import WeirError, checked
@@ -155,24 +154,6 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.guards) and not self.ignore_eos
 
 
-# An earlier release ignored these, whatever their values, and its requests must still be answered.
-_ONCE_IGNORED = {
-    field.name: field.type
-    for field in fields_of(Options)
-    if field.name
-    in (
-        *(
-            "skip_special_tokens",
-            "allowed_token_ids",
-            "bad_words",
-            "add_generation_prompt",
-            "add_special_tokens",
-        ),
-        *("truncate_prompt_tokens", "truncation_side", "include_reasoning"),
-    )
-}
-
-
 class _Aliased(Struct):
     """Other ways in which OpenAI's clients write three of the options."""
 
@@ -183,7 +164,9 @@ class _Aliased(Struct):
 
 def read_options(fields: Mapping[str, object]) -> Options:
     """Options as clients write them: null is absent, and an unknown field is ignored."""
-    given = _without_unreadable(with_usual_spelling(without_nulls(fields)))
+    given = with_usual_spelling(without_nulls(fields))
+    if given.get("allowed_token_ids") in ([], ()):
+        raise WeirError("allows no token; leave it out to allow all", "allowed_token_ids")
     aliased = checked(given, _Aliased)
     if aliased.max_completion_tokens is not None:
         given["max_tokens"] = aliased.max_completion_tokens
@@ -195,16 +178,6 @@ def read_options(fields: Mapping[str, object]) -> Options:
     options = checked(given, Options)
     _check_together(options)
     return options
-
-
-def _without_unreadable(given: dict[str, Any]) -> dict[str, Any]:
-    for name in _ONCE_IGNORED.keys() & given.keys():
-        try:
-            checked(given[name], _ONCE_IGNORED[name])
-        except WeirError:
-            del given[name]
-            given["left_out"] = [*checked(given.get("left_out", ()), list[str], "left_out"), name]
-    return given
 
 
 def read_guards(value: object) -> object:

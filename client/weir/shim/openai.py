@@ -16,14 +16,15 @@ from weir_protocol.options import Options
 
 # Ignoring it would silently change the answer.
 VLLM_REFUSED = {"use_beam_search": "there is no beam search"}
+_AS_IDS = "return_tokens_as_token_ids"
 # What chat and completions both read, beside the options.
-FIELDS = frozenset({"stream_options", "return_tokens_as_token_ids"})
+FIELDS = frozenset({"stream_options", _AS_IDS})
 _ERROR_TYPES = {429: "rate_limit_error"}
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
-    continuous_usage_stats: object = None
+    continuous_usage_stats: bool | None = None
 
 
 def error_body(error: WeirError) -> Json:
@@ -69,8 +70,8 @@ class ChoicesEncoder(ABC):
         self.options = options
         wanted = checked(request.body.get("stream_options", {}), StreamOptions, "stream_options")
         self._include_usage = wanted.include_usage
-        self._continuous = bool(wanted.include_usage and wanted.continuous_usage_stats is True)
-        self.as_ids = request.body.get("return_tokens_as_token_ids") is True
+        self._continuous = bool(wanted.include_usage and wanted.continuous_usage_stats)
+        self.as_ids = checked(request.body.get(_AS_IDS, False), bool, _AS_IDS)
         self._usages: dict[int, Usage] = {}
         # Each prompt's ids by its number, and the number of each choice's tokens so far.
         self._prompts: dict[int, list[int]] = {}
