@@ -116,7 +116,7 @@ def _crowd(rig: Rig) -> None:
     with ExitStack() as stack:
         connections = [stack.enter_context(_connect(rig)) for _ in range(_CROWD)]
         for connection in connections:
-            connection.sendall(b"GET /version HTTP/1.1\r\nHost: weir\r\n\r\n")
+            connection.sendall(b"GET /version HTTP/1.1\r\nHost: localhost\r\n\r\n")
         for connection in connections:
             with HTTPResponse(connection) as response:
                 response.begin()

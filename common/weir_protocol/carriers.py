@@ -1,11 +1,15 @@
 """Many streams in one Triton request. The shim sends `Orders`, and gets `Bundle`s back."""
 
+import os
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
 # A request parameter of the ensemble. With it, `sampling_parameters` holds `Orders` as MessagePack.
 CARRIER = "carrier"
+# A variable with a secret that `weir serve` gives to both Triton and its shim, which share a log. Anyone may
+# open a carrier, so only this shows that its requests are logged already.
+LOG_TOKEN = "_WEIR_LOG_TOKEN"
 # The `data` of an entry that has none.
 NOTHING = Raw(b"null")
 
@@ -33,6 +37,8 @@ class Orders(Struct):
     cancels: list[int] = []
     # True for a stream whose client has fallen behind, and False once it has caught up.
     pauses: dict[int, bool] = {}
+    # From `log_token`.
+    log_token: str = ""
 
 
 class Entry(Struct, array_like=True, gc=False):
@@ -46,7 +52,14 @@ class Entry(Struct, array_like=True, gc=False):
     last: bool = False
 
 
-class Bundle(Struct):
+class Bundle(Struct, omit_defaults=True):
     # From 0. Triton keeps responses in order only within one request.
     number: int
     entries: list[Entry]
+    # Its requests have their lines in this server's log from the shim.
+    logged_by_shim: bool = False
+
+
+def log_token() -> str:
+    """Empty, unless `weir serve` started this process."""
+    return os.environ.get(LOG_TOKEN, "")

@@ -54,14 +54,20 @@ class Abandoned(WeirError):
     """The client left while its request was being prepared."""
 
 
-def parse_json(text: bytes | str, field: str) -> object:
-    """JSON that a client sent as `field`. Half a surrogate pair, as cutting a text leaves, is U+FFFD."""
+def parse_json(text: bytes | str, field: str, left_out: list[str] | None = None) -> object:
+    """JSON that a client sent as `field`.
+
+    Half a surrogate pair, as cutting a text leaves, is read as U+FFFD and noted in `left_out`.
+    """
     try:
         data = text.encode() if isinstance(text, str) else text
         try:
             return msgspec.json.decode(data)
         except msgspec.DecodeError:
-            return msgspec.json.decode(_ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data))
+            value = msgspec.json.decode(_ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data))
+            if left_out is not None:
+                left_out.append("surrogate")
+            return value
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise WeirError(f"not valid JSON: {error}", field) from None
 

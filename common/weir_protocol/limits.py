@@ -24,12 +24,12 @@ def check_count(field: str, count: int, unit: str, limits: LimitSettings, settin
         raise WeirError(f"has {count:,} {unit}, over the limit of {most:,} ({setting})", field)
 
 
-def read_json(text: bytes, field: str, most_values: int) -> object:
+def read_json(text: bytes, field: str, most_values: int, left_out: list[str] | None = None) -> object:
     """Values are counted first, since parsing holds the GIL and turns three bytes into sixty."""
     if len(text) * _NESTING_COST > most_values and _count_values(text) > most_values:
         message = f"is over the limit of {most_values:,} JSON values (max_json_values)"
         raise WeirError(message, field, "too_large")
-    return parse_json(text, field)
+    return parse_json(text, field, left_out)
 
 
 def _count_values(text: bytes) -> int:

@@ -25,7 +25,12 @@ def connect(server):
 
 def post(body, headers=b"", version=b"1.1"):
     length = b"" if b"chunked" in headers else b"Content-Length: %d\r\n" % len(body)
-    return b"POST /v1/chat/completions HTTP/%b\r\nHost: weir\r\n%b%b\r\n%b" % (version, headers, length, body)
+    return b"POST /v1/chat/completions HTTP/%b\r\nHost: localhost\r\n%b%b\r\n%b" % (
+        version,
+        headers,
+        length,
+        body,
+    )
 
 
 def response_on(connection):
@@ -56,7 +61,7 @@ def test_an_offer_of_another_protocol_is_ignored(planted, sent):
 
 def test_a_request_for_a_tunnel_is_refused(planted):
     with connect(planted) as connection:
-        connection.sendall(b"CONNECT /health HTTP/1.1\r\nHost: weir\r\n\r\n")
+        connection.sendall(b"CONNECT /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert response_on(connection)[0] == 400
 
 
@@ -78,7 +83,7 @@ def crowd(shim, count):
     with ExitStack() as stack:
         connections = [stack.enter_context(connect(shim)) for _ in range(count)]
         for connection in connections:
-            connection.sendall(b"GET /version HTTP/1.1\r\nHost: weir\r\n\r\n")
+            connection.sendall(b"GET /version HTTP/1.1\r\nHost: localhost\r\n\r\n")
         responses = [response_on(connection) for connection in connections]
         connections[0].sendall(post(BODY))
         assert response_on(connections[0])[0] == 200

@@ -84,7 +84,7 @@ def posted(url, path, body):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.connect(("127.0.0.1", httpx.URL(url).port))
     content = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: weir\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
     connection.sendall((head + content).encode())
     return connection
 

@@ -22,8 +22,12 @@ from tests.limits.asking import (
     triton_refusal,
 )
 from tests.servers import wait_for
+from weir.shim.api import Forbidden
+from weir.shim.origins import Origins
+from weir_protocol.carriers import Orders, Submission
 from weir_protocol.frames import Frame, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.request import Request
+from weir_protocol.settings import read_settings
 from weir_protocol.settings.stages import StageSettings
 
 CANARY = "zqcanary"
@@ -33,14 +37,27 @@ def new_text():
     return f"{uuid.uuid4()} " + "The river rose all night. " * 20
 
 
+def cached_tokens(client, route, text, salt, key=""):
+    reply = client.post(route, json=body(route, text, cache_salt=salt), headers={"x-api-key": key})
+    usage = reply.json()["usage"]
+    details = usage.get("input_tokens_details" if route == RESPONSES else "prompt_tokens_details")
+    return usage["cache_read_input_tokens"] if route == MESSAGES else details["cached_tokens"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_prefix_is_cached_only_for_the_same_key_whatever_the_salt(keyed, route):
+    text, (ours, theirs) = "The river rose all night. " * 4, KEYS[:2]
+    asked = [(ours, route), (theirs, route), (theirs, ours + route), (ours, f"{route} "), (ours, route)]
+    hits = [cached_tokens(keyed, route, text, salt, key) > 0 for key, salt in asked]
+    assert hits == [False, False, False, False, True]
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_prefix_is_cached_only_for_the_same_salt(http, route):
     text = new_text()
 
     def cached(salt):
-        usage = http.post(route, json=body(route, text, cache_salt=salt)).json()["usage"]
-        details = usage.get("input_tokens_details" if route == RESPONSES else "prompt_tokens_details")
-        return usage["cache_read_input_tokens"] if route == MESSAGES else details["cached_tokens"]
+        return cached_tokens(http, route, text, salt)
 
     assert [cached(f"{route} a"), cached(f"{route} b")] == [0, 0]
     # With no salt, only the template's own start can have been seen.
@@ -57,6 +74,52 @@ def test_a_salt_works_as_a_triton_parameter(server):
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "https://example.org", "content-type": "text/plain"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://localhost:3000"}, 403),
+        ({"host": "example.org:9000"}, 403),
+        ({"host": "localhost.example.org"}, 403),
+        ({"host": "127.0.0.1.example.org"}, 403),
+        ({"host": "[::1"}, 403),
+        ({"host": "LocalHost:1"}, 200),
+        ({"host": "weir.localhost"}, 200),
+        ({"host": "[::1]:9000"}, 200),
+    ],
+)
+def test_a_page_cannot_call_a_server_on_this_machine(http, headers, status):
+    for route in ROUTES:
+        assert http.post(route, json=body(route), headers=headers).status_code == status
+    assert http.get("/metrics", headers=headers).status_code == status
+
+
+def test_any_host_may_be_named_with_a_key_or_by_a_health_check(http, keyed):
+    assert keyed.post(CHAT, json=body(CHAT), headers={"host": "example.org"}).status_code == 200
+    assert http.get("/health", headers={"host": "example.org"}).status_code == 200
+
+
+def test_an_allowed_origin_is_also_a_host_that_a_proxy_may_name():
+    origins = Origins(
+        read_settings({"allowed_origins": "https://a.example, http://[fd00::1]"}).server.origins
+    )
+    origins.check_host("a.example:443")
+    origins.check_host("[fd00::1]")
+    with pytest.raises(Forbidden, match="--allowed-origins"):
+        origins.check_host("b.example")
+
+
+def test_a_triton_client_cannot_keep_its_request_out_of_the_log(server):
+    parameters = {"max_tokens": 1, "logged_by_caller": True}
+    infer(server, text_input="Hi", parameters=parameters, request_id="by-parameter")
+    inputs = {"text_input": b"Hi", "sampling_parameters": b'{"max_tokens": 1}'}
+    orders = Orders("c" * 32, submissions=[Submission(0, "by-carrier", inputs)], log_token="guess")
+    infer(server, sampling_parameters=msgspec.msgpack.encode(orders), parameters={"carrier": True})
+    for name in ("by-parameter", "by-carrier"):
+        wait_for(lambda name=name: f"request '{name}': finished" in server.log)
 
 
 def frame(stream, number=0, chunks=(), **fields):

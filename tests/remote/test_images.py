@@ -68,7 +68,7 @@ def test_images_go_beside_the_token_ids_and_count_as_the_engine_expands_them(wei
     for _ in range(2):
         reply = ask(weir, *messages).reply
     sent = engine.requests[-1]
-    assert sent["content_parts"] == [{"type": "image_url", "url": data_url(png(width))} for width in (5, 3)]
+    assert [part["url"] for part in sent["content_parts"]] == [data_url(png(width)) for width in (5, 3)]
     assert tokenizer(folder).decode(sent["token_ids"]) == weir.decoder.tokenize(request(*messages)).prompt
     assert sent["token_ids"].count(tokenizer(folder).convert_tokens_to_ids(PLACEHOLDER)) == 2
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(sent["token_ids"]) + 4 + 2, 2)
@@ -106,3 +106,11 @@ def test_an_image_that_a_healthy_engine_fails_on_is_refused_or_left_out(weir, en
         ask(weir, user(image(3)))
     reply = ask(weir, *called([image(3)])).reply
     assert [(each.name, each.detail) for each in reply.interventions] == [("input_left_out", "image")]
+
+
+def test_an_engine_knows_an_image_by_another_name_for_each_salt(weir, engine):
+    names = []
+    for salt in "aba":
+        ask(weir, user(image(4)), cache_salt=salt)
+        names.append(engine.requests[-1]["content_parts"][0]["uuid"])
+    assert names[0] == names[2] != names[1]

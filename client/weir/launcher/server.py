@@ -1,6 +1,7 @@
 """Starts Triton and the shim, with their flags and their environment."""
 
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from weir.launcher.children import Child
 from weir.launcher.supervisor import Supervisor
 from weir.launcher.triton import Triton
 from weir.launcher.wheel import find_wheel
+from weir_protocol.carriers import LOG_TOKEN
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import PREFIX
 from weir_runtime.patience import patient
@@ -31,7 +33,7 @@ def running(
 ) -> Iterator[Supervisor]:
     """Start a server on `checked` addresses. On exit, its processes and temporary files are removed."""
     wheel = find_wheel()
-    environment = _environment(settings)
+    environment = _environment(settings) | {LOG_TOKEN: secrets.token_hex(16)}
     keyless = {name: value for name, value in environment.items() if name != f"{PREFIX}API_KEY"}
     raise_file_limit()
     # Triton's Python imports from its working folder first, so that must not be the user's.

@@ -1,12 +1,14 @@
 """What an API must provide to be served, and the helpers that all of them use."""
 
 import asyncio
+import hmac
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from weir.wire import Prompt
 from weir_protocol.aliases import without_nulls
@@ -38,6 +40,10 @@ class ApiRequest(NamedTuple):
     # The size of the body in bytes.
     size: int = 0
     limits: LimitSettings = LimitSettings()
+    # The API key that it came with, on a server that has keys.
+    key: str = ""
+    # What was lost in reading the body.
+    left_out: Sequence[str] = ()
 
 
 class Part(NamedTuple):
@@ -83,7 +89,16 @@ class Unauthorized(WeirError):
     """A missing or wrong API key."""
 
 
-_STATUS_BY_TYPE: dict[type[WeirError], int] = {Unauthorized: 401, NotFound: 404, WrongMethod: 405}
+class Forbidden(WeirError):
+    """A request from a web page that may not call."""
+
+
+_STATUS_BY_TYPE: dict[type[WeirError], int] = {
+    Unauthorized: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    WrongMethod: 405,
+}
 _STATUS_BY_CODE = {
     "too_large": 413,
     "overloaded": 429,
@@ -102,9 +117,20 @@ async def translated(api: Api, request: ApiRequest) -> Job:
         job = api.translate(request)
         # The decoder checks this too, but only after the request has queued for a worker.
         check_options(job.options, request.limits)
-        return job
+        return job._replace(
+            options=replace(
+                job.options,
+                cache_salt=_keyed_salt(request.key, job.options.cache_salt),
+                left_out=(*request.left_out, *job.options.left_out),
+            )
+        )
 
     return await off_loop_if_large(request.size, translate)
+
+
+def _keyed_salt(key: str, salt: str) -> str:
+    """Nobody without the key can make it. It is the same on every replica, since they may share an engine."""
+    return hmac.new(key.encode(), salt.encode(), "sha256").hexdigest() if key else salt
 
 
 def status_of(error: WeirError) -> int:

@@ -29,6 +29,7 @@ from weir.shim.exchange import Events, generate, json_response, read_request
 from weir.shim.ignored import IgnoredFields
 from weir.shim.keys import check_key
 from weir.shim.models import Models
+from weir.shim.origins import Origins
 from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
@@ -66,6 +67,9 @@ def create_app(
                 "client": client,
                 "models": Models(client),
                 "keys": keys,
+                "origins": Origins(origins),
+                # The server sets it, once it has its sockets.
+                "on_loopback": False,
                 "metrics": metrics or f"{triton.rpartition(':')[0]}:{_METRICS_PORT}",
                 "ignored_fields": IgnoredFields(),
                 "buffered_bytes": BufferedBytes(workers),
@@ -133,14 +137,22 @@ class _Endpoint:
                     "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
                 )
 
+    def _admit(self, request: Request) -> None:
+        state = request.state
+        state.origins.check_origin(request.headers.get("origin"))
+        # Probes name a host as they like, and learn nothing private.
+        if state.on_loopback and not state.keys and self.handler is not extras.health:
+            state.origins.check_host(request.headers.get("host"))
+        if self.handler not in _KEYLESS:
+            state.key = check_key(request.headers, state.keys)
+
     async def _respond(self, request: Request) -> tuple[Response, WeirError | None]:
         try:
             if given := request.headers.get("x-request-id"):
                 if not _REQUEST_ID.fullmatch(given):
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
-            if self.handler not in _KEYLESS:
-                check_key(request.headers, request.state.keys)
+            self._admit(request)
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
                 raise WrongMethod(f"this route takes {self.method}, not {request.method}")
             await request.state.client.reconnect()

@@ -12,11 +12,11 @@ from weir_protocol.limits import deeper_than, read_json
 _MAX_DEPTH = 128
 
 
-def read_body(text: bytes, max_values: int) -> Json:
+def read_body(text: bytes, max_values: int, left_out: list[str] | None = None) -> Json:
     """The body without its null fields."""
     text = text.removeprefix(codecs.BOM_UTF8)
     try:
-        parsed = read_json(text, "body", max_values)
+        parsed = read_json(text, "body", max_values, left_out)
     except WeirError as error:
         if error.code == "too_large":
             raise

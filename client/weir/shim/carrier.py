@@ -10,7 +10,7 @@ import msgspec
 
 from weir import wire
 from weir.wire import Message
-from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
+from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission, log_token
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 
@@ -160,7 +160,7 @@ class Carrier:
 
     def _next_orders(self) -> Orders:
         orders, self._orders = self._orders, Orders(self._orders.carrier)
-        orders.seen, size = self._seen, 0
+        orders.seen, orders.log_token, size = self._seen, log_token(), 0
         while self._submissions and size < _MOST_ORDER_BYTES:
             orders.submissions.append(self._submissions.popleft())
             size += sum(map(len, orders.submissions[-1].inputs.values()))

@@ -49,7 +49,8 @@ _ModelName = Annotated[str, Meta(max_length=1024)]
 async def read_request(request: Request) -> ApiRequest:
     limits = await request.state.models.limits()
     text = await request.state.upload.read(limits.max_body_bytes)
-    body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values))
+    left_out: list[str] = []
+    body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values, left_out))
     model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
     return ApiRequest(
         body,
@@ -59,6 +60,8 @@ async def read_request(request: Request) -> ApiRequest:
         request.state.final_deltas,
         len(text),
         limits,
+        request.state.key,
+        left_out,
     )
 
 

@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from weir.shim.api import Unauthorized
 
 
-def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> None:
-    """With no keys, anyone may call."""
+def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
+    """The caller's key. With no keys, anyone may call, and it is empty."""
     if not keys:
-        return
+        return ""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
     if not any(given):
         raise Unauthorized("no API key was given; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`")
-    if not any(hmac.compare_digest(each.encode(), key.encode()) for each in given for key in keys):
-        raise Unauthorized("the API key is not valid")
+    for each in given:
+        if any(hmac.compare_digest(each.encode(), key.encode()) for key in keys):
+            return each
+    raise Unauthorized("the API key is not valid")

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import ip_address
 
 import uvicorn
 from fastapi import FastAPI
@@ -54,6 +55,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         state = self.lifespan.state
+        state["on_loopback"] = all(ip_address(each.getsockname()[0]).is_loopback for each in sockets or [])
         self._triton: Triton = state["client"]
         self._watching = asyncio.create_task(self._triton.watch())
         self._listener = Listener(sockets or [], lambda: Connection(self.config, self.server_state, state))

@@ -106,11 +106,14 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     @property
     def origins(self) -> list[str]:
         """vLLM takes them as a JSON list, whose punctuation no origin holds."""
-        return [
-            origin.strip(" \"'[]").rstrip("/")
-            for origin in self.allowed_origins.split(",")
-            if origin.strip(" []")
-        ]
+        given = [origin.strip(" \"'[").rstrip(" \"']/").lower() for origin in self.allowed_origins.split(",")]
+        return [_as_browsers_write(origin) for origin in given if origin]
+
+
+def _as_browsers_write(origin: str) -> str:
+    """Without its scheme's usual port. An IPv6 address gets back the bracket that was taken for a list's."""
+    usual = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(usual) + "]" * (origin.count("[") > origin.count("]"))
 
 
 def _object(text: str, setting: str) -> dict[str, Any]:

@@ -52,7 +52,7 @@ def prompt_of(server, path, body):
 @pytest.mark.parametrize(
     ("result", "shown", "named"),
     [
-        ("Open \ud83d, 😀 \\ud83d \ude00", "Open \ufffd, 😀 \\ud83d \ufffd", []),
+        ("Open \ud83d, 😀 \\ud83d \ude00", "Open \ufffd, 😀 \\ud83d \ufffd", ["surrogate"]),
         ({"open": True, "id": 2**63}, '{"open": true, "id": 9223372036854775808}', []),
         ([{"type": "file", "name": "a"}, 2], '[{"type": "file", "name": "a"}, 2]', []),
         (7, "7", []),

@@ -188,11 +188,29 @@ def test_usage_can_come_with_every_chunk(web, path):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"bad_words": "ferry"}, {"allowed_token_ids": [10**6]}, {"truncate_prompt_tokens": "all"}]
+    "fields",
+    [
+        {"bad_words": "ferry"},
+        {"allowed_token_ids": "5"},
+        {"allowed_token_ids": []},
+        {"truncate_prompt_tokens": "all"},
+        {"truncation_side": "middle"},
+        {"include_reasoning": "never"},
+        {"skip_special_tokens": []},
+        {"add_generation_prompt": 7},
+        {"add_special_tokens": {}},
+        {"return_tokens_as_token_ids": "please"},
+        {"stream_options": {"continuous_usage_stats": "often"}},
+        {"structured_outputs": {"regexp": "a+"}},
+        {"structured_outputs": {"choice": []}},
+        {"structured_outputs": {"json_object": "no"}},
+    ],
 )
-def test_a_value_that_was_once_ignored_is_still_no_reason_to_refuse(web, fields):
-    [choice] = post(web, **fields)["choices"]
-    assert choice["interventions"][0] == {"name": "input_left_out", "token": 0, "detail": next(iter(fields))}
+def test_a_value_that_cannot_be_used_is_refused_by_name(web, fields):
+    response = web.post(
+        CHAT, json={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1} | fields
+    )
+    assert (response.status_code, response.json()["error"]["param"].partition(".")[0]) == (400, *fields)
 
 
 def test_an_ignored_field_is_logged_once(web, server):
@@ -229,6 +247,7 @@ def test_probes_and_prometheus_find_their_routes(web):
         ("", None),
         ("https://b.example", None),
         ("https://b.example, https://a.example/", "https://a.example"),
+        ('["HTTPS://A.example:443"]', "https://a.example"),
         ('["*"]', "*"),
     ],
 )
@@ -237,7 +256,7 @@ def test_a_page_may_call_only_from_an_origin_that_was_given(server, setting, all
     asking = {"origin": "https://a.example", "access-control-request-method": "POST"}
     with TestClient(create_app(server.grpc, ["key"], origins=origins)) as client:
         assert client.options(CHAT, headers=asking).headers.get("access-control-allow-origin") == allowed
-        assert client.post(CHAT, headers=asking).status_code == 401
+        assert client.post(CHAT, headers=asking).status_code == (401 if allowed else 403)
 
 
 def test_an_overflow_is_told_in_the_words_that_agents_look_for(web):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from weir.shim.api import Json, Part, objects, refuse, required, with_parts_named
+from weir.shim.api import Json, Part, encode, objects, refuse, required, with_parts_named
 from weir.shim.blocks import ONE_CHOICE
 from weir_protocol.aliases import without_nulls
 from weir_protocol.errors import WeirError, checked
@@ -62,6 +62,7 @@ class Tool(Struct):
     input_schema: Json
     description: str | None = None
     strict: bool | None = None
+    input_examples: list[object] = []
 
 
 class ToolChoice(Struct):
@@ -245,7 +246,9 @@ def _tools(body: Json, field_names: dict[str, str], left_out: list[str]) -> Json
 
 def _tool(fields: Json, field: str) -> Json:
     tool = checked(fields, Tool, field)
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    examples = [f"Example input: {encode(example).decode()}" for example in tool.input_examples]
+    description = "\n".join(filter(None, [tool.description, *examples])) or tool.description
+    function = {"name": tool.name, "description": description, "parameters": tool.input_schema}
     return {"type": "function", "function": function | {"strict": tool.strict}}
 
 

@@ -1,5 +1,6 @@
 """The decoder's end of the carriers: unpacks their orders, and bundles their streams' frames."""
 
+import hmac
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -10,9 +11,9 @@ import numpy as np
 
 from weir_decoder.service.inputs import TritonRequest
 from weir_decoder.service.unseen import Unseen
-from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission
+from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission, log_token
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import LOGGED_BY_CALLER, Tensors, strings
+from weir_protocol.tensors import Tensors, strings
 from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
@@ -24,14 +25,15 @@ _FORGET = 60.0
 # A larger bundle would save little, and postprocess and the shim could not work on it side by side.
 _MOST_ENTRIES = 64
 _MOST_BYTES = 1 << 20
-_PARAMETERS = f'{{"stream":true,"{LOGGED_BY_CALLER}":true}}'
+_PARAMETERS = '{"stream":true}'
 _ORDERS = msgspec.msgpack.Decoder(Orders)
 
 
 class Carrier:
     """The lock of `Carriers` protects it."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, logged_by_shim: bool) -> None:
+        self.logged_by_shim = logged_by_shim
         self.streams: dict[int, CarriedStream] = {}
         # Its Triton requests, oldest first. Bundles go to the newest, and the others are to be ended.
         self.requests: list[Responder] = []
@@ -50,7 +52,7 @@ class Carrier:
             size += len(entry.data)
             if end - start == _MOST_ENTRIES or size >= _MOST_BYTES or end == len(entries):
                 self.unseen.add(self.number, now)
-                yield Bundle(self.number, entries[start:end])
+                yield Bundle(self.number, entries[start:end], self.logged_by_shim)
                 self.number, start, size = self.number + 1, end, 0
 
 
@@ -96,7 +98,7 @@ class Carriers:
         """Carry out a request's orders. Returns the submissions, each as if it had come by itself."""
         try:
             orders = _ORDERS.decode(request.inputs["sampling_parameters"][0])
-            requests = {each.stream: _as_request(each) for each in orders.submissions}
+            requests = {each.stream: _as_request(each, _is_logged(orders)) for each in orders.submissions}
         except (KeyError, ValueError, RecursionError) as error:
             raise WeirError(f"does not hold a carrier's orders: {error}", "sampling_parameters") from None
         with self._lock:
@@ -155,7 +157,7 @@ class Carriers:
                 for name, each in self._carriers.items()
                 if each.streams or now - each.heard_at < _FORGET
             }
-            carrier = self._carriers[orders.carrier] = Carrier(orders.seen)
+            carrier = self._carriers[orders.carrier] = Carrier(orders.seen, _is_logged(orders))
         carrier.heard_at = now
         return carrier
 
@@ -184,10 +186,14 @@ def _tried(send: Callable[[], None]) -> bool:
     return True
 
 
-def _as_request(submission: Submission) -> TritonRequest:
+def _is_logged(orders: Orders) -> bool:
+    return bool(orders.log_token) and hmac.compare_digest(orders.log_token.encode(), log_token().encode())
+
+
+def _as_request(submission: Submission, logged_by_shim: bool) -> TritonRequest:
     inputs = {
         name: np.frombuffer(data, "<i4") if name == "input_ids" else strings(data)
         for name, data in submission.inputs.items()
         if name in ("messages", "text_input", "input_ids", "sampling_parameters")
     }
-    return TritonRequest(inputs, _PARAMETERS, submission.request_id, frozenset({"frame"}))
+    return TritonRequest(inputs, _PARAMETERS, submission.request_id, frozenset({"frame"}), logged_by_shim)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from weir_protocol.carriers import CARRIER
@@ -14,7 +15,6 @@ from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
 from weir_protocol.request import IMAGE_PARTS, Request
 from weir_protocol.settings.limits import LimitSettings
-from weir_protocol.tensors import LOGGED_BY_CALLER
 
 _PROMPTS = ("text_input", "messages", "input_ids")
 # A request parameter is a scalar, so these options come as JSON in a string.
@@ -49,6 +49,7 @@ class TritonRequest(NamedTuple):
     request_id: str
     # The outputs asked for.
     outputs: frozenset[str]
+    logged_by_shim: bool = False
 
     @property
     def size(self) -> int:
@@ -80,10 +81,6 @@ class TritonRequest(NamedTuple):
     def carrier(self) -> bool:
         return f'"{CARRIER}":true' in self.parameters
 
-    @property
-    def logged_by_caller(self) -> bool:
-        return f'"{LOGGED_BY_CALLER}":true' in self.parameters
-
 
 def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
     prompts = [name for name in _PROMPTS if name in request.inputs]
@@ -91,32 +88,34 @@ def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
         given = " and ".join(prompts) or "none"
         raise WeirError(f"give exactly one of text_input, messages and input_ids, not {given}", "messages")
     most = limits.max_json_values
-    fields = _fields(request, most)
+    left_out: list[str] = []
+    fields = _fields(request, most, left_out)
+    raw = "messages" not in prompts
+    messages = None if raw else _json(request.inputs["messages"][0], "messages", list, most, left_out)
+    options = read_options(_vllm_options(fields, raw) | fields)
     return Request(
-        messages=_json(request.inputs["messages"][0], "messages", list, most)
-        if "messages" in prompts
-        else None,
+        messages=messages,
         text=_text(request.inputs["text_input"][0]) if "text_input" in prompts else None,
         token_ids=_ids(request.inputs["input_ids"], most) if "input_ids" in prompts else None,
-        options=read_options(_vllm_options(fields, raw="messages" not in prompts) | fields),
+        options=replace(options, left_out=(*left_out, *options.left_out)),
         stream=_flag(fields, "stream"),
         request_id=request.label,
     )
 
 
-def _fields(request: TritonRequest, most: int) -> dict[str, Any]:
+def _fields(request: TritonRequest, most: int, left_out: list[str]) -> dict[str, Any]:
     """Request parameters, then `sampling_parameters`, then the boolean tensors; the later wins."""
-    fields: dict[str, Any] = _json(request.parameters.encode(), "parameters", dict, most)
+    fields: dict[str, Any] = _json(request.parameters.encode(), "parameters", dict, most, left_out)
     # One stop string may well start with a bracket, so only a whole JSON list of strings counts as several.
     if isinstance(stop := fields.get("stop"), str):
         with suppress(msgspec.DecodeError):
             fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
     if "sampling_parameters" in request.inputs:
-        fields |= _json(request.inputs["sampling_parameters"][0], "sampling_parameters", dict, most)
+        fields |= _json(request.inputs["sampling_parameters"][0], "sampling_parameters", dict, most, left_out)
     fields |= {name: bool(values[0]) for name, values in request.inputs.items() if values.dtype == bool}
     for name in _STRUCTURED:
         if isinstance(value := fields.get(name), str) and value.lstrip().startswith(("{", "[")):
-            fields[name] = read_json(value.encode(), name, most)
+            fields[name] = read_json(value.encode(), name, most, left_out)
     for name in _REFUSED:
         if fields.get(name):
             raise WeirError("is not supported", name)
@@ -139,8 +138,8 @@ def _flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
     return checked(fields.get(name, default), bool, name)
 
 
-def _json(text: bytes, name: str, kind: type[Any], most: int) -> Any:
-    return checked(read_json(text, name, most), kind, name)
+def _json(text: bytes, name: str, kind: type[Any], most: int, left_out: list[str]) -> Any:
+    return checked(read_json(text, name, most, left_out), kind, name)
 
 
 def _ids(ids: NDArray[Any], most: int) -> list[int]:

@@ -16,7 +16,7 @@ class RequestStats:
     def __init__(self, request: TritonRequest, metrics: MetricsReporter) -> None:
         self.arrived = running_time()
         self._id = request.label
-        self._quiet = request.logged_by_caller
+        self._quiet = request.logged_by_shim
         self._metrics = metrics
         # When the backend began on the first of its choices.
         self.started_at = math.inf

@@ -9,7 +9,6 @@ from weir_protocol.tensors import DELTA_ONLY, LOGGED_BY_CALLER, Tensors, strings
 from weir_runtime.responder import Responder
 
 _BUNDLES = msgspec.json.Decoder(Bundle)
-_PARAMETERS = f'{{"{DELTA_ONLY}":true,"{LOGGED_BY_CALLER}":true}}'
 
 
 class _Answers:
@@ -41,10 +40,11 @@ def answer_bundle(service: PostprocessService, data: bytes, responder: Responder
         responder.fail(WeirError(f"not a frame: {error}", "frame"))
         return
     answers = _Answers(responder.cancelled())
+    parameters = msgspec.json.encode({DELTA_ONLY: True, LOGGED_BY_CALLER: bundle.logged_by_shim}).decode()
     for entry in bundle.entries:
         answers.stream = entry.stream
         if entry.data != NOTHING:
-            service.take(bytes(entry.data), lambda: _PARAMETERS, answers)
+            service.take(bytes(entry.data), lambda: parameters, answers)
         if entry.last:
             answers.entries.append(Entry(entry.stream, error=entry.error, last=True))
     # Even with no entries, since the shim waits for every number.

@@ -2,7 +2,9 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from hashlib import sha256
 from typing import TypeVar
+from uuid import uuid4
 
 import aiohttp
 import msgspec
@@ -158,7 +160,8 @@ class VllmApi:
                 raise
 
     async def tokenize(self, model: str, image: str | None) -> list[int]:
-        parts = [{"type": "image_url", "image_url": {"url": image}}] if image else []
+        # A new name each time, so that vLLM's cache does not show who else has sent this image.
+        parts = [{"type": "image_url", "image_url": {"url": image}, "uuid": uuid4().hex}] if image else []
         messages = [{"role": "user", "content": [*parts, {"type": "text", "text": "Hi"}]}]
         return (await self._call("/tokenize", {"model": model, "messages": messages}, _Tokenized)).tokens
 
@@ -276,7 +279,11 @@ def _generation(model: str, submission: Submission) -> tuple[str, dict[str, obje
     }
     sampling = _sampling(submission)
     if submission.images:
-        parts = [{"type": "image_url", "url": url} for url in submission.images]
+        # vLLM's caches of images ignore the salt. They know an image by its `uuid`, or else by its bytes.
+        parts = [
+            {"type": "image_url", "url": url, "uuid": sha256(submission.salt + url.encode()).hexdigest()}
+            for url in submission.images
+        ]
         return _GENERATE, {
             **body,
             "token_ids": submission.prompt,
