@@ -52,6 +52,8 @@ class Calls(_Part, frozen=True):
     # Ids as the template needs them: a pattern with the name and a count, or a number of letters and digits.
     id_form: Marker = ""
     id_length: Annotated[int, Meta(ge=0, le=64)] = 0
+    # The count in `id_form` starts at 0 in each turn, and not only in each conversation.
+    ids_restart: bool = False
 
     def __post_init__(self) -> None:
         if self.bare and not self.first_characters:
@@ -83,7 +85,9 @@ class Calls(_Part, frozen=True):
         return "[" if self.listed else self.syntax.first_characters
 
     def id_in(self, head: str, name: str) -> str:
-        """The id of the form `id_form` that the model wrote in a call's head, if any."""
+        """The id of the form `id_form` that the model wrote in a call's head, if a client can use it."""
+        if self.ids_restart:  # Clients need ids that are unique in a conversation.
+            return ""
         found = re.search(id_pattern(filled(self.id_form, name, ID)), head)
         return found[0] if found else ""
 

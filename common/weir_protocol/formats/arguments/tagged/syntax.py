@@ -96,7 +96,8 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
         said = self.string_open.removesuffix(self.key_end).strip()
         if said and TAG.fullmatch(self.key_close):
             key, _, claim = text.partition(self.key_close)
-            return unquoted(key), claim.strip() == said
+            # The name of any other type, such as `string|null`, says less than the schema does.
+            return unquoted(key), claim.strip() == said or (None if ID in self.value_open else False)
         key, found, claim = text.strip().rpartition(f" {said.partition('=')[0]}=")
         if not (said and found):
             return unquoted(text), None

@@ -23,6 +23,7 @@ def with_ids(messages: list[Message], form: Calls) -> list[Message]:
             continue
         for message in run:
             sent = message.calls
+            numbers = count() if form.ids_restart else numbers
             calls = tuple(replace(call, id=_fitted(call, next(numbers), form)) for call in sent)
             fitted.append(replace(message, calls=calls) if calls else message)
     return fitted

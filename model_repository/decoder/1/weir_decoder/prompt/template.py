@@ -3,11 +3,13 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from jinja2.sandbox import SandboxedEnvironment
 from msgspec import Struct
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
 from weir_decoder.prompt.escaping import new_sentinel
 from weir_decoder.prompt.messages import Message, Role
@@ -64,6 +66,16 @@ def read_template(path: str) -> str:
     return _BLANK_EDGES.sub("", read_text(path, "chat_template"))
 
 
+def _with_mutable_lists(source: str) -> str:
+    """Lets this template call `append` and `pop`, as those written for llama.cpp do.
+
+    transformers keeps one environment for each source. The rest of Jinja's sandbox stays in force.
+    """
+    environment = _compile_jinja_template(source).environment
+    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    return source
+
+
 class Template:
     """The tokenizer's chat template."""
 
@@ -94,7 +106,7 @@ class Template:
                 rendered: Any = render_jinja_template(
                     [[self._plain(message) for message in messages]],
                     tools=given,
-                    chat_template=self.tokenizer.get_chat_template(tools=choices[0]),
+                    chat_template=_with_mutable_lists(self.tokenizer.get_chat_template(tools=choices[0])),
                     add_generation_prompt=open_turn,
                     **{**self.tokenizer.special_tokens_map, **variables},
                 )

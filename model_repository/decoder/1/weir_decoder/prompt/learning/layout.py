@@ -1,6 +1,7 @@
 """Learns how a turn is laid out: its reasoning, the answer's wrapper or its channels, and its end."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -115,8 +116,7 @@ class Layout:
         opener, closer = self._atoms.before_last_marker(off)
         if is_distinct(closer) and on != off and is_distinct(opener := opener.strip() or on.strip()):
             return (opener, closer) if opener != closer.strip() else None
-        opener = self._atoms.before_last_marker(self._samples.prompt())[1]
-        return (opener, closer) if _OF_THINKING.search(opener) and (closer := _closer_of(opener)) else None
+        return opened_thought(self._samples, self._samples.switches.variables(True))
 
     def _markers_in_source(self) -> Pair | None:
         """A pair that the template mentions, or that the tokenizer has tokens for."""
@@ -154,6 +154,12 @@ class Layout:
         asked = rendered(samples.template, [QUESTION], variables=samples.switches.variables(True))
         wrapper = next((pair for pair in known.WRAPPERS.items() if pair[0] in asked), form.answer)
         return replace(form, answer=wrapper), after_answer
+
+
+def opened_thought(samples: Samples, variables: dict[str, Any]) -> Pair | None:
+    """The markers of the thought that a prompt with these variables opens, if it ends in one."""
+    opener = samples.atoms.before_last_marker(samples.prompt_with(variables))[1]
+    return (opener, closer) if _OF_THINKING.search(opener) and (closer := _closer_of(opener)) else None
 
 
 def _closer_of(opener: str) -> str:

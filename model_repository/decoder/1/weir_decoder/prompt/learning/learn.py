@@ -1,6 +1,6 @@
 """From a tokenizer and the operator's settings to the format that Weir reads."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -10,6 +10,7 @@ from weir_decoder.prompt.learning import known, proof
 from weir_decoder.prompt.learning.calls import CallSamples
 from weir_decoder.prompt.learning.layout import Layout
 from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Samples
+from weir_decoder.prompt.learning.variants import Variants
 from weir_decoder.prompt.probes import ANSWER, IDS, NAMES, QUESTION, THOUGHT, rendered, tool_for
 from weir_decoder.prompt.switches import Switches
 from weir_decoder.prompt.template import Template, read_text
@@ -30,6 +31,20 @@ class Learned(NamedTuple):
     reasoning: bool
     # Why calls cannot be read, if so.
     problem: str = ""
+    # None for a format that the operator gave.
+    variants: Variants | None = None
+
+    @property
+    def markers(self) -> frozenset[str]:
+        """Of every format that a request may get."""
+        return self.variants.markers if self.variants else self.format.markers
+
+    def under(self, variables: Mapping[str, Any]) -> "Learned":
+        """For a request with these template variables."""
+        if not self.variants:
+            return self
+        form, problem = self.variants.under(variables)
+        return self._replace(format=form, problem=problem)
 
 
 def read_format(path: str) -> ChatFormat:
@@ -56,10 +71,20 @@ def learn(
         support = "none" if problem else "writes"
     else:
         form, support = learner.unwritten()
+        problem = samples.why_no_calls() if support == "none" else ""
     if support == "writes" and not given:
-        length = 0 if samples.takes_any_id() else len(IDS[0])
-        form = replace(form, calls=replace(form.calls, id_form=samples.id_form, id_length=length))
-    return Learned(samples.template, samples.switches, form, support, samples.has_reasoning, problem)
+        form = learner.with_ids(form)
+    relearn = _relearned if samples.has_calls and not dialect else None
+    variants = None if given else Variants(samples, (form, problem), relearn)
+    return Learned(
+        samples.template, samples.switches, form, support, samples.has_reasoning, problem, variants
+    )
+
+
+def _relearned(samples: Samples) -> tuple[ChatFormat, str]:
+    learner = _Learner(samples)
+    form, problem = learner.proven()
+    return form if problem else learner.with_ids(form), problem
 
 
 class _Learner:
@@ -90,6 +115,13 @@ class _Learner:
             self.layout.format, known.dialect_named_in(self.samples.source + self._described)
         )
         return form, self.support_for(form, trusted=False)
+
+    def with_ids(self, form: ChatFormat) -> ChatFormat:
+        id_form, restart = self.samples.id_scheme()
+        length = 0 if self.samples.takes_any_id() else len(IDS[0])
+        return replace(
+            form, calls=replace(form.calls, id_form=id_form, ids_restart=restart, id_length=length)
+        )
 
     def with_dialect(self, form: ChatFormat, name: DialectName) -> ChatFormat:
         calls = known.dialect_calls(name, self.samples.source + self._described)

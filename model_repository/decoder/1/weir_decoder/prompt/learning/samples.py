@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from itertools import product
 from typing import Any, get_args
 
@@ -25,6 +26,7 @@ from weir_decoder.prompt.probes import (
 )
 from weir_decoder.prompt.switches import Switches
 from weir_decoder.prompt.template import ReasoningPlace, Template
+from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.markers import ID, NAME, filled
 
@@ -33,6 +35,10 @@ Arguments = Mapping[str, Any]
 ONE_ARGUMENT = {KEYS[0]: VALUES[0]}
 # Where a template prints a call's id and not its name, the name is in the id.
 _NAMED_ID = f"functions.{NAME}:{ID}"
+# An id that the template itself makes of the name and a count.
+_OWN_ID = re.compile(rf"([\w.]*){NAMES[0]}([:_.-])(\d+)\b")
+# The template's code reads a message's calls, whether or not it gets as far as writing them.
+_READS_CALLS = [re.compile(rf"""[.\[(]['"]?{key}\b""") for key in ("tool_calls", "arguments")]
 # Arguments in the wrong form come out as Python's repr, or encoded twice.
 _GARBLED = re.compile(rf"{KEYS[0]}['\\]")
 # A template that does not read a content's parts may print them as they are.
@@ -62,8 +68,17 @@ class Samples:
         tokens = {token for token in self.added if token in source} | {*eos}
         self.atoms = Atoms(tokens, next(self.with_thought(), ""))
 
+    def under(self, variables: dict[str, Any]) -> "Samples":
+        """The same template's turns for a request with these variables, and with thinking on."""
+        samples = copy(self)
+        samples._on = variables | self._on
+        return samples
+
     def prompt(self, thinking: bool = True) -> str:
-        text = self._after_question([], self.switches.variables(thinking), open_turn=True)
+        return self.prompt_with(self.switches.variables(thinking))
+
+    def prompt_with(self, variables: dict[str, Any]) -> str:
+        text = self._after_question([], variables, open_turn=True)
         # A template may put a turn of its own, such as a reminder, before the assistant's.
         between_turns = "".join(self.atoms.of(text)[:2])
         return text[text.rfind(between_turns) :] if text.count(between_turns) > 1 and between_turns else text
@@ -93,10 +108,33 @@ class Samples:
         calls = (replace(message.calls[0], id=id_) for id_ in ("0", f"call_{'a' * 24}"))
         return all(self.last_turn(replace(message, calls=(call,))) for call in calls)
 
+    def id_scheme(self) -> tuple[str, bool]:
+        """The form of the ids that the template writes, if it has one, and whether each turn counts anew."""
+        message = self.calling(ONE_ARGUMENT)
+        turn = [message, Message("tool", ANSWER.content, call_id=message.calls[0].id)]
+        text = self._after_question([*turn, message], self._on, open_turn=False)
+        if self.id_form or not (found := _OWN_ID.findall(text)) or found[0][2] != "0":
+            return self.id_form, False
+        return f"{found[0][0]}{NAME}{found[0][1]}{ID}", len(found) > 1 and found[-1][2] == "0"
+
+    def why_no_calls(self) -> str:
+        """For a template that has code to write calls, but wrote none. Nothing for any other."""
+        if self.has_calls or not all(pattern.search(self.source) for pattern in _READS_CALLS):
+            return ""
+        try:
+            self.template.render([QUESTION, self.calling(ONE_ARGUMENT)], variables=self._on, open_turn=False)
+        except WeirError as error:
+            return f"given a call, {error.message}"
+        return "the template has code for calls, but leaves out a part of any call that it is given"
+
     def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
-        # The plainest schema, since some templates trip over others.
-        tools = [tool_for(replace(call, arguments=ONE_ARGUMENT)) for each in messages for call in each.calls]
-        text = rendered(self.template, [QUESTION, *messages], tools, variables, open_turn)
+        calls, text = [call for each in messages for call in each.calls], ""
+        # A template may look up an argument's type, or trip over any but the plainest schema, or over all.
+        plainest = [replace(call, arguments=ONE_ARGUMENT) for call in calls]
+        for declared in (calls, plainest, []) if calls else ([],):
+            tools = [*map(tool_for, declared)]
+            if text := rendered(self.template, [QUESTION, *messages], tools, variables, open_turn):
+                break
         # Some templates append a word such as `/nothink` to the question.
         return re.sub(r"\A\s*/\w+", "", text.rpartition(QUESTION.content)[2])
 
