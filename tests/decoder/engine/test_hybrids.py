@@ -25,6 +25,8 @@ from weir_protocol.settings.engine import EngineSettings
 [RED] = vocabulary().encode(" red")
 LOOP = {"logit_bias": {RED: 100}, "max_tokens": 150, "parser_config": ParserConfig(), "ignore_eos": False}
 
+OVERLAP = {"overlap": True, "draft_tokens": 0}
+
 
 def rig_of(kind, fused=True):
     return Rig(*tiny(kind, torch.float32, **HYBRIDS[kind]), kv_cache_gb=0.05, fused=fused)
@@ -77,8 +79,9 @@ def test_a_batch_of_mixed_lengths_on_transformers_own_layers(kind):
     assert_idle(engine)
 
 
-def test_a_next_turn_resumes_from_a_checkpoint_made_while_decoding(hybrid):
-    engine, first = hybrid.engine(), sequence(prompt(50), max_tokens=90)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_next_turn_resumes_from_a_checkpoint_made_while_decoding(hybrid, overlap):
+    engine, first = hybrid.engine(overlap=overlap), sequence(prompt(50), max_tokens=90)
     run(engine, [first])
     second = sequence([*first.tokens, *prompt(9, 1)], logprobs=0)
     chunks = run(engine, [second])[second]
@@ -106,6 +109,14 @@ def test_logits_after_a_rollback_are_those_of_a_fresh_run_and_nothing_is_compute
     hybrid.assert_logprobs(looping, chunks)
     assert steps == [[21]] + [[1]] * (looping.generation.draws - 1)
     assert_idle(engine)
+
+
+def test_with_overlap_a_rollback_wastes_only_the_row_in_flight(qwen, monkeypatch):
+    steps = rows_computed(qwen, monkeypatch)
+    looping = sequence(prompt(21), logprobs=0, **LOOP)
+    qwen.assert_logprobs(looping, run(qwen.engine(**OVERLAP), [looping])[looping])
+    assert len(looping.turn.rolled_back) == 2
+    assert steps[1:] == [[1]] * (looping.generation.draws + 2)
 
 
 def test_a_rejected_draft_changes_no_logit_and_costs_only_its_accepted_rows(hybrid, monkeypatch):
@@ -201,11 +212,12 @@ def test_choices_fork_the_prompts_state_and_decode_in_one_pass(qwen, monkeypatch
         qwen.assert_logprobs(each, events[each])
 
 
-def test_a_forward_pass_that_raises_fails_only_the_request_that_causes_it(qwen, monkeypatch):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_forward_pass_that_raises_fails_only_the_request_that_causes_it(qwen, monkeypatch, overlap):
     break_after(qwen, monkeypatch, 7)
     sound = [sequence(prompt(length, length), max_tokens=40) for length in (1, 9, 70)]
     broken = sequence([*prompt(60), 7, 30])
-    events = run(engine := qwen.engine(step_tokens=24), [*sound, broken])
+    events = run(engine := qwen.engine(step_tokens=24, overlap=overlap), [*sound, broken])
     assert events[broken][-1].message == "the engine failed: RuntimeError: broken"
     assert [len(each.turn.tokens) for each in sound] == [40] * 3
     qwen.assert_greedy(sound)
@@ -222,7 +234,9 @@ def test_a_cancel_frees_the_state_and_its_snapshots(qwen):
     assert_idle(engine)
 
 
-@pytest.mark.parametrize("settings", [{}, {"states": 7}, {"step_tokens": 7}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"states": 7}, {"step_tokens": 7}, OVERLAP, OVERLAP | {"states": 7}], ids=str
+)
 def test_every_rule_gives_in_a_batch_what_it_gives_alone(qwen, settings):
     expected, got = varied(0), varied(0)
     for each in expected:

@@ -33,6 +33,23 @@ def test_chunks_settle_at_the_slice_however_far_the_host_runs_ahead(monkeypatch,
         # A step takes 6 ms, and 25 microseconds a row. So 1,760 rows fill 50 ms.
         clock.ends.append(max(clock.host, clock.ends[-1]) + 0.006 + chunks[-1] * 25e-6)
         clock.host = max(clock.host, clock.ends[-1 - steps_ahead])
-        budget.end_step(chunks[-1])
+        budget.end_step(chunks[-1], 1)
     assert chunks == sorted(chunks)
     assert 1700 < chunks[-1] <= 1760
+
+
+def test_only_a_prefill_that_overruns_its_slice_lowers_the_budget(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("weir_decoder.model.transfer.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    budget = PrefillBudget(4096, 0.0625, torch.device("cpu"))
+
+    def after(rows, sequences, seconds):
+        budget.start_step()
+        clock.now += seconds
+        budget.end_step(rows, sequences)
+        return budget.start_step()[0]
+
+    assert after(2000, 1, 0.0625) == 2000
+    # Quick and slow decode steps, a short prompt, and then a chunk on a long context.
+    steps = [(64, 64, 2**-7), (256, 256, 0.125), (100, 65, 2**-7), (2000, 1, 0.125)]
+    assert [after(*step) for step in steps] == [2000, 2000, 2000, 1000]

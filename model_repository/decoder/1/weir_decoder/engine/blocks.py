@@ -23,8 +23,6 @@ class BlockTable:
     digests: list[bytes] = field(default_factory=list)
     # Tokens whose keys and values are in `blocks`; at least len(digests) * BLOCK_SIZE.
     length: int = 0
-    # The shortest length that a rollback in this step can truncate to. Only hybrid models raise it.
-    floor: int = 0
 
 
 class PagedCache:
@@ -91,12 +89,8 @@ class PagedCache:
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
         """Add the sequence's newly filled blocks to the prefix cache."""
-        if block_table.length < (len(block_table.digests) + 1) * BLOCK_SIZE:
-            return
-        for digest in digests(block_table, tokens, min(block_table.length, len(tokens))):
-            block = self._block_of.setdefault(digest, block_table.blocks[len(block_table.digests)])
-            self._digest_of[block] = digest
-            self._share(block_table, block, digest)
+        if block_table.length >= (len(block_table.digests) + 1) * BLOCK_SIZE:
+            self._offer(block_table, tokens, block_table.length)
 
     def reach(self, block_table: BlockTable, tokens: "array[int]") -> int:
         """The position at which the sequence's next prefill chunk must end, at the latest."""
@@ -110,11 +104,26 @@ class PagedCache:
         """The longest draft that may follow the sequence's next token."""
         return sys.maxsize
 
-    def before_draft(self, block_table: BlockTable) -> None:
-        """Prepare to take back any part of the step that is about to run."""
+    def can_overlap(self) -> bool:
+        """Whether every sequence could take back its next step, at no other sequence's cost."""
+        return True
+
+    def before_speculating(self, block_table: BlockTable, tokens: "array[int]") -> None:
+        """Prepare to take back any part of a step with tokens that the rules have not judged yet."""
+
+    def floor(self, block_table: BlockTable) -> int:
+        """The shortest length that the sequence can go back to without computing its prompt again."""
+        return 0
 
     def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
         """Prepare for a rollback to any of these lengths (ascending), and drop what others needed."""
+
+    def _offer(self, block_table: BlockTable, tokens: "array[int]", length: int) -> None:
+        # The last token runs again if the rules refuse the one after it, so its block stays writable.
+        for digest in digests(block_table, tokens, min(length, len(tokens) - 1)):
+            block = self._block_of.setdefault(digest, block_table.blocks[len(block_table.digests)])
+            self._digest_of[block] = digest
+            self._share(block_table, block, digest)
 
     def _share(self, block_table: BlockTable, block: int, digest: bytes) -> None:
         """Make `block` the sequence's next full one, in place of any that it had there."""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from weir_decoder.engine.logits import LogitsRow
 from weir_decoder.engine.sampling import Sample, SampledBatch
 from weir_decoder.engine.scheduler import Segment
+from weir_decoder.engine.sequence import KeptLogits
 from weir_decoder.model.runner import Runner
 from weir_decoder.rules.mask import Mask
 from weir_protocol.errors import WeirError
@@ -24,7 +25,7 @@ class Acceptance(Struct, frozen=True, gc=False):
     standing: int
     taken: int = 0
     accepted: int = 0
-    # The last sample was simply appended: the rules neither replaced it, added to it nor rolled back.
+    # The last sample was simply appended: the rules did not refuse it, add to it, roll back or wait.
     plain: bool = False
 
 
@@ -56,8 +57,10 @@ class InFlightBatch:
         self._rows: list[LogitsRow] = list(chain.from_iterable(rows))
         self.drafted = any(map(attrgetter("draft"), segments))
         # On a CPU, a draft row can be resampled under its real mask. On a GPU that would be a second sync.
-        self._logits = logits if self.drafted and not logits.is_cuda else None
-        self._samples = SampledBatch(runner, logits, self._rows, keep=self._logits is not None)
+        self._resamples = self.drafted and not logits.is_cuda
+        # A copy, since the sampler changes the logits, and the next pass may write to the same memory.
+        self._logits = logits.clone() if self._resamples or runner.num_states else None
+        self._samples = SampledBatch(runner, logits, self._rows)
         self.tokens = self._samples.tokens
         places = starmap(range, pairwise(accumulate(map(len, rows), initial=0)))
         self.segments: list[tuple[Segment, range]] = list(zip(segments, places, strict=True))
@@ -90,6 +93,9 @@ class InFlightBatch:
             token, length = _checked(sample).token, segment.end + taken
             standing = sequence.take(token, sample.score)
             plain = standing == length == len(sequence.tokens) - 1 and sequence.tokens[-1] == token
+            plain = plain and not sequence.turn.waiting
+            if not plain and standing == length and self._runner.num_states:
+                sequence.kept_logits = KeptLogits(length, self._row(first + taken))
             if (
                 taken == len(segment.draft)
                 or segment.draft[taken] != token
@@ -109,11 +115,15 @@ class InFlightBatch:
                 return replace(sample, token=mask.forced)
         elif mask.allowed is None and mask.banned == row.mask.banned:
             return sample
-        if self._logits is None:
+        if not self._resamples:
             return None
         # The sequence has taken the draft's earlier tokens by now.
         rows = [replace(row, mask=mask, after=[])]
-        return SampledBatch(self._runner, self._logits[index : index + 1], rows).read()[0]
+        return SampledBatch(self._runner, self._row(index), rows).read()[0]
+
+    def _row(self, index: int) -> torch.Tensor:
+        assert self._logits is not None
+        return self._logits[index : index + 1].clone()
 
 
 def _checked(sample: Sample) -> Sample:

@@ -28,13 +28,16 @@ class PrefillBudget:
             rows, start, end = self._unfinished[0]
             if (seconds := end.seconds_since(start)) is None:
                 break
-            self._rows_per_second = rows / seconds
+            # A small step is less efficient than a full one, so only an overrun lowers the budget.
+            if seconds > self._busy_seconds or rows / seconds > self._rows_per_second:
+                self._rows_per_second = rows / seconds
             self._unfinished.popleft()
         self._started = Instant(self._device)
         return self._rows_in(self._busy_seconds), self._rows_in(_IDLE_SECONDS)
 
-    def end_step(self, rows: int) -> None:
-        if rows >= _MIN_ROWS:
+    def end_step(self, rows: int, sequences: int) -> None:
+        """A step that mostly decodes is bound by memory, and says nothing about the speed of prefill."""
+        if rows >= _MIN_ROWS and rows - sequences >= _MIN_ROWS // 2:
             self._unfinished.append((rows, self._started, Instant(self._device)))
 
     def _rows_in(self, seconds: float) -> int:

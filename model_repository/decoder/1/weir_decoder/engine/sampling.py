@@ -23,17 +23,15 @@ class Sample(Struct, frozen=True, gc=False):
 class SampledBatch:
     """The sampled token of each row, copied to the host asynchronously."""
 
-    def __init__(
-        self, runner: Runner, logits: torch.Tensor, rows: list[LogitsRow], keep: bool = False
-    ) -> None:
-        """With `keep`, the caller's logits stay as they are."""
+    def __init__(self, runner: Runner, logits: torch.Tensor, rows: list[LogitsRow]) -> None:
+        """It may overwrite `logits`."""
         self._rows = rows
         self._scored = [index for index, row in enumerate(rows) if row.top is not None]
         device = logits.device
         if self._scored:
             scored = upload(self._scored, np.int64, device)
             logprobs = logits[scored].log_softmax(-1)
-        logits = logits.clone() if keep else logits.contiguous()
+        logits = logits.contiguous()
         adjust(logits, rows)
         self.tokens, peaks = _choose(runner, logits, rows)
         results = [self.tokens, peaks]

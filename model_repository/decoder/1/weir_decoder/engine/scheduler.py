@@ -14,7 +14,10 @@ _SCORED_ROWS = 256
 
 
 class Segment(Struct, frozen=True, gc=False):
-    """A sequence's rows in one step: its tokens from `start` to `end`, then a draft."""
+    """A sequence's rows in one step: its tokens from `start` to `end`, then a draft.
+
+    One with no rows is sampled from the sequence's `kept_logits`.
+    """
 
     sequence: Sequence
     start: int
@@ -50,29 +53,29 @@ class Scheduler:
         decodes = self._decodes(ahead)
         self._admit(ahead)
         # After a rejected draft or a rollback, a stream catches up by prefill, and its client is waiting.
-        busy = decodes or any(s.generation.draws and not s.paused for s in self.running)
+        busy = decodes or any(s.generation.draws and not s.idle for s in self.running)
         return decodes + self._prefills(busy_budget if busy else idle_budget, decodes)
 
     def _decodes(self, ahead: Container[Sequence]) -> list[Segment]:
         segments = []
         preemptions = self.preemptions
         for sequence in list(self.running):
-            if sequence.paused or sequence.generation.unscored:
+            if sequence.idle or sequence.generation.unscored:
                 continue
             if self.preemptions > preemptions and sequence not in self.running:
                 continue
             end, block_table, draft = len(sequence.tokens), sequence.block_table, sequence.draft
-            # A prompt that is only echoed may fill the context, and no token follows it.
-            if sequence in ahead and not sequence.generation.prompt_only:
+            if sequence in ahead:
                 end += 1
+                # The token in flight is the last, unless the rules refuse it.
+                if end >= sequence.longest:
+                    continue
             if not self.cache.extend(block_table, end + len(draft)):
                 draft = []
                 if not self._make_room(sequence, end):
                     continue
-            if block_table.length == end - 1:
-                segments.append(
-                    Segment(sequence, end - 1, end, draft, True, range(end, end + len(draft) + 1))
-                )
+            if (start := block_table.length) >= end - 1:
+                segments.append(Segment(sequence, start, end, draft, True, range(end, end + len(draft) + 1)))
         return segments
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
@@ -106,7 +109,7 @@ class Scheduler:
         prefilling = {s.generation.stream for s in self.running if s.block_table.length < s.prompt_length - 1}
         for sequence in list(self.waiting):
             if (
-                sequence.paused
+                sequence.idle
                 or sequence in ahead
                 or (sequence.generation.choice and sequence.generation.stream in prefilling)
             ):
@@ -140,7 +143,7 @@ class Scheduler:
         if len(decodes) == len(self.running):
             return []
         planned = {segment.sequence for segment in decodes}
-        pending = [s for s in self.running if not s.paused and s not in planned and _left(s) > 0]
+        pending = [s for s in self.running if not s.idle and s not in planned and _left(s) > 0]
         # A failed step frees blocks, and `_decodes` does not get them back for a prompt that is being scored.
         pending = [s for s in pending if self.cache.extend(s.block_table, len(s.tokens))]
         if not pending:

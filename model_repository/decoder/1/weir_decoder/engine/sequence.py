@@ -1,12 +1,22 @@
 """The engine's state for one generation: its cache blocks, its draft and its penalty counts."""
 
 from array import array
+from typing import NamedTuple
+
+from torch import Tensor
 
 from weir_decoder.engine.blocks import BlockTable
 from weir_decoder.engine.drafts import Drafter
 from weir_decoder.engine.images import SequenceImages
 from weir_decoder.engine.token_counts import TokenCounts
 from weir_decoder.generation import Generation, Score
+
+
+class KeptLogits(NamedTuple):
+    """The model's logits, (1, vocabulary), after a sequence's first `length` tokens."""
+
+    length: int
+    row: Tensor
 
 
 class Sequence:
@@ -23,18 +33,47 @@ class Sequence:
         # The prompt, then turn.tokens.
         self.tokens = array("i", generation.prompt)
         self.prompt_length = len(generation.prompt)
+        # The turn ends at this length, if not before.
+        self.longest = self.prompt_length + (0 if generation.prompt_only else self.turn.max_tokens)
         self.images = SequenceImages(generation) if generation.images else None
         self.block_table = BlockTable(generation.salt, self.images.marks if self.images else {})
         self.token_counts = TokenCounts(generation.prompt) if self.sampling.penalized else None
         self.drafter = Drafter()
         # The speculative draft that follows `tokens`, for the next step to verify.
         self.draft: list[int] = []
+        # A hybrid model cannot run its last token twice, so a refused token is drawn again from these.
+        self.kept_logits: KeptLogits | None = None
         self.key, self.limits = self.sampling.key(generation.choice), self.sampling.limits()
         # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
         scored = self.sampling.logprobs is not None or self.turn.may_need_probability
         self.simple = not (self.sampling.penalized or scored)
         self.preempted = False
         self.finished = False
+
+    @property
+    def idle(self) -> bool:
+        """It gets no row: its client is behind, or its rules wait for work on another thread."""
+        return self.paused or self.turn.waiting
+
+    @property
+    def resumable(self) -> bool:
+        return self.turn.waiting and self.turn.ready
+
+    @property
+    def can_redraw(self) -> bool:
+        """Its next token can be drawn with no forward pass."""
+        return self.kept_logits is not None and self.kept_logits.length == len(self.tokens)
+
+    def take_kept_logits(self) -> Tensor:
+        kept, self.kept_logits = self.kept_logits, None
+        assert kept is not None
+        return kept.row
+
+    def limit_rollbacks(self, floor: int) -> None:
+        """Tell the rules the shortest length that the cache can go back to."""
+        # Preemption frees a hybrid model's snapshots. That must not change the output, so a preempted
+        # sequence may roll back to any length and recompute.
+        self.turn.floor = 0 if self.preempted else floor + 1 - self.prompt_length
 
     def skim(self, token: int) -> bool:
         """Add a token, if it is one that no rule needs to see."""
@@ -46,18 +85,23 @@ class Sequence:
 
     def take(self, token: int, score: Score) -> int:
         """Offer a token to the rules. Returns how many of the earlier `tokens` they kept."""
-        # Preemption frees a hybrid model's snapshots. That must not change the output, so a preempted
-        # sequence may roll back to any length and recompute.
-        self.turn.floor = 0 if self.preempted else self.block_table.floor + 1 - self.prompt_length
-        kept = self.generation.take(token, score)
-        added = self.turn.tokens[kept:]
-        if self.token_counts:
-            self.token_counts.remove(self.tokens[self.prompt_length + kept :])
-            self.token_counts.add(added)
-        del self.tokens[self.prompt_length + kept :]
-        self.tokens.fromlist(added)
-        return self.prompt_length + kept
+        return self._follow_turn(self.generation.take(token, score))
+
+    def resume(self) -> int:
+        """Let the rules go on after a wait. Returns how many of the earlier `tokens` they kept."""
+        return self._follow_turn(self.generation.resume())
 
     def rollback_lengths(self) -> list[int]:
         """The cache lengths that a rollback may truncate to. The last kept token reruns for its logits."""
         return [self.prompt_length + length - 1 for length in self.turn.rollback_lengths()]
+
+    def _follow_turn(self, kept: int) -> int:
+        standing, added = self.prompt_length + kept, self.turn.tokens[kept:]
+        if self.token_counts:
+            self.token_counts.remove(self.tokens[standing:])
+            self.token_counts.add(added)
+        del self.tokens[standing:]
+        self.tokens.fromlist(added)
+        if self.kept_logits and standing < self.kept_logits.length:
+            self.kept_logits = None
+        return standing

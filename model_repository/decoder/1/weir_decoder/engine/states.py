@@ -1,7 +1,7 @@
 """The cache manager for hybrid models, whose recurrent state cannot be truncated.
 
-Earlier states are therefore saved. A snapshot belongs to one sequence, and serves its rollbacks and drafts. A
-checkpoint is in the prefix cache, and serves any request.
+Earlier states are therefore saved. A snapshot belongs to one sequence, and serves its rollbacks, drafts and
+overlapped steps. A checkpoint is in the prefix cache, and serves any request.
 """
 
 import sys
@@ -110,7 +110,9 @@ class HybridCache(PagedCache):
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
         owned, length = self._slots[block_table], block_table.length
-        super().offer(block_table, tokens[: owned.snapshots[0].length] if owned.snapshots else tokens)
+        settled = owned.snapshots[0].length if owned.snapshots else length
+        if settled >= (len(block_table.digests) + 1) * BLOCK_SIZE:
+            self._offer(block_table, tokens, settled)
         if not length or length % (BLOCK_SIZE if length == owned.stop else _CHECKPOINT_INTERVAL):
             return
         *_, digest = *block_table.digests[-1:], *digests(block_table, tokens, length)
@@ -141,20 +143,27 @@ class HybridCache(PagedCache):
         # Only now, so that no sequence writes a slot that another reads in the same step.
         for slot in left:
             self._release_slot(slot)
-        for block_table, owned in self._slots.items():
-            block_table.floor = owned.snapshots[0].length if owned.snapshots else sys.maxsize
         return np.array(moves, np.int32)
 
     def draft_room(self, block_table: BlockTable) -> int:
         # If its snapshot were evicted, a rejected draft would cost the whole prompt.
-        if len(self._free_slots) + len(self._checkpoints) <= 2 * len(self._slots):
+        if self._spare_slots() <= 2 * len(self._slots):
             return 0
         # A checkpoint needs a step that ends there.
         return -(block_table.length + 1) % _CHECKPOINT_INTERVAL
 
-    def before_draft(self, block_table: BlockTable) -> None:
-        """After a rejection the sequence returns here, and its next step computes the accepted rows again."""
+    def can_overlap(self) -> bool:
+        return self._spare_slots() >= len(self._slots)
+
+    def before_speculating(self, block_table: BlockTable, tokens: "array[int]") -> None:
+        """After a rejection the sequence returns here, and its next step computes any accepted rows again."""
+        # The first step to run ahead would otherwise pass this length before it is offered.
+        self.offer(block_table, tokens)
         self._snapshot(block_table)
+
+    def floor(self, block_table: BlockTable) -> int:
+        snapshots = self._slots[block_table].snapshots
+        return snapshots[0].length if snapshots else sys.maxsize
 
     def keep(self, block_table: BlockTable, lengths: list[int]) -> None:
         ring = self._slots[block_table].snapshots
@@ -171,6 +180,9 @@ class HybridCache(PagedCache):
         # Keep the oldest: most rollbacks go there, and any later state can be recomputed from it.
         if len(ring) > RING:
             self._release_slot(ring.pop(1).slot)
+
+    def _spare_slots(self) -> int:
+        return len(self._free_slots) + len(self._checkpoints)
 
     def _snapshot(self, block_table: BlockTable) -> None:
         owned = self._slots[block_table]

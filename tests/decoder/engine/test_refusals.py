@@ -1,0 +1,199 @@
+"""A refused token costs a step, and a wait costs nothing, in every cache, with overlap and with drafts."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+from tests.decoder.engine import test_hybrids, test_windows
+from tests.decoder.engine.support import FEW, TINY, prompt, run, sequence
+from tests.decoder.engine.test_hybrids import assert_idle, rows_computed
+from weir_decoder.engine.logits import LogitsRow
+from weir_decoder.engine.sampling import SampledBatch
+from weir_decoder.rules.mask import FREE, Mask
+from weir_protocol.errors import WeirError
+from weir_protocol.frames import Ending
+
+ONLY_ODD = Mask(allowed=np.full(TINY["vocab_size"] // 32, 0xAAAAAAAA, np.uint32).view(np.int32))
+
+
+class Scripted:
+    """Stands in for a turn. `script` says what the rules do when they first see a token at some index.
+
+    That is a length to go back to, or None to keep the token; whether to wait before that; and the tokens to
+    add after the wait. After a refusal or a rollback the next three tokens must be odd.
+    """
+
+    may_need_probability = needs_probability = False
+    interventions, rolled_back, discarded, stops = (), (), None, frozenset()
+
+    def __init__(self, script, max_tokens, points):
+        self.script, self.max_tokens, self.points = dict(script), max_tokens, points
+        self.tokens, self.released, self.ending, self.floor = [], 0, None, 0
+        self.waiting = self.ready = False
+        self._insisting = range(0)
+
+    def mask(self):
+        assert not self.waiting
+        return ONLY_ODD if len(self.tokens) in self._insisting else FREE
+
+    def skim(self, token):
+        if len(self.tokens) in self.script or len(self.tokens) + 1 == self.max_tokens:
+            return False
+        self.take(token)
+        return True
+
+    def take(self, token, probability=0.0):
+        assert self.mask().allows(token)
+        before = len(self.tokens)
+        self.tokens.append(token)
+        self._back, self.waiting, self._added = self.script.pop(before, (None, False, []))
+        return before if self.waiting else min(before, self._go_on())
+
+    def resume(self):
+        assert self.waiting
+        assert self.ready
+        self.waiting = self.ready = False
+        return self._go_on()
+
+    def _go_on(self):
+        if self._back is not None:
+            del self.tokens[self._back :]
+            self._insisting = range(self._back, self._back + 3)
+        kept = len(self.tokens)
+        self.tokens += self._added
+        if len(self.tokens) >= self.max_tokens:
+            self.halt("max_tokens")
+        return kept
+
+    def halt(self, cause="halted"):
+        self.released, self.ending = len(self.tokens), Ending(cause, 0)
+
+    def rollback_lengths(self):
+        return [point for point in self.points if point <= len(self.tokens)]
+
+    def forced_run(self, most):
+        assert not self.waiting
+        return []
+
+    def texts_of(self, start, end):
+        return [b"x"] * (end - start)
+
+
+def scripted(tokens, script, points=(), max_tokens=40, **fields):
+    made = sequence(tokens, max_tokens=max_tokens, **fields)
+    made.turn = made.generation.turn = Scripted(script, max_tokens, points)
+    return made
+
+
+def refusals(*indices):
+    return {index: (index, False, []) for index in indices}
+
+
+def run_through_waits(engine, sequences):
+    """Each wait lasts until the engine has nothing else to do."""
+    events = run(engine, sequences)
+    while waiting := [each for each in sequences if each.turn.waiting and not each.finished]:
+        waiting[0].turn.ready = True
+        for each, more in run(engine).items():
+            events[each] += more
+    assert not [event for own in events.values() for event in own if isinstance(event, WeirError)]
+    return events
+
+
+@pytest.fixture(scope="module", params=["attention", "window", "hybrid"])
+def each_cache(request):
+    if request.param == "attention":
+        return request.getfixturevalue("rig")
+    if request.param == "window":
+        return test_windows.rig_of("gemma3_text", **test_windows._MOSTLY_SLIDING)
+    return test_hybrids.rig_of("qwen3_5_text")
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_refused_token_costs_one_row_at_most(each_cache, monkeypatch, overlap):
+    steps = rows_computed(each_cache, monkeypatch)
+    # The first token, those around a block's edge, and the last.
+    refused = refusals(0, 1, 15, 16, 17, 39)
+    asked = scripted(prompt(48), refused, logprobs=0)
+    engine = each_cache.engine(overlap=overlap, draft_tokens=0, **test_windows.STEP)
+    each_cache.assert_logprobs(asked, run(engine, [asked])[asked])
+    again = 0 if each_cache.runner.num_states else len(refused)
+    # With overlap a row was launched on each refused token, except the last.
+    assert sum(map(sum, steps)) == 48 + 39 + again + (len(refused) - 1) * overlap
+    assert_idle(engine)
+
+
+def mixed():
+    waits = {3: (3, True, []), 9: (None, True, [501, 502]), 20: (20, True, [503]), 30: (12, True, [])}
+    return [
+        scripted(prompt(31), refusals(0, 1, 2, 17, 33), logprobs=0),
+        scripted(prompt(20, 1), waits, points=[12], temperature=1, seed=1),
+        scripted(prompt(60, 2), {25: (2, False, []), 39: (None, True, [])}, points=[20]),
+        scripted(prompt(9, 3), refusals(*range(8, 40, 5)) | waits, logit_bias=FEW, temperature=1, seed=2),
+    ]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"overlap": True}, {"overlap": True, "draft_tokens": 0, "blocks": 9}], ids=str
+)
+def test_refusals_waits_and_retries_give_the_tokens_of_a_model_without_a_cache(each_cache, settings):
+    got = mixed()
+    engine = each_cache.engine(**settings, **test_windows.STEP)
+    # Alone, the last one has room for drafts.
+    run_through_waits(engine, got[:-1])
+    run_through_waits(engine, got[-1:])
+    assert [each.turn.tokens for each in got] == without_a_cache(each_cache)
+    assert bool(engine.stats().accepted_tokens) == ("blocks" not in settings)
+    assert_idle(engine)
+
+
+@functools.cache
+def without_a_cache(rig):
+    return [token_by_token(rig, each) for each in mixed()]
+
+
+@torch.no_grad()
+def token_by_token(rig, asked):
+    while not asked.turn.ending:
+        if asked.turn.waiting:
+            asked.turn.ready = True
+            asked.resume()
+            continue
+        logits = rig.reference(torch.tensor([asked.tokens]), use_cache=False, logits_to_keep=1).logits[0]
+        [sample] = SampledBatch(rig.runner, logits, [LogitsRow(asked, asked.turn.mask(), [], None)]).read()
+        asked.take(sample.token, sample.score)
+    return asked.turn.tokens
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_wait_keeps_the_cache_and_a_rollback_after_it_costs_a_row(each_cache, monkeypatch, overlap):
+    steps = rows_computed(each_cache, monkeypatch)
+    asked = scripted(prompt(17), {5: (5, True, []), 9: (7, True, [])}, points=[7], max_tokens=12)
+    run_through_waits(each_cache.engine(overlap=overlap, draft_tokens=0), [asked])
+    assert steps[0] == [17]
+    assert set(map(tuple, steps[1:])) == {(1,)}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("end", ["halt", "error", "resume"])
+def test_a_waiting_sequence_holds_up_nobody_and_leaves_the_engine_asleep(rig, overlap, end):
+    engine = rig.engine(overlap=overlap)
+    waits, other = scripted(prompt(9), {4: (None, True, [])}), sequence(prompt(9, 1))
+    run(engine, [waits, other])
+    assert (len(waits.turn.tokens), len(other.turn.tokens), engine.stats().running) == (5, 20, 1)
+    waits.halted, waits.turn.ready = end == "halt", end != "halt"
+    if end == "error":
+        waits.turn.resume = lambda: (_ for _ in ()).throw(WeirError("no grammar"))
+    last = run(engine)[waits][-1]
+    outcome = last.message if isinstance(last, WeirError) else last.ending.cause
+    assert outcome == {"halt": "halted", "error": "no grammar", "resume": "max_tokens"}[end]
+    assert_idle(engine)
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_no_row_follows_a_sequences_last_token(rig, monkeypatch, max_tokens):
+    steps = rows_computed(rig, monkeypatch)
+    run(rig.engine(overlap=True, draft_tokens=0), [sequence(prompt(9), max_tokens=max_tokens)])
+    assert steps == [[9]] + [[1]] * (max_tokens - 1)
