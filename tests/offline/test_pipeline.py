@@ -65,7 +65,7 @@ def test_the_first_given_token_that_a_mask_forbids_is_reported():
 
 
 @pytest.mark.parametrize(
-    ("chosen", "said"), [({}, "run at the level eager"), ({"guards": "safe"}, "only requests that ask")]
+    ("chosen", "said"), [({"guards": "eager"}, "run at the level eager"), ({}, "only requests that ask")]
 )
 def test_a_changed_setting_of_the_eager_guards_is_named_at_start(caplog, chosen, said):
     Decoder(read_settings({"model": SMOL, "loop_copies": 5, **chosen}), ScriptedBackend())

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import read_guards
@@ -21,8 +20,8 @@ PREFIX = "WEIR_"
 _SERVICE_LINK = re.compile(r"WEIR_(\w+_)?(SERVICE_(HOST|PORT)\w*|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
 # The names of the settings that tune the guards of the level `eager`.
 _EAGER = re.compile(
-    "(loop|fuzzy|think_loop|confident|line_loop|semantic_loop)_.*"
-    "|tool_reopen_cap|repeated_call_wait|inter_tool_prose|think_leak_openers"
+    "(?!loop_data_share)(loop|fuzzy|think_loop|confident|line_loop|semantic_loop)_.*"
+    "|cycle_calls|tool_reopen_cap|repeated_call_wait|inter_tool_prose|think_leak_openers"
 )
 # These settings have more spellings than their types do.
 _READERS = {"guards": read_guards, "max_model_len": read_length}
@@ -59,13 +58,7 @@ def read_settings(values: Mapping[str, object]) -> Settings:
             )
             raise WeirError(f"no such setting{hint}", name)
         grouped[_GROUP_OF[name]][name] = _READERS[name](value) if name in _READERS else value
-    settings = msgspec.convert(
-        {group: checked(grouped[group], kind) for group, kind in GROUPS.items()}, Settings
-    )
-    # An operator who has tuned these guards relies on them.
-    if "guards" not in values and changed_eager_settings(settings):
-        return replace(settings, rules=replace(settings.rules, guards="eager"))
-    return settings
+    return msgspec.convert({group: checked(grouped[group], kind) for group, kind in GROUPS.items()}, Settings)
 
 
 def changed_eager_settings(settings: Settings) -> list[str]:

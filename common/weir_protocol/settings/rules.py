@@ -17,13 +17,19 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     disabled_guards: Annotated[
         str, Meta(description="Guards that never act, by name, with commas between.")
     ] = ""
+    cycle_span: Annotated[
+        int, Meta(ge=16, le=65536, description="An exact cycle of this many tokens ends the turn.")
+    ] = 8192
+    stale_thinking_words: Annotated[
+        Positive, Meta(description="Thinking is closed after about this many words that say nothing new.")
+    ] = 1500
     cycle_prose_span: Annotated[
         Positive,
-        Meta(description="An exact cycle in prose is a loop at this many tokens, of 2 characters or more."),
+        Meta(description="In thinking or at `eager`, an exact cycle in prose is a loop at this many tokens."),
     ] = 1536
     cycle_data_span: Annotated[Positive, Meta(description="The same, in code, a table or data.")] = 2048
     cycle_calls: Annotated[
-        int, Meta(ge=3, le=1024, description="At `safe`, this many calls in an exact cycle are a loop.")
+        int, Meta(ge=3, le=1024, description="At `eager`, this many calls in an exact cycle are a loop.")
     ] = 32
     max_rollbacks: Annotated[Count, Meta(description="Rollbacks before a loop ends the turn.")] = 2
     answer_after_thinking: Annotated[
@@ -73,7 +79,8 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     confident_after: Annotated[Count, Meta(description="Thinking tokens before sure ones count.")] = 400
 
     required_call_tokens: Annotated[
-        Count, Meta(description="Answer tokens after which a call required without a grammar lapses.")
+        Count,
+        Meta(description="With channels and no grammar, EOS waits this many tokens for a required call."),
     ] = 512
     tool_reopen_cap: Annotated[
         Positive, Meta(description="This many calls opened since the last new one end the turn.")

@@ -13,7 +13,7 @@ class StageSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     clean_reasoning: Annotated[
         bool, Meta(description="Remove echoed headers and lone or doubled role words from reasoning.")
     ] = True
-    tool_call_cap: Annotated[int, Meta(ge=1, description="More calls than this end the turn.")] = 64
+    tool_call_cap: Annotated[int, Meta(ge=1, description="More calls than this end the turn.")] = 512
     suppress_streak: Annotated[
         int, Meta(ge=1, description="More hidden tokens in a row than this end the turn.")
     ] = 256

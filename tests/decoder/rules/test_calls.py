@@ -26,28 +26,28 @@ def test_a_tool_result_marker_in_code_or_in_an_argument_is_text(words):
     assert (calls(reply), reply.guard) == ([("note", {"text": "<tool_response>"})], None)
 
 
-@pytest.mark.parametrize(
-    ("dialect", "text", "allowed"),
-    [("hermes", "Hm.", False), ("hermes", "As `", True), ("glm47", "Hm.", True)],
-)
-def test_a_call_cannot_open_in_thinking_unless_it_closes_it(single, dialect, text, allowed):
-    play = Play(single, tools=TOOLS, parser_config=THINKING | {"dialect": dialect}).write(text)
-    assert play.may("<tool_call>") == allowed
+@pytest.mark.parametrize("dialect", ["hermes", "glm47"])
+def test_a_call_written_in_thinking_is_not_masked_and_is_delivered(single, dialect):
+    play = Play(single, tools=TOOLS, level="safe", parser_config=THINKING | {"dialect": dialect})
+    reply = play.write("Hm.\n" + call(1, dialect)).stop().reply
+    assert (reply.reasoning.strip(), numbers(reply), reply.finish_reason) == ("Hm.", [1], "tool_calls")
 
 
-def test_without_a_grammar_a_required_call_is_opened_after_thinking(words):
-    play = Play(words, tools=TOOLS, tool_choice="required", grammar=False, parser_config=THINKING).write(
-        "Hm."
-    )
-    assert play.may_stop
-    assert play.write("</think>").obey().raw == "Hm.</think><tool_call>"
-    assert play.may_stop
+REQUIRED = {"tools": TOOLS, "tool_choice": "required", "grammar": False, "parser_config": THINKING}
 
 
-@pytest.mark.parametrize(("length", "may_stop"), [(511, False), (512, True)])
-def test_a_required_call_holds_eos_for_512_tokens(words, length, may_stop):
-    play = Play(words, tools=TOOLS, tool_choice="required", grammar=False)
-    assert play.write(ramble(length)).may_stop == may_stop
+@pytest.mark.parametrize("lead", ["", "\n\n", "I will note it.\n"])
+def test_without_a_grammar_a_required_call_is_the_models_own_to_write(words, lead):
+    reply = Play(words, **REQUIRED).write(f"Hm.</think>{lead}{call(1)}").stop().reply
+    assert (reply.content, numbers(reply), reply.interventions) == (lead.strip(), [1], [])
+
+
+@pytest.mark.parametrize("length", [0, 600])
+def test_without_a_grammar_the_opener_of_a_required_call_replaces_an_eos(words, length):
+    play = Play(words, **REQUIRED).write("Hm.</think>" + ramble(length, "\n")).stop().obey()
+    assert play.raw.endswith("<tool_call>")
+    reply = play.write(call(1).removeprefix("<tool_call>")).stop().reply
+    assert (numbers(reply), [each.detail for each in reply.interventions]) == ([1], ["no_call"])
 
 
 @every_dialect

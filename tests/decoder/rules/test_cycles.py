@@ -1,11 +1,11 @@
-"""The level `safe`: only an exact cycle that runs far longer than an honest one is a loop."""
+"""Exact cycles: `safe` leaves all but the longest alone outside thinking, and `eager` rolls them back."""
 
 import json
 
 import jsonschema
 import pytest
 
-from tests.decoder.rules.play import THINKING, Play, ramble, replay
+from tests.decoder.rules.play import NO_TEXT_GUARDS, THINKING, Play, ramble, replay
 from tests.postprocess.replies import TOOLS, calls, written
 from weir_decoder.rules.cycles import MOST_WITHHELD
 from weir_protocol.errors import WeirError
@@ -13,6 +13,16 @@ from weir_protocol.options import read_options
 from weir_protocol.settings import read_settings
 
 SAFE = {"level": "safe"}
+# Of `eager`'s guards, only those against long cycles.
+ONLY_CYCLES = {
+    **NO_TEXT_GUARDS,
+    "loop_max_period": 0,
+    "fuzzy_max_window": 0,
+    "loop_sentence_reach": 0,
+    "tool_reopen_cap": 999,
+}
+EAGER = {"settings": ONLY_CYCLES}
+SHORT = {"level": "safe", "settings": {"cycle_span": 300}}
 PROSE = ramble(9, ".")
 DATA = "0, 0, 1,\n"
 SCHEMA = {
@@ -31,26 +41,73 @@ def done(reply):
     return [(each.name, each.detail) for each in reply.interventions]
 
 
+ZEROS = (",".join("0" * 40) + "\n") * 40
+INSERT = "INSERT INTO visits (page, seen) VALUES ('home', now());\n"
+
+
+@pytest.mark.parametrize(
+    "text", [ZEROS, ("1," + "0," * 38 + "1\n") * 30, INSERT * 150], ids=["matrix", "tile map", "inserts"]
+)
+def test_honest_repeats_stream_untouched_in_an_answer_an_argument_and_json(single, text):
+    play = Play(single, **SAFE).write(text)
+    assert (play.turn.released, play.stop().reply.content) == (len(single.encode(text)), text)
+    reply = replay(single, written("hermes", arguments={"text": text}), tools=TOOLS, **SAFE)
+    assert (calls(reply), reply.interventions) == ([("note", {"text": text})], [])
+    answer = json.dumps({"a": text, "b": 1})
+    assert replay(single, answer, **SAFE, **JSON).content == answer
+
+
+@pytest.mark.parametrize("numbers", [[1] * 150, range(512)], ids=["equal", "different"])
+def test_many_calls_are_all_delivered(single, numbers):
+    text = "\n".join(written("hermes", arguments={"n": n}) for n in numbers)
+    reply = replay(single, text, tools=TOOLS, room=99999, **SAFE)
+    assert ([each["n"] for _, each in calls(reply)], reply.interventions) == (list(numbers), [])
+
+
+@pytest.mark.parametrize(("lead", "period"), [(0, 1), (1000, 10), (77, 2730)])
+def test_a_cycle_ends_the_turn_at_its_8192nd_token_and_all_of_it_is_sent(single, lead, period):
+    words = ramble(lead + period).split()
+    written_words = words[:lead] + words[lead:] * (9000 // period + 1)
+    reply = replay(single, " " + " ".join(written_words), room=99999, **SAFE)
+    assert reply.content.split() == written_words[: lead + 8192]
+    assert (reply.finish_reason, done(reply)) == ("length", [("guard_stop", "content_loop")])
+
+
+def test_a_change_in_a_cycle_starts_the_count_again(single):
+    assert replay(single, (" no" * 299 + " yes") * 4, **SHORT).guard is None
+
+
+def test_a_json_answer_that_a_cycle_ends_is_closed(words):
+    reply = replay(words, '{"a": "' + PROSE * 40, **SHORT, **JSON)
+    jsonschema.validate(json.loads(reply.content), SCHEMA)
+    assert done(reply) == [("json_closed", "content_loop"), ("guard_stop", "content_loop")]
+
+
+def test_a_cycle_of_whole_calls_is_counted_in_tokens(single):
+    reply = replay(single, (written("hermes") + "\n") * 40, tools=TOOLS, **SHORT)
+    assert (reply.usage.completion_tokens, reply.guard) == (300, "content_loop")
+
+
 @pytest.mark.parametrize(("period", "limit"), [(PROSE, 1536), (DATA, 2048)])
-def test_a_cycle_passes_below_its_limit_and_is_cut_above_it(words, period, limit):
+def test_at_eager_a_cycle_passes_below_its_limit_and_is_cut_above_it(words, period, limit):
     text = "Here:" + repeated(words, period, limit - 1)
-    passed = replay(words, text, **SAFE)
+    passed = replay(words, text, **EAGER)
     assert (passed.content, passed.interventions) == (text, [])
-    cut = replay(words, "Here:" + repeated(words, period, limit + 40), **SAFE)
+    cut = replay(words, "Here:" + repeated(words, period, limit + 40), **EAGER)
     assert (cut.finish_reason, done(cut)) == ("length", [("guard_stop", "content_loop")])
 
 
 @pytest.mark.parametrize(
     ("period", "copies", "guard"), [(1024, 2, None), (1024, 4, "content_loop"), (1025, 4, None)]
 )
-def test_a_long_period_needs_three_copies(single, period, copies, guard):
-    assert replay(single, ramble(period) * copies, **SAFE).guard == guard
+def test_at_eager_a_long_period_needs_three_copies(single, period, copies, guard):
+    assert replay(single, ramble(period) * copies, **EAGER).guard == guard
 
 
-def test_a_script_that_takes_more_tokens_may_repeat_as_much_text(several):
+def test_at_eager_a_script_that_takes_more_tokens_may_repeat_as_much_text(several):
     text = "ขอบคุณ " * 130
     assert len(several.encode(text)) > 1536
-    assert (replay(several, text, **SAFE).content, replay(several, text * 3, **SAFE).guard) == (
+    assert (replay(several, text, **EAGER).content, replay(several, text * 3, **EAGER).guard) == (
         text,
         "content_loop",
     )
@@ -69,8 +126,8 @@ def test_a_list_that_counts_is_never_a_loop(words):
         ('{"a": "', JSON),
     ],
 )
-def test_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(words, start, options):
-    play, most = Play(words, **SAFE, **options).write(start), 0
+def test_at_eager_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(words, start, options):
+    play, most = Play(words, **EAGER, **options).write(start), 0
     written_tokens = play.turn.tokens + words.encode(PROSE * 199)
     for token in words.encode(PROSE * 199):
         play.take(token)
@@ -87,8 +144,8 @@ def test_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(words, star
     assert [(each.name, each.token) for each in reply.interventions] == [("rollback", place)]
 
 
-def test_a_json_answer_that_ends_in_a_loop_still_fits_its_schema(words):
-    reply = replay(words, '{"a": "' + PROSE * 199, "length", **SAFE, **JSON)
+def test_at_eager_a_json_answer_that_ends_in_a_loop_still_fits_its_schema(words):
+    reply = replay(words, '{"a": "' + PROSE * 199, "length", **EAGER, **JSON)
     jsonschema.validate(json.loads(reply.content), SCHEMA)
     assert done(reply) == [("json_closed", "content_loop"), ("guard_stop", "content_loop")]
 
@@ -100,8 +157,9 @@ def test_a_loop_in_thinking_closes_it(words):
     assert (reply.content, done(reply)) == ("Yes.", [("thinking_closed", "think_loop")])
 
 
-def test_a_cycle_through_thinking_and_answer_ends(words):
-    assert replay(words, f"<think>Hm.</think>{PROSE}\n" * 300, **SAFE).guard == "content_loop"
+@pytest.mark.parametrize("options", [SHORT, EAGER])
+def test_a_cycle_through_thinking_and_answer_ends(words, options):
+    assert replay(words, f"<think>Hm.</think>{PROSE}\n" * 300, **options).guard == "content_loop"
 
 
 def call(n):
@@ -117,8 +175,8 @@ def call(n):
         ([bin(n).count("1") % 2 for n in range(60)], 60, None),
     ],
 )
-def test_32_calls_in_an_exact_cycle_are_a_loop(single, order, made, guard):
-    reply = replay(single, "".join(map(call, order)), tools=TOOLS, room=99999, **SAFE)
+def test_at_eager_32_calls_in_an_exact_cycle_are_a_loop(single, order, made, guard):
+    reply = replay(single, "".join(map(call, order)), tools=TOOLS, room=99999, **EAGER)
     assert ([each["n"] for _, each in calls(reply)], reply.content, reply.guard) == (order[:made], "", guard)
 
 
@@ -146,14 +204,14 @@ def test_a_requests_own_pattern_acts_at_safe(single):
 @pytest.mark.parametrize(
     ("guard", "text", "options"),
     [
-        ("content_loop", PROSE * 199, SAFE),
+        ("content_loop", PROSE * 40, SHORT),
         ("tool_response", "So.<tool_response>x", SAFE),
         ("think_skip", "So." + "</think>" * 60, SAFE),
-        ("tool_reopen_cap", written("hermes") * 40, SAFE | {"tools": TOOLS}),
+        ("tool_reopen_cap", written("hermes") * 40, {"tools": TOOLS}),
         (
             "tool_call_cap",
-            "".join(written("hermes", arguments={"n": n}) for n in range(65)),
-            SAFE | {"tools": TOOLS},
+            "".join(written("hermes", arguments={"n": n}) for n in range(3)),
+            {"tools": TOOLS, "settings": {"tool_call_cap": 2}},
         ),
         ("in_think_tool_leak", "<think>Hm.<tool_call>x</think>So.", {"tools": TOOLS}),
         ("line_loop", "Extraordinarilyy\n" * 4, {}),
@@ -162,21 +220,13 @@ def test_a_requests_own_pattern_acts_at_safe(single):
 )
 def test_one_guard_can_be_switched_off(single, guard, text, options):
     assert replay(single, text, **options).guard == guard
-    assert replay(single, text, settings={"disabled_guards": f"think_loop, {guard}"}, **options).guard is None
+    settings = options.get("settings", {}) | {"disabled_guards": f"think_loop, {guard}"}
+    assert replay(single, text, **options | {"settings": settings}).guard is None
 
 
-@pytest.mark.parametrize(
-    ("values", "level"),
-    [
-        ({}, "safe"),
-        ({"loop_copies": "3", "max_rollbacks": 1}, "safe"),
-        ({"loop_copies": "4"}, "eager"),
-        ({"line_loop_count": 0}, "eager"),
-        ({"loop_copies": "4", "guards": "safe"}, "safe"),
-    ],
-)
-def test_an_operator_who_tuned_the_eager_guards_keeps_them(values, level):
-    assert read_settings(values).rules.guards == level
+@pytest.mark.parametrize("values", [{"loop_copies": "4"}, {"line_loop_count": 0}, {"tool_reopen_cap": 99}])
+def test_changing_a_setting_of_eager_does_not_change_the_level(values):
+    assert read_settings(values).rules.guards == "safe"
 
 
 def test_a_misspelt_level_or_guard_is_refused_with_the_choices():

@@ -11,10 +11,16 @@ def thought(play):
     return play.obey().write("Done.").stop().reply.reasoning.strip()
 
 
-def test_think_markers_are_masked_from_the_close_until_a_call_has_been_made(single):
-    play = Play(single, grammar=False, tools=[{"function": {"name": "f"}}]).write("<think>Hm.</think>So")
-    assert (play.may("<think>"), play.may("</think>")) == (False, False)
-    assert play.write('\n<tool_call>{"name": "f", "arguments": {}}</tool_call>').may("<think>")
+def test_a_model_may_think_again_or_close_twice(single):
+    play = Play(single, parser_config=THINKING).write("Hm.</think>\n<think>More.</think></think>Yes.")
+    reply = play.stop().reply
+    assert (reply.reasoning.split(), reply.content) == (["Hm.", "More."], "Yes.")
+
+
+def test_a_forced_close_cannot_be_undone_before_the_answer_has_begun(single):
+    play = Play(single, parser_config=THINKING, thinking_token_budget=2).write("Hm. So").obey()
+    assert not play.write("\n\n").may("<think>")
+    assert play.write("Yes.\n").may("<think>")
 
 
 @pytest.mark.parametrize("start", ["Write `", "```\n", '<tool_call>{"name": "f", "arguments": {"a": "'])
@@ -24,11 +30,10 @@ def test_think_markers_may_be_written_in_code_and_in_arguments(single, start):
     assert play.raw.endswith("<think> and </think>")
 
 
-@pytest.mark.parametrize(
-    ("text", "allowed"), [("Half a wo", False), ("Ещ", False), ("Whole.", True), ("", True)]
-)
-def test_thinking_cannot_close_inside_a_word(single, text, allowed):
-    assert Play(single, parser_config=THINKING).write(text).may("</think>") == allowed
+@pytest.mark.parametrize("text", ["17 * 3 = 51", "So it is odd", "Всё", "所以是五十一", "Whole.", ""])
+def test_thinking_may_close_after_any_word(single, text):
+    reply = Play(single, parser_config=THINKING).write(f"{text}</think>51").stop().reply
+    assert (reply.reasoning, reply.content, reply.interventions) == (text, "51", [])
 
 
 def test_markers_of_several_tokens_mask_no_ordinary_text(several):
@@ -52,6 +57,17 @@ def test_a_spent_budget_waits_for_the_end_of_the_sentence(words):
         "Yes." + ramble(20, '."') + " More."
     )
     assert thought(play) == "Yes." + ramble(20, '."')
+
+
+@pytest.mark.parametrize("number", ["3.14", "1,000.5", ".75", "٣.١٤", "5! / 2", "v1.2.3"])
+def test_a_decimal_point_does_not_end_the_sentence(words, number):
+    play = Play(words, parser_config=THINKING, thinking_token_budget=1).write(f"It is {number} then. More.")
+    assert thought(play) == f"It is {number} then."
+
+
+def test_a_close_whose_wait_is_over_still_lets_a_number_end(words):
+    play = Play(words, parser_config=THINKING, thinking_token_budget=4, settings={"close_wait": 0})
+    assert thought(play.write("It is 3.1415 or so.")) == "It is 3.1415 or"
 
 
 @pytest.mark.parametrize(("budget", "reasoning"), [(4, "One. Two."), (5, "One. Two. Three."), (0, "")])

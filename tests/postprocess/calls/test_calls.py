@@ -208,7 +208,7 @@ def test_a_string_that_may_be_null_streams_once_it_cannot_be():
     assert out[1:] == ["", '"nut', "s"]
 
 
-@pytest.mark.parametrize(("count", "guard"), [(64, None), (65, "tool_call_cap")])
-def test_more_than_64_calls_end_the_turn(count, guard):
+@pytest.mark.parametrize(("count", "guard"), [(512, None), (513, "tool_call_cap")])
+def test_more_than_512_calls_end_the_turn(count, guard):
     got = join(stream([written("hermes")] * count, tools=TOOLS))
-    assert (len(got.calls), got.finish_reason, got.guard) == (64, "length" if guard else "tool_calls", guard)
+    assert (len(got.calls), got.finish_reason, got.guard) == (512, "length" if guard else "tool_calls", guard)

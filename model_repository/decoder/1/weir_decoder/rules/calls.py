@@ -1,10 +1,8 @@
 """The rules of tool calls."""
 
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
+from weir_decoder.rules.rule import GoOn, Loop, Rule, RuleSetup, Stop
 from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.markers import is_distinct
 from weir_protocol.formats.recovery import has_name
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.frames import ParserConfig
@@ -25,44 +23,35 @@ class ToolResponse(Rule):
         return None
 
 
-class NoCallInThinking(Rule):
-    """Bans a real opener in thinking, so that the model closes thinking before it calls."""
-
-    def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
-        super().__init__(setup)
-        openers = setup.singles(*filter(is_distinct, form.calls.openers))
-        self._no_opener = Mask(banned=openers) if openers else None
-
-    def may_mask(self) -> bool:
-        return self._no_opener is not None and self.tracker.thinking
-
-    def mask(self) -> Mask | None:
-        return None if self.tracker.may_mention else self._no_opener
-
-
 class RequiredCall(Rule):
-    """Stands in for a grammar: starts the call after `</think>`, and suppresses EOS until one is opened."""
+    """Stands in for a grammar: a model that would stop with no call gets the opener in place of its EOS."""
 
     def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
         super().__init__(setup)
-        # After a header, which may name the tool, only the model can go on.
+        # After a header, which may name the tool, only the model can go on. Its EOS is suppressed instead.
         self._opener = () if form.channels else tuple(setup.vocabulary.encode(form.calls.blocks[0][0]))
         self._tokens_left = self.settings.required_call_tokens
+        self._owed = True
 
     def suppresses_eos(self) -> bool:
-        return self._tokens_left > 0 and not self.tracker.thinking
+        return self._owed and not (self._opener or self.tracker.thinking) and self._tokens_left > 0
 
     def awake(self) -> bool:
-        return self._tokens_left > 0
+        return self._owed or bool(self.forced_tokens)
 
     def see(self) -> None:
         self.forced_tokens = self.forced_tokens[1:]
         if self.output.marker(Kind.BLOCK_OPEN):
-            self._tokens_left = 0
-        elif self.output.marker(Kind.THINK_CLOSE):
-            self.forced_tokens = self._opener if self._tokens_left > 0 else ()
+            self._owed = False
         elif not self.tracker.thinking:
             self._tokens_left -= 1
+
+    def see_eos(self) -> GoOn | None:
+        if not (self._owed and self._opener) or self.tracker.thinking or self.setup.options.replay:
+            return None
+        self._owed, self.forced_tokens = False, self._opener
+        self.output.report("eos_refused", "no_call")
+        return GoOn()
 
 
 class RepeatedCalls(Rule):

@@ -1,7 +1,8 @@
-"""The loop guards of the level `safe`: exact cycles that run far longer than honest ones do."""
+"""The guards against long exact cycles, of tokens or of whole calls."""
 
+from weir_decoder.rules.endings import MaxTokens
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.repeats import Pattern, is_prose
+from weir_decoder.rules.repeats import Pattern, cycle_span, is_prose
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
 from weir_decoder.rules.thinking import ThinkBudget
 from weir_protocol.formats.spans import Kind
@@ -17,8 +18,40 @@ _SAMPLE = 32
 _CHARACTERS_A_TOKEN = 2
 
 
+class LongCycle(Rule):
+    """Ends the turn at an exact cycle of `cycle_span` tokens, as `max_tokens` would.
+
+    Text cannot tell an honest repeat from a loop, so nothing is withheld, rolled back or steered before that.
+    """
+
+    def __init__(self, setup: RuleSetup, thinking: ThinkBudget, budget: MaxTokens) -> None:
+        super().__init__(setup)
+        self._thinking, self._budget = thinking, budget
+        # No cycle can be long enough before the output has this many tokens.
+        self._next_check = self.settings.cycle_span
+
+    def awake(self) -> bool:
+        return True
+
+    def quiet_for(self) -> int:
+        return self._next_check - len(self.output.tokens) - 1
+
+    def see(self) -> Stop | None:
+        tokens, limit = self.output.tokens, self.settings.cycle_span
+        if len(tokens) < self._next_check:
+            return None
+        longest = limit // COPIES
+        span = cycle_span("".join(map(chr, tokens[-limit:])), longest)
+        opened_at = self._thinking.opened_at
+        # A cycle inside one thought is for `think_loop`, which leaves room for an answer.
+        if span < limit or (opened_at is not None and opened_at <= len(tokens) - limit):
+            self._next_check = len(tokens) + (limit - max(span, 2 * longest) or limit)
+            return None
+        return self._budget.stop("content_loop")
+
+
 class TokenCycle(Rule):
-    """Watches every token. A loop inside one thought closes thinking, and any other is rolled back."""
+    """A loop inside one thought closes thinking. At `eager`, any other is rolled back."""
 
     def __init__(self, setup: RuleSetup, thinking: ThinkBudget) -> None:
         super().__init__(setup)
@@ -30,9 +63,10 @@ class TokenCycle(Rule):
         # The tokens before the index `_end`, one character each.
         self._tail = ""
         self._end = 0
+        self._everywhere = setup.guards.when_eager("content_loop")
 
     def awake(self) -> bool:
-        return True
+        return self._everywhere or self.tracker.thinking
 
     def quiet_for(self) -> int:
         return self._end + _STRIDE - len(self.output.tokens) - 1
@@ -41,11 +75,12 @@ class TokenCycle(Rule):
         output = self.output
         now = len(output.tokens)
         # Whole calls that repeat are counted by `CallCycle`, however long each is.
-        if output.markers and output.marker(Kind.CALL_END):
+        if output.markers and (output.marker(Kind.CALL_END) or not self.awake()):
             self._start_afresh()
         if now - self._end < _STRIDE:
             return None
-        self._tail = (self._tail + "".join(map(chr, output.tokens[self._end :])))[-self._keep :]
+        news = output.tokens[max(self._end, now - self._keep) :]
+        self._tail = (self._tail + "".join(map(chr, news)))[-self._keep :]
         self._end = now
         left, span = self._nearest_loop()
         opened_at = self._thinking.opened_at
@@ -54,7 +89,7 @@ class TokenCycle(Rule):
             if left <= 0 and self.setup.guards.at_any_level("think_loop"):
                 self._thinking.looped()
                 self._start_afresh()
-        elif left > MOST_WITHHELD or not self.setup.guards.at_any_level("content_loop"):
+        elif left > MOST_WITHHELD or not self._everywhere:
             self.withhold_from = None
         elif left <= 0:
             return Loop("content_loop")

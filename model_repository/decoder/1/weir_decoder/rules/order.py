@@ -1,25 +1,19 @@
 """Which rules a choice has, in the order in which they judge a token."""
 
 from weir_decoder.rules.answer import AnswerAfterThinking
-from weir_decoder.rules.calls import (
-    LastCall,
-    NoCallInThinking,
-    ProseAfterCall,
-    RepeatedCalls,
-    RequiredCall,
-    ToolResponse,
-)
-from weir_decoder.rules.cycles import CallCycle, TokenCycle
+from weir_decoder.rules.calls import LastCall, ProseAfterCall, RepeatedCalls, RequiredCall, ToolResponse
+from weir_decoder.rules.cycles import CallCycle, LongCycle, TokenCycle
 from weir_decoder.rules.endings import MaxTokens, MinTokens
 from weir_decoder.rules.grammar import FinishedGrammar, FollowGrammar
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
+from weir_decoder.rules.novelty import StaleThinking
 from weir_decoder.rules.rule import Rule, RuleSetup
 from weir_decoder.rules.thinking import (
     NoMoreThinking,
+    NoReopening,
     StrayCloses,
     ThinkBudget,
     ThinkLoop,
-    ThinkMarkers,
     UnwantedThinking,
 )
 from weir_decoder.rules.tokens import AllowedTokens, BadWords
@@ -48,26 +42,23 @@ def ordered_rules(
     sought = guards.at_any_level if own_pattern else guards.when_eager
     repeats = sought("content_loop") or guards.when_eager("fuzzy_repetition")
     thinking = ThinkBudget(setup, parser_config)
-    answer = (
-        AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None
-    )
     rules = [
-        answer,
+        RequiredCall(setup, form) if options.call_required and not grammar else None,
+        AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None,
         ToolResponse(setup) if guards.always("tool_response") else None,
         min_tokens,
         allowed,
         bad_words,
         UnwantedThinking(setup) if no_thinking else None,
         StrayCloses(setup) if steering and guards.always("think_skip") else None,
-        ThinkMarkers(setup, form, lambda: bool(answer and answer.owed)) if own_markers else None,
+        NoReopening(setup, form, thinking) if own_markers else None,
         NoMoreThinking(setup, parser_config, thinking) if steering and form.channels else None,
-        NoCallInThinking(setup, form) if not (form.calls.closes_thinking and tools) else None,
         grammar,
         thinking,
         ThinkLoop(setup, thinking) if steering and sought("think_loop") else None,
-        RequiredCall(setup, form) if options.call_required and not grammar else None,
+        StaleThinking(setup, thinking) if guards.at_any_level("think_loop") else None,
         RepeatedCalls(setup) if tools and guards.when_eager("tool_reopen_cap") else None,
-        CallCycle(setup) if guards.at_any_level("tool_reopen_cap") else None,
+        CallCycle(setup) if guards.when_eager("tool_reopen_cap") else None,
         LastCall(setup, parser_config) if not (tools and options.parallel_tool_calls) else None,
         ProseAfterCall(setup) if tools and guards.when_eager("inter_tool_prose") else None,
         budget,
@@ -76,5 +67,6 @@ def ordered_rules(
         RepeatedText(setup, grammar) if repeats else None,
         RepeatedSentence(setup, grammar) if repeats else None,
         TokenCycle(setup, thinking) if guards.level else None,
+        LongCycle(setup, thinking, budget) if guards.at_any_level("content_loop") else None,
     ]
     return [rule for rule in rules if rule]

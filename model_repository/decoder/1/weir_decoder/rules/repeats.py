@@ -79,6 +79,17 @@ class Pattern(NamedTuple):
             period += 1
 
 
+def cycle_span(tail: str, longest: int) -> int:
+    """The length of the cycle that ends the tail, with a period up to `longest`.
+
+    It may be 0 for one of under twice `longest`. Unlike `Pattern.find`, this takes linear time on any text.
+    """
+    # Only a forward search has a linear worst case.
+    backwards = tail[::-1]
+    period = backwards.find(backwards[:longest], 1, 2 * longest)
+    return _span(tail, period) if period > 0 else 0
+
+
 def _span(tail: str, period: int) -> int:
     known, beyond = 2 * period, len(tail) + 1
     while beyond - known > 1:

@@ -1,6 +1,6 @@
 """The rules of thinking: its markers, its budget and its loops."""
 
-from collections.abc import Callable
+import re
 
 from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
@@ -9,34 +9,8 @@ from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
 
-
-class ThinkMarkers(Rule):
-    """Bans `</think>` inside a word, and real think markers from then until a call has been made."""
-
-    def __init__(self, setup: RuleSetup, form: ChatFormat, answer_owed: Callable[[], bool]) -> None:
-        super().__init__(setup)
-        self._answer_owed = answer_owed
-        closer, both = setup.singles(form.think_close), setup.singles(form.think_open, form.think_close)
-        self._no_closer = Mask(banned=closer) if closer else None
-        self._neither = Mask(banned=both) if both else None
-        self._has_thought = False
-
-    def may_mask(self) -> bool:
-        return self._neither is not None and (self.tracker.thinking or self._has_thought)
-
-    def mask(self) -> Mask | None:
-        tracker = self.tracker
-        if tracker.thinking:
-            return self._no_closer if self._no_closer and self.output.in_word() else None
-        # A model that is made to answer often writes `</think>` again first, or junk if it may not.
-        return (
-            self._neither if self._has_thought and not (tracker.may_mention or self._answer_owed()) else None
-        )
-
-    def see(self) -> None:
-        for span in self.output.markers:
-            if span.kind in (Kind.THINK_CLOSE, Kind.BLOCK_CLOSE):
-                self._has_thought = span.kind is Kind.THINK_CLOSE
+# What may be half a number: `3`, `3.`, `1,`, `-.` or the `5!` of a factorial.
+_OPEN_NUMBER = re.compile(r"(?:\d[.,!]?|[\s(=+-]\.)\Z")
 
 
 class UnwantedThinking(Rule):
@@ -173,12 +147,42 @@ class ThinkBudget(Rule):
         if self.deadline is None:
             wait = min(settings.close_wait, int(left * settings.close_wait_share))
             self.deadline = min(now + wait if self._parser_config.steering else now, self._last_chance)
-        due = now >= self.deadline or (boundary and not self.tracker.in_fence)
-        # A close must not split a character or a marker, if a few more tokens will finish it.
+        in_number = bool(_OPEN_NUMBER.search(self.output.text[-8:].decode(errors="ignore")))
+        due = now >= self.deadline or (boundary and not (in_number or self.tracker.in_fence))
+        # A close must not split a character, a number or a marker, if a few more tokens will finish it.
         may_wait = now < min(self.deadline + len(self._closer_text), self._last_chance)
-        splits = may_wait and (bool(self.tracker.pending) or self.output.in_letter())
+        splits = may_wait and (in_number or bool(self.tracker.pending) or self.output.in_letter())
         if due and not splits and not self.forced_tokens and len(self._closer) <= left:
             self._force_closer(self._reason)
+
+
+class NoReopening(Rule):
+    """Bans `<think>` right after a forced close, which it would undo. Anywhere else it may be right."""
+
+    def __init__(self, setup: RuleSetup, form: ChatFormat, budget: ThinkBudget) -> None:
+        super().__init__(setup)
+        self._budget = budget
+        self._ban = Mask(banned=setup.singles(form.think_open))
+        self._just_closed = False
+
+    def awake(self) -> bool:
+        return self._just_closed
+
+    def quiet_for(self) -> int:
+        return 0 if self._just_closed else UNLIMITED
+
+    def may_mask(self) -> bool:
+        return self._just_closed
+
+    def mask(self) -> Mask | None:
+        return self._ban if self._just_closed else None
+
+    def see(self) -> None:
+        for span in self.output.spans:
+            if span.kind is Kind.THINK_CLOSE:
+                self._just_closed = self._budget.closed_by_force and bool(self._ban.banned)
+            elif span.kind is not Kind.STRAY_THINK_CLOSE and span.data.strip():
+                self._just_closed = False
 
 
 class NoMoreThinking(Rule):
