@@ -63,13 +63,13 @@ class PromptBuilder:
         self.chat: Chat | str
         if isinstance(learned, str):
             self.chat, self.format = learned, DIALECTS[settings.server.dialect or "hermes"]
-            between = own_text = ""
+            between, own_text, markers = "", "", self.format.markers
         else:
             if vision:
                 learned = with_images(learned, vision.placeholder)
             self.chat = Chat(learned, traits_of(learned), learned.template.reserved_names())
-            self.format, between = learned.format, between_turns(learned)
-            own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *self.format.markers])
+            self.format, between, markers = learned.format, between_turns(learned), learned.markers
+            own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *markers])
             own_text += learned.template.style.image_text
             log.info("chat format: %s", self.format.summary)
             if learned.problem:
@@ -80,7 +80,7 @@ class PromptBuilder:
         self._own_format = None if replace(form, stops=()) == DIALECTS[self.dialect] else form
         tokens = control_tokens(tokenizer, "\n".join([own_text, *form.stops]))
         stops, turn_starts = stop_tokens(form, eos, tokens, between)
-        self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, form.markers, turn_starts)
+        self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, markers, turn_starts)
         self._escaper = ControlEscaper(self.vocabulary, tokens)
         if vision and isinstance(self.chat, Chat) and vision.placeholder not in tokens:
             log.warning("images will be refused, since %s is no token of the tokenizer", vision.placeholder)
@@ -130,17 +130,19 @@ class PromptBuilder:
         if isinstance(chat := self.chat, str):
             advice = "send a raw prompt, or start the server with --chat-template"
             raise WeirError(f"{chat}; {advice}", "messages")
-        learned, form, replay = chat.learned, self.format, options.replay
+        wanted = thinking_wanted(options)
+        variables = _variables(chat, options, wanted)
+        # The variables may change the markers of thinking, or how calls are written.
+        chat = chat._replace(learned=chat.learned.under(variables))
+        learned, form, replay = chat.learned, chat.learned.format, options.replay
         if learned.problem and options.callable_tools and not (replay and (replay.dialect or replay.format)):
             raise WeirError(refusal(learned.problem), "tools")
         messages, extras = read_messages(sent, self._max_values)
-        wanted = thinking_wanted(options)
         prefill = ""
         if options.continue_final_message:
             if messages[-1].role != "assistant" or messages[-1].calls:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
-        variables = _variables(chat, options, wanted)
         images, messages = read_images(self.images, extras.images, messages, context, options.cache_salt)
         left_out = (*extras.left_out, *["image"] * (len(images) < len(extras.images)))
         escaped = self._escaped_text(chat, messages, options, variables, context)
@@ -154,7 +156,7 @@ class PromptBuilder:
             and (phase is Phase.THINKING or (phase is Phase.START and may_open))
         ):
             escaped, phase = escaped + closing(form, phase), Phase.THOUGHT
-        parser_config = self._parser_config(options, wanted is not False, phase)
+        parser_config = self._parser_config(form, options, wanted is not False, phase)
         if images and self._expander:
             # The repairs put results in the order of their calls.
             ordered = in_order(images, repair(messages, chat.traits, form, ""))
@@ -201,7 +203,7 @@ class PromptBuilder:
     ) -> str:
         """The rendered prompt, with the client's text escaped if there is an `escaper`."""
         escape: Callable[[Any], Any] = escaper.escape if escaper else lambda value: value
-        form, continuing = self.format, options.continue_final_message
+        form, continuing = chat.learned.format, options.continue_final_message
         tools = escape(msgspec.to_builtins(options.callable_tools))
         # Before the repairs, which may write the format's own control tokens.
         if escaper:
@@ -226,8 +228,8 @@ class PromptBuilder:
         described = describe_tools(tools, form) if tools else ""
         return render([], escaper.escape_switches(described) if escaper else described)
 
-    def _parser_config(self, options: Options, wanted: bool, phase: Phase) -> ParserConfig:
-        dialect, form = self.dialect, self._own_format
+    def _parser_config(self, asked: ChatFormat, options: Options, wanted: bool, phase: Phase) -> ParserConfig:
+        dialect, form = self.dialect, self._own_format if asked == self.format else asked
         if replay := options.replay:
             if replay.dialect or replay.format:
                 dialect, form = replay.dialect or "hermes", replay.format
