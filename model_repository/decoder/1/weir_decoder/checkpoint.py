@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
+from weir_decoder.generation_config import from_model_config
 from weir_decoder.gguf_file.source import is_gguf, open_gguf
 from weir_protocol.errors import WeirError
 
@@ -28,21 +29,31 @@ def text_config(model: str, revision: str = "") -> dict[str, Any]:
 
 
 def generation_defaults(model: str, revision: str = "") -> dict[str, Any]:
-    """`generation_config.json` or, without one, the stop tokens of `config.json`."""
+    """`generation_config.json`. Where it is missing, or names no stop token, `config.json` stands in."""
     if is_gguf(model):
         return open_gguf(model, revision).generation_defaults()
-    config = read_json(model, revision, "generation_config.json") or {
-        "eos_token_id": text_config(model, revision).get("eos_token_id")
-    }
-    if config.get("do_sample") is False:
-        config["temperature"] = 0.0
+    config = read_json(model, revision, "generation_config.json") or from_model_config(
+        text_config(model, revision)
+    )
+    if config.get("eos_token_id") in (None, []):
+        config["eos_token_id"] = _stop_tokens(read_json(model, revision, "config.json"))
     return {name: value for name, value in config.items() if value is not None}
+
+
+def _stop_tokens(config: dict[str, Any]) -> list[int]:
+    """The whole model and its text side may each name their own."""
+    stated = (part.get("eos_token_id") for part in (config, config.get("text_config") or {}))
+    tokens = (token for each in stated for token in (each if isinstance(each, list) else [each]))
+    return [token for token in dict.fromkeys(tokens) if token is not None]
 
 
 def read_json(model: str, revision: str, file: str) -> dict[str, Any]:
     """As plain JSON, since an engine may run an architecture that transformers does not know."""
     try:
         path = find_file(model, file, revision=revision)
-        return json.loads(Path(path).read_text(encoding="utf-8-sig")) if path else {}
+        fields = json.loads(Path(path).read_bytes()) if path else {}
+        if not isinstance(fields, dict):
+            raise ValueError("it is not a JSON object")
+        return fields
     except (OSError, ValueError) as error:
         raise WeirError(f"cannot read {file} of {model}: {' '.join(str(error).split())}", "model") from None

@@ -14,6 +14,7 @@ from weir_protocol.options import Options
 
 # Below this, dividing by the temperature overflows and the draw is the argmax anyway.
 _GREEDY_BELOW = 1e-5
+_UNSET = Options()
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # The tokens that the checkpoint bans. `logit_bias` has them too, so only a remote engine needs this.
+    suppressed: frozenset[int] = frozenset()
     seed: int = 0
     # The request gave the seed.
     seeded: bool = False
@@ -37,16 +40,18 @@ class SamplingParams:
         """The request's values, and where it is silent those of the model's generation config."""
 
         def chosen(name: str, neutral: float) -> Any:
-            return next(v for v in (getattr(options, name), defaults.get(name), neutral) if v is not None)
+            asked = getattr(options, name)
+            return defaults.get(name, neutral) if asked == getattr(_UNSET, name) else asked
 
-        temperature = chosen("temperature", 1.0)
+        greedy = options.temperature is None and defaults.get("do_sample") is False
+        temperature = 0.0 if greedy else chosen("temperature", 1.0)
         return cls(
             temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
             top_k=max(chosen("top_k", 0), 0),
             top_p=chosen("top_p", 1.0),
             min_p=chosen("min_p", 0.0),
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
+            presence_penalty=chosen("presence_penalty", 0.0),
+            frequency_penalty=chosen("frequency_penalty", 0.0),
             repetition_penalty=chosen("repetition_penalty", 1.0),
             logit_bias=options.logit_bias,
             seed=secrets.randbits(63) if options.seed is None else options.seed,
