@@ -6,12 +6,14 @@ ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
+BFCL := build/bfcl
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 # The GPU targets install nothing, since a borrowed machine may have no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: install install-vllm serve test test-deploy test-formats test-machine test-vllm test-gpu test-large lint fuzz \
-	load soak bench bench-quality bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu
+	load soak bench bench-quality bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu \
+	bench-calls bench-call-cost
 
 install: $(INSTALLED)
 
@@ -112,5 +114,15 @@ bench-formats: install
 bench-vllm: install install-vllm
 	$(BIN)/python -m bench.vllm $(ARGS)
 
+# Only its data and its checker are used, which need none of its many dependencies.
+$(BFCL): | install
+	$(BIN)/python -m pip install --no-deps --target $@ bfcl-eval==2026.3.23
+
+bench-calls: install install-vllm $(BFCL)
+	$(BIN)/python -m bench.calls $(ARGS)
+
+bench-call-cost: install
+	$(BIN)/python -m bench.call_cost $(ARGS)
+
 bench-gpu:
-	$(GPU_PYTHON) -m bench.gpu_report --parts dense int4 experts hybrid transformers $(ARGS)
+	$(GPU_PYTHON) -m bench.gpu_report --parts dense fp8 int4 experts hybrid server transformers $(ARGS)

@@ -32,7 +32,11 @@ class Endpoint:
 
     def __call__(self, conversations: list[Messages], tokens: int, **fields: object) -> Round:
         common = {"max_tokens": tokens, "min_tokens": tokens, "temperature": 0, **self.fields, **fields}
-        return asyncio.run(self._round([{"messages": each, **common} for each in conversations]))
+        return self.send([{"messages": each, **common} for each in conversations])
+
+    def send(self, bodies: list[dict[str, object]]) -> Round:
+        """All at once, streamed."""
+        return asyncio.run(self._round(bodies))
 
     def resident_bytes(self) -> int:
         """The resident memory of all its processes, with shared pages counted once."""
@@ -83,12 +87,12 @@ def peer(url: str) -> Endpoint:
 
 
 @contextmanager
-def weir(model: str, settings: Mapping[str, object]) -> Iterator[Endpoint]:
+def weir(model: str, settings: Mapping[str, object], python: str = sys.executable) -> Iterator[Endpoint]:
     ports = free_ports(4)
-    command = [sys.executable, "-m", "weir", "serve", "--model", model]
+    command = [python, "-m", "weir", "serve", "--model", model]
     for flag, port in zip(("port", "http-port", "grpc-port", "metrics-port"), ports, strict=True):
         command += [f"--{flag}", str(port)]
-    with _started(
+    with started(
         [*command, *(f"--set={name}={value}" for name, value in settings.items())], ports[0]
     ) as each:
         yield each
@@ -101,7 +105,7 @@ def llama_cpp(program: Path, gguf: Path, streams: int, context: int = 512) -> It
         f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {context * streams} --cache-ram 0"
     )
     threads = str(psutil.cpu_count(logical=False))
-    with _started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
+    with started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
         yield Endpoint(each.url, PEER_FIELDS, each.pid)
 
 
@@ -113,7 +117,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def _started(command: list[str], port: int) -> Iterator[Endpoint]:
+def started(command: list[str], port: int) -> Iterator[Endpoint]:
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:

@@ -23,8 +23,6 @@ _VENV = Path(__file__).parents[1] / ".venv-vllm"
 _FLAGS = "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16"
 _ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
-    # One compute thread, which leaves a core to its API server and to whatever calls it.
-    "OMP_NUM_THREADS": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "LD_PRELOAD": str(_VENV / "lib" / "libiomp5.so"),
     "VLLM_HOST_IP": "127.0.0.1",
@@ -73,18 +71,19 @@ class VllmServer:
 
 
 @contextmanager
-def launch(model: str, flags: Sequence[str] = (), port: int = 0) -> Iterator[VllmServer]:
-    """It takes minutes to start, so it is not ready yet."""
+def launch(model: str, flags: Sequence[str] = (), port: int = 0, threads: int = 1) -> Iterator[VllmServer]:
+    """It takes minutes to start, so it is not ready yet. One thread leaves a core to whatever calls it."""
     if not _VENV.exists():
         raise RuntimeError("vLLM is not installed; run: make install-vllm")
     port = port or free_ports(1)[0]
     command = [str(_VENV / "bin" / "python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += ["--model", model, "--port", str(port), *_FLAGS.split(), *flags]
+    environment = os.environ | _ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
     with (
         tempfile.TemporaryDirectory() as folder,
         (log_file := Path(folder, "log")).open("w") as log,
         subprocess.Popen(
-            command, cwd=folder, env=os.environ | _ENVIRONMENT, stdout=log, stderr=log, process_group=0
+            command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0
         ) as process,
     ):
         server = VllmServer(f"http://127.0.0.1:{port}", process, log_file)

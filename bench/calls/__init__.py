@@ -1,0 +1,1 @@
+"""Working tool calls from a real model, through Weir and through vLLM: `make bench-calls`."""
