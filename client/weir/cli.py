@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from weir.commands.chat import chat
+from weir.commands.compare import compare
 from weir.commands.offline import inspect, parse
 from weir.commands.replay import replay
 from weir.commands.serve import serve
@@ -19,7 +20,7 @@ app = typer.Typer(
     # vLLM's flags may be written with underscores.
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
 )
-for command in (serve, shim, chat, replay, parse, inspect):
+for command in (serve, shim, chat, compare, replay, parse, inspect):
     app.command()(command)
 
 

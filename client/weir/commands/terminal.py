@@ -1,9 +1,10 @@
 """Options that the commands share, and safe printing of model output to a terminal."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
+import msgspec
 import typer
 
 from weir_protocol.deltas import Delta, join
@@ -36,6 +37,20 @@ def key_setting(keys: list[str] | None) -> dict[str, str]:
 def plain(text: str) -> str:
     """`text` with its control characters spelled out, so that it cannot drive the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return plain(text).replace("\n", r"\n")
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def print_json(value: object) -> None:
+    """JSON escapes only some of the control characters by itself."""
+    text = msgspec.json.encode(value).decode()
+    typer.echo(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text).encode())
 
 
 def complain(problem: object) -> None:
