@@ -6,22 +6,23 @@ import sys
 
 import typer
 
-from weir.commands.terminal import plain
-from weir_protocol.deltas import Delta, Intervention, summarize
-from weir_protocol.dump import DumpRecord, Mark, Unsent, marks_of
+from weir.commands.rerun import Rerun
+from weir.commands.terminal import one_line, plain
+from weir_protocol.deltas import Delta, summarize
+from weir_protocol.dump import DumpRecord, Mark, marks_of
 
 _NARROWEST_COLUMN = 45
 
 
 def show_heading(number: int, record: DumpRecord, with_prompt: bool) -> None:
-    typer.secho(_line(f"Record {number} {record.request.request_id}".strip()), bold=True)
+    typer.secho(one_line(f"Record {number} {record.request.request_id}".strip()), bold=True)
     facts = [
         record.time and record.time.isoformat(" ", "seconds"),
         record.model,
         record.request.options.n > 1 and f"choice {record.index}",
         f"guards {record.guards}",
     ]
-    typer.echo(_line(", ".join(fact for fact in facts if fact)))
+    typer.echo(one_line(", ".join(fact for fact in facts if fact)))
     if with_prompt:
         _show_panes({"The prompt": "(not recorded)" if record.prompt is None else plain(record.prompt)})
 
@@ -38,21 +39,18 @@ def show_record(record: DumpRecord, replayed: Delta | None) -> None:
     _show_panes(panes)
 
 
-def show_verdict(record: DumpRecord, replayed: Delta, loops: list[tuple[Unsent, Delta]]) -> None:
-    for run, reply in loops:
+def show_verdict(record: DumpRecord, result: Rerun) -> None:
+    replayed = result.reply
+    for run, reply in result.loops:
         found = (
             "the replay finds that loop too" if reply.guard == run.guard else "the replay does not find it"
         )
         _note(f"{run.guard} rolled back {len(run.token_ids)} tokens at token {run.token}; {found}")
-    if _kinds(replayed.interventions) != _kinds(record.interventions):
+    if "interventions" in result.differences or (replayed.interventions and not record.reply):
         _note(f"in the replay: {summarize(replayed.interventions) or 'no intervention'}")
     now, then = _ending(replayed.finish_reason, replayed.guard), _ending(record.finish_reason, record.guard)
     _note(now if now == then else f"{now}; the dump has {then}")
     typer.echo()
-
-
-def _kinds(interventions: list[Intervention] | list[Mark]) -> set[tuple[str, str]]:
-    return {(each.name, each.detail) for each in interventions if each.name != "rollback"}
 
 
 def _ending(finish_reason: str | None, guard: str | None) -> str:
@@ -67,7 +65,7 @@ def _marked(record: DumpRecord, marks: list[Mark]) -> str:
         inserts = [(min(offset, run.offset), text) for offset, text in inserts]
         inserts.append((run.offset, typer.style(f"«{run.fate.replace('_', ' ')}: {plain(run.text)}»", "red")))
     inserts += [
-        (m.offset, typer.style(_line(f"«{f'{m.name} {m.detail}'.strip()}»"), "yellow")) for m in marks
+        (m.offset, typer.style(one_line(f"«{f'{m.name} {m.detail}'.strip()}»"), "yellow")) for m in marks
     ]
     # A token may end inside a character, which then follows the mark.
     decode, data = codecs.getincrementaldecoder("utf-8")("replace").decode, record.data
@@ -105,8 +103,4 @@ def _show_panes(panes: dict[str, str]) -> None:
 
 
 def _note(text: str) -> None:
-    typer.secho(_line(f"[{text}]"), fg="yellow")
-
-
-def _line(text: str) -> str:
-    return plain(text).replace("\n", r"\n")
+    typer.secho(one_line(f"[{text}]"), fg="yellow")

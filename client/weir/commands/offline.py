@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from weir.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain
+from weir.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain, print_json
+from weir.comparison.saved import chat_body
 from weir_protocol.aliases import without_nulls
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
@@ -27,6 +28,9 @@ _MODEL = "A hub name or a folder. No weights are read."
 class _Line(msgspec.Struct):
     request: dict[str, object]
     output: str
+    # Only a dump's line has these.
+    framing: object = msgspec.UNSET
+    abridged: bool = False
 
 
 def parse(
@@ -35,7 +39,7 @@ def parse(
     dialect: Dialect = None,
     chat_format: ChatFormatFile = None,
 ) -> None:
-    """Show what a client would get for a model's output. Reads JSON lines with `request` and `output`."""
+    """Show what a client would get for a model's output. Reads lines of `request` and `output`, or a dump."""
     with _reporting("parse"):
         from weir_offline.parsing import OutputParser
 
@@ -46,7 +50,7 @@ def parse(
                 reply = _reply(parser, line)
             except WeirError as error:
                 reply = {"error": str(error)}
-            typer.echo(msgspec.json.encode(reply))
+            print_json(reply)
 
 
 def inspect(
@@ -116,6 +120,16 @@ def _settings(
     )
 
 
+def _body(line: _Line) -> dict[str, object]:
+    if line.framing is msgspec.UNSET and "options" not in line.request:
+        return line.request
+    if line.abridged:
+        raise WeirError("the record is abridged, and its request is on another line; use `weir replay`")
+    if (request := checked(line.request, Request, "request")).raw:
+        raise WeirError("the record has a raw prompt, whose output is not parsed; use `weir replay`")
+    return chat_body(request)
+
+
 def _reply(parser: "OutputParser", line: bytes) -> dict[str, object]:
     from weir.shim import chat
     from weir.shim.api import ApiRequest
@@ -124,7 +138,7 @@ def _reply(parser: "OutputParser", line: bytes) -> dict[str, object]:
         given = checked(msgspec.json.decode(line), _Line, "line")
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise WeirError(f"the line is not JSON in UTF-8: {error}") from None
-    job = chat.translate(ApiRequest(without_nulls(given.request), "", "", {}, []))
+    job = chat.translate(ApiRequest(without_nulls(_body(given)), "", "", {}, []))
     prompt, reply, masked = parser.parse(
         Request(messages=list(job.prompts[0]), options=job.options), given.output
     )

@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec.structs import replace
 
 from weir.client import DEFAULT_ADDRESS, Client
 from weir.commands import incident
 from weir.commands.offline import offline_replayer
-from weir.commands.terminal import ChatTemplate, Triton, TritonModel, complain
+from weir.commands.replay_report import Entry, Summary, entry_of
+from weir.commands.rerun import Complete, Rerun, rerun
+from weir.commands.terminal import ChatTemplate, Triton, TritonModel, complain, print_json
 from weir_protocol.deltas import Delta
 from weir_protocol.dump import DumpRecord, TornLine, read_numbered
 from weir_protocol.errors import WeirError
 from weir_protocol.guards import GUARD_NAMES
 from weir_protocol.request import Request
 from weir_protocol.tensors import CHAT
-
-Complete = Callable[[Request], Delta]
 
 # The HTTP APIs put one of these before the request id, to make the id of a reply.
 _REPLY_PREFIX = re.compile("^(chatcmpl-|cmpl-|msg_|resp_)")
@@ -43,9 +42,13 @@ def replay(
     model: Annotated[str | None, typer.Option(help="Replay offline with this model's tokenizer.")] = None,
     chat_template: ChatTemplate = None,
     show_prompt: Annotated[bool, typer.Option("--prompt", help="Show the rendered prompt too.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the records and the summary as JSON.")
+    ] = False,
 ) -> None:
     """Show what the model wrote beside what the client got, and replay it offline or with --allow-replay."""
-    offline, outcomes = offline or model is not None, []
+    offline, summary = offline or model is not None, Summary()
+    entries: list[Entry] = []
     unread: list[WeirError] = []
 
     def skip(error: WeirError) -> None:
@@ -60,18 +63,28 @@ def replay(
             client = None if offline else stack.enter_context(Client(triton, triton_model))
             load = cache(partial(offline_replayer, chat_template=chat_template))
             for number, record in read_numbered(file, skip):
-                if wanted(record):
-                    complete = partial(_ask, client) if client else load(*_tokenizer_for(record, model))
+                if not wanted(record):
+                    continue
+                complete = partial(_ask, client) if client else load(*_tokenizer_for(record, model))
+                summary.add(number, record, result := _replay(complete, record))
+                if as_json:
+                    entries.append(entry_of(number, record, result))
+                else:
                     incident.show_heading(number, record, show_prompt)
-                    outcomes.append(_replay(complete, record))
-        if not outcomes:
+                    _show(record, result)
+        if not summary.records:
             raise WeirError(f"{file} has no records" + (" that match" if request_id or guard else ""))
     except WeirError as error:
         complain(error)
         if error.code == "unavailable" or error.param == "replay":
             complain("To replay with no server, add --offline.")
         raise typer.Exit(1) from None
-    raise typer.Exit(0 if all(outcomes) and all(isinstance(error, TornLine) for error in unread) else 1)
+    summary.skipped_lines = len(unread)
+    if as_json:
+        print_json({"records": entries, "summary": summary})
+    else:
+        summary.show()
+    raise typer.Exit(1 if summary.refused or not all(isinstance(error, TornLine) for error in unread) else 0)
 
 
 def _selection(request_ids: list[str], guards: list[str]) -> Callable[[DumpRecord], bool]:
@@ -98,24 +111,20 @@ def _ask(client: Client, request: Request) -> Delta:
     return client.complete(prompt, request.options, request_id=request.request_id)[0]
 
 
-def _replay(complete: Complete, record: DumpRecord) -> bool:
-    request = record.replay_request()
-    if record.reply is None:
-        # The record has no marks. Logprobs bring the tokens' bytes, which place those of the replay.
-        request = replace(request, options=replace(request.options, logprobs=0))
+def _replay(complete: Complete, record: DumpRecord) -> Rerun | WeirError:
     try:
-        result = complete(request)
-        # A replay cannot be sampled again, so each loop that was rolled back gets a replay of its own.
-        loops = [
-            (run, complete(record.request_for(text, "eos"))) for run, text in record.attempts() if run.guard
-        ]
+        return rerun(complete, record)
     except WeirError as error:
         # These errors would recur for every record.
         if error.code == "unavailable" or error.param == "replay":
             raise
+        return error
+
+
+def _show(record: DumpRecord, result: Rerun | WeirError) -> None:
+    if isinstance(result, WeirError):
         incident.show_record(record, None)
-        complain(error)
-        return False
-    incident.show_record(record, result)
-    incident.show_verdict(record, result, loops)
-    return True
+        complain(result)
+    else:
+        incident.show_record(record, result.reply)
+        incident.show_verdict(record, result)

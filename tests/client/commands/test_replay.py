@@ -64,7 +64,7 @@ def names_in(result):
 
 def test_a_loop_replays_on_a_server(dump, server):
     output = weir("replay", dump, "--triton", server.grpc, "--request-id", "cut").output
-    assert output.endswith("finds that loop too]\n[length, guard content_loop]\n\n")
+    assert "finds that loop too]\n[length, guard content_loop]\n\nSummary" in output
 
 
 def test_every_loop_replays_with_no_server_whether_it_was_cut_or_rolled_back(dump):
