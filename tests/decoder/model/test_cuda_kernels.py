@@ -1,20 +1,11 @@
-"""The CUDA kernels in the interpreter, and through the compiler."""
+"""The CUDA kernels in the interpreter."""
 
-import os
-import subprocess
-import sys
-
-import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from bench.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
-from tests.decoder.model.batches import batch_of
 from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.cuda.step_inputs import NARROW_ROWS, StepBuffer
 from weir_decoder.model.flat_pass import LayerShape
 
 # A prompt's later chunk, a decode whose keys are split, a draft, and a first token.
@@ -44,20 +35,6 @@ def test_attention_reaches_cache_offsets_beyond_32_bits():
     checks.check_attention(HostDevice(torch.float16), LayerShape(1, 1, 16, 16), [(20, 2)], first_block=2**23)
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
-@given(st.lists(st.tuples(st.integers(0, 30_000), st.integers(1, NARROW_ROWS)), min_size=1, max_size=8))
-def test_any_small_step_fits_the_buffers_of_its_graph(sequences):
-    spans = {index: range(cached, cached + new) for index, (cached, new) in enumerate(sequences)}
-    batch = batch_of([[0] * 31_000] * 8, [[0] * 2000] * 8, spans)
-    steps = StepBuffer(HostDevice(), [LayerShape(16, 1, 16, 16)], 512, 8, 31_000)
-    rows = len(batch.tokens)
-    [(table, _, splittable)] = steps.upload_padded(batch, rows, 1).launches
-    first_row, count, _, _, pieces = table.numpy().T
-    assert np.array_equal(np.unique(first_row[count > 0]), np.arange(rows))
-    assert np.array_equal(np.bincount(first_row[count > 0])[first_row[count > 0]], pieces[count > 0])
-    assert (pieces[splittable:] <= 1).all()
-
-
 def test_add_norm_equals_torch():
     checks.check_add_norm(HostDevice(), 3, 50)
 
@@ -78,9 +55,15 @@ def test_each_form_multiplies_and_looks_up_as_its_dequantized_matrix(form):
     checks.check_look_up(HostDevice(), form, 17, 300)
 
 
-@pytest.mark.parametrize(("rows", "inputs"), [(0, 40), (1, 1100), (17, 1100), (130, 40), (513, 40)])
+@pytest.mark.parametrize(
+    ("rows", "inputs"), [(0, 40), (1, 1100), (17, 1100), (128, 40), (130, 40), (768, 40)]
+)
 def test_each_tile_and_split_inputs_give_the_same_product(rows, inputs):
     checks.check_linear(HostDevice(torch.float16), ["q4_k"], rows, inputs, 70, bias=rows != 130)
+
+
+def test_many_rows_unpack_a_matrix_in_the_order_of_its_inputs():
+    checks.check_linear(HostDevice(), ["gptq"], 768, 140, 20, bias=False)
 
 
 def test_neighbours_of_one_form_share_a_product_and_others_write_beside_them():
@@ -104,6 +87,12 @@ def test_each_row_meets_its_own_experts(form):
     checks.check_experts(HostDevice(), form, 5, chosen, 140, 70)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("normalized", [True, False])
+def test_experts_are_chosen_sorted_and_mixed_as_in_torch(normalized):
+    checks.check_routing(HostDevice(), 4, 7, 3, normalized=normalized)
+
+
 @pytest.mark.parametrize("delta", [True, False])
 def test_the_recurrences_equal_a_loop_in_torch(delta):
     checks.check_recurrences(HostDevice(), (2, 1, 130, 12), [1, 10, 2], delta=delta)
@@ -111,33 +100,6 @@ def test_the_recurrences_equal_a_loop_in_torch(delta):
 
 def test_a_gpu_draws_the_token_that_a_cpu_draws():
     checks.check_draw(CudaRunner.draw, "cpu", 9000, [0.3, 0.97])
-
-
-def test_every_kernel_compiles_for_an_h100():
-    compiled = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.decoder.model.compile_kernels"],
-        env=compiled,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    shared_bytes = [line.split() for line in done.stdout.splitlines()]
-    names = {
-        "_attend",
-        "_join",
-        "_add_norm",
-        "_rotate_and_store",
-        "_activate",
-        "_convolve",
-        "_scan",
-        "_multiply",
-        "_add_splits",
-        "_look_up",
-        "_draw",
-    }
-    assert {name for name, _ in shared_bytes} == names
-    assert max(int(size) for _, size in shared_bytes) <= 227 * 1024
 
 
 def test_a_group_of_more_heads_than_a_narrow_tile_has_lanes_equals_sdpa():

@@ -14,13 +14,14 @@ from bench.host_device import HostDevice
 from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
 from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.decoder.model.few_programs import use_few_programs
 from tests.decoder.model.kernel_checks import random_weight
 from tests.decoder.model.waits import Waits
 from tests.families import FAMILIES
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.cuda import modules
+from weir_decoder.model.cuda import graphs, modules
 from weir_decoder.model.cuda import runner as cuda
 from weir_decoder.model.cuda.fused import FusedPass
 from weir_decoder.model.loading import load_model, plug_in
@@ -38,8 +39,7 @@ NARROW = {"num_key_value_heads": 1}
 
 @pytest.fixture(autouse=True)
 def _few_programs(monkeypatch):
-    monkeypatch.setattr(cuda, "ROW_COUNTS", ())
-    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs.MAX_PIECES", 2)
+    use_few_programs(monkeypatch)
 
 
 def start(model, card=None, **changes):
@@ -91,7 +91,7 @@ def test_a_hybrid_decodes_in_padded_graphs_without_a_wait_and_gives_the_models_o
 
 
 def test_a_long_prompt_and_its_split_decode_give_the_models_own_logits(monkeypatch):
-    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs._SHORTEST_PIECE", 16)
+    use_few_programs(monkeypatch, _SHORTEST_PIECE=16)
     model, batch = tiny("llama", **NARROW), prompts(71)
     expected = own_logits(model, batch)
     runner = cuda.CudaRunner(
@@ -100,12 +100,39 @@ def test_a_long_prompt_and_its_split_decode_give_the_models_own_logits(monkeypat
     torch.testing.assert_close(runner_logits(runner, batch, (70, 1)), expected, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("graphs", [True, False])
+def test_steps_with_prompts_and_a_shared_prefix_replay_graphs_and_give_the_models_own_logits(monkeypatch):
+    use_few_programs(monkeypatch, SHARED_TOKENS=16, SHARING_SEQUENCES=2, NARROW_ROWS=4, _WIDE_TASKS=2)
+    monkeypatch.setattr(cuda, "SHARED_TOKENS", 16)
+    monkeypatch.setattr(cuda, "NARROW_ROWS", 4)
+    monkeypatch.setattr(graphs, "_MIXED_ROWS", (20,))
+    model, card, [first, last] = tiny("llama", num_hidden_layers=1, **NARROW), HostDevice(), prompts(19, 6)
+    batch, blocks = [first, first[:16] + last[:2], last], [[0, 1], [0, 2], [3]]
+    expected = own_logits(model, batch)
+    settings = EngineSettings(max_sequences=3, draft_tokens=0)
+    runner = cuda.CudaRunner(plug_in(model), settings, 32, 17, card)
+    # The second step has a prompt beside two sequences that share a block, and the third only decodes.
+    steps = (
+        {0: range(17)},
+        {0: range(17, 18), 1: range(16, 17), 2: range(6)},
+        {0: range(18, 19), 1: range(17, 18)},
+    )
+    for spans in steps:
+        step = batch_of(batch, blocks, spans)
+        logits = runner.forward(replace(step, wanted=step.starts[1:] - 1))
+        own = torch.stack([expected[index][span[-1]] for index, span in spans.items()])
+        torch.testing.assert_close(logits, own, atol=2e-4, rtol=2e-4)
+    assert card.replays == 3
+    # No graph has room for so many rows of logits.
+    assert len(runner.forward(batch_of(batch, blocks, {2: range(6)}))) == 6
+    assert card.replays == 3
+
+
+@pytest.mark.parametrize("graphed", [True, False])
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_carried_token_is_used_without_a_wait_and_padding_touches_no_block(graphs, fused):
+def test_a_carried_token_is_used_without_a_wait_and_padding_touches_no_block(graphed, fused):
     model, batch = tiny("llama", **NARROW), prompts(2, 1)
     expected = own_logits(model, batch)
-    runner = start(model, cuda_graphs=graphs, fused=fused)
+    runner = start(model, cuda_graphs=graphed, fused=fused)
     step = batch_of(batch, [[3], [0]], {0: range(2), 1: range(1)})
     step.tokens[2] = 0
     carried = np.array([2], np.int32), torch.tensor(batch[1])
@@ -200,9 +227,11 @@ def test_weights_become_16_bit_and_rotary_frequencies_do_not():
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
 
 
-# A block takes 2 layers * 16 tokens * (12 + 12) * 4 = 3,072 bytes, and one block is spare.
+# A block takes 2 layers * 16 tokens * (12 + 12) * 4 = 3,072 bytes, and one block is spare. A step takes 1,000
+# bytes, and the graphs as much again and 4 * 128 * 4 = 2,048 for their logits.
 @pytest.mark.parametrize(
-    ("free", "budget", "blocks"), [(2**20, 30_720, 9), (37_000, 0, 9), (2**20, 0, 2 * (128 // 16 + 1))]
+    ("free", "budget", "blocks"),
+    [(2**20, 30_720, 9), (39_200, 0, 9), (39_100, 0, 8), (2**20, 0, 2 * (128 // 16 + 1))],
 )
 def test_the_cache_is_sized_from_its_budget_or_the_free_memory(free, budget, blocks):
     runner = start(tiny("llama", **NARROW), HostDevice(free=free), kv_cache_gb=budget / 2**30, fused=False)
@@ -219,7 +248,7 @@ def test_a_cache_that_does_not_fit_is_refused(free, budget, reason):
 
 def test_a_share_of_the_gpu_covers_the_weights_a_step_and_the_cache():
     # A quarter of the device is held already, and a step takes 1,000 bytes.
-    share = 0.25 + (2 * 1000 + 30_720) / 2**21
+    share = 0.25 + (2 * 1000 + 3048 + 30_720) / 2**21
     assert start(tiny("llama", **NARROW), gpu_memory_utilization=share, fused=False).num_blocks == 9
     with pytest.raises(WeirError, match="gpu_memory_utilization: allows"):
         start(tiny("llama", **NARROW), gpu_memory_utilization=0.25, fused=False)

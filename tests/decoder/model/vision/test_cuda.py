@@ -4,6 +4,7 @@ import pytest
 
 from bench.host_device import HostDevice
 from tests.decoder.engine.support import run
+from tests.decoder.model.few_programs import use_few_programs
 from tests.decoder.model.vision.checkpoints import picture, seeing
 from weir_decoder.engine.engine import Engine
 from weir_decoder.model.cuda import runner as cuda
@@ -20,9 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
     ],
 )
 def test_images_give_transformers_logits_in_a_mixed_batch_and_then_decode_in_graphs(kind, fused, monkeypatch):
-    monkeypatch.setattr(cuda, "ROW_COUNTS", ())
-    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs.MAX_PIECES", 2)
-    monkeypatch.setattr("weir_decoder.model.cuda.step_inputs._SHORTEST_PIECE", 16)
+    use_few_programs(monkeypatch, _SHORTEST_PIECE=16)
     model, card = seeing(kind), HostDevice()
     settings = EngineSettings(max_sequences=2, draft_tokens=0, fused=fused)
     engine = Engine(cuda.CudaRunner(model.text_model(), settings, 128, 0, card), settings, 128)

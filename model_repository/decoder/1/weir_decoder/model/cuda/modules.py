@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from weir_decoder.model import parts
 from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.kernels.matrix import Routes, look_up, multiply, multiply_routed
+from weir_decoder.model.cuda.kernels.matrix import look_up, multiply, multiply_routed
+from weir_decoder.model.cuda.kernels.routing import Routes
 from weir_decoder.model.cuda.packing import Packed, join_outputs, pack, pack_plain, stack_experts
 from weir_decoder.model.quantizers import quantized
 from weir_decoder.model.weight_forms import QuantizedWeight, read_weight

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from weir_decoder.model.cuda.kernels.attention import attend
+from weir_decoder.model.cuda.kernels.chunked_delta import load_rule
 from weir_decoder.model.cuda.modules import Weights
 from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
 from weir_decoder.model.flat_pass import layer_shapes, transformers_logits
@@ -20,6 +21,9 @@ class TransformersPass:
     def __init__(self, model: PreTrainedModel, weights: Weights) -> None:
         weights.place_all()
         self._model = model
+        if getattr(model.config.get_text_config(decoder=True), "linear_num_key_heads", 0):
+            # transformers calls the same kernels for a delta rule, and would wait for their tuning.
+            load_rule()
         self.shapes = layer_shapes(model)
         self.states = States(model) if is_recurrent(model.config) else None
         # Its recurrent layers take only sequences of equal length.
