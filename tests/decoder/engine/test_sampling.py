@@ -59,8 +59,7 @@ def test_the_token_is_the_one_that_a_sort_gives(size):
 def test_a_long_thin_tail_gives_nothing_to_the_last_token():
     logits = torch.full((1, 151_936), -22.5)
     logits[0, [151_645, -1]] = torch.tensor([0, -60.0])
-    limits, number = np.array([[1, 0, 1, 0]], np.float32), np.array([0.99998], np.float32)
-    assert CpuRunner.draw(logits, torch.zeros(1), limits, number).tolist() == [151_645]
+    assert CpuRunner.draw(logits, np.array([[1, 0, 1, 0, 0.99998, -1]], np.float32))[0].tolist() == [151_645]
 
 
 def test_penalties_bias_and_bans_reach_their_own_rows():

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from weir_decoder.engine.logits import LogitsRow, adjust
 from weir_decoder.generation import Score
-from weir_decoder.model.runner import Runner
+from weir_decoder.model.runner import Floats, Runner
 from weir_decoder.model.transfer import CopyToHost, upload
 from weir_decoder.sampling_params import uniforms
 
@@ -33,7 +33,7 @@ class SampledBatch:
             logprobs = logits[scored].log_softmax(-1)
         logits = logits.contiguous()
         adjust(logits, rows)
-        self.tokens, peaks = _choose(runner, logits, rows)
+        self.tokens, peaks = runner.draw(logits, _controls(rows))
         results = [self.tokens, peaks]
         if self._scored:
             most = min(max(row.top or 0 for row in rows), logits.shape[1])
@@ -48,28 +48,13 @@ class SampledBatch:
         return list(map(Sample, tokens, scores, map(math.isfinite, peaks)))
 
 
-def _choose(runner: Runner, logits: torch.Tensor, rows: list[LogitsRow]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's token, and its highest logit."""
-    device = logits.device
-    # numpy's argmax is vectorized; torch's on a CPU is not.
-    tokens = logits.argmax(-1) if logits.is_cuda else torch.from_numpy(logits.numpy().argmax(-1))
-    peaks = logits.gather(1, tokens[:, None])[:, 0]
-    drawn = [i for i, row in enumerate(rows) if row.mask.forced is None and row.sequence.sampling.temperature]
-    if len(drawn) == len(rows):
-        return _draw(runner, logits, peaks, rows), peaks
-    if drawn:
-        at = upload(drawn, np.int64, device)
-        tokens.index_copy_(0, at, _draw(runner, logits[at], peaks[at], [rows[i] for i in drawn]))
-    if forced := {i: row.mask.forced for i, row in enumerate(rows) if row.mask.forced is not None}:
-        at, values = upload([list(forced), list(forced.values())], np.int64, device)
-        tokens.index_copy_(0, at, values)
-    return tokens, peaks
-
-
-def _draw(runner: Runner, logits: torch.Tensor, peaks: torch.Tensor, rows: list[LogitsRow]) -> torch.Tensor:
-    """Inverse-CDF sampling with each row's own random number."""
-    limits = np.frombuffer(bytearray().join([row.sequence.limits for row in rows]), np.float32)
-    numbers = uniforms(
-        [row.sequence.key for row in rows], [row.sequence.generation.draws + len(row.after) for row in rows]
-    )
-    return runner.draw(logits, peaks, limits.reshape(len(rows), -1), numbers)
+def _controls(rows: list[LogitsRow]) -> Floats:
+    """What `Runner.draw` takes. A float32 holds any token's id exactly."""
+    controls = np.zeros((len(rows), 6), np.float32)
+    limits = np.frombuffer(b"".join([row.sequence.limits for row in rows]), np.float32)
+    controls[:, :4] = limits.reshape(len(rows), 4)
+    if controls[:, 0].any():
+        draws = [row.sequence.generation.draws + len(row.after) for row in rows]
+        controls[:, 4] = uniforms([row.sequence.key for row in rows], draws)
+    controls[:, 5] = [-1 if row.mask.forced is None else row.mask.forced for row in rows]
+    return controls

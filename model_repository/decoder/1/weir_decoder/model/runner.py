@@ -79,13 +79,11 @@ class Runner(Protocol):
         """Float32 logits, (wanted, vocab_size), valid until the next call. No host sync."""
         ...
 
-    def draw(
-        self, logits: torch.Tensor, peaks: torch.Tensor, limits: Floats, uniforms: Floats
-    ) -> torch.Tensor:
-        """A token for each row of `logits`, which it overwrites. No host sync.
+    def draw(self, logits: torch.Tensor, controls: Floats) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's token, and its highest logit, which is not finite if any is NaN. No host sync.
 
-        Each row has its highest logit, its temperature, top-k (0 for none), top-p and min-p, and a random
-        number below 1.
+        A row of `controls` is a temperature (0 for greedy), top-k (0 for none), top-p, min-p, a random number
+        below 1, and a forced token (-1 for none). It may overwrite `logits`.
         """
         ...
 

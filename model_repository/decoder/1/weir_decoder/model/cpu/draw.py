@@ -44,8 +44,8 @@ def _least_kept(weights: Floats, floor: np.float32, needed: np.float32, counting
 
 
 @kernel
-def _draw_row(weights: Floats, peak: np.float32, limits: Floats, uniform: np.float32) -> int:
-    temperature, top_k, top_p, min_p = limits[0], limits[1], limits[2], limits[3]
+def _draw_row(weights: Floats, peak: np.float32, own: Floats) -> int:
+    temperature, top_k, top_p, min_p, uniform = own[0], own[1], own[2], own[3], own[4]
     if not np.isfinite(peak):
         return 0
     # Relative to the likeliest token's, which is what min-p compares with.
@@ -82,12 +82,23 @@ def _draw_row(weights: Floats, peak: np.float32, limits: Floats, uniform: np.flo
 
 def _compiled(sources: int) -> Callable[..., object]:
     @entry
-    def draw(logits: Floats, peaks: Floats, limits: Floats, uniforms: Floats, tokens: Words) -> int:
-        for row in prange(len(logits)):
-            tokens[row] = _draw_row(logits[row], peaks[row], limits[row], uniforms[row])
+    def draw_rows(logits: Floats, peaks: Floats, controls: Floats, rows: Words, tokens: Words) -> int:
+        for index in prange(len(rows)):
+            row = rows[index]
+            tokens[row] = _draw_row(logits[row], peaks[row], controls[row])
         return sources
 
-    return draw
+    return draw_rows
 
 
-draw = _compiled(SOURCES)
+_draw_rows = _compiled(SOURCES)
+
+
+def draw(logits: Floats, controls: Floats) -> tuple[Words, Floats]:
+    """`Runner.draw`, on arrays."""
+    # numpy's argmax is vectorized, and stops at a NaN.
+    tokens, temperatures, forced = logits.argmax(-1), controls[:, 0], controls[:, 5]
+    peaks, free = logits[np.arange(len(logits)), tokens], forced < 0
+    if len(rows := np.flatnonzero(free & (temperatures > 0))):
+        _draw_rows(logits, peaks, controls, rows, tokens)
+    return np.where(free, tokens, forced.astype(np.int64)), peaks

@@ -76,16 +76,15 @@ class CpuRunner:
         return states.run(batch, self._model.logits) if states else self._model.logits(batch)
 
     @staticmethod
-    def draw(logits: torch.Tensor, peaks: torch.Tensor, limits: Floats, uniforms: Floats) -> torch.Tensor:
-        tokens = np.empty(len(limits), np.int64)
-        draw(logits.numpy(), peaks.numpy(), limits, uniforms, tokens)
-        return torch.from_numpy(tokens)
+    def draw(logits: torch.Tensor, controls: Floats) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens, peaks = draw(logits.numpy(), controls)
+        return torch.from_numpy(tokens), torch.from_numpy(peaks)
 
     def _warm_up(self) -> None:
         """Compile the kernels, or load them from numba's cache, before any request waits."""
         zero, one = np.zeros(1, np.int32), np.ones(1, np.int32)
         pair = np.arange(2, dtype=np.int32)
-        self.draw(torch.zeros(1, 2), torch.zeros(1), np.ones((1, 4), np.float32), np.zeros(1, np.float32))
+        self.draw(torch.zeros(1, 2), np.array([[1, 0, 1, 0, 0, -1]], np.float32))
         try:
             self.forward(Batch(zero, zero, zero, pair, one, zero[None], zero, states=pair[None]))
         except Exception as error:

@@ -1,8 +1,9 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Draws a token under top-k, top-p and min-p, without sorting the vocabulary.
+"""Draws a token under a temperature, top-k, top-p and min-p, in one kernel and with no sort.
 
-Each of them keeps the tokens above some weight. A program finds that weight by bisection, in a pass over its
-row for each try. Non-negative floats are ordered as their bits are, so the search is exact.
+A program reads its row of logits once, in blocks, and notes each block's highest logit and its mass. Each of
+the three limits keeps the tokens above some weight. Bisection finds that weight, and reads again only the
+blocks that reach it. Non-negative floats are ordered as their bits are, so the search is exact.
 """
 
 import torch
@@ -10,27 +11,57 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_INFINITY = tl.constexpr(float("inf"))
 
-def draw(weights: Tensor, limits: Tensor) -> Tensor:
-    """A token for each row of float32 `weights`, whose largest is 1. A weight of 0 is never drawn.
 
-    A row of float32 `limits` is top-k (0 for none), top-p, min-p, and a random number below 1.
-    """
-    rows, size = weights.shape
-    tokens = weights.new_empty(rows, dtype=torch.int64)
+def draw(logits: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
+    """`Runner.draw`, with its `controls` on the device. The logits stay as they are."""
+    rows, size = logits.shape
+    tokens, peaks = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
     width = min(8192, triton.next_power_of_2(size))
-    _draw[rows,](weights, limits, tokens, SIZE=size, WIDTH=width, num_warps=16)
-    return tokens
+    blocks = max(2, triton.next_power_of_2(triton.cdiv(size, width)))
+    _draw[rows,](logits, controls, tokens, peaks, SIZE=size, WIDTH=width, BLOCKS=blocks, num_warps=16)
+    return tokens, peaks
 
 
 @triton.jit
 def _block(row: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(row + start + tl.arange(0, WIDTH), start + tl.arange(0, WIDTH) < SIZE, 0.0)
+    return tl.load(row + start + tl.arange(0, WIDTH), start + tl.arange(0, WIDTH) < SIZE, -_INFINITY)
+
+
+@triton.jit
+def _weigh(logits: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Weights relative to the likeliest token's, which is what min-p compares with."""
+    return tl.exp((logits - peak) / temperature)
+
+
+@triton.jit
+def _at(by_block: tl.tensor, starts: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """The value of the block that begins at `start`."""
+    return tl.sum(tl.where(starts == start, by_block, 0), 0)
+
+
+@triton.jit
+def _survey(
+    row: tl.tensor, starts: tl.tensor, temperature: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each block's highest logit, and its mass relative to that. A NaN counts as infinity."""
+    tops, masses = tl.full(starts.shape, -_INFINITY, tl.float32), tl.zeros(starts.shape, tl.float32)
+    for start in range(0, SIZE, WIDTH):
+        logits = _block(row, start, SIZE, WIDTH)
+        top = tl.max(tl.where(logits <= _INFINITY, logits, _INFINITY), 0)
+        mass = tl.sum(_weigh(logits, tl.where(tl.abs(top) < _INFINITY, top, 0.0), temperature), 0)
+        tops, masses = tl.where(starts == start, top, tops), tl.where(starts == start, mass, masses)
+    return tops, masses
 
 
 @triton.jit
 def _least_kept(
     row: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    starts: tl.tensor,
+    heaviest: tl.tensor,
     floor: tl.tensor,
     needed: tl.tensor,
     COUNT: tl.constexpr,
@@ -39,60 +70,111 @@ def _least_kept(
 ) -> tl.tensor:
     """The largest weight from `floor` up at which the count, or the sum, of those kept reaches `needed`."""
     low, high = floor.to(tl.int32, bitcast=True), tl.full([], 1.0, tl.float32).to(tl.int32, bitcast=True)
+    reach = heaviest.to(tl.int32, bitcast=True)
     while low < high:
         pivot = low + (high - low + 1) // 2
         kept = tl.zeros([WIDTH], tl.float32)
         above, below = tl.zeros([WIDTH], tl.int32) + high, tl.zeros([WIDTH], tl.int32) + low
         for start in range(0, SIZE, WIDTH):
-            weights = _block(row, start, SIZE, WIDTH)
-            bits = weights.to(tl.int32, bitcast=True)
-            kept += tl.where(bits >= pivot, 1.0 if COUNT else weights, 0.0)
-            above = tl.where(bits >= pivot, tl.minimum(above, bits), above)
-            below = tl.where(bits >= pivot, below, tl.maximum(below, bits))
-        # A bound moves on to the nearest weight, so a row with few likely tokens takes few passes.
+            if _at(reach, starts, start) >= pivot:
+                weights = _weigh(_block(row, start, SIZE, WIDTH), peak, temperature)
+                bits = weights.to(tl.int32, bitcast=True)
+                kept += tl.where(bits >= pivot, 1.0 if COUNT else weights, 0.0)
+                above = tl.where(bits >= pivot, tl.minimum(above, bits), above)
+                below = tl.where(bits >= pivot, below, tl.maximum(below, bits))
+        # A bound moves on to the nearest weight, so a row with few likely tokens takes few tries.
         if tl.sum(kept, 0) >= needed:
             low = tl.min(above, 0)
         else:
-            high = tl.max(below, 0)
+            high = tl.maximum(tl.max(below, 0), tl.max(tl.where(reach < pivot, reach, 0), 0))
     return low.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _draw(
-    weights: tl.tensor, limits: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    row, own = weights + tl.program_id(0).to(tl.int64) * SIZE, limits + tl.program_id(0) * 4
-    top_k, top_p, min_p, uniform = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    floor = tl.zeros([], tl.float32)
-    if top_k > 0:
-        floor = _least_kept(row, floor, top_k, True, SIZE, WIDTH)
-    if top_p < 1:
-        heavier, count = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
-        for start in range(0, SIZE, WIDTH):
-            block = _block(row, start, SIZE, WIDTH)
-            heavier += tl.where(block > floor, block, 0.0)
-            count += tl.where(block > floor, 1.0, 0.0)
-        # Top-p is a share of exactly k tokens, however many tie with the last.
-        whole = tl.sum(heavier, 0) + (top_k - tl.sum(count, 0)) * floor
-        floor = _least_kept(row, floor, top_p * whole, False, SIZE, WIDTH)
-    floor = tl.maximum(floor, min_p)
+def _masses_from(
+    row: tl.tensor,
+    peak: tl.tensor,
+    temperature: tl.tensor,
+    starts: tl.tensor,
+    heaviest: tl.tensor,
+    floor: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each block's sum of the weights from `floor` up, and how many of those the row has."""
+    masses, count = tl.zeros(starts.shape, tl.float32), tl.zeros([WIDTH], tl.float32)
+    for start in range(0, SIZE, WIDTH):
+        if _at(heaviest, starts, start) >= floor:
+            weights = _weigh(_block(row, start, SIZE, WIDTH), peak, temperature)
+            masses = tl.where(starts == start, tl.sum(tl.where(weights >= floor, weights, 0.0), 0), masses)
+            count += tl.where(weights >= floor, 1.0, 0.0)
+    return masses, tl.sum(count, 0)
 
-    # The same sums twice, in float64. Whatever rounding lost between the two would go to the last token.
-    mass = tl.zeros([], tl.float64)
-    for start in range(0, SIZE, WIDTH):
-        block = _block(row, start, SIZE, WIDTH)
-        mass += tl.sum(tl.where(block >= floor, block, 0.0), 0).to(tl.float64)
-    # Find the block where the running sum passes the target, then the token.
-    left = uniform.to(tl.float64) * mass
-    found, target = tl.zeros([], tl.int32), left
-    for start in range(0, SIZE, WIDTH):
-        block = _block(row, start, SIZE, WIDTH)
-        total = tl.sum(tl.where(block >= floor, block, 0.0), 0)
-        reached = (total > 0) & (left >= 0)
-        found, target = tl.where(reached, start, found), tl.where(reached, left, target)
-        left -= total.to(tl.float64)
-    block = _block(row, found, SIZE, WIDTH)
-    block, places = tl.where(block >= floor, block, 0.0), tl.arange(0, WIDTH)
-    last = tl.max(tl.where(block > 0, places, 0), 0)
-    chosen = tl.min(tl.where((block > 0) & (tl.cumsum(block, 0) > target.to(tl.float32)), places, last), 0)
-    tl.store(tokens + tl.program_id(0), found + chosen)
+
+@triton.jit
+def _sample(
+    row: tl.tensor,
+    own: tl.tensor,
+    peak: tl.tensor,
+    starts: tl.tensor,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    temperature, top_k, top_p = tl.load(own), tl.load(own + 1), tl.load(own + 2)
+    heaviest = _weigh(tops, peak, temperature)
+    masses *= heaviest
+    floor, whole = tl.zeros([], tl.float32), tl.sum(masses, 0)
+    if (top_k > 0) & (top_k < SIZE):
+        floor = _least_kept(row, peak, temperature, starts, heaviest, floor, top_k, True, SIZE, WIDTH)
+    if top_p < 1:
+        if floor > 0:
+            masses, count = _masses_from(row, peak, temperature, starts, heaviest, floor, SIZE, WIDTH)
+            # Top-p is a share of exactly k tokens, however many tie with the last.
+            whole = tl.sum(masses, 0) - (count - top_k) * floor
+        # All the tokens below this weight together are less than top-p leaves out.
+        floor = tl.maximum(floor, (1 - top_p) * whole / (2 * SIZE))
+        needed = top_p * whole
+        floor = _least_kept(row, peak, temperature, starts, heaviest, floor, needed, False, SIZE, WIDTH)
+    floor = tl.maximum(floor, tl.load(own + 3))
+    if floor > 0:
+        masses, count = _masses_from(row, peak, temperature, starts, heaviest, floor, SIZE, WIDTH)
+
+    # The block where the running sum passes the target. In float64, or a light block's share would be lost.
+    exact = masses.to(tl.float64)
+    before = tl.sum(tl.where(starts[None, :] < starts[:, None], exact[None, :], 0.0), 1)
+    target = tl.load(own + 4).to(tl.float64) * tl.sum(exact, 0)
+    found = tl.max(tl.where((masses > 0) & (before <= target), starts, 0), 0)
+    share = ((target - _at(before, starts, found)) / _at(exact, starts, found)).to(tl.float32)
+    # Then the token.
+    weights, places = _weigh(_block(row, found, SIZE, WIDTH), peak, temperature), tl.arange(0, WIDTH)
+    weights = tl.where(weights >= floor, weights, 0.0)
+    running, last = tl.cumsum(weights, 0), tl.max(tl.where(weights > 0, places, 0), 0)
+    return found + tl.min(tl.where((weights > 0) & (running > share * tl.max(running, 0)), places, last), 0)
+
+
+@triton.jit
+def _draw(
+    logits: tl.tensor,
+    controls: tl.tensor,
+    tokens: tl.tensor,
+    peaks: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    row, own = logits + tl.program_id(0).to(tl.int64) * SIZE, controls + tl.program_id(0) * 6
+    temperature, forced = tl.load(own), tl.load(own + 5).to(tl.int32)
+    starts = tl.arange(0, BLOCKS) * WIDTH
+    tops, masses = _survey(row, starts, tl.where(temperature > 0, temperature, 1.0), SIZE, WIDTH)
+    peak, token = tl.max(tops, 0), tl.maximum(forced, 0)
+    if (forced < 0) & (tl.abs(peak) < _INFINITY):
+        if temperature > 0:
+            token = _sample(row, own, peak, starts, tops, masses, SIZE, WIDTH)
+        else:
+            found = tl.min(tl.where(tops == peak, starts, SIZE), 0)
+            best = _block(row, found, SIZE, WIDTH) == peak
+            token = found + tl.min(tl.where(best, tl.arange(0, WIDTH), WIDTH), 0)
+    tl.store(tokens + tl.program_id(0), token)
+    tl.store(peaks + tl.program_id(0), peak)
