@@ -151,6 +151,11 @@ def rectangles(batch: Batch) -> Iterator[Batch]:
     cuts = np.flatnonzero(several[1:] | several[:-1]) + 1
     for first, stop in itertools.pairwise([0, *cuts, len(several)]):
         start, end = batch.starts[first], batch.starts[stop]
+        carried = None
+        if batch.carried:
+            rows, tokens = batch.carried
+            low, high = rows.searchsorted([start, end])
+            carried = (rows[low:high] - start, tokens[low:high]) if low < high else None
         yield Batch(
             tokens=batch.tokens[start:end],
             positions=batch.positions[start:end],
@@ -159,6 +164,7 @@ def rectangles(batch: Batch) -> Iterator[Batch]:
             lengths=batch.lengths[first:stop],
             tables=batch.tables[first:stop],
             wanted=batch.wanted[(start <= batch.wanted) & (batch.wanted < end)] - start,
+            carried=carried,
             rotary=None if batch.rotary is None else batch.rotary[start:end],
             images=batch.images and batch.images.between(start, end),
             states=batch.states[first:stop],
