@@ -3,14 +3,16 @@
 Both are split in two by kind. Tune on `tune`, and report `test`. A model wrote the generators and their
 phrases without running the guards on them, and no native speaker has checked the phrases.
 A third, smaller split, `fresh`, has kinds of its own and was written after `test` had been looked at.
+The long samples and the circles of thought came later still, and are split by kind between `tune` and `fresh`.
 """
 
+from collections.abc import Iterable
 from functools import cache
 
-from bench.corpus import data, endless, fresh, plans, programs, recorded, verse, workings
+from bench.corpus import circles, data, endless, fresh, lengthy, plans, programs, recorded, verse, workings
 from bench.corpus.model import Loop, Sample, Split, half
 
-__all__ = ["Loop", "Sample", "Split", "honest", "loops"]
+__all__ = ["Loop", "Sample", "Split", "honest", "long_honest", "loops", "thought_circles"]
 
 
 @cache
@@ -35,3 +37,15 @@ def loops(split: Split) -> list[Loop]:
     if split == "fresh":
         return list(fresh.loops())
     return [loop for loop in _loops() if half(loop.kind) == split]
+
+
+def _tune_or_fresh(samples: Iterable[Sample], split: Split) -> list[Sample]:
+    return [sample for sample in samples if split == ("tune" if half(sample.kind) == "tune" else "fresh")]
+
+
+def long_honest(split: Split) -> list[Sample]:
+    return _tune_or_fresh(lengthy.samples(), split)
+
+
+def thought_circles(split: Split) -> list[Sample]:
+    return _tune_or_fresh(circles.samples(), split)

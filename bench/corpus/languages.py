@@ -33,11 +33,25 @@ class Language(msgspec.Struct, frozen=True):
     missing: str
 
 
-def _read(table: dict[str, str]) -> Language:
-    fields = {name: text.split("|") if "|" in text else text for name, text in table.items()}
-    return msgspec.convert(fields, Language)
+class Musings(msgspec.Struct, frozen=True):
+    doubts: Phrases
+    claims: Phrases
+    objections: Phrases
+    conclusions: Phrases
+    stalls: Phrases
+    trial: str
+    search: str
 
 
-_TABLES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-LANGUAGES = tuple(map(_read, _TABLES.values()))
+def _tables(file: str) -> dict[str, dict[str, object]]:
+    tables = tomllib.loads(Path(__file__).with_name(file).read_text("utf-8"))
+    return {
+        code: {name: text.split("|") if "|" in text else text for name, text in table.items()}
+        for code, table in tables.items()
+    }
+
+
+BY_CODE = msgspec.convert(_tables("languages.toml"), dict[str, Language])
+LANGUAGES = tuple(BY_CODE.values())
 ENGLISH = LANGUAGES[0]
+MUSINGS = msgspec.convert(_tables("musings.toml"), dict[str, Musings])
