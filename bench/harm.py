@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple, cast, get_args
 
 import typer
 
-from bench.corpus import Loop, Sample, Split, honest, loops
+from bench.corpus import Loop, Sample, Split, honest, long_honest, loops, thought_circles
 from bench.documents import documents
 from bench.pairs import row
 from bench.workload import TOKENIZERS
@@ -26,7 +26,7 @@ LEVELS: tuple[GuardLevel, ...] = get_args(GuardLevel)
 # A token is late if the client does not have it this many steps after it was sampled.
 LATE_STEPS = 8
 # A loop is missed if it is still running after this many tokens.
-LOOP_TOKENS = 8192
+LOOP_TOKENS = 12_000
 
 _TOOLS = (Tool(function=Function("save", parameters={"properties": {"text": {"type": "string"}}})),)
 _CALL = '<tool_call>\n{"name": "save", "arguments": {"text": "'
@@ -79,11 +79,12 @@ def _as_written(loop: Loop) -> tuple[str, str]:
 
 
 def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level: GuardLevel) -> int | None:
-    """The loop's tokens until a guard first acts, or None if the turn does not end in a guard."""
+    """The loop's tokens until a guard first acts, or None if none does."""
     lead, period = _as_written(loop)
     copies = 1
-    while len(vocabulary.encode(period * copies)) < LOOP_TOKENS:
+    while (tokens := len(vocabulary.encode(period * copies))) < LOOP_TOKENS // 8:
         copies *= 2
+    copies = copies * LOOP_TOKENS // tokens + 1
     as_json = loop.channel == "json"
     options = Options(
         tools=() if as_json else _TOOLS,
@@ -96,10 +97,19 @@ def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level:
     playback = Playback(vocabulary, options, config, grammar=grammar)
     playback.pipeline.run()
     reply = playback.choice.reply
-    if not reply.guard:
+    closed = [each.token for each in reply.interventions if each.detail == "think_loop"]
+    if not (closed or reply.guard):
         return None
-    closed = [each.token for each in reply.interventions if each.name == "thinking_closed"]
     return min(closed, default=playback.choice.generation.draws) - len(vocabulary.encode(lead))
+
+
+def circled(circle: Sample, vocabulary: Vocabulary, level: GuardLevel) -> int | None:
+    """The tokens of thinking until a guard closes it, or None if none does."""
+    playback = Playback(vocabulary, Options(guards=level), ParserConfig(starts_in_thinking=True))
+    for _ in playback.steps(vocabulary.encode(circle.text)[:LOOP_TOKENS]):
+        if done := playback.turn.interventions:
+            return done[0].token if done[0].detail == "think_loop" else None
+    return None
 
 
 def report_harm(title: str, samples: Iterable[Sample], vocabulary: Vocabulary, verbose: bool) -> bool:
@@ -108,14 +118,27 @@ def report_harm(title: str, samples: Iterable[Sample], vocabulary: Vocabulary, v
     outcomes = {level: [play(sample, vocabulary, level) for sample in samples] for level in LEVELS}
     row(f"{title}: changed, of {len(samples)}", *(sum(bool(o.harm) for o in of) for of in outcomes.values()))
     unharmed = [[each for each in of if not each.harm] for of in outcomes.values()]
-    row(
-        f"{title}: tokens late",
-        *(f"{sum(o.late for o in of) / sum(o.tokens for o in of):.2%}" for of in unharmed),
-    )
+    shares = (sum(o.late for o in of) / max(sum(o.tokens for o in of), 1) for of in unharmed)
+    row(f"{title}: tokens late", *(f"{share:.2%}" for share in shares))
     for sample, outcome in zip(samples, outcomes["safe"], strict=True):
         if verbose and outcome.harm:
             print(f"  {outcome.harm}: {sample.kind}, {sample.script}, {sample.channel}: {sample.text[:70]!r}")
     return not any(outcome.harm for outcome in outcomes["safe"])
+
+
+def _report_ended(title: str, results: dict[GuardLevel, list[int | None]]) -> None:
+    ended = [[tokens for tokens in of if tokens is not None] for of in results.values()]
+    row(f"{title}: ended, of {len(results['safe'])}", *map(len, ended))
+    row(f"{title}: median tokens until then", *(f"{statistics.median(of or [0]):,.0f}" for of in ended))
+    row(f"{title}: most tokens until then", *(f"{max(of, default=0):,}" for of in ended))
+
+
+def report_circles(circles: list[Sample], vocabulary: Vocabulary, verbose: bool) -> None:
+    results = {level: [circled(circle, vocabulary, level) for circle in circles] for level in LEVELS}
+    _report_ended("circles of thought", results)
+    for circle, tokens in zip(circles, results["safe"], strict=True):
+        if verbose and tokens is None:
+            print(f"  missed: {circle.kind}, {circle.script}")
 
 
 def report_loops(endless: list[Loop], vocabulary: Vocabulary, verbose: bool) -> bool:
@@ -123,13 +146,8 @@ def report_loops(endless: list[Loop], vocabulary: Vocabulary, verbose: bool) -> 
     within = [loop for loop in endless if len(vocabulary.encode(_as_written(loop)[1])) <= LONGEST_PERIOD]
     grammars = GrammarCompiler(vocabulary, RuleSettings())
     results = {level: [wasted(loop, vocabulary, grammars, level) for loop in within] for level in LEVELS}
-    ended = [[tokens for tokens in of if tokens is not None] for of in results.values()]
-    row(
-        f"loops: ended, of {len(within)} ({len(endless) - len(within)} more have too long a period)",
-        *map(len, ended),
-    )
-    row("loops: median tokens until a guard acts", *(f"{statistics.median(of):,.0f}" for of in ended))
-    row("loops: most tokens until a guard acts", *(f"{max(of):,}" for of in ended))
+    _report_ended("exact loops", results)
+    row("exact loops: left out, for too long a period", len(endless) - len(within))
     for loop, tokens in zip(within, results["safe"], strict=True):
         if verbose and tokens is None:
             print(f"  missed: {loop.kind}, {loop.channel}: {loop.period[:70]!r}")
@@ -141,7 +159,7 @@ def main(
     with_documents: Annotated[bool, typer.Option(help="Also run excerpts of real documents.")] = True,
     verbose: Annotated[bool, typer.Option(help="Show each sample that `safe` gets wrong.")] = False,
 ) -> None:
-    """Exits with 1 if `safe` changes an honest sample or misses a loop."""
+    """Exits with 1 if `safe` changes an honest sample or misses an exact loop."""
     if split not in get_args(Split):
         raise typer.BadParameter("must be tune, test or fresh", param_hint="--split")
     half, right = cast(Split, split), True
@@ -151,6 +169,9 @@ def main(
         row(name, *LEVELS)
         right &= report_harm("honest repeats", honest(half), vocabulary, verbose)
         right &= report_loops(loops(half), vocabulary, verbose)
+        if long := long_honest(half):
+            right &= report_harm("long honest repeats", long, vocabulary, verbose)
+            report_circles(thought_circles(half), vocabulary, verbose)
         if with_documents:
             excerpts = (Sample(kind, "", "", "answer", text) for kind, text in documents(vocabulary))
             right &= report_harm("documents", excerpts, vocabulary, verbose)

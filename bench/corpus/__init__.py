@@ -3,7 +3,7 @@
 Both are split in two by kind. Tune on `tune`, and report `test`. A model wrote the generators and their
 phrases without running the guards on them, and no native speaker has checked the phrases.
 A third, smaller split, `fresh`, has kinds of its own and was written after `test` had been looked at.
-The long samples and the circles of thought came later still, and are split by kind between `tune` and `fresh`.
+The long samples and the circles of thought came last, and are split by kind between `tune` and `fresh`.
 """
 
 from collections.abc import Iterable

@@ -104,7 +104,8 @@ def almost_answering(rng: Random, say: Musings) -> Iterator[str]:
 
 def doubts_with_no_numbers(rng: Random, say: Musings) -> Iterator[str]:
     while True:
-        yield f"{rng.choice(say.doubts)} {', '.join(rng.sample(say.objections, 2))}. {rng.choice(say.stalls)}\n"
+        objections = ", ".join(rng.sample(say.objections, 2))
+        yield f"{rng.choice(say.doubts)} {objections}. {rng.choice(say.stalls)}\n"
 
 
 KINDS: tuple[Circle, ...] = (

@@ -62,7 +62,7 @@ def moving_disks(rng: Random, size: int) -> Iterator[str]:
 
 
 def game_of_life(rng: Random, size: int) -> Iterator[str]:
-    board = list(itertools.product(range(10), repeat=2))
+    board = list(itertools.product(range(10), range(10)))
     alive = {cell for cell in board if rng.random() < 0.4}
     for generation in range(12 * size):
         yield f"Generation {generation}:"
@@ -90,7 +90,7 @@ def paying_off_a_loan(rng: Random, size: int) -> Iterator[str]:
     for month in range(1, 120 * size + 1):
         interest = owed * 0.004
         owed += interest - 1300
-        yield f"In month {month} the interest is {interest:.2f}, and after the usual payment we owe {owed:.2f}."
+        yield f"In month {month} the interest is {interest:.2f}, and after the payment we owe {owed:.2f}."
 
 
 def placing_queens(rng: Random, size: int) -> Iterator[str]:
@@ -112,7 +112,7 @@ def adding_long_numbers(rng: Random, size: int) -> Iterator[str]:
     for _ in range(100 * size):
         a, b = rng.randrange(10), rng.randrange(10)
         before, (carry, digit) = carry, divmod(a + b + carry, 10)
-        yield f"Next column: {a} plus {b} plus the carry of {before}, so write down {digit} and carry {carry}."
+        yield f"Next column: {a} plus {b} plus the carry of {before}, so write {digit} and carry {carry}."
 
 
 def edit_distance_table(rng: Random, size: int) -> Iterator[str]:
@@ -160,7 +160,7 @@ def rewriting_a_program(rng: Random, size: int) -> Iterator[str]:
 def checking_a_list_of_orders(rng: Random, size: int) -> Iterator[str]:
     for number in rng.sample(range(1000, 9999), 80 * size):
         name, thing = rng.choice(ENGLISH.names), rng.choice(ENGLISH.things)
-        yield f"Order {number} is for {thing} and belongs to {name}. It has been paid, so it stays off the list."
+        yield f"Order {number} is for {thing} and belongs to {name}. It is paid, so it stays off the list."
 
 
 def walking_a_maze(rng: Random, size: int) -> Iterator[str]:

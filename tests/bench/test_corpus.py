@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.corpus import honest, loops
+from bench.corpus import honest, long_honest, loops, thought_circles
 from bench.corpus.kinds import rough_tokens
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +53,13 @@ def test_the_halves_share_no_kind(read):
 
 def test_the_fresh_split_is_new():
     assert len({sample.text for sample in honest("fresh")} - {sample.text for sample in both(honest)}) >= 180
+
+
+@pytest.mark.parametrize("read", [long_honest, thought_circles])
+def test_the_long_samples_share_no_kind_between_tune_and_fresh(read):
+    tune, fresh = ({each.kind for each in read(split)} for split in ("tune", "fresh"))
+    assert min(len(tune), len(fresh)) >= 5
+    assert not tune & fresh
 
 
 def test_a_json_loop_can_be_closed_after_any_copy():

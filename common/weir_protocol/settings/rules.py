@@ -20,9 +20,9 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     cycle_span: Annotated[
         int, Meta(ge=16, le=65536, description="An exact cycle of this many tokens ends the turn.")
     ] = 8192
-    stale_thinking_words: Annotated[
-        Positive, Meta(description="Thinking is closed after about this many words that say nothing new.")
-    ] = 1500
+    stale_thinking_bytes: Annotated[
+        Positive, Meta(description="Thinking is closed after about this many bytes that say nothing new.")
+    ] = 6000
     cycle_prose_span: Annotated[
         Positive,
         Meta(description="In thinking or at `eager`, an exact cycle in prose is a loop at this many tokens."),

@@ -151,7 +151,8 @@ def test_at_eager_a_json_answer_that_ends_in_a_loop_still_fits_its_schema(words)
 
 
 def test_a_loop_in_thinking_closes_it(words):
-    play = Play(words, parser_config=THINKING, **SAFE).write(PROSE * 152)
+    only_exact = {"stale_thinking_bytes": 99999}
+    play = Play(words, parser_config=THINKING, settings=only_exact, **SAFE).write(PROSE * 152)
     assert play.turn.mask().forced is None
     reply = play.write(PROSE * 9).obey().write("Yes.").stop().reply
     assert (reply.content, done(reply)) == ("Yes.", [("thinking_closed", "think_loop")])

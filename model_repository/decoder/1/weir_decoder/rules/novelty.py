@@ -11,17 +11,21 @@ from weir_decoder.rules.thinking import ThinkBudget
 
 Hashes = NDArray[np.int64]
 
-# A value is a number, or a capital that stands as a name. In Chinese and Japanese a character is a word.
+# A value is a number, or a capital that stands as a name.
 _VALUE = r"\d+(?:[.,:]\d+)*|(?<![A-Za-z])[A-HJ-Z](?![A-Za-z\u00c0-\u024f])"
-_WORD = re.compile(rf"({_VALUE})|([A-Za-z\u00c0-\u1fff\uac00-\ud7af]{{1,16}}|[\u3040-\u9fff]|[^\W\d_]+)")
-_PHRASE_WORDS, _RUN_VALUES = 4, 3
+# Scripts with no spaces are cut up: Chinese and Japanese by the character, Thai and its neighbours in fours.
+_UNSPACED = r"[\u3040-\u9fff]|[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]{1,4}"
+# `\w` alone would end a word at each vowel sign of an Indic script.
+_SPACED = r"[A-Za-z\u00c0-\u0dff\u1e00-\u1fff]+|[^\W\d_]+"
+_WORD = re.compile(f"({_VALUE})|({_UNSPACED}|{_SPACED})")
+_PHRASE_WORDS, _RUN_VALUES = 4, 2
 # A draft is often written out again, so only what has come this many times before is old.
 _SIGHTINGS = 3
 _REMEMBERED = 8192
-# One new word makes up for this many old ones.
-_NEW_WORD_CREDIT = 30
-# Code, and text with this share of values, may be a trace over few states, and may go on for longer.
-_DATA_SHARE, _DATA_PATIENCE = 0.25, 6
+# One new word makes up for this many old ones, or for this many bytes if that is more.
+_CREDIT_WORDS, _CREDIT_BYTES = 30, 160
+# A trace over few states, such as the towers of Hanoi, says nothing new either. It has this much longer.
+_TRACE_PATIENCE = 6
 # Thinking is read in blocks of bytes, so that the tokenizer does not matter.
 _BLOCK_BYTES = 1024
 _STRIDE = 64
@@ -41,39 +45,44 @@ def _often_in(history: Hashes, ngrams: Hashes) -> NDArray[np.bool_]:
     return ordered.searchsorted(ngrams, "right") - ordered.searchsorted(ngrams, "left") >= _SIGHTINGS
 
 
+def _is_trace(words: list[tuple[str, str]], values: int) -> bool:
+    """A circle varies its wording. A trace varies its values, or has a handful of words in all."""
+    return len({word for _, word in words if word}) <= max(2 * values // 3, 8)
+
+
 class Staleness(NamedTuple):
     """How long a thought has gone on without saying anything new."""
 
-    # Old words, less the credit for new ones.
-    words: float = 0.0
+    # In bytes, less the credit for new words.
+    length: float = 0.0
     # The n-grams of its recent words, and those of its values alone.
     phrases: Hashes = np.empty(0, np.int64)
     runs: Hashes = np.empty(0, np.int64)
 
-    def after(self, block: str, in_fence: bool) -> "Staleness":
+    def after(self, block: bytes, in_fence: bool) -> "Staleness":
         # The block's edges may have split its first and last word.
-        found = _WORD.findall(block)[1:-1]
-        if len(found) < _PHRASE_WORDS:
+        found = _WORD.findall(block.decode(errors="ignore"))[1:-1]
+        if len(found) < 2 * _PHRASE_WORDS:
             return self
         words = np.fromiter(map(hash, found), np.int64, len(found))
         values = words[[bool(value) for value, _ in found]]
         phrases, runs = _ngrams(words, _PHRASE_WORDS), _ngrams(values, _RUN_VALUES)
-        # Words are counted, not phrases: old phrases in a new order meet in new n-grams, and say nothing.
-        covered = np.convolve(_often_in(self.phrases, phrases), np.ones(_PHRASE_WORDS, np.bool_))
-        inner = covered[_PHRASE_WORDS - 1 : len(phrases)]
-        # But old values in a new order are a new case of a search.
-        new = max(np.count_nonzero(~inner), np.count_nonzero(~_often_in(self.runs, runs)))
-        is_data = in_fence or len(values) >= _DATA_SHARE * len(words)
-        old = (len(words) - new) / (_DATA_PATIENCE if is_data else 1)
+        # A word is old if an old phrase holds it. New n-grams would be found wherever two phrases meet.
+        old = np.convolve(_often_in(self.phrases, phrases), np.ones(_PHRASE_WORDS, np.bool_), "valid")
+        new = int(np.count_nonzero(~old))
+        # But old values in a new order are the next case of a search. A new value counts only once.
+        new = max(new, int(np.count_nonzero(~_often_in(self.runs, runs))) - (_RUN_VALUES - 1) * new)
+        credit = new * max(_CREDIT_WORDS * len(block) / len(old), _CREDIT_BYTES)
+        patience = _TRACE_PATIENCE if in_fence or _is_trace(found, len(values)) else 1
         return Staleness(
-            max(self.words + old - _NEW_WORD_CREDIT * int(new), 0.0),
+            max(self.length + len(block) / patience - credit, 0.0),
             np.concatenate((self.phrases, phrases))[-_REMEMBERED:],
             np.concatenate((self.runs, runs))[-_REMEMBERED:],
         )
 
 
 class StaleThinking(Rule):
-    """Closes a thought that has said next to nothing new for `stale_thinking_words`."""
+    """Closes a thought that has said next to nothing new for `stale_thinking_bytes`."""
 
     def __init__(self, setup: RuleSetup, budget: ThinkBudget) -> None:
         super().__init__(setup)
@@ -95,7 +104,7 @@ class StaleThinking(Rule):
         if (start := output.offsets[budget.opened_at]) > self._read:
             self._read, self._staleness = start, Staleness()
         while (end := self._read + _BLOCK_BYTES) <= len(output.text):
-            block = output.text[self._read : end].decode(errors="ignore")
+            block = bytes(output.text[self._read : end])
             self._read, self._staleness = end, self._staleness.after(block, self.tracker.in_fence)
-        if self._staleness.words >= self.settings.stale_thinking_words:
+        if self._staleness.length >= self.settings.stale_thinking_bytes:
             budget.looped()
