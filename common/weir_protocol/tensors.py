@@ -47,8 +47,6 @@ DECODER_OUTPUTS = {"frame": "STRING", "answer": "STRING"}
 
 # A request parameter. An ensemble does not tell its steps which outputs the client asked for.
 DELTA_ONLY = "delta_only"
-# A parameter by which a bundle's frames tell postprocess that the shim logs their requests.
-LOGGED_BY_CALLER = "logged_by_caller"
 
 Tensors = Mapping[str, NDArray[Any]]
 

@@ -40,7 +40,13 @@ def test_an_untouched_reply_has_an_empty_list(oai):
 def test_they_are_counted_and_logged_once_through_the_shim_and_through_triton(http, server):
     before = server.metric(METRIC)
     http.post("/v1/chat/completions", json={"messages": HELLO} | STRAY, headers={"x-request-id": "by-shim"})
-    [response] = infer(server, messages=HELLO, sampling_parameters=STRAY, request_id="by-triton")
+    [response] = infer(
+        server,
+        messages=HELLO,
+        sampling_parameters=STRAY,
+        request_id="by-triton",
+        parameters={"logged_by_caller": True},
+    )
     assert json.loads(response["interventions"][0])[0]["name"] == "text_hidden"
     assert server.metric(METRIC) == before + 2
     for name in ("by-shim", "by-triton"):

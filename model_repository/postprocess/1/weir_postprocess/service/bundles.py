@@ -5,10 +5,11 @@ import msgspec
 from weir_postprocess.service.service import PostprocessService
 from weir_protocol.carriers import NOTHING, Bundle, Entry
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import DELTA_ONLY, LOGGED_BY_CALLER, Tensors, strings
+from weir_protocol.tensors import DELTA_ONLY, Tensors, strings
 from weir_runtime.responder import Responder
 
 _BUNDLES = msgspec.json.Decoder(Bundle)
+_PARAMETERS = msgspec.json.encode({DELTA_ONLY: True}).decode()
 
 
 class _Answers:
@@ -40,11 +41,10 @@ def answer_bundle(service: PostprocessService, data: bytes, responder: Responder
         responder.fail(WeirError(f"not a frame: {error}", "frame"))
         return
     answers = _Answers(responder.cancelled())
-    parameters = msgspec.json.encode({DELTA_ONLY: True, LOGGED_BY_CALLER: bundle.logged_by_shim}).decode()
     for entry in bundle.entries:
         answers.stream = entry.stream
         if entry.data != NOTHING:
-            service.take(bytes(entry.data), lambda: parameters, answers)
+            service.take(bytes(entry.data), lambda: _PARAMETERS, answers, bundle.logged_by_shim)
         if entry.last:
             answers.entries.append(Entry(entry.stream, error=entry.error, last=True))
     # Even with no entries, since the shim waits for every number.

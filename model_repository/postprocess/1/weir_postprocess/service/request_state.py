@@ -13,10 +13,10 @@ from weir_protocol.tensors import Tensors
 
 class RequestState:
     def __init__(
-        self, decoder: str, header: StreamHeader, delta_only: bool, dump: Dump | None, logged_by_caller: bool
+        self, decoder: str, header: StreamHeader, delta_only: bool, dump: Dump | None, logged_by_shim: bool
     ) -> None:
         self.decoder = decoder
-        self.logged_by_caller = logged_by_caller
+        self.logged_by_shim = logged_by_shim
         # Only the dump needs the prompt, which may be megabytes.
         self.header = header = header if dump else replace(header, sent=Raw(b"null"), origin=None)
         self.next_number = 0

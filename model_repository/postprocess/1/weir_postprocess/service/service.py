@@ -14,7 +14,7 @@ from weir_protocol.deltas import Delta, InterventionName, summarize
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.guards import Guard
-from weir_protocol.tensors import DELTA_ONLY, LOGGED_BY_CALLER, Tensors
+from weir_protocol.tensors import DELTA_ONLY, Tensors
 from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
@@ -52,7 +52,9 @@ class PostprocessService:
     def open_replies(self) -> int:
         return len(self._states)
 
-    def take(self, data: bytes, parameters: Callable[[], str], responder: Responder) -> None:
+    def take(
+        self, data: bytes, parameters: Callable[[], str], responder: Responder, logged_by_shim: bool = False
+    ) -> None:
         """Answer one frame. `parameters` gives the client's request parameters, as JSON."""
         try:
             frame = _FRAMES.decode(data)
@@ -60,7 +62,7 @@ class PostprocessService:
             responder.fail(WeirError(f"not a frame: {error}", "frame"))
             return
         try:
-            responses = self._answer(frame, parameters, responder)
+            responses = self._answer(frame, parameters, responder, logged_by_shim)
             for response in responses[:-1]:
                 responder.send(response)
         except WeirError as error:
@@ -73,13 +75,15 @@ class PostprocessService:
         else:
             responder.finish(responses[-1] if responses else None)
 
-    def _answer(self, frame: Frame, parameters: Callable[[], str], responder: Responder) -> list[Tensors]:
+    def _answer(
+        self, frame: Frame, parameters: Callable[[], str], responder: Responder, logged_by_shim: bool
+    ) -> list[Tensors]:
         known = self._hear(frame.stream)
         if frame.header and not known:
             given = msgspec.json.decode(parameters())
             delta_only = checked(given.get(DELTA_ONLY, False), bool, DELTA_ONLY)
             self._states[frame.stream] = RequestState(
-                frame.decoder, frame.header, delta_only, self._dump, given.get(LOGGED_BY_CALLER) is True
+                frame.decoder, frame.header, delta_only, self._dump, logged_by_shim
             )
         state = self._states.get(frame.stream)
         if (known and state is None) or frame.failed or responder.cancelled():
@@ -115,7 +119,7 @@ class PostprocessService:
         known = [each for each in last.interventions if each.name in INTERVENTIONS]
         for intervention in known:
             self._count("intervention", intervention.name)
-        if known and not state.logged_by_caller:
+        if known and not state.logged_by_shim:
             log.info("request %r, choice %d: %s", request_id, last.index, summarize(known))
 
     def _hear(self, stream: str) -> bool:
