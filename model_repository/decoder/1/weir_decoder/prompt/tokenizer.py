@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import SentencePieceExtractor
 from transformers.integrations.mistral.tokenizer import _resolve_chat_template
 
@@ -60,11 +61,19 @@ def _load(name: str, revision: str) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             name, revision=revision or None, trust_remote_code=False, mistral_format=False
         )
+    if type(tokenizer).__name__ == "GPT2Tokenizer" and (file := find("tokenizer.json")):
+        _split_as_stated(tokenizer.backend_tokenizer, Tokenizer.from_file(file))
     tokenizer.chat_template = _processor_template(name, revision) or tokenizer.chat_template
     if not tokenizer.chat_template and (file := find(*_MISTRAL_FILES)):
         # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.
         tokenizer.chat_template = _resolve_chat_template(file, None)
     return tokenizer
+
+
+def _split_as_stated(built: Any, stated: Any) -> None:
+    """Many checkpoints name GPT-2's class, which then splits text as GPT-2 does, whatever their file says."""
+    built.normalizer, built.pre_tokenizer = stated.normalizer, stated.pre_tokenizer
+    built.model.ignore_merges = stated.model.ignore_merges
 
 
 def _processor_template(name: str, revision: str) -> Any:
