@@ -62,11 +62,16 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def opened(tmp_path):
-    rewrite(FIXTURES / "qwen3moe.gguf", tmp_path / "M-Q6_K.gguf", split_max_tensors=20)
+def hub_files():
     named = {"M-Q8_0.gguf": "qwen3", "M-UD-Q8_0.gguf": "qwen2", "mmproj-Q8_0.gguf": "gemma3"}
+    return {name: (FIXTURES / f"{kind}.gguf").read_bytes() for name, kind in named.items()}
+
+
+@pytest.fixture
+def opened(hub_files, tmp_path):
+    rewrite(FIXTURES / "qwen3moe.gguf", tmp_path / "M-Q6_K.gguf", split_max_tensors=20)
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.files = {name: (FIXTURES / f"{kind}.gguf").read_bytes() for name, kind in named.items()}
+        hub.files = hub_files
         hub.files |= {file.name: file.read_bytes() for file in tmp_path.glob("*.gguf")}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
 
@@ -99,3 +104,15 @@ def test_all_parts_are_downloaded_and_then_serve_offline(opened):
 
 def test_a_cached_variant_does_not_stand_in_for_the_plain_file(opened):
     assert opened("org/repo:UD-Q8_0", "org/repo:Q8_0", download="yes")[1] == "qwen3 M-Q8_0.gguf"
+
+
+def test_a_type_never_means_a_draft_model_or_another_companion(opened, hub_files, tmp_path):
+    whole = (FIXTURES / "llama.gguf").read_bytes()
+    heads = ("mtp", "eagle3", "dflash", "dspark", "imatrix", "MTP/mtp", "M-DFlash")
+    hub_files |= {f"{head}-{kind}.gguf": whole for head in heads for kind in ("BF16", "F16")}
+    hub_files["A-Model-With-A-Long-Name-F16.gguf"] = hub_files["M-MTP-Q5_0.gguf"] = hub_files["M-Q8_0.gguf"]
+    draft = rewrite(FIXTURES / "llama.gguf", tmp_path / "draft", architecture="gemma4-assistant")
+    hub_files["MTP/M-BF16.gguf"] = draft.read_bytes()
+    *found, absent = opened("org/repo:F16", "org/repo:Q5_0", "org/repo:BF16")
+    assert found == ["qwen3", "qwen3"]
+    assert "no file of the type BF16" in absent

@@ -44,7 +44,8 @@ def test_the_files_tokenizer_and_template_are_those_of_its_model(chat_file):
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     assert ours.decode(ours.encode(TEXT)) == TEXT
     assert ours.apply_chat_template(CHAT)["input_ids"] == theirs.apply_chat_template(CHAT)["input_ids"]
-    assert generation_defaults(chat_file) == {"temperature": 0.6, "eos_token_id": [theirs.eos_token_id]}
+    stops = theirs.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
+    assert generation_defaults(chat_file) == {"temperature": 0.6, "eos_token_id": stops}
 
 
 def metadata(**fields):
@@ -108,3 +109,21 @@ def test_an_older_files_rotary_factor_is_linear(tmp_path):
     path = rewrite(FIXTURES / "llama.gguf", tmp_path / "old.gguf", fields={"llama.rope.scale_linear": 4.0})
     rope = load_model(str(path)).config.rope_parameters
     assert (rope["rope_type"], rope["factor"]) == ("linear", 4)
+
+
+def test_a_gemma_3_file_without_a_window_has_no_sliding_layer(tmp_path):
+    path = rewrite(
+        FIXTURES / "gemma3.gguf", tmp_path / "m.gguf", fields={"gemma3.attention.sliding_window": None}
+    )
+    assert set(load_model(str(path)).config.layer_types) == {"full_attention"}
+
+
+def test_qwens_vocabulary_composes_accents_as_its_own_tokenizer_does():
+    tokenizer = gguf_tokenizer(metadata(model="gpt2", pre="qwen2", tokens=[*"eÃ©Ìģ"], merges=[]))
+    assert tokenizer.encode("e\N{COMBINING ACUTE ACCENT}") == tokenizer.encode("é") == [1, 2]
+
+
+def test_the_files_bans_are_defaults_and_a_sampler_that_weir_lacks_is_kept_to_be_named(tmp_path):
+    fields = metadata(suppress_tokens=[5, 6]) | {"general.sampling.mirostat": 2}
+    defaults = generation_defaults(str(rewrite(FIXTURES / "llama.gguf", tmp_path / "m.gguf", fields=fields)))
+    assert (defaults["suppress_tokens"], defaults["general.sampling.mirostat"]) == ([5, 6], 2)

@@ -1,6 +1,7 @@
 """The GGUF files that a model's name stands for: `FILE.gguf`, `OWNER/REPO/FILE.gguf` or `OWNER/REPO:TYPE`."""
 
 import functools
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,10 +11,14 @@ from huggingface_hub import HfFileSystem, hf_hub_download, is_offline_mode, list
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from weir_decoder.gguf_file.header import TensorInfo, read_header
+from weir_decoder.gguf_file.token_types import stop_tokens
 from weir_protocol.errors import WeirError
+
+log = logging.getLogger("weir")
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:[:/](?P<file>.+\.gguf)|:(?P<type>[\w-]+))", re.I)
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
+_SAMPLING_KEY = "general.sampling."
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -21,6 +26,11 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+# A repo keeps these beside its model, often in the same types: vision towers, drafts and calibration data.
+_COMPANION = re.compile(r"(^|/)(mtp|imatrix)[-_.][^/]*$|(mmproj|eagle3|dflash|dspark)[^/]*$", re.I)
+# Whole models have these in their names too.
+_DOUBTFUL = re.compile(r"mtp|imatrix|draft|assistant", re.I)
+_DRAFT_ARCHITECTURE = re.compile(r"clip|eagle|dflash|dspark|assistant|mtp")
 
 
 def is_gguf(model: str) -> bool:
@@ -54,11 +64,17 @@ class GgufSource:
         return self.metadata.get(f"{self.architecture}.{name}", default)
 
     def generation_defaults(self) -> dict[str, Any]:
-        stops = [self.metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-        stated = {ours: self.metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+        """As a generation config names them."""
+        stated = {
+            _SAMPLING.get(key.removeprefix(_SAMPLING_KEY), key): value
+            for key, value in self.metadata.items()
+            if key.startswith(_SAMPLING_KEY)
+        }
         # The file holds 0.6 as a float32.
-        sampling = {name: round(value, 6) for name, value in stated.items() if value is not None}
-        return sampling | {"eos_token_id": [token for token in stops if token is not None]}
+        config = {name: round(each, 6) if isinstance(each, float) else each for name, each in stated.items()}
+        if suppressed := self.metadata.get("tokenizer.ggml.suppress_tokens"):
+            config["suppress_tokens"] = suppressed
+        return config | {"eos_token_id": stop_tokens(self.metadata)}
 
     def download(self) -> list[str]:
         """The parts' paths on this machine."""
@@ -79,10 +95,22 @@ class GgufSource:
 
     def _file_of_type(self, kind: str) -> str:
         names = self._cached() if is_offline_mode() else list_repo_files(self._repo, revision=self._revision)
-        if found := _of_type(names, kind):
-            return found[0]
+        for name in _of_type(names, kind):
+            if not _DOUBTFUL.search(name) or self._is_whole_model(name):
+                log.info("%s:%s is the file %s", self._repo, kind, name)
+                return name
         others = ", ".join(name for name in names if name.endswith(".gguf")) or "none"
         raise ValueError(f"it has no file of the type {kind}. Its GGUF files are: {others}")
+
+    def _is_whole_model(self, name: str) -> bool:
+        """A file with only the layers that predict further tokens has no first layer."""
+        with self._open(name) as file:
+            metadata, tensors = read_header(file)
+        return (
+            metadata.get("general.type", "model") == "model"
+            and not _DRAFT_ARCHITECTURE.search(metadata.get("general.architecture", ""))
+            and (metadata.get("split.count", 0) > 1 or any(each.startswith("blk.0.") for each in tensors))
+        )
 
     def _open(self, name: str) -> IO[bytes]:
         if path := self._cached().get(name) if self._repo else Path(name):
@@ -107,9 +135,9 @@ def open_gguf(model: str, revision: str = "") -> GgufSource:
 def _of_type(names: Iterable[str], kind: str) -> list[str]:
     """Shortest first, so that `Q4_K_M` means the plain file where there is also a `UD-Q4_K_M`."""
     ending = re.compile(rf"(^|[-./]){re.escape(kind)}\.gguf$", re.I)
-    # An `mmproj` file is a vision tower.
-    found = [name for name in names if ending.search(_PART.sub("", name)) and "mmproj" not in name]
-    return sorted(found, key=lambda name: (len(name), name))
+    found = {_parts(name)[0] for name in names if ending.search(_PART.sub("", name))}
+    models = (name for name in found if not _COMPANION.search(name))
+    return sorted(models, key=lambda name: (bool(_DOUBTFUL.search(name)), len(name), name))
 
 
 def _parts(name: str) -> list[str]:

@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from transformers.tokenization_utils_base import generate_merges
 
-# llama.cpp's token types.
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+from weir_decoder.gguf_file.token_types import added_tokens
+
 _SPACE = "▁"
 
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -45,6 +45,9 @@ _SPLITS = {
     )
     for name in names.split()
 }
+_WITH_BOS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "tekken", "pixtral")
+# Qwen's tokenizers compose letters with their accents first, which no file states.
+_COMPOSING = ("qwen2", "deepseek-r1-qwen", "qwen35")
 
 
 def gguf_tokenizer(metadata: dict[str, Any]) -> Any:
@@ -54,15 +57,12 @@ def gguf_tokenizer(metadata: dict[str, Any]) -> Any:
         raise ValueError(f"Weir does not read GGUF tokenizers of the kind {kind}")
     vocab = {token: index for index, token in enumerate(tokens)}
     tokenizer = (_byte_level if kind == "gpt2" else _sentencepiece)(fields, vocab)
-    tokenizer.add_tokens([
-        AddedToken(token, normalized=False, special=role != _USER_DEFINED)
-        for token, role in zip(tokens, fields.get("token_type", ()), strict=False)
-        if role in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    ])  # fmt: skip
+    added = added_tokens(metadata).items()
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=control) for token, control in added])
     ids = {f"{name}_token": fields.get(f"{name}_token_id") for name in ("bos", "eos")}
     named = {name: tokens[token] for name, token in ids.items() if token is not None}
     # Where a file is silent, llama.cpp goes by the kind of vocabulary.
-    usual = kind == "llama" or fields.get("pre") in ("llama-bpe", "tekken")
+    usual = kind == "llama" or fields.get("pre") in _WITH_BOS
     if fields.get("add_bos_token", usual) and "bos_token" in named:
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[named["bos_token"], "$A"], special_tokens=[(named["bos_token"], ids["bos_token"])]
@@ -78,6 +78,8 @@ def _byte_level(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
         raise ValueError(f"Weir does not know the GGUF pre-tokenizer {split}")
     patterns, whole = _SPLITS[split]
     tokenizer = Tokenizer(BPE(vocab, _merges(fields), ignore_merges=whole))
+    if split in _COMPOSING:
+        tokenizer.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -94,7 +96,7 @@ def _sentencepiece(fields: dict[str, Any], vocab: dict[str, int]) -> Any:
         merges = generate_merges(vocab, {token: -rank for rank, token in enumerate(ranked)})
     tokenizer = Tokenizer(BPE(vocab, merges, byte_fallback=True))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if fields.get("add_space_prefix", True):
+    if fields.get("add_space_prefix", fields["model"] == "llama"):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
         steps.append(decoders.Strip(" ", left=1))
     else:

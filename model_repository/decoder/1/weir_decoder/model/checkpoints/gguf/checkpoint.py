@@ -23,7 +23,7 @@ class GgufCheckpoint:
     def load(self, dtype: torch.dtype | None) -> PreTrainedModel:
         # The file's small tensors are float32, whatever its matrices are.
         model, architecture = empty_model(self.config, dtype or torch.float32), self._source.architecture
-        names = plan(model, self._source.tensors)
+        names = plan(model, self._source.tensors, self._source.field("block_count"))
         tensors = stored_tensors(self._source)
         bind(model, parameters(model, architecture, names, tensors), recast=dtype is not None)
         scale_rotary(model, tensors)

@@ -127,9 +127,19 @@ def _gemma2(_: GgufSource, fields: Fields) -> Fields:
 def _gemma3(source: GgufSource, fields: Fields) -> Fields:
     return {
         "model_type": "gemma3_text",
+        "layer_types": _sliding_layers(source, fields["num_hidden_layers"], period=6),
         **_gemma_scale(fields, layers_of_27b=62),
         **_two_ropes(source, fields),
     }
+
+
+def _sliding_layers(source: GgufSource, count: int, period: int) -> list[str]:
+    """A file may state which layers slide, or how often one does not. Without a window, none does."""
+    slides = source.field("attention.sliding_window_pattern", period)
+    if not isinstance(slides, list):
+        slides = [not slides or (layer + 1) % slides for layer in range(count)]
+    window = source.field("attention.sliding_window")
+    return ["sliding_attention" if each and window else "full_attention" for each in slides]
 
 
 def _gemma_scale(fields: Fields, layers_of_27b: int) -> Fields:
@@ -157,7 +167,7 @@ def _gemma4(source: GgufSource, fields: Fields) -> Fields:
     full = slides.index(False)
     return {
         "model_type": "gemma4_text",
-        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides],
+        "layer_types": _sliding_layers(source, len(slides), period=6),
         "head_dim": source.field("attention.key_length_swa"),
         "global_head_dim": fields["head_dim"],
         "num_key_value_heads": kv_heads[slides.index(True)],

@@ -24,13 +24,14 @@ _SUMMED_NORMS = {"gemma2", "gemma3", "qwen35", "qwen35moe"}
 _MERGED = ("attn_qkv_gate.weight", "ssm_beta_alpha.weight")
 
 
-def plan(model: PreTrainedModel, present: Collection[str]) -> dict[str, list[str]]:
+def plan(model: PreTrainedModel, present: Collection[str], blocks: int) -> dict[str, list[str]]:
     """The file's tensors for each parameter. Raises if one is missing, or if one would be left unused."""
     keys = model.state_dict().keys() - model.all_tied_weights_keys.keys()
     names = {key: names_in_file(key, present) for key in sorted(keys)}
     for name in sorted(set(present).difference([_FREQUENCY_DIVISORS], *names.values())):
         layer = re.match(r"blk\.(\d+)", name)
-        if not layer or int(layer[1]) < model.config.num_hidden_layers:
+        # Only the `blocks` after the model's last layer may go, since they predict further tokens.
+        if not layer or int(layer[1]) not in range(model.config.num_hidden_layers, blocks):
             raise UnsupportedError(f"GGUF files of this architecture that have a tensor {name}")
     return names
 
