@@ -1,31 +1,23 @@
 """A checkpoint that is damaged, or quantized in a way that Weir does not run."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from tests.decoder.model.architectures import tiny
+from tests.decoder.model.checkpoints.editing import changed, refusal, restated
 from tests.decoder.model.checkpoints.filling import filled
 from tests.decoder.model.checkpoints.rewriting import rewrite
 from tests.decoder.model.checkpoints.writers.reference import FIXTURES
 from weir_decoder.backends.local import LocalBackend
-from weir_decoder.model.loading import load_model
+from weir_decoder.model.loading import context_length, load_model, open_checkpoint
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
 UP = "model.layers.0.mlp.up_proj"
 EXPERT = "model.layers.1.mlp.experts.1.up_proj"
-
-
-def refusal(path):
-    with pytest.raises(WeirError) as caught:
-        filled(load_model(str(path)))
-    assert caught.value.param == "model"
-    assert str(path) in caught.value.message
-    return caught.value.message
 
 
 def compressed(layout, **weights):
@@ -43,6 +35,8 @@ def compressed(layout, **weights):
         ({"quant_method": "exl2"}, "exl2"),
         ({"quant_method": "gptq", "bits": 3}, "GPTQ at 3 bits"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*down_proj": {"bits": 3}}}, "GPTQ at 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "hadamard rotation"),
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the gemv format"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
@@ -61,15 +55,6 @@ def test_a_scheme_that_weir_does_not_run_is_named_before_any_weights_are_needed(
     message = refusal(tmp_path)
     assert named in message
     assert "--engine-url" in message
-
-
-def changed(name, folder, change):
-    shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
-    [file] = folder.glob("*.safetensors")
-    weights = {key: value.clone() for key, value in load_file(file).items()}
-    change(weights)
-    save_file(weights, file)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -114,8 +99,7 @@ def test_awq_with_scaled_activations_is_refused_and_not_served_without_them(tmp_
 
 
 def test_fp8_weights_without_their_scheme_are_not_taken_at_face_value(tmp_path):
-    config = changed("block-fp8", tmp_path, lambda _: None) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": None}))
+    restated(changed("block-fp8", tmp_path, lambda _: None), quantization_config=None)
     assert "no known scheme" in refusal(tmp_path)
 
 
@@ -135,6 +119,7 @@ def test_a_truncated_file_is_refused(name, kept, tmp_path):
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "lacks blk.1.ffn_up.weight"),
         ({"tensors": {"blk.1.ffn_up.weight": "TQ2_0"}}, "the GGUF type TQ2_0"),
         ({"tensors": {"blk.1.ffn_up.scale": "F32"}}, "have a tensor blk.1.ffn_up.scale"),
+        ({"fields": {"qwen3.block_count": 1}}, "have a tensor blk.1."),
         ({"fields": {"qwen3.block_count": None}}, "lacks qwen3.block_count"),
     ],
 )
@@ -157,3 +142,31 @@ def test_zero_points_that_an_older_release_left_unpacked_give_the_same_weights(t
 
     old, new = changed("ct-w4a16_asym", tmp_path, unpack), FIXTURES / "ct-w4a16_asym"
     assert torch.equal(*(filled(load_model(str(path))).get_submodule(UP).weight for path in (old, new)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"is_causal": False}, "looks ahead"),
+        ({"use_bidirectional_attention": True}, "looks ahead"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Novel"}, "architectures": ["Novel"]}, "own for Novel"),
+        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+    ],
+)
+def test_a_configuration_that_asks_for_other_arithmetic_than_its_types_is_refused(fields, reason, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    assert reason in refusal(restated(tmp_path, **fields))
+
+
+def test_code_of_its_own_is_no_obstacle_once_transformers_has_the_architecture(tmp_path):
+    own = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "architectures": ["Ernie4_5_ForCausalLM"]}
+    AutoConfig.for_model("ernie4_5", **own).save_pretrained(tmp_path)
+    assert open_checkpoint(str(tmp_path)).config.model_type == "ernie4_5"
+
+
+def test_a_context_that_needs_dual_chunk_attention_is_not_offered():
+    chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    config = AutoConfig.for_model(
+        "qwen2", max_position_embeddings=1010000, dual_chunk_attention_config=chunks
+    )
+    assert context_length(config) == 262144

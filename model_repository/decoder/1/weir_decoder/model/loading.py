@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
+import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from weir_decoder.gguf_file.source import is_gguf
@@ -61,7 +62,7 @@ def load_checkpoint(checkpoint: Checkpoint, dtype: str = "auto") -> PreTrainedMo
 def plug_in(model: PreTrainedModel) -> PreTrainedModel:
     """`model` with Weir's attention, after the checks that a flat pass computes it correctly."""
     name = model.name_or_path or type(model).__name__
-    if reason := _config_problem(model.config):
+    if reason := _config_problem(model.config) or _rotary_problem(model):
         raise _refusal(name, reason)
     model.eval().requires_grad_(False)
     model.set_attn_implementation(IMPLEMENTATION)
@@ -90,6 +91,9 @@ def context_length(config: PreTrainedConfig) -> int:
     short = [
         each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"
     ]
+    # Qwen's models for a million tokens get beyond it only with dual chunk attention.
+    chunked = getattr(text, "dual_chunk_attention_config", None) or {}
+    short += filter(None, [chunked.get("original_max_position_embeddings")])
     unstated = _UNSTATED_RECURRENT_CONTEXT if is_recurrent(config) else _UNSTATED_CONTEXT
     # Users add YaRN to a configuration and leave its stated length as it was.
     stretched = [
@@ -131,8 +135,34 @@ def _config_problem(config: PreTrainedConfig) -> str | None:
         return f"it has layers of the kind {min(others)}, which Weir does not serve"
     if getattr(text, "alibi", False):
         return "it uses ALiBi, which Weir's attention does not apply"
+    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if looks_ahead or getattr(text, "is_causal", True) is False:
+        return "its attention looks ahead, and Weir serves only causal models"
+    if name := _own_architecture(text):
+        return f"it needs code of its own for {name}, and Weir runs only the architectures in transformers"
     if not kind._can_set_attn_implementation():
         return "its attention does not go through transformers' attention interface"
+    return None
+
+
+def _own_architecture(config: PreTrainedConfig) -> str | None:
+    """A checkpoint with its own code may borrow a model type. transformers would run that type instead."""
+    if not ("AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()) and config.architectures):
+        return None
+    # transformers may have taken the architecture in since, under another spelling.
+    name, *known = (each.replace("_", "").lower() for each in (config.architectures[0], *dir(transformers)))
+    return None if name in known else config.architectures[0]
+
+
+def _rotary_problem(model: PreTrainedModel) -> str | None:
+    """Many families of transformers turn a whole head, whatever share the configuration states."""
+    text = model.config.get_text_config(decoder=True)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if (rope.get("partial_rotary_factor") or 1) == 1 or rope.get("rope_type") == "proportional":
+        return None
+    head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    if any(name.endswith(".inv_freq") and 2 * len(each) == head for name, each in model.named_buffers()):
+        return f"it states a partial_rotary_factor, which transformers' {text.model_type} does not apply"
     return None
 
 

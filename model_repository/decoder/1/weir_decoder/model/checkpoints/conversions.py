@@ -25,21 +25,27 @@ from weir_decoder.model.weight_forms import Weight
 Sources = dict[str, dict[str, Stored]]
 
 
-def converted(model: PreTrainedModel, tensors: dict[str, Stored], rules: list[Any]) -> dict[str, Stored]:
-    """The tensors by the names of the model's parameters and buffers. Nothing is read."""
+def converted(
+    model: PreTrainedModel, tensors: dict[str, Stored], rules: list[Any]
+) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """The tensors by the names of the model's parameters and buffers, and the rest. Nothing is read."""
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     wanted, prefix = model.state_dict(), model.base_model_prefix
     result: dict[str, Stored] = {}
+    unread: dict[str, Stored] = {}
     gathered: dict[str, Sources] = defaultdict(lambda: defaultdict(dict))
     for key in sorted(tensors, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
-        if name in wanted and pattern is None:
+        if name not in wanted:
+            # A converter would give every expert's scale or bias one name.
+            unread[key if pattern else name] = tensors[key]
+        elif pattern is None:
             result[name] = tensors[key]
-        elif name in wanted and pattern is not None:
+        else:
             gathered[name][pattern][key] = tensors[key]
     for name, sources in gathered.items():
         rule = by_pattern[next(iter(sources))]
@@ -48,7 +54,7 @@ def converted(model: PreTrainedModel, tensors: dict[str, Stored], rules: list[An
             result[name] = _experts(name, [sources[each] for each in rule.source_patterns], len(wanted[name]))
         else:
             result |= _by_rule(model, name, rule, sources)
-    return result
+    return result, unread
 
 
 def _experts(name: str, parts: list[dict[str, Stored]], count: int) -> Stored:

@@ -14,7 +14,8 @@ from weir_decoder.model.checkpoints.files import stored_tensors
 from weir_decoder.model.checkpoints.layouts import with_quantized
 from weir_decoder.model.checkpoints.schemes import Scheme, read_scheme
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored
-from weir_decoder.model.checkpoints.text_side import text_key, text_side
+from weir_decoder.model.checkpoints.text_side import text_side, text_tensors
+from weir_decoder.model.checkpoints.unread import check_unread
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -40,13 +41,15 @@ class FolderCheckpoint:
         stated = (dtype, self.config.dtype, *(stored.dtype for stored in tensors.values()), torch.float32)
         model = empty_model(self.config, next(each for each in stated if each in _FLOATS))
         rules = get_model_conversion_mapping(model)
-        if self.config.model_type != self._whole_type:
-            tensors = {text_key(key): stored for key, stored in tensors.items()}
-            own = get_checkpoint_conversion_mapping(self._whole_type) or ()
-            rules += [rule for rule in own if isinstance(rule, WeightConverter)]
         if self._scheme:
             tensors = with_quantized(tensors, self._scheme)
-        bind(model, converted(model, tensors, rules))
+        if self.config.model_type != self._whole_type:
+            tensors = text_tensors(tensors)
+            own = get_checkpoint_conversion_mapping(self._whole_type) or ()
+            rules += [rule for rule in own if isinstance(rule, WeightConverter)]
+        found, unread = converted(model, tensors, rules)
+        bind(model, found)
+        check_unread(model, unread)
         return model
 
     def whole_config(self) -> PreTrainedConfig:

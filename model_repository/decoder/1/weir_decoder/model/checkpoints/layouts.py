@@ -20,8 +20,9 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def with_quantized(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Stored]:
-    """The tensors, with each quantized matrix under the name that it has in a 16-bit checkpoint."""
-    result = dict(tensors)
+    """The tensors, with those of each quantized matrix as one, named as in a 16-bit checkpoint."""
+    matrices: dict[str, Stored] = {}
+    used: set[str] = set()
     for key, stored in tensors.items():
         layout: Callable[[_Matrix], Stored]
         if key.endswith(".qweight"):
@@ -38,8 +39,10 @@ def with_quantized(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Stor
             raise UnsupportedError(f"AWQ's scaled activations, such as {key}")
         else:
             continue
-        result[name] = layout(_Matrix(tensors, name, stored, scheme))
-    return result
+        matrix = _Matrix(tensors, name, stored, scheme.of_module(name.rpartition(".")[0]))
+        matrices[name] = layout(matrix)
+        used |= {key, *matrix.used}
+    return {key: stored for key, stored in tensors.items() if key not in used} | matrices
 
 
 class _Matrix:
@@ -48,16 +51,17 @@ class _Matrix:
     def __init__(self, tensors: dict[str, Stored], name: str, codes: Stored, scheme: Scheme) -> None:
         self._tensors, self.codes, self.scheme = tensors, codes, scheme
         self._module, _, self.leaf = name.rpartition(".")
+        self.used: list[str] = []
 
-    def find(self, *leaves: str) -> Stored | None:
-        if leaves[0] in self.scheme.required:
-            return self.need(*leaves)
-        return next(filter(None, (self._tensors.get(f"{self._module}.{leaf}") for leaf in leaves)), None)
+    def find(self, leaf: str) -> Stored | None:
+        stated = leaf in self.scheme.required or f"{self._module}.{leaf}" in self._tensors
+        return self.need(leaf) if stated else None
 
     def need(self, *leaves: str) -> Stored:
-        for leaf in leaves:
-            if found := self._tensors.get(f"{self._module}.{leaf}"):
-                return found
+        for key in (f"{self._module}.{leaf}" for leaf in leaves):
+            if key in self._tensors:
+                self.used.append(key)
+                return self._tensors[key]
         raise CheckpointError(f"its checkpoint lacks {self._module}.{leaves[0]}")
 
     def run(self, length: int, runs: int) -> int:
@@ -124,11 +128,13 @@ def _packed(matrix: _Matrix) -> Stored:
 def _bytes(matrix: _Matrix) -> Stored:
     """int8 or FP8, with a scale for the matrix, for each output, for each group or for each block."""
     scales = matrix.need(f"{matrix.leaf}_scale", f"{matrix.leaf}_scale_inv")
-    zeros, groups = map(matrix.find, ("weight_zero_point", "weight_g_idx"))
+    zeros = matrix.find("weight_zero_point") if matrix.codes.dtype == torch.int8 else None
+    groups = matrix.find("weight_g_idx")
 
     def read(expert: int | None) -> QuantizedWeight:
         stored = matrix.codes.dense(expert)
         codes, spread = stored.view(torch.uint8), _spread(matrix, _scales(scales, expert), len(stored))
+        spread = 1 / spread if matrix.scheme.divides else spread
         if stored.dtype != torch.int8:
             return replace(matrix.integers(codes, 8, spread, 0, groups), table=_E4M3)
         zero = _spread(matrix, zeros.dense().float() + 128, len(stored)) if zeros else 128
@@ -191,7 +197,9 @@ def _awq_or_gptq(matrix: _Matrix) -> Stored:
     def read(_: int | None) -> QuantizedWeight:
         words = matrix.codes.dense()
         codes = by_output(words) if awq else bit_fields(words.T, bits)
-        zero = (by_output(zeros.dense()) + matrix.scheme.zero_shift) & (2**bits - 1)
+        # The shift was taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+        shift = matrix.scheme.zero_shift * (2**32 - 1) // (2**bits - 1)
+        zero = 2 ** (bits - 1) if matrix.scheme.symmetric else by_output(zeros.dense() + shift)
         return matrix.integers(codes, bits, _scales(scales).T.contiguous(), zero, groups)
 
     return _quantized((outputs, matrix.codes.shape[0] * (1 if awq else 32 // bits)), read)

@@ -1,7 +1,8 @@
 """What a checkpoint's configuration says of its quantization, and whether Weir runs that."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from weir_decoder.model.checkpoints.stored import UnsupportedError
@@ -31,6 +32,15 @@ class Scheme:
     required: tuple[str, ...] = ()
     # The first GPTQ format stores each zero point less one.
     zero_shift: int = 0
+    # The zero point is the middle code. Writers differ on what they store for it, under one label.
+    symmetric: bool = False
+    # A byte is divided by its scale.
+    divides: bool = False
+    # By a pattern for their names, the modules that have a scheme of their own. The first match counts.
+    overrides: tuple[tuple[re.Pattern[str], "Scheme"], ...] = ()
+
+    def of_module(self, name: str) -> "Scheme":
+        return next((own for pattern, own in self.overrides if pattern.match(name)), self)
 
 
 def read_scheme(fields: Fields) -> Scheme:
@@ -42,7 +52,18 @@ def read_scheme(fields: Fields) -> Scheme:
     method = str(fields.get("quant_method") or implied)
     if method.lower() not in _METHODS:
         raise UnsupportedError(f"checkpoints quantized with the method {method}")
-    return _METHODS[method.lower()](fields)
+    # GPTQModel undoes it with a transform of the activations, which no tensor shows.
+    if fields.get("rotation"):
+        raise UnsupportedError(f"weights that were quantized after a {fields['rotation']} rotation")
+    read = _METHODS[method.lower()]
+    # GPTQModel's and AutoRound's. A pattern after "-:" is for modules that are not quantized.
+    dynamic = fields["dynamic"] if isinstance(fields.get("dynamic"), dict) else {}
+    overrides = [
+        (re.compile(pattern.removeprefix("+:")), read(fields | own))
+        for pattern, own in dynamic.items()
+        if not pattern.startswith("-:") and own.get("bits") not in (16, 32)
+    ]
+    return replace(read(fields), overrides=tuple(overrides))
 
 
 def _compressed_tensors(fields: Fields) -> Scheme:
@@ -69,9 +90,11 @@ def _compressed_tensors(fields: Fields) -> Scheme:
 
 
 def _fp8(fields: Fields) -> Scheme:
-    if (kind := fields.get("fmt", "e4m3")) != "e4m3":
+    if (kind := fields.get("fmt") or "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise UnsupportedError(f"FP8 weights of the type {kind}")
-    return Scheme("fp8", "FP8", tuple(fields.get("weight_block_size") or ()))
+    # GPTQModel's `weight_scale_inv` is an inverse. That of everyone else is not, despite its name.
+    divides = fields.get("weight_scale_semantics") == "inverse"
+    return Scheme("fp8", "FP8", tuple(fields.get("weight_block_size") or ()), divides=divides)
 
 
 def _gptq(fields: Fields) -> Scheme:
@@ -83,7 +106,8 @@ def _gptq(fields: Fields) -> Scheme:
     if (word := fields.get("pack_dtype", "int32")) != "int32":
         raise UnsupportedError(f"GPTQ packed in {word}")
     required = ("g_idx",) if fields.get("desc_act") else ()
-    return Scheme("gptq", f"GPTQ int{bits}", (fields.get("group_size", -1),), required, int(layout == "gptq"))
+    sizes, shift = (fields.get("group_size", -1),), int(layout == "gptq")
+    return Scheme("gptq", f"GPTQ int{bits}", sizes, required, shift, symmetric=fields.get("sym") is True)
 
 
 def _awq(fields: Fields) -> Scheme:

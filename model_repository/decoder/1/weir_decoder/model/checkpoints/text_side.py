@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
+from weir_decoder.model.checkpoints.stored import Stored
+
 # On text, all axes of their rotary embedding have the same position, so they compute what these types do.
 _SAME_ON_TEXT = {
     "qwen2_vl_text": ("qwen2", {}),
@@ -15,6 +17,8 @@ _SAME_ON_TEXT = {
 # Its prompt attends to itself in both directions, which its text configuration does not say.
 _NOT_CAUSAL = {"paligemma"}
 _PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(?=(model\.|lm_head\.)?)")
+# Parts of the language model that may stand outside that prefix.
+_OUTER = re.compile(r"(model\.)?(lm_head|embed_tokens|layers|norm)\.")
 
 
 def text_side(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -42,6 +46,10 @@ def text_side(config: PreTrainedConfig) -> PreTrainedConfig:
     return text
 
 
-def text_key(key: str) -> str:
-    """A tensor's name in a checkpoint of the language model alone."""
-    return _PREFIX.sub(lambda found: "" if found[3] else "model.", key)
+def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """By their names in a checkpoint of the language model alone. What is outside its prefix is left out."""
+    if any(map(_PREFIX.match, tensors)):
+        tensors = {key: each for key, each in tensors.items() if _PREFIX.match(key) or _OUTER.match(key)}
+    return {
+        _PREFIX.sub(lambda found: "" if found[3] else "model.", key): each for key, each in tensors.items()
+    }

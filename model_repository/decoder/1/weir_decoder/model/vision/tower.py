@@ -19,6 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from weir_decoder.model.checkpoints.binding import empty_model
 from weir_decoder.model.checkpoints.conversions import converted
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
+from weir_decoder.model.checkpoints.unread import check_leaves
 from weir_decoder.model.vision.rows import Encoded
 
 # The language model's arguments that `Encoded` stands for.
@@ -48,9 +49,11 @@ class Tower:
         for part in (language, model.get_output_embeddings(), *audio):
             _hollow(part, self._dtype)
         language.forward = _stop
-        wanted, found = model.state_dict(), converted(model, tensors, rules)
+        wanted, (found, unread) = model.state_dict(), converted(model, tensors, rules)
         if missing := sorted(wanted.keys() - found.keys()):
             raise CheckpointError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
+        layers = {key.rpartition(".")[0] for key in wanted if key.endswith(".weight")}
+        check_leaves({key: each for key, each in unread.items() if key.rpartition(".")[0] in layers})
         weights = {key: found[key].dense().to(device, empty.dtype) for key, empty in wanted.items()}
         model.load_state_dict(weights, assign=True)
         self._model = nn.Module.to(model, device).eval()
