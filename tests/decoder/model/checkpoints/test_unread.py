@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.decoder.model.architectures import tiny
+from tests.decoder.model.architectures import SIZES, tiny
 from tests.decoder.model.checkpoints.editing import changed, edited, refusal, restated, weights_of
 from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from weir_decoder.model.checkpoints.stored import CheckpointError
+from weir_decoder.model.loading import open_checkpoint
+from weir_decoder.model.vision.tower import Tower
 
 LAYER, EXPERT = "model.layers.0", "model.layers.1.mlp.experts.1"
 
@@ -67,3 +71,24 @@ def test_gemma_4_may_store_keys_and_values_for_the_layers_that_share_a_cache(tmp
     tiny("gemma4_text", num_kv_shared_layers=2, **layers, **sizes).save_pretrained(tmp_path)
     assert weights_of(edited(tmp_path, adding("model.layers.3.self_attn.k_proj.weight")))
     assert "no use for" in refusal(edited(tmp_path, adding("model.layers.1.self_attn.k_proj.bias")))
+
+
+@pytest.fixture
+def with_tower(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = SIZES | {"model_type": "llama"}
+    config = AutoConfig.for_model("idefics3", text_config=text, vision_config=tower, image_token_id=5)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_in_a_model_that_takes_images_only_the_language_models_tensors_count(with_tower):
+    assert weights_of(edited(with_tower, adding("model.resampler.queries", "model.connector.proj.bias")))
+    assert "no use for: model.gain." in refusal(edited(with_tower, adding("model.text_model.gain")))
+
+
+def test_the_towers_layers_are_checked_when_it_is_loaded(with_tower):
+    bias = "model.connector.modality_projection.proj.bias"
+    checkpoint = open_checkpoint(str(edited(with_tower, adding(bias))))
+    with pytest.raises(CheckpointError, match=f"no use for: {bias}"):
+        Tower(checkpoint.whole_config(), checkpoint.whole_tensors(), torch.device("cpu"))

@@ -14,7 +14,7 @@ from weir_decoder.model.checkpoints.files import stored_tensors
 from weir_decoder.model.checkpoints.layouts import with_quantized
 from weir_decoder.model.checkpoints.schemes import Scheme, read_scheme
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored
-from weir_decoder.model.checkpoints.text_side import text_side, text_tensors
+from weir_decoder.model.checkpoints.text_side import text_key, text_side, without_towers
 from weir_decoder.model.checkpoints.unread import check_unread
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,13 +43,14 @@ class FolderCheckpoint:
         rules = get_model_conversion_mapping(model)
         if self._scheme:
             tensors = with_quantized(tensors, self._scheme)
-        if self.config.model_type != self._whole_type:
-            tensors = text_tensors(tensors)
+        keys, is_part = list(tensors), self.config.model_type != self._whole_type
+        if is_part:
+            tensors = {text_key(key): stored for key, stored in tensors.items()}
             own = get_checkpoint_conversion_mapping(self._whole_type) or ()
             rules += [rule for rule in own if isinstance(rule, WeightConverter)]
         found, unread = converted(model, tensors, rules)
         bind(model, found)
-        check_unread(model, unread)
+        check_unread(model, without_towers(model, keys, unread) if is_part else unread)
         return model
 
     def whole_config(self) -> PreTrainedConfig:

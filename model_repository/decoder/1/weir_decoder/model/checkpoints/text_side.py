@@ -1,8 +1,10 @@
 """The language model inside a checkpoint that also takes images or sound."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from weir_decoder.model.checkpoints.stored import Stored
@@ -17,8 +19,6 @@ _SAME_ON_TEXT = {
 # Its prompt attends to itself in both directions, which its text configuration does not say.
 _NOT_CAUSAL = {"paligemma"}
 _PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(?=(model\.|lm_head\.)?)")
-# Parts of the language model that may stand outside that prefix.
-_OUTER = re.compile(r"(model\.)?(lm_head|embed_tokens|layers|norm)\.")
 
 
 def text_side(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -46,10 +46,16 @@ def text_side(config: PreTrainedConfig) -> PreTrainedConfig:
     return text
 
 
-def text_tensors(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """By their names in a checkpoint of the language model alone. What is outside its prefix is left out."""
-    if any(map(_PREFIX.match, tensors)):
-        tensors = {key: each for key, each in tensors.items() if _PREFIX.match(key) or _OUTER.match(key)}
-    return {
-        _PREFIX.sub(lambda found: "" if found[3] else "model.", key): each for key, each in tensors.items()
-    }
+def text_key(key: str) -> str:
+    """A tensor's name in a checkpoint of the language model alone."""
+    return _PREFIX.sub(lambda found: "" if found[3] else "model.", key)
+
+
+def without_towers(model: nn.Module, keys: Iterable[str], unread: dict[str, Stored]) -> dict[str, Stored]:
+    """Those that belong to a part of `model`, or to one that the checkpoint's `keys` put in its prefix."""
+    own = {_part(key) for key in (*model.state_dict(), *map(text_key, filter(_PREFIX.match, keys)))}
+    return {name: stored for name, stored in unread.items() if _part(name) in own}
+
+
+def _part(key: str) -> str:
+    return key.removeprefix("model.").partition(".")[0]
