@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.decoder.engine.support import CONTEXT, FEW, break_after, prompt, run, sequence, varied
+from weir_decoder.engine.engine import _CHEAP_ROWS
 from weir_protocol.errors import WeirError
 
 
@@ -195,6 +196,16 @@ def test_a_repeated_passage_takes_few_steps(rig):
         engine.step()
         steps += 1
     assert steps < 25
+
+
+@pytest.mark.parametrize(("others", "drafts"), [(3, True), (20, False)])
+def test_a_large_batch_does_not_give_up_overlap_for_one_streams_drafts(rig, monkeypatch, others, drafts):
+    monkeypatch.setitem(_CHEAP_ROWS, "cpu", 128)
+    engine = rig.engine(overlap=True, draft_tokens=2)
+    repeating = sequence([1000] * 4, max_tokens=6, logit_bias={1000: 100})
+    run(engine, [*(sequence(prompt(1, seed), max_tokens=8) for seed in range(others)), repeating])
+    assert repeating.turn.tokens == [1000] * 6
+    assert bool(engine.stats().drafted_tokens) == drafts
 
 
 def test_logprobs_of_the_prompt_and_the_output_are_the_models_own(rig):

@@ -1,19 +1,27 @@
 """A refused token costs a step, and a wait costs nothing, in every cache, with overlap and with drafts."""
 
+import copy
 import functools
 
 import numpy as np
 import pytest
 import torch
 
+from bench.host_device import HostDevice
 from tests.decoder.engine import test_hybrids, test_windows
 from tests.decoder.engine.support import FEW, TINY, prompt, run, sequence
 from tests.decoder.engine.test_hybrids import assert_idle, rows_computed
+from tests.decoder.model import architectures
+from tests.decoder.model.few_programs import use_few_programs
+from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.logits import LogitsRow
 from weir_decoder.engine.sampling import SampledBatch
+from weir_decoder.model.cuda.runner import CudaRunner
+from weir_decoder.model.loading import plug_in
 from weir_decoder.rules.mask import FREE, Mask
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Ending
+from weir_protocol.settings.engine import EngineSettings
 
 ONLY_ODD = Mask(allowed=np.full(TINY["vocab_size"] // 32, 0xAAAAAAAA, np.uint32).view(np.int32))
 
@@ -123,6 +131,23 @@ def test_a_refused_token_costs_one_row_at_most(each_cache, monkeypatch, overlap)
     # With overlap a row was launched on each refused token, except the last.
     assert sum(map(sum, steps)) == 48 + 39 + again + (len(refused) - 1) * overlap
     assert_idle(engine)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_hybrid_overlaps_on_the_cuda_runner_and_draws_again_from_its_graphs_logits(monkeypatch, fused):
+    use_few_programs(monkeypatch)
+    model = architectures.tiny("qwen3_5_text", num_key_value_heads=1, vocab_size=320)
+    reference = copy.deepcopy(model)
+    settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=2, fused=fused)
+    engine = Engine(CudaRunner(plug_in(model), settings, 128, 2, HostDevice()), settings, 128)
+    engine.overlap = True
+    # The second's prompt shares steps with the first's unread tokens.
+    both = [scripted([5], refusals(1), max_tokens=4), scripted([7, 8, 9, 10], {}, max_tokens=2)]
+    run(engine, both)
+    logits = architectures.own_logits(reference, [each.tokens.tolist() for each in both])
+    logits[0][1:, ::2] = -torch.inf
+    for each, own in zip(both, logits, strict=True):
+        assert each.turn.tokens == own[each.prompt_length - 1 : -1].argmax(1).tolist()
 
 
 def mixed():

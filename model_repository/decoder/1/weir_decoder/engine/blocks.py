@@ -6,6 +6,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from weir_decoder.model.runner import BLOCK_SIZE, Ints
 
@@ -81,10 +82,8 @@ class PagedCache:
 
     def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
         """Reuse the longest cached prefix. The last token is always computed, since its logits are needed."""
-        for digest in digests(block_table, tokens, len(tokens) - 1):
-            if (block := self._block_of.get(digest)) is None:
-                return
-            self._share(block_table, block, digest)
+        if found := self._cached(block_table, tokens):
+            self._share(block_table, found)
             block_table.length = max(block_table.length, len(block_table.digests) * BLOCK_SIZE)
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
@@ -120,20 +119,26 @@ class PagedCache:
 
     def _offer(self, block_table: BlockTable, tokens: "array[int]", length: int) -> None:
         # The last token runs again if the rules refuse the one after it, so its block stays writable.
-        for digest in digests(block_table, tokens, min(length, len(tokens) - 1)):
-            block = self._block_of.setdefault(digest, block_table.blocks[len(block_table.digests)])
-            self._digest_of[block] = digest
-            self._share(block_table, block, digest)
+        full = list(digests(block_table, tokens, min(length, len(tokens) - 1)))
+        for index, digest in enumerate(full, len(block_table.digests)):
+            self._digest_of[self._block_of.setdefault(digest, block_table.blocks[index])] = digest
+        self._share(block_table, full)
 
-    def _share(self, block_table: BlockTable, block: int, digest: bytes) -> None:
-        """Make `block` the sequence's next full one, in place of any that it had there."""
-        self._ref_counts[block] += 1
-        self._evictable.pop(block, None)
-        place = slice(len(block_table.digests), len(block_table.digests) + 1)
+    def _cached(self, block_table: BlockTable, tokens: "array[int]") -> list[bytes]:
+        """The hashes of the sequence's next blocks, for as long as the cache has them."""
+        return list(takewhile(self._block_of.__contains__, digests(block_table, tokens, len(tokens) - 1)))
+
+    def _share(self, block_table: BlockTable, found: list[bytes]) -> None:
+        """Make these cached blocks the sequence's next full ones, in place of any that it had there."""
+        blocks = array("i", map(self._block_of.__getitem__, found))
+        for block in blocks:
+            self._ref_counts[block] += 1
+            self._evictable.pop(block, None)
+        place = slice(len(block_table.digests), len(block_table.digests) + len(blocks))
         for own in block_table.blocks[place]:
             self._release(own)
-        block_table.blocks[place] = array("i", [block])
-        block_table.digests.append(digest)
+        block_table.blocks[place] = blocks
+        block_table.digests += found
 
     def _allocate(self) -> int:
         if self._free:

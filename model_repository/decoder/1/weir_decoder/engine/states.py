@@ -10,7 +10,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +88,7 @@ class HybridCache(PagedCache):
         # Blocks past a snapshot must not be shared, since a rollback overwrites them.
         if owned.snapshots:
             return
-        found = list(takewhile(self._block_of.__contains__, digests(block_table, tokens, len(tokens) - 1)))
+        found = self._cached(block_table, tokens)
         owned.branch = (len(block_table.digests) + len(found)) * BLOCK_SIZE
         while found and found[-1] not in self._checkpoints:
             found.pop()
@@ -97,8 +96,7 @@ class HybridCache(PagedCache):
             return
         checkpoint = self._checkpoints.use(found[-1])
         if checkpoint.length > block_table.length:
-            for digest in found:
-                self._share(block_table, self._block_of[digest], digest)
+            self._share(block_table, found)
             block_table.length, owned.checkpoint = checkpoint.length, checkpoint
             self._move(owned, checkpoint.slot)
 

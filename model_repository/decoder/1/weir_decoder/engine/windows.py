@@ -8,11 +8,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 
 import numpy as np
 
-from weir_decoder.engine.blocks import BlockTable, PagedCache, digests
+from weir_decoder.engine.blocks import BlockTable, PagedCache
 from weir_decoder.model.runner import BLOCK_SIZE, WindowPool
 
 
@@ -55,14 +54,13 @@ class WindowedCache(PagedCache):
         self._unpromised += self._promised.pop(block_table, 0)
 
     def fork(self, block_table: BlockTable, tokens: "array[int]") -> None:
-        found = list(takewhile(self._block_of.__contains__, digests(block_table, tokens, len(tokens) - 1)))
+        found = self._cached(block_table, tokens)
         own = len(block_table.digests)
         blocks = block_table.blocks[:own] + array("i", map(self._block_of.__getitem__, found))
         length = self._resumable(blocks, len(blocks) * BLOCK_SIZE)
         if length > block_table.length:
             with self._moving(block_table):
-                for digest in found[: length // BLOCK_SIZE - own]:
-                    self._share(block_table, self._block_of[digest], digest)
+                self._share(block_table, found[: length // BLOCK_SIZE - own])
                 block_table.length = length
 
     def offer(self, block_table: BlockTable, tokens: "array[int]") -> None:
@@ -115,14 +113,14 @@ class WindowedCache(PagedCache):
             del self._holders[block], self._idle[block]
             self._free_places.append(int(self._places[block]))
 
-    def _share(self, block_table: BlockTable, block: int, digest: bytes) -> None:
+    def _share(self, block_table: BlockTable, found: list[bytes]) -> None:
         # A cached block that has lost its place takes that of the copy which was just computed.
-        index = len(block_table.digests)
-        if block not in self._holders and block_table.length >= (index + 1) * BLOCK_SIZE:
-            own = block_table.blocks[index]
-            self._places[block] = self._places[own]
-            self._holders[block], self._idle[block] = self._holders.pop(own), self._idle.pop(own)
-        super()._share(block_table, block, digest)
+        computed = block_table.blocks[len(block_table.digests) : block_table.length // BLOCK_SIZE]
+        for own, digest in zip(computed, found, strict=False):
+            if (block := self._block_of[digest]) not in self._holders:
+                self._places[block] = self._places[own]
+                self._holders[block], self._idle[block] = self._holders.pop(own), self._idle.pop(own)
+        super()._share(block_table, found)
 
     def _forget(self, digest: bytes) -> None:
         self._vacate(self._block_of[digest])
