@@ -92,8 +92,8 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     top_p: Share | None = None
     min_p: Share | None = None
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
     allowed_token_ids: tuple[Count, ...] = ()

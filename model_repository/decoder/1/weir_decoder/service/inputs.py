@@ -35,8 +35,8 @@ _STRUCTURED = (
 _REFUSED = ("guided_decoding", "image", "lora_name", "use_beam_search")
 # More would only lengthen the log's lines.
 _LONGEST_ID = 256
-# The keys that ask for a schema to be compiled, in JSON or in a string of it.
-_COMPILED = re.compile(rb'"(schema\\*"|strict\\*"\s*:\s*true|structured_outputs|guided_|tool_choice)')
+# The keys that ask for an answer's schema to be compiled, in JSON or in a string of it.
+_COMPILED = re.compile(rb'"(schema\\*"|structured_outputs|guided_)')
 _IMAGE_PART = re.compile(rb'"type"\s*:\s*"(%b)"' % "|".join(IMAGE_PARTS).encode())
 
 
