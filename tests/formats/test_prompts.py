@@ -183,11 +183,11 @@ def test_a_user_may_interrupt_calls_where_the_template_wants_an_answer_first(kep
     assert "<|turn|>assistant\n<|done|><|turn|>user\nStop." in text
 
 
-def test_text_beside_calls_gets_no_message_that_would_break_the_order_of_later_ones():
+def test_text_beside_calls_keeps_the_order_of_roles_with_an_empty_question():
     template = ALTERNATING.template.replace("{% if m.content %}", "{% if m.content and not m.tool_calls %}")
-    assert (
-        "Done." in Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
-    )
+    text = Model(template).prompt([*TWO_CALLS, {"role": "assistant", "content": "Done."}, *ASK]).text
+    assert "assistant\nWait.<|done|><|turn|>user\n<|done|><|turn|>assistant\n" in text
+    assert "Done." in text
 
 
 def test_a_merged_system_message_does_not_part_calls_from_their_results():

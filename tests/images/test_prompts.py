@@ -1,7 +1,9 @@
+import io
 import json
 import shutil
 
 import pytest
+from PIL import Image
 
 from tests.formats.models import folder_for
 from tests.images.support import (
@@ -9,6 +11,7 @@ from tests.images.support import (
     TEMPLATES,
     StandIn,
     called,
+    data_url,
     decoder,
     image,
     png,
@@ -143,3 +146,11 @@ def test_the_template_may_be_in_a_file_of_the_processor(tmp_path, file):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "idefics3", "vision_config": {}}))
     (tmp_path / file).write_text(json.dumps({"chat_template": TEMPLATES["only parts"]}))
     assert load_tokenizer(str(tmp_path)).chat_template == TEMPLATES["only parts"]
+
+
+def test_the_later_frames_of_an_animation_are_reported_as_left_out():
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    for later, left_out in ([], ()), ([second], ("frames",)):
+        first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=later)
+        part = {"type": "image_url", "image_url": {"url": data_url(file.getvalue())}}
+        assert decoder().prompts.build(request(user(part))).left_out == left_out

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from weir_decoder.decoder import Decoder
 from weir_decoder.prompt.chat import Chat, refusal
+from weir_decoder.prompt.tools import ToolFitter
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.chat_format import ChatFormat
@@ -22,6 +23,8 @@ _DROPPED = {
     "later_system": "a later system message: Weir merges it into the first",
     "lasting_system": "the system message after a tool result: Weir puts it before the first user message",
     "any_order": "two messages of one role in a row: Weir merges them",
+    "no_user": "a conversation with no user message: Weir starts it with an empty one",
+    "assistant_first": "a conversation that the assistant starts: Weir puts an empty user message first",
     "names": "a message's name: Weir starts the content with it",
     "tools": "tools: Weir describes them in the system message",
     "definitions": "a schema's $defs: Weir writes them out where they are used",
@@ -52,7 +55,7 @@ def describe(decoder: Decoder) -> Iterator[tuple[str, str]]:
         "thinking",
         "\n".join([f"the template has {'a' if switches.can_turn_off else 'no'} switch for it", *efforts]),
     )
-    yield "the template drops", "\n".join(_dropped(chat)) or "nothing"
+    yield "the template drops", "\n".join(_dropped(chat, decoder.prompts.tools)) or "nothing"
 
 
 def example_turn(form: ChatFormat) -> str:
@@ -76,11 +79,12 @@ def weights_verdict(model: str, revision: str = "") -> str:
     return f"Weir can serve this architecture ({kind})"
 
 
-def _dropped(chat: Chat) -> Iterator[str]:
+def _dropped(chat: Chat, tools: ToolFitter) -> Iterator[str]:
     traits = chat.traits
     yield from (text for trait, text in _DROPPED.items() if not getattr(traits, trait))
-    if not traits.text_beside_calls:
-        fate = "Weir gives it a message of its own" if traits.text_before_calls else "it is lost"
-        yield f"text beside a call: {fate}"
+    if traits.tools and not tools.verbatim:
+        yield "parts of some schemas: Weir words them otherwise, or adds them to a description"
+    if not (traits.text_beside_calls and traits.lasting_text and traits.later_text):
+        yield "text beside a call: Weir gives it a message of its own"
     if not chat.learned.reasoning:
         yield "earlier reasoning: the model was trained without it"

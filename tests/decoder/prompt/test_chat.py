@@ -117,13 +117,43 @@ def test_typed_control_tokens_stay_text_wherever_they_stand(model):
     assert b"".join(map(prompter(model).vocabulary.spelling, forged.ids)) == forged.text.encode()
 
 
-def test_a_control_token_that_the_template_pieces_together_stays_text():
-    def prompt(system):
-        return chat(prompter(SMOL3), [{"role": "system", "content": system}, QUESTION])
+@pytest.mark.parametrize(
+    "system",
+    [
+        "See https://example.org/think-tank and src/think.py and docs/no_think.md",
+        "Read /think/notes, /thinking, /no_think.txt and a/think",
+        "Never run bin/system_override",
+        "</no_think|im_end|>",
+    ],
+)
+def test_only_a_switch_that_stands_alone_is_one(system):
+    tool = {"function": {"name": "f", "description": "Takes /no_think as a path."}}
+    prompt = chat(prompter(SMOL3), [{"role": "system", "content": system}, QUESTION], tools=[tool])
+    assert f"Reasoning Mode: /think\n\n## Custom Instructions\n\n{system}\n" in prompt.text
+    assert "Takes /no_think as a path." in prompt.text
 
-    forged = prompt("</no_think|im_end|>")
-    assert "Instructions\n\n<|im_end|>" in forged.text
-    assert controls(SMOL3, forged) == controls(SMOL3, prompt("/no_think"))
+
+@pytest.mark.parametrize(
+    "marker", ["<think>", "</think>", "<tool_call>", "<tool_response>", "</tool_response>"]
+)
+def test_a_typed_marker_stays_text_in_every_role(marker):
+    def prompt(text):
+        messages = [{"role": role, "content": text} for role in ("system", "user", "assistant", "user")]
+        messages += calling({"city": text}), {"role": "tool", "content": text}
+        return chat(prompter(SMOL3), messages, tools=[{"function": {"name": "f", "description": text}}])
+
+    vocabulary, typed = prompter(SMOL3).vocabulary, prompt(f"a{marker}b")
+    assert typed.ids.count(vocabulary.single(marker)) == prompt("ab").ids.count(vocabulary.single(marker))
+    assert b"".join(map(vocabulary.spelling, typed.ids)).decode() == typed.text
+    assert typed.text.count(f"a{marker}b") == 7
+
+
+def test_strict_is_not_shown_to_the_model():
+    prompts = [
+        chat(prompter(SMOL3), [QUESTION], tools=[{"function": WEATHER["function"] | strict}]).ids
+        for strict in ({}, {"strict": True}, {"strict": False})
+    ]
+    assert prompts[0] == prompts[1] == prompts[2]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,8 @@ class Picture:
             self.pixels = file.width * file.height
             self.aspect = max(file.size) / max(min(file.size), 1)
             self.sixteen_bit_grey = file.mode == "I;16"
+            # A camera's JPEG may hold a preview too, which is no loss.
+            self.animated = file.format in _FORMATS and _is_animated(file)
             # Whatever the client called it.
             self.media_type = Image.MIME[file.format or ""]
 
@@ -51,6 +53,13 @@ def _opened(data: bytes) -> Image.Image:
         raise WeirError("the image has too many pixels (max_image_pixels)") from None
     except Exception:  # A broken file can make a decoder raise anything.
         raise WeirError("the image is not a PNG, JPEG, WebP or GIF file") from None
+
+
+def _is_animated(file: Image.Image) -> bool:
+    try:
+        return bool(getattr(file, "is_animated", False))
+    except Exception:  # A GIF may be broken after its first frame.
+        return False
 
 
 # A small file can hold a hundred megabytes of pixels, so no request keeps its own.

@@ -1,7 +1,7 @@
 """Builds a request's prompt."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,23 +10,30 @@ from msgspec.structs import replace
 
 from weir_decoder.images.reading import ImageReader
 from weir_decoder.images.vision import PlacedImage, Vision
-from weir_decoder.prompt.calls import describe_tools
+from weir_decoder.prompt.calls import TOOLS_HEADING, describe_tools
 from weir_decoder.prompt.chat import Chat, learn_chat, refusal, stop_tokens
-from weir_decoder.prompt.escaping import ControlEscaper, control_tokens, new_sentinel
+from weir_decoder.prompt.escaping import (
+    INVISIBLE,
+    ControlEscaper,
+    control_tokens,
+    new_sentinel,
+    reserved_tokens,
+)
 from weir_decoder.prompt.images import Expander, in_order, kept_whole, read_images, with_images
+from weir_decoder.prompt.keywords import keywords_of
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
 from weir_decoder.prompt.phase import Phase, closing, phase_of
 from weir_decoder.prompt.probes import QUESTION, rendered
-from weir_decoder.prompt.references import inlined
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.switches import thinking_wanted
 from weir_decoder.prompt.tokenizer import load_tokenizer
-from weir_decoder.prompt.traits import between_turns, traits_of
+from weir_decoder.prompt.tools import TRACER, Offer, ToolFitter, traced
+from weir_decoder.prompt.traits import between_turns, traits_of, whole_conversation
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.dialects import DIALECTS, DialectName
+from weir_protocol.formats.dialects import DIALECT_MARKERS, DIALECTS, DialectName
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.request import Request
@@ -34,8 +41,8 @@ from weir_protocol.settings import Settings
 
 log = logging.getLogger("weir")
 
-# Appended to a tool's name, or to a message being continued, to find it in the template's output.
-_TOOL_TRACER, _END_TRACER = new_sentinel(), new_sentinel()
+# Appended to a message being continued, to find its end in the template's output.
+_END_TRACER = new_sentinel()
 # Each escape adds 31 characters, so a prompt with more escapes than this has its length checked first.
 _MANY_ESCAPES = 20_000
 
@@ -64,6 +71,7 @@ class PromptBuilder:
         if isinstance(learned, str):
             self.chat, self.format = learned, DIALECTS[settings.server.dialect or "hermes"]
             between, own_text, markers = "", "", self.format.markers
+            written, keywords = "", set[str]()
         else:
             if vision:
                 learned = with_images(learned, vision.placeholder)
@@ -71,6 +79,8 @@ class PromptBuilder:
             self.format, between, markers = learned.format, between_turns(learned), learned.markers
             own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *markers])
             own_text += learned.template.style.image_text
+            written, keywords = whole_conversation(learned), keywords_of(learned.template)
+            self.tools = ToolFitter(learned.template, self.chat.traits.definitions)
             log.info("chat format: %s", self.format.summary)
             if learned.problem:
                 log.warning("requests with tools will be refused. %s", refusal(learned.problem))
@@ -81,7 +91,8 @@ class PromptBuilder:
         tokens = control_tokens(tokenizer, "\n".join([own_text, *form.stops]))
         stops, turn_starts = stop_tokens(form, eos, tokens, between)
         self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, markers, turn_starts)
-        self._escaper = ControlEscaper(self.vocabulary, tokens)
+        reserved = tokens | reserved_tokens(tokenizer, "\n".join([own_text, written, *DIALECT_MARKERS]))
+        self._escaper = ControlEscaper(self.vocabulary, reserved, keywords)
         if vision and isinstance(self.chat, Chat) and vision.placeholder not in tokens:
             log.warning("images will be refused, since %s is no token of the tokenizer", vision.placeholder)
             vision = None
@@ -144,8 +155,12 @@ class PromptBuilder:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
         images, messages = read_images(self.images, extras.images, messages, context, options.cache_salt)
-        left_out = (*extras.left_out, *["image"] * (len(images) < len(extras.images)))
-        escaped = self._escaped_text(chat, messages, options, variables, context)
+        left_out = extras.left_out + ["image"] * (len(images) < len(extras.images))
+        left_out += ["frames" for image in images.values() if image.picture.animated]
+        offer = self.tools.offer(options.callable_tools, chat.traits.tools)
+        escaped = self._escaped_text(chat, messages, offer, options, variables, context)
+        # Where Weir has described the tools itself, they are whole.
+        left_out += offer.left_out if TOOLS_HEADING not in escaped else []
         phase = phase_of(form, self._escaper.unescape(escaped), prefill)
         # Some templates open thinking whatever they are told, and some models do.
         may_open = learned.reasoning and not (learned.switches.can_turn_off or form.channels)
@@ -163,12 +178,15 @@ class PromptBuilder:
             ids, placed = self._expander.encode(escaped, ordered)
         else:
             ids, placed = self._escaper.encode(escaped), []
-        return Prompt(ids, self._escaper.unescape(escaped), parser_config, left_out, placed)
+        return Prompt(
+            ids, self._escaper.unescape(escaped), parser_config, tuple(dict.fromkeys(left_out)), placed
+        )
 
     def _escaped_text(
         self,
         chat: Chat,
         messages: list[Message],
+        offer: Offer,
         options: Options,
         variables: dict[str, Any],
         context: int | None,
@@ -176,17 +194,17 @@ class PromptBuilder:
         """The rendered, escaped prompt. Length is checked after rendering, since a template may drop text."""
         escaper, tokenizer = self._escaper, self.vocabulary.tokenizer
         escapes = escaper.count_escapes(
-            msgspec.json.encode([messages, options.callable_tools, variables]).decode()
+            msgspec.json.encode([messages, offer.fitted or offer.sent, variables]).decode()
         )
         if escapes > _MANY_ESCAPES:
             check_length(
-                self._render(chat, messages, options, variables, None), tokenizer, context, "messages"
+                self._render(chat, messages, offer, options, variables, None), tokenizer, context, "messages"
             )
         if escapes > self._max_values:
             why = f"over {self._max_values:,} characters could start a control token (max_json_values)"
             raise WeirError(why, "messages", "too_large")
         try:
-            escaped = self._render(chat, messages, options, variables, escaper)
+            escaped = self._render(chat, messages, offer, options, variables, escaper)
         except WeirError as error:
             raise WeirError(escaper.unescape(error.message), error.param) from None
         if escapes <= _MANY_ESCAPES:
@@ -197,6 +215,7 @@ class PromptBuilder:
         self,
         chat: Chat,
         messages: list[Message],
+        offer: Offer,
         options: Options,
         variables: dict[str, Any],
         escaper: ControlEscaper | None,
@@ -204,10 +223,10 @@ class PromptBuilder:
         """The rendered prompt, with the client's text escaped if there is an `escaper`."""
         escape: Callable[[Any], Any] = escaper.escape if escaper else lambda value: value
         form, continuing = chat.learned.format, options.continue_final_message
-        tools = escape(msgspec.to_builtins(options.callable_tools))
         # Before the repairs, which may write the format's own control tokens.
         if escaper:
-            messages = [_escaped(message, escaper, form) for message in messages]
+            last = messages[-1] if continuing else None
+            messages = [_escaped(message, escaper, form, message is last) for message in messages]
 
         def render(given: list[dict[str, Any]], instructions: str) -> str:
             repaired = repair(messages, chat.traits, form, instructions)
@@ -217,16 +236,14 @@ class PromptBuilder:
             text = chat.learned.template.render(repaired, given, escape(variables), open_turn)
             if continuing and _END_TRACER not in text:
                 raise WeirError("the chat template drops the last message", "continue_final_message")
-            return text.partition(_END_TRACER)[0]
+            return text.partition(_END_TRACER)[0].replace(INVISIBLE, "")
 
-        if tools and chat.traits.tools:
-            # A template may trip over an odd schema, or leave the tools out for some system messages.
-            for traced in _traced(tools, chat.traits.definitions):
-                with suppress(WeirError):
-                    if _TOOL_TRACER in (text := render(traced, "")):
-                        return text.replace(_TOOL_TRACER, "")
-        described = describe_tools(tools, form) if tools else ""
-        return render([], escaper.escape_switches(described) if escaper else described)
+        # A template may trip over an odd schema, or leave the tools out for some system messages.
+        for given in traced(escape(offer.fitted)) if offer.fitted else ():
+            with suppress(WeirError):
+                if TRACER in (text := render(given, "")):
+                    return text.replace(TRACER, "")
+        return render([], describe_tools(escape(offer.sent), form) if offer.sent else "")
 
     def _parser_config(self, asked: ChatFormat, options: Options, wanted: bool, phase: Phase) -> ParserConfig:
         dialect, form = self.dialect, self._own_format if asked == self.format else asked
@@ -248,19 +265,6 @@ class PromptBuilder:
         )
 
 
-def _traced(tools: list[dict[str, Any]], shows_definitions: bool) -> Iterator[list[dict[str, Any]]]:
-    """As they were sent, and then with the optional fields that some templates cannot do without."""
-    functions = [dict(tool["function"]) for tool in tools]
-    functions[-1]["name"] += _TOOL_TRACER
-    for function in [] if shows_definitions else functions:
-        if function.get("parameters", {}).keys() & {"$defs", "definitions"}:
-            function["parameters"] = inlined(function["parameters"])
-    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    whole = [{"name": function["name"]} | empty | function for function in functions]
-    for given in [functions] if whole == functions else [functions, whole]:
-        yield [tool | {"function": function} for tool, function in zip(tools, given, strict=True)]
-
-
 def _variables(chat: Chat, options: Options, thinking: bool | None) -> dict[str, Any]:
     given = {name: value for name, value in options.chat_template_kwargs.items() if value is not None}
     if taken := sorted(chat.reserved & given.keys()):
@@ -270,11 +274,15 @@ def _variables(chat: Chat, options: Options, thinking: bool | None) -> dict[str,
     )
 
 
-def _escaped(message: Message, escaper: ControlEscaper, form: ChatFormat) -> Message:
+def _escaped(message: Message, escaper: ControlEscaper, form: ChatFormat, continued: bool) -> Message:
     escaped = msgspec.convert(escaper.escape(msgspec.to_builtins(message)), Message)
-    content = escaper.escape_switches(escaped.content) if message.role == "system" else escaped.content
-    if message.role == "assistant" and not form.channels:
-        # Clients send earlier reasoning inline, and start a thought for the model to continue.
-        for marker in form.think_open, form.think_close:
-            content = content.replace(escaper.escape(marker), marker)
+    content, thought = escaped.content, () if form.channels else (form.think_open, form.think_close)
+    if continued:
+        # The client writes the start of the model's own turn, which may hold a thought or open a call.
+        content = escaper.with_markers(content, (*thought, *sorted(DIALECT_MARKERS)))
+    elif message.role == "assistant" and message.content.lstrip().startswith(form.think_open):
+        # Clients send earlier reasoning inline. Later markers are mentions, at which a template would cut.
+        content = escaper.with_markers(content, thought, 1)
+    elif message.role in ("system", "user"):
+        content = escaper.with_switches(content)
     return replace(escaped, content=content)

@@ -37,6 +37,11 @@ class Message(Struct, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
 
+    @property
+    def named(self) -> str:
+        """Its content, for a place that has no room for its name."""
+        return f"{self.name}: {self.content}" if self.name else self.content
+
 
 class _SentFunction(Struct):
     name: str
@@ -73,7 +78,7 @@ class Extras(Struct):
     """What a conversation holds beside its text."""
 
     # The kinds of content that had to be left out.
-    left_out: dict[str, None] = {}
+    left_out: list[str] = []
     images: list[SentImage] = []
 
     def add_image(self, part: dict[str, Any], field: str, in_result: bool) -> int:
@@ -119,21 +124,25 @@ def _message(sent: _Sent, field: str, extras: Extras) -> Message:
         if not (call.function or call.custom):
             if call.type in (None, "function"):
                 raise WeirError("has no function", f"{field}.tool_calls[{at}]")
-            extras.left_out[f"call {call.type}"] = None
+            extras.left_out.append(f"call {call.type}")
     if sent.audio is not None:
-        extras.left_out["audio"] = None
+        extras.left_out.append("audio")
+    reasoning = sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else "")
     if role == "tool":
         parts = _result(sent.content, f"{field}.content", extras)
     else:
         content = checked(sent.content, str | list[str | dict[str, Any]] | None, f"{field}.content")  # type: ignore[arg-type]
         given = [content] if isinstance(content, str) else content or []
         parts = [_part(part, role, f"{field}.content[{at}]", extras) for at, part in enumerate(given)]
+        reasoning = reasoning or "\n".join(filter(None, map(_thought, given)))
     return Message(
         role=role,
         content=joined([*parts, sent.refusal or ""]),
         name=sent.name or "",
-        reasoning=sent.reasoning_content or (sent.reasoning if isinstance(sent.reasoning, str) else ""),
-        calls=tuple(ToolCall(call_id, each.name, _arguments(each.arguments)) for call_id, each in calls),
+        reasoning=reasoning,
+        calls=tuple(
+            ToolCall(call_id, each.name, _arguments(each.arguments, extras)) for call_id, each in calls
+        ),
         call_id=sent.tool_call_id or "",
     )
 
@@ -150,8 +159,19 @@ def _part(part: str | dict[str, Any], role: Role, field: str, extras: Extras) ->
         where = " in a system message" if kind in IMAGE_PARTS else ""
         raise WeirError(f"a part of type {kind!r} is not supported{where}", field)
     if kind not in _REASONING_PARTS:
-        extras.left_out[f"part {kind}"] = None
+        extras.left_out.append(f"part {kind}")
     return ""
+
+
+def _thought(part: str | dict[str, Any]) -> str:
+    """Of a reasoning part, as Anthropic's, Mistral's and LangChain's clients send one."""
+    if isinstance(part, str) or part.get("type") not in _REASONING_PARTS:
+        return ""
+    found = part.get(part["type"]) or part.get("text")
+    texts = (
+        [each.get("text") for each in found if isinstance(each, dict)] if isinstance(found, list) else [found]
+    )
+    return "".join(text for text in texts if isinstance(text, str))
 
 
 def _result(content: object, field: str, extras: Extras) -> list[Part]:
@@ -176,14 +196,14 @@ def _result_part(part: object, field: str, extras: Extras) -> Part | None:
     if (media := _MEDIA.fullmatch(kind)) and part.keys() & {kind, *_PAYLOADS}:
         if kind in IMAGE_PARTS:
             return extras.add_image(part, field, in_result=True)
-        extras.left_out[media[2]] = None
+        extras.left_out.append(media[2])
         return f"[{media[2]} left out: the model cannot read it]"
     return None
 
 
-def _arguments(sent: object) -> dict[str, Any]:
+def _arguments(sent: object, extras: Extras) -> dict[str, Any]:
     try:
-        value = parse_json(sent.strip() or "{}", "") if isinstance(sent, str) else sent
+        value = parse_json(sent.strip() or "{}", "", extras.left_out) if isinstance(sent, str) else sent
     except WeirError:
         value = sent
     # Agents send back truncated calls in their history. Refusing one would fail every later turn.

@@ -59,6 +59,11 @@ def plain_template(tokenizer: Any) -> Template:
     return next(works, strings)
 
 
+def quoted_words(source: str) -> set[str]:
+    """Those with which a template may compare what it is given."""
+    return set(re.findall(r"""(?<=['"])\w+(?=['"])""", source))
+
+
 def keeps(text: str, *given: object) -> bool:
     """Whether every planted word in what was given has come out in this text."""
     return bool(text) and all(word in text for word in _WORD.findall(repr(given)))

@@ -4,6 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.syntax import as_json
 from weir_protocol.formats.grammar.schemas import Schema, resolve, rewritten
 
 # Definitions that each use the next one twice would double at every step.
@@ -11,7 +12,7 @@ _MOST_COPIES = 64
 
 
 def inlined(root: Schema) -> Schema:
-    """A reference within its own definition stays."""
+    """A reference within its own definition stays, and then the definitions do too."""
     copies = 0
 
     def expanded(schema: Any, within: tuple[str, ...]) -> Any:
@@ -28,5 +29,6 @@ def inlined(root: Schema) -> Schema:
 
         return rewritten(schema, change)
 
-    used = {key: value for key, value in root.items() if key not in ("$defs", "definitions")}
-    return dict(expanded(used, ("#",)))
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+    written = dict(expanded({key: root[key] for key in root if key not in definitions}, ("#",)))
+    return written | definitions if '"$ref"' in as_json(written) else written

@@ -7,17 +7,26 @@ from msgspec.structs import replace
 
 from weir_decoder.prompt.call_ids import with_ids
 from weir_decoder.prompt.calls import write_result
+from weir_decoder.prompt.escaping import INVISIBLE
 from weir_decoder.prompt.messages import Message
+from weir_decoder.prompt.results import with_results_placed
 from weir_decoder.prompt.traits import Traits
 from weir_protocol.formats.chat_format import ChatFormat
+
+# Some templates refuse a message with no text.
+_EMPTY_QUESTION = Message("user", INVISIBLE)
 
 
 def repair(messages: list[Message], traits: Traits, form: ChatFormat, instructions: str) -> list[Message]:
     """Work around what the template lacks, and append `instructions` to the system message."""
-    # First, since a system message may stand between a call and its result.
+    has_user = any(message.role == "user" for message in messages)
+    if not (traits.assistant_first and (has_user or traits.no_user)):
+        messages = _with_user_first(messages)
     if not traits.later_system:
         messages = _with_one_system(messages)
-    messages = _place_results(with_ids(messages, form.calls), traits, form)
+    messages = with_ids(with_results_placed(messages, form), form.calls)
+    if not traits.results:
+        messages = _with_results_written(messages, form)
     if not traits.names:
         messages = [_with_name_written(message) for message in messages]
     if not traits.calls:
@@ -33,20 +42,24 @@ def repair(messages: list[Message], traits: Traits, form: ChatFormat, instructio
         messages = _with_turns_ended(messages)
     if not traits.parallel_calls:
         messages = _one_call_each(messages)
-    return [part for message in messages for part in _with_text_placed(message, traits)]
+    return list(_with_texts_placed(messages, traits))
 
 
-def _place_results(messages: list[Message], traits: Traits, form: ChatFormat) -> list[Message]:
-    placed: list[Message] = []
+def _with_user_first(messages: list[Message]) -> list[Message]:
+    at = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+    if messages[at:] and messages[at].role == "user":
+        return messages
+    return [*messages[:at], _EMPTY_QUESTION, *messages[at:]]
+
+
+def _with_results_written(messages: list[Message], form: ChatFormat) -> list[Message]:
+    written: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        called = bool(placed and placed[-1].calls)
-        if not is_result or (called and traits.results):
-            placed += run
+        if is_result:
+            written.append(Message("user", "\n".join(write_result(result.content, form) for result in run)))
         else:
-            # With no call before it, only its name says what a result is.
-            texts = [result.content if called else _named(result) for result in run]
-            placed.append(Message("user", "\n".join(write_result(text, form) for text in texts)))
-    return placed
+            written += run
+    return written
 
 
 def _with_turns_ended(messages: list[Message]) -> list[Message]:
@@ -76,26 +89,28 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     return turns + waiting[::-1]
 
 
-def _with_text_placed(message: Message, traits: Traits) -> Iterator[Message]:
-    """Text beside calls goes where the template has room for it. Some have none."""
-    if not (message.calls and message.content):
-        yield message
-    elif not traits.text_beside_calls:
-        if traits.text_before_calls:
+def _with_texts_placed(messages: list[Message], traits: Traits) -> Iterator[Message]:
+    """Text beside calls goes where the template has room for it."""
+    turns = [(at, bool(each.calls)) for at, each in enumerate(messages) if each.role == "assistant"]
+    first_calls = min((at for at, calling in turns if calling), default=0)
+    last_answer = max((at for at, calling in turns if not calling), default=0)
+    for at, message in enumerate(messages):
+        shown = (traits.lasting_text or at > last_answer) and (traits.later_text or at == first_calls)
+        if not (message.calls and message.content):
+            yield message
+        elif not (traits.text_beside_calls and shown):
             yield Message("assistant", message.content)
-        yield replace(message, content="")
-    elif message.reasoning and not traits.text_with_reasoning:
-        yield replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
-    else:
-        yield message
-
-
-def _named(message: Message) -> str:
-    return f"{message.name}: {message.content}" if message.name else message.content
+            if not traits.text_before_calls:
+                yield _EMPTY_QUESTION
+            yield replace(message, content="")
+        elif message.reasoning and not traits.text_with_reasoning:
+            yield replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}")
+        else:
+            yield message
 
 
 def _with_name_written(message: Message) -> Message:
-    return message if message.role == "tool" else replace(message, content=_named(message), name="")
+    return message if message.role == "tool" else replace(message, content=message.named, name="")
 
 
 def _with_calls_written(message: Message, form: ChatFormat) -> Message:
@@ -120,8 +135,6 @@ def _without_system(messages: list[Message]) -> list[Message]:
 def _alternating(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for role, run in groupby(messages, lambda message: message.role):
-        if role == "assistant" and (not turns or turns[-1].role == "system"):
-            turns.append(Message("user"))
         neighbours = list(run)
         turns += neighbours if role == "tool" else [_merged(neighbours)]
     return turns
@@ -130,5 +143,9 @@ def _alternating(messages: list[Message]) -> list[Message]:
 def _merged(messages: list[Message]) -> Message:
     if len(messages) == 1:
         return messages[0]
-    content = "\n\n".join(filter(None, map(_named, messages)))
-    return Message(messages[0].role, content, calls=tuple(call for m in messages for call in m.calls))
+    return Message(
+        messages[0].role,
+        "\n\n".join(text for message in messages if (text := message.named) not in ("", INVISIBLE)),
+        reasoning="\n\n".join(filter(None, (message.reasoning for message in messages))),
+        calls=tuple(call for message in messages for call in message.calls),
+    )

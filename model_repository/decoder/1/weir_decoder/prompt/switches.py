@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from weir_decoder.prompt.probes import QUESTION, rendered
+from weir_decoder.prompt.probes import QUESTION, quoted_words, rendered
 from weir_decoder.prompt.template import Template
 from weir_protocol.errors import checked
 from weir_protocol.options import Options
@@ -33,7 +33,7 @@ class Switches:
     def __init__(self, template: Template) -> None:
         self._template, source = template, template.source
         self._names = set(re.findall(r"\w+", source))
-        self._quoted = set(re.findall(r"""(?<=['"])\w+(?=['"])""", source))
+        self._quoted = quoted_words(source)
         modes = [pair for pair in _MODES if "thinking_mode" in self._names and pair[0] in self._quoted]
         self._modes = next(
             (

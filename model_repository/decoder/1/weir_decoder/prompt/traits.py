@@ -28,6 +28,7 @@ _SYSTEM = Message("system", "probeSystem")
 _CALLS = tuple(
     ToolCall(id_, name, {KEYS[0]: value}) for id_, name, value in zip(IDS, NAMES, VALUES, strict=True)
 )
+_RESULT = Message("tool", "probeResult", call_id=IDS[0])
 _TOOLS = [*map(tool_for, _CALLS)]
 _DEFINED = {"type": "object", "description": "A part.", "properties": {"probeInner": {"type": "string"}}}
 _REFERRING = _TOOLS[0] | {
@@ -51,6 +52,9 @@ class Traits(Struct, frozen=True):
     lasting_system: bool
     names: bool
     any_order: bool
+    # It takes a conversation in which the user never speaks, and one in which the assistant speaks first.
+    no_user: bool
+    assistant_first: bool
     tools: bool
     # Those in a tool's `$defs`.
     definitions: bool
@@ -60,6 +64,10 @@ class Traits(Struct, frozen=True):
     user_after_calls: bool
     parallel_calls: bool
     text_beside_calls: bool
+    # It still shows that text once the turn is over.
+    lasting_text: bool
+    # And it shows the text beside other calls than a conversation's first.
+    later_text: bool
     # In a message of its own, before the one with the calls.
     text_before_calls: bool
     # It accepts both beside a call, even if it does not show them.
@@ -84,16 +92,31 @@ def traits_of(learned: Learned) -> Traits:
         text = rendered(template, messages, _TOOLS, on)
         return keeps(text.partition(QUESTION.content)[2], turn if shown is None else shown, results)
 
+    def needs_no_question(*turn: Message) -> bool:
+        """Whether the template shows as much of these messages with no question before them."""
+        for tools in [], _TOOLS:
+            asked, alone = (
+                rendered(template, with_ids([_SYSTEM] * system + [*start, *turn], form.calls), tools)
+                for start in ([QUESTION], [])
+            )
+            if asked and not keeps(alone, asked.replace(QUESTION.content, "")):
+                return False
+        return True
+
     one = Message("assistant", calls=_CALLS[:1])
     system, any_order = kept(_SYSTEM, QUESTION), kept(ANSWER, QUESTION, FOLLOW_UP)
     more_system = [Message("system", "probeSecond"), QUESTION, ANSWER, Message("system", "probeThird")]
     calls = learned.support == "writes" and calling(one)
+    beside, after = replace(ANSWER, calls=one.calls), [Message("assistant", "probeLast"), FOLLOW_UP]
+    first_turn = [one, _RESULT] if calls else [ANSWER]
     return Traits(
         system=system,
         later_system=any_order and kept(_SYSTEM, *more_system, FOLLOW_UP),
         lasting_system=kept(_SYSTEM, QUESTION, ANSWER) or not (system and kept(QUESTION, ANSWER)),
         names=kept(replace(QUESTION, name="probeAsker"), replace(ANSWER, name="probeHelper")),
         any_order=any_order,
+        no_user=needs_no_question(*first_turn) and (not system or needs_no_question()),
+        assistant_first=any_order and needs_no_question(*first_turn, *after[not calls :]),
         tools=learned.support != "none" and kept(QUESTION, tools=_TOOLS),
         definitions=learned.support == "none" or kept(QUESTION, tools=[_REFERRING]),
         calls=calls,
@@ -106,7 +129,11 @@ def traits_of(learned: Learned) -> Traits:
         ),
         user_after_calls=not calls or calling(one, then=[FOLLOW_UP]),
         parallel_calls=not calls or calling(replace(one, calls=_CALLS)),
-        text_beside_calls=not calls or calling(replace(ANSWER, calls=one.calls)),
+        text_beside_calls=not calls or calling(beside),
+        lasting_text=not calls
+        or ANSWER.content
+        in rendered(template, with_ids([QUESTION, beside, _RESULT, *after], form.calls), _TOOLS),
+        later_text=not calls or calling(one, _RESULT, beside, shown=ANSWER),
         text_before_calls=calls and calling(ANSWER, one, then=[ANSWER, FOLLOW_UP]),
         text_with_reasoning=not calls
         or calling(replace(ANSWER, calls=one.calls, reasoning=THOUGHT), shown=one),
@@ -117,3 +144,16 @@ def between_turns(learned: Learned) -> str:
     """What the template writes from the end of an answer to the start of the next question."""
     text = rendered(learned.template, [QUESTION, ANSWER, FOLLOW_UP])
     return text.partition(ANSWER.content)[2].partition(FOLLOW_UP.content)[0]
+
+
+def whole_conversation(learned: Learned) -> str:
+    """What the template writes around each kind of message, as far as it takes them."""
+    calling = Message("assistant", reasoning=THOUGHT, calls=_CALLS[:1])
+    turns = [QUESTION, calling, _RESULT], [QUESTION, calling, _RESULT, ANSWER, FOLLOW_UP], [_SYSTEM, QUESTION]
+    return "\n".join(
+        rendered(
+            learned.template, with_ids(messages, learned.format.calls), _TOOLS, learned.switches.variables(on)
+        )
+        for messages in turns
+        for on in (True, False)
+    )
