@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fuzz.cases import Case, read_case
 from fuzz.running import at_once, streamed, summary
-from fuzz.writing import markers, written
+from fuzz.writing import QUOTINGS, markers, written
 from weir_protocol.deltas import Delta, join
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.literals.syntax import Literals
@@ -117,6 +117,23 @@ def a_closed_fence_makes_everything_text(case: Case) -> None:
     assert (reply.content, reply.reasoning, reply.calls) == (text, "", [])
 
 
+def a_quoted_call_is_text_and_a_call_after_it_is_made(case: Case) -> None:
+    form, chosen = case.format, sum(case.output)
+    value = _with_one_reading(case.output.decode(errors="replace"), form.calls.syntax)
+    # A quoted call is known by its markers alone, so a value that holds more of them has two readings.
+    value = re.sub(any_of(marker.rstrip('"') for marker in markers(form.name)), "?", value)
+    if isinstance(syntax := form.calls.syntax, Literals) and syntax.is_raw(syntax.quote):
+        value = value.replace(syntax.quote, "?")
+    between = form.channels.end + form.channels.start if form.channels else "\n"
+    calls = between.join([written(form.name, arguments={"text": value})] * (1 + case.sizes[0] % 2))
+    text = QUOTINGS[chosen % len(QUOTINGS)].replace("%s", calls.strip())
+    after = [("note", "{}")] * (case.sizes[-1] % 2)
+    output = text + (between + written(form.name)) * len(after)
+    reply = _reply(_as_answer(replace(case, cause="eos"), output.encode(), Options(tools=(_NOTE,))))
+    assert [(call.name, call.arguments) for call in reply.calls] == after, output
+    assert reply.content.strip() == text, output
+
+
 def any_string_survives_a_call_and_so_does_the_prose_after_it(case: Case) -> None:
     form = case.format
     text = case.output.decode(errors="replace")
@@ -139,7 +156,7 @@ def _with_one_reading(text: str, syntax: Syntax) -> str:
     if isinstance(syntax, Tags):
         closers = [syntax.value_close]
     elif isinstance(syntax, Literals):
-        closers = [syntax.delimiter] if syntax.delimiter else [")", "="]
+        closers = [syntax.delimiter] if syntax.delimiter else [")", "=", "\\", syntax.quote * 2]
     else:
         closers = [syntax.key_open]
     return re.sub(any_of([*closers, "note"]), "?", text)
@@ -154,6 +171,7 @@ _CHECKS = (
     a_marker_that_stands_as_a_word_is_text,
     plain_text_arrives_unchanged_up_to_its_first_stop_string,
     a_closed_fence_makes_everything_text,
+    a_quoted_call_is_text_and_a_call_after_it_is_made,
     any_string_survives_a_call_and_so_does_the_prose_after_it,
 )
 

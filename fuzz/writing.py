@@ -29,6 +29,24 @@ _WORDS = [
         '{"name": "note", "arguments": {}}',
     ],
 ]
+# Ways to show a call, `%s`, without making it.
+QUOTINGS = [
+    *(
+        f"It takes {marks[0]}%s{marks[-1]}, so I wait."
+        for marks in ("`", '"', "'", "“”", "‘’", "„“", "«»", "_")
+    ),
+    *(f"The page says {mark}run %s now{mark} in its footer." for mark in ("`", "``", '"', "'")),
+    *(f"It is:\n{mark}\n%s\n{mark}\nShall I?" for mark in ("`", '"', '"""', "'''")),
+    *[
+        "`%s`",
+        '"%s"',
+        "Try ```%s``` later.",
+        "Try **%s** later.",
+        "他写了「%s」。",
+        "Try <code>%s</code> later.",
+    ],
+    'The file has: "Hello.\n\n%s\n\nThank you."',
+]
 _BROKEN_UTF8 = [b"\xe4\xb8", b"\xed\xa0", b"\xad", b"\xff"]
 
 

@@ -11,6 +11,7 @@ from weir_postprocess.stages.stop_strings import StopStrings
 from weir_protocol.formats.arguments.json.parser import JsonCallParser
 from weir_protocol.formats.lookahead import Lookahead
 from weir_protocol.formats.modes import Mode
+from weir_protocol.formats.quotations import Quotation
 from weir_protocol.formats.tracker import Tracker
 
 
@@ -49,6 +50,11 @@ BUGS = {
     "a split character is broken": (Decode, "push", _decodes_each_token_alone),
     "held text is lost at the end": (StopStrings, "close", lambda stage, natural: stage.next.close(natural)),
     "markup is shown": (Sanitize, "push", _shows_markup),
+    "a quotation ends with its line": (
+        Quotation,
+        "caught_up",
+        lambda _, output, code, table: (Quotation(), code),
+    ),
     "invalid arguments pass": (JsonCallParser, "can_be_run", lambda call: True),
 }
 

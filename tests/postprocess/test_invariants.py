@@ -49,7 +49,7 @@ def test_calls_written_from_any_arguments_come_back_equal(dialect, all_arguments
     assert (got.content, got.finish_reason) == ("", "tool_calls")
 
 
-_ORDINARY = ["<result>", "List<T>", "<thinking>", "<tool", "`", "```", "\n", " ", "user", "a tool", '"', "\\"]
+_ORDINARY = ["<result>", "List<T>", "<thinking>", "<too", "`", "```", "\n", " ", "user", "a tool", '"', "\\"]
 ordinary = st.lists(st.text(max_size=5) | st.sampled_from(_ORDINARY), max_size=15).map("".join)
 
 

@@ -17,6 +17,8 @@ class Block(NamedTuple):
     closers: list[str]
     # With channels, what ends any message.
     message_end: str
+    # Where the call's name stands in a message's header, what ends that header.
+    header_end: str
     many: bool
     listed: bool
     separator: str

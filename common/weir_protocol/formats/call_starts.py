@@ -29,11 +29,11 @@ class CallStarts:
         if name in self._tools and ahead.take(*self._closers):
             return True
         # No grammar can check a call that only the end of the turn makes real.
-        return name in self._tools.recoverable and ahead.at_eos()
+        return name in self._tools.callable and ahead.at_eos()
 
     def recoverable_call(self, ahead: Lookahead) -> bool:
         """Whether a call to a recoverable tool starts right here."""
-        return self._call(ahead, self._tools.recoverable, sure=False)
+        return self._call(ahead, self._tools.callable, sure=False)
 
     def callable_call(self, ahead: Lookahead) -> bool:
         """Whether what starts right here is, beyond doubt, a call that the request allows."""

@@ -12,7 +12,7 @@ from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObjec
 from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.markers import ID, NAME, Marker, NeededMarker, filled, id_pattern, is_distinct
+from weir_protocol.formats.markers import ID, NAME, TAG, Marker, NeededMarker, filled, id_pattern, is_distinct
 
 Syntax = JsonObject | JsonArguments | Tags | Literals | Elements
 Pair = tuple[Marker, Marker]
@@ -84,6 +84,26 @@ class Calls(_Part, frozen=True):
         """Those with which a block may start, after its opener."""
         return "[" if self.listed else self.syntax.first_characters
 
+    @property
+    def own_start(self) -> list[str]:
+        """The texts with which a call starts, where that is neither a tag nor its name."""
+        syntax = self.syntax
+        if isinstance(syntax, JsonObject):
+            return ["{", "["]
+        if self.listed:
+            return ["["]
+        return (
+            [] if syntax.name_start or not (start := syntax.name_open.strip()) else [start.partition(ID)[0]]
+        )
+
+    @property
+    def starts_with_name(self) -> bool:
+        """No marker stands between the opener and the name, so a call with no opener starts like prose."""
+        syntax = self.syntax
+        if isinstance(syntax, JsonObject) or self.listed or self.in_header or syntax.name_start:
+            return False
+        return syntax.unmarked if isinstance(syntax, Tags) else self.announced
+
     def id_in(self, head: str, name: str) -> str:
         """The id of the form `id_form` that the model wrote in a call's head, if a client can use it."""
         if self.ids_restart:  # Clients need ids that are unique in a conversation.
@@ -123,6 +143,16 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     def think_open(self) -> str:
         """As a reader finds it. A header may be written after a space."""
         return self.reasoning[0].strip()
+
+    @property
+    def think_openers(self) -> list[str]:
+        """Where it is a tag and a word, models vary the space between them, or leave the word out."""
+        found = re.fullmatch(rf"({TAG.pattern})(\w+)", self.think_open)
+        return (
+            [found[1], *(f"{found[1]}{gap}{found[2]}" for gap in ("", " ", "\n"))]
+            if found
+            else [self.think_open]
+        )
 
     @property
     def think_close(self) -> str:

@@ -4,7 +4,7 @@ import re
 import string
 from typing import NamedTuple
 
-from weir_protocol.formats import prose_markers
+from weir_protocol.formats import prose_markers, quoting
 from weir_protocol.formats.arguments.literals.string_ends import StringEnds
 from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.tagged import value_ends
@@ -16,17 +16,20 @@ from weir_protocol.formats.headers import Headers
 from weir_protocol.formats.lookahead import Lookahead
 from weir_protocol.formats.markdown import CodeState
 from weir_protocol.formats.mentions import Place, Prose, stands_alone
-from weir_protocol.formats.modes import Check, Move
+from weir_protocol.formats.misspellings import misspelt_length
+from weir_protocol.formats.modes import Check, Move, Table
+from weir_protocol.formats.quotations import Quotation
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.table import IMPLIED_OPENER
 from weir_protocol.frames import ParserConfig
 
-_IN_QUOTES = (Place.QUOTED, Place.OPEN_QUOTE)
-_MENTIONING = (*_IN_QUOTES, Place.WORD)
+_MENTIONING = (Place.QUOTED, Place.OPEN_QUOTE, Place.WORD)
 _LINE_OR_QUOTE = re.compile(rb'[\n"\x80-\xff]')
 _GLUING = frozenset(f"{string.ascii_letters}{string.digits}.!?:)]-".encode())
+_OPENERS = (Check.BLOCK_OPENER, Check.PLAIN_OPENER, Check.BARE_CALL)
 _BETWEEN_SENTENCES = (Place.START, Place.PUNCTUATION)
 _INK = re.compile(rb"\S")
+_BACKSLASHES = 16
 _NEWLINE = ord("\n")
 
 
@@ -36,22 +39,27 @@ class Decision(NamedTuple):
     move: Move | None = None
     # The marker's length, where it is not the one that was matched.
     length: int = 0
-    # The text from here may turn out to be a call.
-    possible_call: bool = False
+    # A span with no bytes before the text, which says that it may turn out to be a call.
+    notice: Kind | None = None
+    # Markdown's state before the marker, where a quoted call has thrown the tracker's off.
+    code: CodeState | None = None
 
 
 TEXT = Decision()
+_POSSIBLE_CALL = Decision(notice=Kind.POSSIBLE_CALL)
+_State = tuple[Prose, Quotation, frozenset[bytes], OpenCall]
 
 
 class MarkerChecks:
     """A check raises `Undecided`, and changes nothing, while the bytes that settle it have not come."""
 
-    def __init__(self, config: ParserConfig, tools: DeclaredTools, output: bytearray) -> None:
+    def __init__(self, config: ParserConfig, tools: DeclaredTools, table: Table, output: bytearray) -> None:
         """`output` is the tracker's own, and holds all that comes before the marker."""
-        self._tools, self._output = tools, output
+        self._tools, self._table, self._output = tools, table, output
         calls, self._json_answer = config.chat_format.calls, config.json_answer
+        self._calls = calls
         self._starts = starts = CallStarts(calls, tools)
-        self._headers = Headers(config.chat_format)
+        self._headers = Headers(config.chat_format, tools)
         # These two syntaxes have raw values, whose ends depend on the call that they are in.
         self._syntax = syntax = calls.syntax if isinstance(calls.syntax, Tags | Literals) else None
         self._ends = ValueEnds(calls, syntax, tools, starts) if isinstance(syntax, Tags) else None
@@ -59,7 +67,7 @@ class MarkerChecks:
             StringEnds(syntax, calls.closers, starts.callable_call) if isinstance(syntax, Literals) else None
         )
         self._stem = syntax.value_stem.encode() if isinstance(syntax, Tags) else b""
-        self._prose = Prose()
+        self._prose, self._quotation = Prose(), Quotation()
         # The closers whose openers were mentioned.
         self._mentioned: frozenset[bytes] = frozenset()
         self._call = OpenCall()
@@ -69,17 +77,17 @@ class MarkerChecks:
         # The lookahead of the last check.
         self.ahead = Lookahead(b"", 0, 1, None)
 
-    def save(self) -> tuple[Prose, frozenset[bytes], OpenCall]:
-        return self._prose, self._mentioned, self._call
+    def save(self) -> _State:
+        return self._prose, self._quotation, self._mentioned, self._call
 
-    def restore(self, state: tuple[Prose, frozenset[bytes], OpenCall]) -> None:
-        self._prose, self._mentioned, self._call = state
+    def restore(self, state: _State) -> None:
+        self._prose, self._quotation, self._mentioned, self._call = state
         self._looked = -1
 
     def passed(self, kind: Kind, length: int) -> None:
         """A real marker of this length has just been added to the output."""
         end, call = len(self._output), self._call
-        self._prose, self._mentioned = Prose(end, end, end), frozenset()
+        self._prose, self._quotation, self._mentioned = Prose(end, end, end), Quotation(end), frozenset()
         self._looked = -1
         if not (syntax := self._syntax):
             return
@@ -104,11 +112,18 @@ class MarkerChecks:
     def at_line_start(self) -> bool:
         return len(self._output) == self._prose.start or self._output.endswith(b"\n")
 
+    @property
+    def in_quoted_call(self) -> bool:
+        """As of the last marker. The call may have ended since."""
+        return bool(self._quotation.call)
+
     def may_mention(self) -> bool:
         """Whether a marker that came next would be text, unless a call's body followed it."""
         output = self._output
-        if self._mentioned or not output:
-            return bool(self._mentioned)
+        if self._mentioned or self._quotation.call:
+            return True
+        if not output:
+            return False
         # This is asked for each token, and most neither end a line nor touch a quotation.
         looked, self._looked = self._looked, len(output)
         if looked >= 0 and not _LINE_OR_QUOTE.search(output, looked):
@@ -121,9 +136,12 @@ class MarkerChecks:
         self._quoted = prose.in_quote or prose.in_indented_code(output)
         return self._quoted or (output[-1] not in _GLUING and prose.place(output) in _MENTIONING)
 
-    def call_without_opener(self, data: bytes, at: int, natural_end: bool | None) -> bool:
-        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
-        return self._starts.recoverable_call(ahead)
+    def call_without_opener(self, data: bytes, at: int, natural_end: bool | None, code: CodeState) -> bool:
+        """At the start of a line, outside code."""
+        if not self._starts.recoverable_call(Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)):
+            return False
+        self._quotation, _ = self._quotation.caught_up(self._output, code, self._table)
+        return not self._quotation.mark
 
     def unmarked(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
         """Of bytes that are no marker, where the mode expects one."""
@@ -132,6 +150,10 @@ class MarkerChecks:
             return Decision(move if self._starts.body_follows(ahead) else move.otherwise)
         length = self._headers.length(ahead)
         return Decision(move, length) if length else Decision(move.otherwise)
+
+    def recipient(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
+        self.ahead = ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        return Decision(move if self._headers.is_call(ahead) else move.otherwise)
 
     def _unannounced_call(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
         """Whether a call starts here, in a format whose opener is absent or is ordinary text too."""
@@ -148,7 +170,7 @@ class MarkerChecks:
 
     def _call_starts_here(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
         ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
-        if place in _IN_QUOTES or not self._starts.recoverable_call(ahead):
+        if not self._starts.recoverable_call(ahead):
             return False
         # In the middle of a sentence it is an example, unless it is laid out on lines as a real one is.
         in_sentence = (
@@ -157,32 +179,78 @@ class MarkerChecks:
         return not in_sentence or b"\n" in data[at : at + ahead.position]
 
     def in_prose(
-        self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None, code: CodeState
+        self,
+        move: Move,
+        marker: bytes,
+        data: bytes,
+        at: int,
+        natural_end: bool | None,
+        code: CodeState,
+        thinking: bool,
     ) -> Decision:
+        output = self._output
         self.ahead = ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
-        if move.check is Check.THINK_CLOSER:
-            width = code.inline_ticks
-            return TEXT if width and prose_markers.ticks_close_on_this_line(ahead, width) else Decision(move)
-        if move.check is Check.ANSWER_CLOSER and ahead.at_eos():
+        # Only inline code keeps a thought from ending, so most are spared the scan for quotations.
+        if move.check is Check.THINK_CLOSER and not (code.inline_ticks or self.in_quoted_call):
             return Decision(move)
-        if code.fenced and move.check is Check.BLOCK_OPENER:
-            return Decision(possible_call=bool(self._tools.recoverable) and self._starts.body_follows(ahead))
-        place = self._place()
-        if code.inside:
-            place = Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
-        if move.check is Check.JSON_START:
-            return Decision(possible_call=self._call_starts_here(place, data, at, natural_end))
+        quotation, code = self._quotation.caught_up(output, code, self._table)
+        place = self._place(move, code)
+        if move.check is Check.THINK_CLOSER:
+            # The last backtick may have closed code that began on an earlier line.
+            width = code.inline_ticks if quotation.mark or place is Place.QUOTED else 0
+            mentioned = width and prose_markers.ticks_close_on_this_line(ahead, width)
+            decision = TEXT if mentioned else Decision(move)
+        elif move.check is Check.ANSWER_CLOSER and ahead.at_eos():
+            decision = Decision(move)
+        elif not quoting.is_quoted(move, place, quotation, output, code):
+            decision = self._unquoted(move, marker, place, data, at, natural_end)
+        else:
+            decision = TEXT
+            # A quoted call that never ends must not hide a real one, so an opener in it starts another.
+            if move.check in _OPENERS or not quotation.call:
+                # Without the margin that a block quote gives each line.
+                text = data[at : at + prose_markers.LOOKAHEAD].replace(b"\n>", b"\n ")
+                whole = Lookahead(text, 0, prose_markers.LOOKAHEAD, natural_end)
+                if (body := quoting.body_offset(move, marker, whole, self._starts)) is not None:
+                    decision = self._quoted_call(move, place, quotation, code, thinking)
+                    quotation = quotation.with_call(len(output) + body, code)
+            if place is Place.QUOTED and not code.inside:
+                quotation = quotation.to_end_of_line()
+        self._quotation = quotation
+        return decision._replace(code=code)
+
+    def _quoted_call(
+        self, move: Move, place: Place, quotation: Quotation, code: CodeState, thinking: bool
+    ) -> Decision:
+        """It is text, but a later stage may find that what seemed to quote it never closes."""
+        if not self._tools.callable or move.check not in (*_OPENERS, Check.INNER_TAG):
+            return TEXT
+        if code.fenced:
+            return _POSSIBLE_CALL if move.check is Check.BLOCK_OPENER and not thinking else TEXT
+        certain = place is Place.QUOTED or quotation.is_certain(self._output)
+        return TEXT if certain else Decision(notice=Kind.QUOTED_CALL)
+
+    def _unquoted(
+        self, move: Move, marker: bytes, place: Place, data: bytes, at: int, natural_end: bool | None
+    ) -> Decision:
+        ahead = self.ahead
+        if move.check is Check.NO_OPENER:
+            return _POSSIBLE_CALL if self._call_starts_here(place, data, at, natural_end) else TEXT
+        if move.check is Check.MISSPELT_OPENER:
+            length = misspelt_length(marker, ahead, self._calls)
+            ahead.run()
+            return Decision(move, length) if length and self._starts.callable_call(ahead) else TEXT
+        if move.check is Check.MISSPELT_CLOSER:
+            after_call = len(self._output) == self._prose.start > 0
+            length = after_call and misspelt_length(marker, ahead, self._calls)
+            return Decision(move, length) if length else TEXT
         if move.check is Check.BARE_CALL:
             return Decision(move if self._unannounced_call(place, data, at, natural_end) else None)
         if move.check is Check.PLAIN_OPENER:
             ahead.run()
             real = self._unannounced_call(place, data, at + len(marker) + ahead.position, natural_end)
             return Decision(move if real else None)
-        if (
-            move.check is Check.ANSWER_CLOSER
-            and place not in _IN_QUOTES
-            and self._headers.turn_goes_on(ahead)
-        ):
+        if move.check is Check.ANSWER_CLOSER and self._headers.turn_goes_on(ahead):
             return Decision(move)
         if move.check in (Check.CLOSER, Check.ANSWER_CLOSER):
             if marker not in self._mentioned:
@@ -199,7 +267,7 @@ class MarkerChecks:
             real = self._call.interrupted or prose_markers.inner_tag_is_real(place, ahead, marker)
         if real:
             return Decision(move)
-        if not code.inside and not stands_alone(ahead.rewind()):
+        if not stands_alone(ahead.rewind()):
             self._mentioned |= {move.closer.encode()}
         return TEXT
 
@@ -211,11 +279,6 @@ class MarkerChecks:
         assert ends
         closer = check is Check.VALUE_CLOSER
         self.ahead = ahead = Lookahead(data, at + closer * len(marker), value_ends.LOOKAHEAD, natural_end)
-        if self._tools.is_strict(call.name):
-            # The grammar that enforces its schema ends a value at its first closer, and nowhere else.
-            if marker == b"</":
-                ends.wait_for_tag(ahead)
-            return Decision(move if closer else None)
         if closer:
             if ends.closer_ends(call, output, ahead):
                 return Decision(move)
@@ -235,17 +298,20 @@ class MarkerChecks:
     def _quote_ends(self, quote: bytes, ahead: Lookahead) -> bool:
         call = self._call
         assert self._string_ends
-        if self._tools.is_enforced(call.name):
-            return self._string_ends.grammar_ends(ahead)
 
         def is_next_key(key: bytes) -> bool:
             quotes = call.quotes + self._output.count(quote, max(call.start, call.counted))
             self._call = call._replace(quotes=quotes, counted=len(self._output))
             # The string's own opening quote makes the count odd, unless this one closes a quotation in it.
-            return self._tools.has_argument(call.name, key) or quotes % 2 == 1
+            return self._tools.has_argument(call.name, key) or (quotes % 2 == 1 and not escaped)
 
-        return self._string_ends.quote_ends(ahead, is_next_key)
+        last = self._output[-_BACKSLASHES:]
+        escaped = (len(last) - len(last.rstrip(b"\\"))) % 2 == 1
+        return self._string_ends.quote_ends(ahead, is_next_key, escaped)
 
-    def _place(self) -> Place:
-        self._prose = self._prose.caught_up(self._output)
-        return self._prose.place(self._output)
+    def _place(self, move: Move, code: CodeState) -> Place:
+        if code.inside:
+            return Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
+        self._prose = prose = self._prose.caught_up(self._output)
+        # For these the quotation decides, since a line's count of marks takes in those of its quoted calls.
+        return (prose._replace(in_quote=False) if quoting.bears_on_calls(move) else prose).place(self._output)

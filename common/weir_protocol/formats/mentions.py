@@ -18,7 +18,7 @@ class Place(Enum):
     WORD = auto()
     # Somewhere after a quotation mark or a backtick that has not closed yet.
     OPEN_QUOTE = auto()
-    # Right after an opening quotation mark or emphasis, or in indented code.
+    # Right after an opening quotation mark or emphasis, in indented code, or in a block quote.
     QUOTED = auto()
 
 
@@ -33,6 +33,7 @@ _QUOTE_MARKS = re.compile(
 _WORD_END = re.compile(rb"(?:[A-Za-z0-9]{3}|[ac-eg-qstv-zA-Z0-9]|[A-Za-z0-9](?<![rbf])[rbfu])\Z")
 _INK = re.compile(rb"\S")
 _INDENTED_CODE = re.compile(rb"(?: {4}| {0,3}\t)(?![ \t]{0,32}(?:[-*+]|\d{1,3}[.)]) )")
+_BLOCK_QUOTE = re.compile(rb" {0,3}>")
 _BLANK_OR_INDENTED = re.compile(rb"[ \t\r]*\n| {4}|\t")
 # These read the last characters before a marker.
 _EMPHASIS = re.compile(r"""(?:[*_]+|'|‘|『)\Z""")
@@ -69,9 +70,7 @@ class Prose(NamedTuple):
             in_quote = False
         for mark in _QUOTE_MARKS.finditer(output, scanned):
             if mark.lastgroup == "plain":
-                in_quote = not in_quote and not _WORD_END.search(
-                    output, max(mark.start() - 3, 0), mark.start()
-                )
+                in_quote = not in_quote and not is_inch_mark(output, mark.start())
             else:
                 in_quote = not in_quote and mark.lastgroup != "closes"
         return Prose(start, len(output), line, after_text, after_gap, in_quote)
@@ -84,6 +83,9 @@ class Prose(NamedTuple):
         before = output[max(self.line, len(output) - _LOOK_BEHIND) :].decode(errors="ignore")
         margin = not before.strip(" \t\r")
         if self.after_text and (self.after_gap or margin) and _INDENTED_CODE.match(output, self.line):
+            return Place.QUOTED
+        # A call that is glued to the end of a block quote's sentence follows it.
+        if _BLOCK_QUOTE.match(output, self.line) and (before[-1:] == " " or " " not in before.strip("> ")):
             return Place.QUOTED
         if margin:
             if len(output) == self.start > 0:
@@ -99,6 +101,11 @@ class Prose(NamedTuple):
         if _WORD_GAP.search(end):
             return Place.WORD
         return Place.PUNCTUATION if end[-1] in ":-。！？" else Place.GLUED
+
+
+def is_inch_mark(output: bytearray, at: int) -> bool:
+    """Whether the double quote there cannot open a quotation."""
+    return bool(_WORD_END.search(output, max(at - 3, 0), at))
 
 
 def _opens_emphasis(before: str) -> bool:

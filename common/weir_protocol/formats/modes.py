@@ -18,11 +18,16 @@ class Check(Enum):
     INNER_TAG = auto()
     CLOSER = auto()
     THINK_CLOSER = auto()
-    JSON_START = auto()
+    NO_OPENER = auto()
     ANSWER_CLOSER = auto()
     # An opener that is ordinary text too, and the start of a call that has no opener at all.
     PLAIN_OPENER = auto()
     BARE_CALL = auto()
+    # The start of a tag that may stand in for a block's opener or closer.
+    MISSPELT_OPENER = auto()
+    MISSPELT_CLOSER = auto()
+    # In a header.
+    RECIPIENT = auto()
     # Where no marker stands.
     HEADER = auto()
     NEXT_CALL = auto()
@@ -33,6 +38,10 @@ class Check(Enum):
     CALL_CLOSER = auto()
     OTHER_CLOSER = auto()
     BARE_QUOTE = auto()
+
+
+_TAGGED_STARTS = frozenset({Check.BLOCK_OPENER, Check.INNER_TAG})
+CALL_STARTS = _TAGGED_STARTS | {Check.NO_OPENER, Check.PLAIN_OPENER, Check.BARE_CALL, Check.MISSPELT_OPENER}
 
 
 class Move(NamedTuple):
@@ -83,18 +92,18 @@ class Mode:
         self.notable = re.compile(b".", re.DOTALL) if only else _any_byte(starts + b"`~\n" * prose)
         self._starts = _any_byte(starts)
         self._markers = re.compile(any_of(filter(None, moves)).encode())
-        # The starts of the markers that are looked at even in code.
-        self.even_in_code = {
-            marker[:size]
-            for marker, move in self.moves.items()
-            if move.check in (Check.THINK_CLOSER, Check.ANSWER_CLOSER)
-            or (calls_in_code and move.check is Check.BLOCK_OPENER)
-            for size in range(1, len(marker) + 1)
-        }
+        # The starts of the markers that are looked at even in a fence, and even in inline code.
+        ends = {Check.THINK_CLOSER, Check.ANSWER_CLOSER}
+        self.even_in_fence = self._starts_of(ends | _TAGGED_STARTS if calls_in_code else ends)
+        self.even_inline = self._starts_of(set(Check) if calls_in_code else ends)
         self._prefixes = {marker[:size] for marker in self.moves for size in range(1, len(marker))}
         self._longest = max(map(len, self.moves), default=0)
         # The markers that may be a part of a longer one.
         self._parts = {part for part in self.moves for whole in self.moves if part in whole[:-1]}
+
+    def _starts_of(self, checks: set[Check]) -> set[bytes]:
+        markers = [marker for marker, move in self.moves.items() if move.check in checks]
+        return {marker[:size] for marker in markers for size in range(1, len(marker) + 1)}
 
     def find(self, data: bytes, start: int, stop: int, more: bool) -> tuple[int, bytes]:
         """The next marker and its place or, if `more` may come, the place of a tail that may become one."""

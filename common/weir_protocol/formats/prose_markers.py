@@ -12,8 +12,6 @@ LOOKAHEAD = 256
 _REST_OF_TAG = re.compile(rb"[^<>\n]*")
 # A name or a key, and in one dialect whether the value is a string. Ordinary XML has other attributes.
 _OWN_TAG = re.compile(rb"""["']?[^"'=]*["']?(?: string=["']?\w+["']?)? *""")
-_REST_OF_LINE = re.compile(rb"[^\n]*")
-_CLOSING_MARK = re.compile('["`]|”|“|»|«|」'.encode())
 _NO_TICK = re.compile(rb"[^`\n]*")
 _TICKS = re.compile(rb"`*")
 
@@ -23,10 +21,7 @@ def opener_is_real(place: Place, ahead: Lookahead) -> bool:
 
 
 def block_opener_is_real(place: Place, ahead: Lookahead, starts: CallStarts) -> bool:
-    if place is Place.QUOTED:
-        return False
-    if place is Place.OPEN_QUOTE:
-        return starts.body_follows(ahead) and _quote_never_closes(ahead.rewind())
+    """Outside quotations."""
     return opener_is_real(place, ahead) or starts.body_follows(ahead.rewind())
 
 
@@ -46,12 +41,6 @@ def closer_is_real(place: Place, ahead: Lookahead) -> bool:
     if place is Place.START:
         return not sentence_goes_on(ahead, unspaced=False)
     return place in (Place.GLUED, Place.PUNCTUATION)
-
-
-def _quote_never_closes(ahead: Lookahead) -> bool:
-    """A quotation does not go on past its line, so such a mark was a stray one."""
-    rest = ahead.run(_REST_OF_LINE)
-    return not _CLOSING_MARK.search(rest) and (bool(ahead.peek()) or ahead.reaches_eos)
 
 
 def ticks_close_on_this_line(ahead: Lookahead, width: int) -> bool:

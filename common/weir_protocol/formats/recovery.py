@@ -3,7 +3,10 @@
 from weir_protocol.formats.arguments.json.parser import JsonCallParser
 from weir_protocol.formats.arguments.parser import CallParser
 from weir_protocol.formats.arguments.parsers import read_calls
+from weir_protocol.formats.arguments.syntax import NamedCall
+from weir_protocol.formats.chat_format import Syntax
 from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.markers import is_distinct
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.formats.values.json_text import parsed
@@ -42,17 +45,20 @@ class CallProbe:
         return spans
 
     def calls(self, spans: list[Span] | None = None) -> list[CallParser]:
-        """No calls, unless all are whole calls to recoverable tools."""
+        """No calls, unless all are whole calls to tools that the request allows."""
         calls = read_calls(self.spans if spans is None else spans, self._syntax, self._tools.schemas) or []
-        return calls if all(call.name.encode() in self._tools.recoverable for call in calls) else []
+        return calls if all(call.name.encode() in self._tools.callable for call in calls) else []
 
 
 def is_prose(span: Span) -> bool:
     return span.kind in _PADDING and bool(span.data.strip(_PADDING[span.kind]))
 
 
-def is_bare_call(call: CallParser) -> bool:
-    """Whether JSON with no marker at all is a call, and not, say, a tool's definition."""
+def is_bare_call(call: CallParser, syntax: Syntax) -> bool:
+    """Whether a body with no marker around it is a call, and not, say, a tool's definition or code."""
+    if isinstance(syntax, NamedCall):
+        # Its head is the format's own, unless it is only a name before a bracket.
+        return bool(syntax.name_open.strip()) or is_distinct(syntax.name_close)
     if not isinstance(call, JsonCallParser) or call.left_out_members or len(call.arguments_keys) != 1:
         return False
     if not isinstance(arguments := parsed(call.take()), dict):

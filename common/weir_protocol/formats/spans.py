@@ -44,6 +44,8 @@ class Kind(IntEnum):
     LAYOUT = auto()
     # Only stages send this: the id of the call that starts next, where the model's own must be kept.
     CALL_ID = auto()
+    # No bytes. A call starts here, in a quotation. It is text, unless the quotation never closes.
+    QUOTED_CALL = auto()
 
     # Enum's own hash is Python code, and every token is looked up by its kind several times.
     __hash__ = object.__hash__

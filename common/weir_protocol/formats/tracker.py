@@ -7,7 +7,7 @@ from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Undecided
 from weir_protocol.formats.markdown import LINE_START, CodeState
 from weir_protocol.formats.marker_checks import Decision, MarkerChecks
-from weir_protocol.formats.modes import Mode, Move
+from weir_protocol.formats.modes import Check, Mode, Move
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
@@ -31,10 +31,12 @@ class Tracker:
         self._depth = 0
         # The bytes that are in spans.
         self._output = bytearray()
-        self._checks = MarkerChecks(config, tools, self._output)
+        self._checks = MarkerChecks(config, tools, self._modes, self._output)
         # Where a call's name has no tag of its own, any line of the answer may start with one.
-        bare_names = isinstance(tags := form.calls.syntax, Tags) and tags.unmarked and tools.recoverable
+        bare_names = form.calls.starts_with_name and tools.callable and not config.json_answer
         self._names_start_lines = self._modes["answer"] if bare_names else None
+        # Tags after the name show at once that it is a call. In other syntaxes, only the call's end does.
+        self._tags_follow = isinstance(form.calls.syntax, Tags)
         # Fed, but in no span yet, since it may be a marker.
         self.pending = b""
         # `pending` starts with a whole marker, and the bytes after it will tell whether that is real.
@@ -146,10 +148,14 @@ class Tracker:
             if (
                 self._checks.at_line_start
                 and not self._code.inside
-                and self._checks.call_without_opener(data, start, natural_end)
+                and self._checks.call_without_opener(data, start, natural_end, self._code)
             ):
-                self._move(IMPLIED_OPENER, b"", spans)
-                return start
+                if self._tags_follow:
+                    self._move(IMPLIED_OPENER, b"", spans)
+                    return start
+                self._emit(Kind.POSSIBLE_CALL, b"", spans)
+                self._text(data[start : start + 1], spans)
+                return start + 1
             stop = data.find(b"\n", start) + 1 or stop
         at, marker = mode.find(data, start, stop, natural_end is None)
         if mode.only and (other := mode.only[0].search(data, start, at)):
@@ -159,7 +165,7 @@ class Tracker:
         if at == stop:
             return at
         found = marker or data[at:]
-        if mode.prose and self._code.inside and found not in mode.even_in_code:
+        if mode.prose and self._code.inside and found not in self._even_in_code():
             # Only its first byte, since a marker that counts in code may start inside it.
             self._text(found[:1], spans)
             return at + 1
@@ -167,6 +173,11 @@ class Tracker:
             return at + self._meet(mode.moves[marker], marker, data, at, spans, natural_end)
         self.pending = found
         return len(data)
+
+    def _even_in_code(self) -> set[bytes]:
+        # A fence that a quoted call has opened in a value is none.
+        fenced = self._code.fenced and not self._checks.in_quoted_call
+        return self._mode.even_in_fence if fenced else self._mode.even_inline
 
     def _meet(
         self, move: Move, marker: bytes, data: bytes, at: int, spans: list[Span], natural_end: bool | None
@@ -176,16 +187,19 @@ class Tracker:
             decision = Decision(move)
         elif not marker:
             decision = self._checks.unmarked(move, data, at, natural_end)
+        elif move.check is Check.RECIPIENT:
+            decision = self._checks.recipient(move, data, at + len(marker), natural_end)
         elif self.in_call:
             decision = self._checks.in_value(move, marker, data, at, natural_end)
         else:
-            decision = self._checks.in_prose(move, marker, data, at, natural_end, self._code)
+            decision = self._checks.in_prose(move, marker, data, at, natural_end, self._code, self.thinking)
+        self._code = decision.code or self._code
         if decision.move:
             marker = data[at : at + decision.length] or marker
             self._move(decision.move, marker, spans)
             return len(marker) if decision.move.kind else 0
-        if decision.possible_call:
-            self._emit(Kind.POSSIBLE_CALL, b"", spans, self._code.inside)
+        if decision.notice:
+            self._emit(decision.notice, b"", spans, self._code.inside)
         self._text(marker, spans)
         return len(marker)
 

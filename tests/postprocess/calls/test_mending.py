@@ -49,10 +49,9 @@ def test_a_call_needs_no_opener(dialect, before):
     [
         ("other", {}),
         ("note", {"tool_choice": "none"}),
-        ("note", {"tools": [{"function": TOOLS[0]["function"] | {"strict": True}}]}),
     ],
 )
-def test_without_an_opener_only_a_tool_that_needs_no_grammar_is_called(dialect, name, options):
+def test_without_an_opener_only_a_tool_that_the_request_allows_is_called(dialect, name, options):
     assert read(body(dialect, name), dialect, **options).calls == []
 
 

@@ -117,6 +117,9 @@ class NamedCall(CallSyntax, frozen=True, kw_only=True):
         pattern = f"(?:{id_pattern(self._before_name)})?(.*?)(?:{id_pattern(after)})?"
         found = len(head := head.strip()) <= _LONGEST_HEAD and re.fullmatch(pattern, head, re.DOTALL)
         name = found[1] if found else head
+        # The model may write only the last mark of what comes before the name, as in `:f` for `call:f`.
+        if name not in declared and (rest := name.removeprefix(self._before_name[-1:])) in declared:
+            return rest
         # With no marker of its own before the name, the block's opener has taken the first quote.
         return tagged_name(name if self.name_start else name.rstrip('"'), declared)
 
@@ -139,6 +142,8 @@ class NamedCall(CallSyntax, frozen=True, kw_only=True):
     def _head_ends(self, ahead: Lookahead) -> bool:
         """Whether the rest of the head comes next, after a name."""
         close = self.name_close.strip()
+        if self.name_close[:1].isspace():
+            ahead.run()
         return _take_pattern(ahead, close.lstrip("\"'") if self.name_start else close)
 
     def _arguments_follow(self, ahead: Lookahead, closers: Sequence[bytes]) -> bool:

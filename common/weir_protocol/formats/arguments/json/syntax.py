@@ -9,8 +9,8 @@ from msgspec import Meta
 from weir_protocol.formats.arguments.syntax import QUOTES, CallSyntax, NamedCall, ToolCall, as_json
 from weir_protocol.formats.blocks import Block, in_call, string_moves
 from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import Marker, NeededMarker, pieces_of, tags_in
-from weir_protocol.formats.modes import Move, Table
+from weir_protocol.formats.markers import SPACE, Marker, NeededMarker, pieces_of, tags_in
+from weir_protocol.formats.modes import Mode, Move, Table
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.tool_names import ToolNames
 
@@ -155,8 +155,9 @@ class JsonArguments(NamedCall, frozen=True, kw_only=True, tag="json_arguments"):
         if name := super().name_in(head, declared):
             return name
         # Another marker than the template's may follow the name.
-        word = _FIRST_WORD.match(head.strip())
-        return super().name_in(word[0], declared) if word else ""
+        if word := _FIRST_WORD.match(head.strip()):
+            return super().name_in(word[0], declared)
+        return next((first for first in head.split()[:1] if first in declared), "")
 
     def modes(self, block: Block) -> Table:
         no_arguments = Move(None, "after call", (Kind.NAME_END, Kind.CALL_END))
@@ -164,10 +165,18 @@ class JsonArguments(NamedCall, frozen=True, kw_only=True, tag="json_arguments"):
         # A closer, such as a fence, may be part of the head too.
         name = {marker: move for marker, move in name.items() if marker not in self.name_close}
         name["{"] = Move(Kind.VALUE, "nested", (Kind.NAME_END, Kind.VALUE_START), nesting=1)
+        # A header ends with no brace after it in a message to a built-in tool, which takes code or a query.
+        name[block.header_end] = Move(Kind.NAME, "arguments", then=Kind.NAME_END)
+        text = (SPACE, Move(None, "text", (Kind.VALUE_START,)))
+        brace = {"{": Move(Kind.VALUE, "nested", (Kind.VALUE_START,), nesting=1)}
         return (
             block.between_calls(self.name_start, "name", layout=[self.call_close])
             | _nested(block, Move(Kind.VALUE, "after call", then=Kind.CALL_END))
-            | {"name": in_call(Kind.NAME, name)}
+            | {
+                "name": in_call(Kind.NAME, name),
+                "arguments": Mode(Kind.FILLER, block.ends() | brace, in_call=True, only=text),
+                "text": in_call(Kind.VALUE, block.ends()),
+            }
         )
 
     def _head_ends(self, ahead: Lookahead) -> bool:

@@ -23,6 +23,9 @@ _ESCAPE = re.compile(
     rf"""{_HIGH}\\u[dD][c-fC-F]{_HEX}{{2}}|\\(?:[\\'"/abfnrtv\n]|x{_HEX}{{2}}|u{_HEX}{{4}}|U00(?:0{_HEX}|10){_HEX}{{4}})"""
 )
 _LONGEST_ESCAPE = 12
+# A string that may have no escapes waits this many characters for a line break, which shows that.
+_WAIT = 256
+_DRIVE = re.compile(r"[A-Z]:\\[^\\]")
 _BARE_KEY = r"""(?<=[{,])\s*+(?P<key>[^{}\[\]():,"'<]++):"""
 _KEY = re.compile(f"(?:{KEY}| )+")
 _LAYOUT = Kind.LAYOUT
@@ -38,7 +41,9 @@ class _Literal:
     def __init__(self, syntax: Literals, schemas: list[Any], root: Schema, mends: dict[str, None]) -> None:
         self._syntax, self._schemas, self._root, self._mends = syntax, schemas, root, mends
         self._string: ValueParser | None = None
-        self._raw = False
+        # Whether a backslash is text. None while that is open.
+        self._raw: bool | None = False
+        self._quote = self._start = ""
         # A whole value that is no string, or the end of a string that may be the start of an escape.
         self._held: list[str] = []
 
@@ -46,12 +51,16 @@ class _Literal:
         types = types_of(self._schemas, self._root)
         # Some templates quote every value, and their models do too.
         self._string = self._parser(STRING if "string" in types else types)
-        self._raw = self._syntax.is_raw(quote)
+        # Where the template writes Python's quotes with no escapes, its model may use them all the same.
+        self._raw = self._syntax.is_raw(quote) and (quote == self._syntax.delimiter or None)
+        self._quote = quote
 
     def read(self, text: str) -> str:
         if not self._string:
             self._held.append(text)
             return ""
+        if self._raw is None:
+            return self._string.read(self._undecided(text))
         if self._raw or not (self._held or "\\" in text):
             return self._string.read(text)
         return self._string.read(self._unescaped("".join(self._held) + text))
@@ -66,6 +75,22 @@ class _Literal:
             return quoted(text.strip())
         parser = self._parser(ANY - STRING)
         return parser.read(as_json(value)) + parser.end(closed)
+
+    def _undecided(self, more: str) -> str:
+        """The text that can go out. From its first backslash it waits for a sign, but not for long."""
+        text, self._held = "".join(self._held) + more, []
+        plain, slash, rest = text.partition("\\")
+        # Enough to tell a drive's letter from the end of a longer text.
+        self._start, waiting = (self._start + plain)[:3], slash + rest
+        sign = re.search(rf"\n|\\\\|\\{self._quote}", waiting[:_WAIT])
+        if "\n" in plain or (sign and sign[0] == "\n") or (_DRIVE.match(self._start + waiting[:2])):
+            self._raw = True
+            return text
+        if sign or len(waiting) >= _WAIT:
+            self._raw = False
+            return self._unescaped(text)
+        self._held = [waiting] if waiting else []
+        return plain
 
     def _parser(self, types: frozenset[str]) -> ValueParser:
         return ValueParser(types, self._schemas, self._root, False, self._mends)

@@ -22,26 +22,29 @@ class StringEnds:
         """Whether the grammar takes the quote before these bytes for the string's end."""
         return ahead.peek() in (b",", self._bracket, b"")
 
-    def quote_ends(self, ahead: Lookahead, is_next_key: Callable[[bytes], bool]) -> bool:
-        """It does only before the next key or the call's end. `ahead` starts after it."""
+    def quote_ends(self, ahead: Lookahead, is_next_key: Callable[[bytes], bool], escaped: bool) -> bool:
+        """It does only before the next key or the call's end. `ahead` starts after it.
+
+        One that is `escaped` may too, since the string may be a path that ends in a backslash.
+        """
         ahead.doubt = self.grammar_ends(ahead)
         comma = ahead.take(b",")
         ahead.run()
         if ahead.take(self._bracket):
-            return self._calls_go_on_or_end(ahead)
+            return self._calls_go_on_or_end(ahead, escaped)
         key = ahead.run(_KEY) if comma else b""
         ahead.run()
         if not ahead.peek():
             return True
         return bool(key and ahead.take(self._assign)) and is_next_key(key)
 
-    def _calls_go_on_or_end(self, ahead: Lookahead) -> bool:
+    def _calls_go_on_or_end(self, ahead: Lookahead, escaped: bool) -> bool:
         ahead.run()
         if ahead.take(b","):
             ahead.run()
         if ahead.take(b"]"):
             # With no closer, prose may follow the list. Code would go on at once.
-            if not self._closers and (ahead.peek().isspace() or ahead.peek().isalpha()):
+            if not (self._closers or escaped) and (ahead.peek().isspace() or ahead.peek().isalpha()):
                 return True
             ahead.run()
         return not ahead.peek() or bool(ahead.take(*self._closers)) or self._call_follows(ahead)

@@ -41,8 +41,8 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
         return tags_in(self.name_close, self.call_close, self.delimiter)
 
     def is_raw(self, quote: str) -> bool:
-        """Whether an argument's string that opens with this has no escapes."""
-        return quote == self.delimiter or not self.escapes
+        """Whether the template writes an argument's string that opens with this as it is."""
+        return quote == self.delimiter or (not self.escapes and quote in PYTHON_QUOTES)
 
     def write(self, call: ToolCall) -> str:
         comma = "," if self.delimiter else ", "
@@ -63,8 +63,13 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
         call_end = {closer: Move(Kind.CALL_END, "after call")}
         key = Move(None, "key", (Kind.KEY_START,))
         quotes = [*PYTHON_QUOTES, self.delimiter]
-        arguments_quotes = [*quotes, *(quote * 3 for quote in PYTHON_QUOTES if self.escapes)]
+        arguments_quotes = [*quotes, *(quote * 3 for quote in PYTHON_QUOTES if not self.delimiter)]
         strings = {quote: Move(Kind.LAYOUT, f"string {quote}") for quote in arguments_quotes}
+        one_quote = dict(strings)
+        if not (self.escapes or self.delimiter):
+            # The template's one quote, and then a text that starts with three, as a docstring does.
+            one_quote = {quote: strings[quote] for quote in PYTHON_QUOTES}
+            strings |= {quote * 4: Move(None, "one quote") for quote in PYTHON_QUOTES}
         deeper = dict.fromkeys("{[(", Move(Kind.VALUE, "nested", nesting=1))
         nested = dict.fromkeys(
             "}])", Move(Kind.VALUE, "nested", nesting=-1, outermost=Move(Kind.VALUE, "value"))
@@ -80,12 +85,13 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
                 Kind.KEY, broken | call_end | {self.assign: Move(Kind.VALUE_START, "before value")}
             ),
             "before value": Mode(Kind.FILLER, strings, in_call=True, only=(SPACE, Move(None, "value"))),
+            "one quote": in_call(Kind.FILLER, one_quote),
             "value": in_call(Kind.VALUE, broken | value_ends | deeper),
             "nested": in_call(Kind.VALUE, broken | nested | deeper),
         }
         for quote in filter(None, arguments_quotes):
             end = Move(Kind.VALUE_END, "call")
-            if not (self.escapes or quote == self.delimiter):
+            if self.is_raw(quote) and quote != self.delimiter:
                 end = end._replace(check=Check.BARE_QUOTE)
             table[f"string {quote}"] = _string(f"string {quote}", quote, end, self.is_raw(quote))
             back = Move(Kind.VALUE, "nested")

@@ -2,6 +2,7 @@
 
 from weir_postprocess.stage import Stage, StageContext
 from weir_postprocess.stages.clean_reasoning import CleanReasoning, HideReasoning
+from weir_postprocess.stages.messages import SeparateMessages
 from weir_postprocess.stages.recover_calls import LeakInThinking, RecoverCalls
 from weir_postprocess.stages.role_words import EchoedHeader, RoleLines
 from weir_postprocess.stages.sanitize import Sanitize
@@ -14,6 +15,7 @@ CHAT: tuple[type[Stage], ...] = (
     LeakInThinking,
     RecoverCalls,
     HideReasoning,
+    SeparateMessages,
     CleanReasoning,
     ToolCalls,
     Sanitize,

@@ -1,4 +1,4 @@
-"""Finds the calls that only later text shows to be calls: in thinking, in an open fence, or as bare JSON."""
+"""Finds the calls that only later text shows to be calls: in thinking, left in quotes, or with no opener."""
 
 import re
 from enum import Enum, auto
@@ -6,10 +6,12 @@ from itertools import takewhile
 
 from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
 from weir_postprocess.stages.decode import Decode
+from weir_protocol.formats.quotations import may_close_quotation
 from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
 from weir_protocol.formats.spans import Kind, Span
 
 _FENCE_LINE = re.compile(rb"\n[ \t]{0,16}(?:```|~~~)")
+_LONGEST_MARK = 8
 _NO_NEWS = frozenset({REASONING, Kind.VALUE})
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
 
@@ -42,6 +44,7 @@ class LeakInThinking(Stage):
 class _Where(Enum):
     in_thinking = auto()
     in_open_fence = auto()
+    in_open_quote = auto()
     no_opener = auto()
 
 
@@ -56,9 +59,11 @@ class RecoverCalls(Stage):
         self._has_content = False
         # The last characters outside the held calls' values, since a fence may be split between tokens.
         self._outside = b""
+        # Of the text that is held in a quotation: it began in thinking, and a call in it has not ended.
+        self._in_thought = self._in_call = False
 
     def wanted(self) -> bool:
-        return bool(self.context.tools.recoverable)
+        return bool(self.context.tools.callable)
 
     def push(self, kind: Kind, text: str, code: bool = False) -> None:
         if not self._probe:
@@ -69,6 +74,8 @@ class RecoverCalls(Stage):
                 self._start(_Where.in_thinking)
             elif kind is Kind.POSSIBLE_CALL:
                 self._start(_Where.in_open_fence if code else _Where.no_opener)
+            elif kind is Kind.QUOTED_CALL:
+                self._start(_Where.in_open_quote)
             else:
                 self._pass_on(kind, text, code)
                 return
@@ -80,8 +87,10 @@ class RecoverCalls(Stage):
             self._release()
         elif self._where is _Where.in_open_fence:
             self._read_fence(self._probe.feed(text.encode()))
+        elif self._where is _Where.in_open_quote:
+            self._read_quote(self._probe, kind, text)
         else:
-            self._read_json(self._probe, kind, text, code)
+            self._read_body(self._probe, kind, text, code)
 
     def passes(self, kind: Kind, text: str, code: bool) -> bool:
         return not self._probe and self.next.passes(kind, text, code)
@@ -91,6 +100,8 @@ class RecoverCalls(Stage):
             last = probe.finish()
             if self._where is _Where.in_open_fence:
                 self._read_fence(last)
+            elif self._where is _Where.in_open_quote:
+                self._read_after_quoted([*last, Span(CONTENT, b" ", 0)])
             # A result that the model made up after its call is no part of the reply.
             spans = list(takewhile(lambda span: span.kind is not Kind.TOOL_RESPONSE, probe.spans))
             if self._probe and self._ends_turn_as_calls(probe, spans):
@@ -105,9 +116,14 @@ class RecoverCalls(Stage):
         if not (probe.calls() and (calls := probe.calls(spans))):
             return False
         if self._where is _Where.no_opener:
-            return not (self._has_content or probe.has_prose) and all(map(is_bare_call, calls))
+            syntax = self.context.parser_config.chat_format.calls.syntax
+            return not (self._has_content or probe.has_prose) and all(
+                is_bare_call(call, syntax) for call in calls
+            )
         if self._where is _Where.in_thinking:
             return not probe.has_prose
+        if self._where is _Where.in_open_quote:
+            return not (self._in_thought and probe.has_prose)
         # A fence in a value that pairs with no other there is the closer of the one around the call.
         values = b"".join(span.data if span.kind is Kind.VALUE else b"\n" for span in probe.spans)
         return len(_FENCE_LINE.findall(values)) % 2 == 0
@@ -116,6 +132,7 @@ class RecoverCalls(Stage):
         context = self.context
         self._probe = CallProbe(context.parser_config, context.tools, opener=where is _Where.no_opener)
         self._where, self._outside = where, b""
+        self._in_thought = self._in_call = False
 
     def _read_thought(self, probe: CallProbe, kind: Kind, text: str) -> None:
         if kind in _THOUGHT:
@@ -133,8 +150,31 @@ class RecoverCalls(Stage):
                 self._release()
                 return
 
-    def _read_json(self, probe: CallProbe, kind: Kind, text: str, code: bool) -> None:
-        """With its closer, JSON is a call at once. Without one, it must be the whole answer."""
+    def _read_quote(self, probe: CallProbe, kind: Kind, text: str) -> None:
+        self._in_thought |= kind is REASONING
+        if self._in_thought:
+            self._read_thought(probe, kind, text)
+        elif kind is Kind.THINK_OPEN:
+            self._release()
+        else:
+            self._read_after_quoted(probe.feed(text.encode()))
+
+    def _read_after_quoted(self, spans: list[Span]) -> None:
+        """Any mark outside the calls may close the quotation, which is then no stray one."""
+        for span in spans:
+            if span.kind in (Kind.CALL_START, Kind.CALL_END, Kind.BLOCK_CLOSE):
+                self._in_call, self._outside = span.kind is Kind.CALL_START, b""
+            elif span.kind in (CONTENT, Kind.FILLER) and not self._in_call:
+                self._outside += span.data
+                if may_close_quotation(
+                    self._outside, max(len(self._outside) - len(span.data) - _LONGEST_MARK, 0)
+                ):
+                    self._release()
+                    return
+                self._outside = self._outside[-2 * _LONGEST_MARK :]
+
+    def _read_body(self, probe: CallProbe, kind: Kind, text: str, code: bool) -> None:
+        """With its closer, a body is a call at once. Without one, it must be the whole answer."""
         spans = probe.feed(text.encode())
         for at, span in enumerate(spans):
             if span.kind is Kind.BLOCK_CLOSE and span.data:
