@@ -1,18 +1,37 @@
-"""Tokens a second on one GPU, of Weir's engine or of transformers, with random weights of a real shape."""
+"""The speed on one GPU of Weir's engine or of transformers, with random weights of a real shape."""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedTokenizerFast
+from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.utils.import_utils import is_psutil_available
 
-from bench.gpu_models import CONTEXT, SHAPES, Shape, active_bytes, make_lazy, random_model, tiny
+from bench.gpu_loads import (
+    LOADS,
+    REHEARSED_LOADS,
+    SHORT_LOADS,
+    Contender,
+    Generate,
+    Load,
+    Prompts,
+    add_load_options,
+    clock,
+    measure,
+)
+from bench.gpu_models import (
+    BITS,
+    CONTEXT,
+    SHAPES,
+    Shape,
+    active_bytes,
+    made_up_tokenizer,
+    make_lazy,
+    random_model,
+    tiny,
+)
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
@@ -27,21 +46,9 @@ from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.rules import RuleSettings
 
-Prompts = list[list[int]]
-# Generates the given number of tokens for each prompt, and returns how many it really produced.
-Generate = Callable[[Prompts, int], int]
-
-# A row gets no more runs once it has taken this many seconds.
-_ENOUGH = 10
-
 
 def made_up_vocabulary(size: int) -> Vocabulary:
-    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"w{number}" for number in range(size - len(pieces))]
-    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return Vocabulary(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>"), size, [0])
+    return Vocabulary(made_up_tokenizer(size), size, [0])
 
 
 def with_generate(model: Any, shape: Shape, prompts: Prompts, tokens: int) -> int:
@@ -81,12 +88,6 @@ def with_weir(engine: Engine, vocabulary: Vocabulary, shape: Shape, prompts: Pro
     return engine.stats().decoded_tokens - before
 
 
-def clock() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
 def bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of ten sums over a tensor far larger than the device's caches."""
     data = torch.ones(2**30 if device.type == "cuda" else 2**20, device=device)
@@ -98,83 +99,54 @@ def bandwidth(device: torch.device) -> float:
     return data.nbytes / min(times)
 
 
-def measure(name: str, generate: Generate, shape: Shape, arguments: argparse.Namespace, floor: float) -> None:
-    """Print a row for each number of streams. `floor` is the time that it takes to read the weights once."""
-
-    def rate(streams: int, length: int) -> float:
-        # Prompts are fresh, so no cache has seen them.
-        prompts = torch.randint(1, shape.sizes["vocab_size"], (streams, length)).tolist()
-        start = clock()
-        if (made := generate(prompts, length)) != streams * length:
-            raise RuntimeError(f"{name} made {made} tokens of {streams * length}")
-        return made / (clock() - start)
-
-    rate(min(max(arguments.streams), 4), arguments.tokens // 4 + 1)
-    for streams in arguments.streams:
-        rates: list[float] = []
-        start = clock()
-        while len(rates) < arguments.runs and clock() - start < _ENOUGH:
-            rates.append(rate(streams, arguments.tokens))
-        median = statistics.median(rates)
-        weights = "16-bit" if arguments.quantize == "none" else arguments.quantize
-        share = f"{median * floor:.0%}" if streams == 1 else ""
-        cells = (
-            shape.name,
-            weights,
-            name,
-            streams,
-            f"{median:.0f}",
-            ", ".join(f"{r:.0f}" for r in rates),
-            share,
-        )
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def measure_peers(model: Any, shape: Shape, arguments: argparse.Namespace, floor: float) -> None:
-    measure("transformers generate", partial(with_generate, model, shape), shape, arguments, floor)
-    if arguments.rehearse and not is_psutil_available():
+def peers(model: Any, shape: Shape, loads: list[Load]) -> Iterator[tuple[str, Generate]]:
+    yield "transformers generate", partial(with_generate, model, shape)
+    if model.device.type == "cpu" and not is_psutil_available():
         print("On a CPU, transformers' continuous batching needs psutil, so it is left out.")
         return
     # One manager for all runs, so that its start and its graph capture are not timed.
     sampling = {"do_sample": True, "top_k": 0} | shape.sampling
-    config = GenerationConfig(**sampling, eos_token_id=-1, max_new_tokens=arguments.tokens)
+    config = GenerationConfig(**sampling, eos_token_id=-1, max_new_tokens=max(load.output for load in loads))
     # Left to itself, it sizes its cache and its masks to fill the memory. A page holds 256 tokens.
-    pages = max(arguments.streams) * (2 * arguments.tokens // 256 + 2)
+    pages = max(load.streams * (load.length // 256 + 2) for load in loads)
     sizes = ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=min(4096, 256 * pages))
     with model.continuous_batching_context_manager(config, continuous_batching_config=sizes) as manager:
-        measure("transformers continuous batching", partial(with_batching, manager), shape, arguments, floor)
+        yield "transformers continuous batching", partial(with_batching, manager)
 
 
-def measure_weir(
-    model: Any, gpu: CudaDevice, shape: Shape, arguments: argparse.Namespace, floor: float
-) -> None:
+def weir(model: Any, gpu: CudaDevice, shape: Shape, arguments: argparse.Namespace) -> Generate:
     make_lazy(plug_in(model))
     settings = EngineSettings(
         quantize=arguments.quantize,
-        max_sequences=max(arguments.streams),
+        max_sequences=max(load.streams for load in arguments.loads),
         draft_tokens=0,
-        step_tokens=4 if arguments.rehearse else 0,
+        step_tokens=8 if arguments.rehearse else 0,
     )
-    runner = CudaRunner(model, settings, CONTEXT, step_tokens(settings, gpu.device), gpu)
-    engine, vocabulary = Engine(runner, settings, CONTEXT), made_up_vocabulary(runner.vocab_size)
-    measure("Weir", partial(with_weir, engine, vocabulary, shape), shape, arguments, floor)
+    context, start = shape.sizes["max_position_embeddings"], clock()
+    runner = CudaRunner(model, settings, context, step_tokens(settings, gpu.device), gpu)
+    print(f"The runner starts in {clock() - start:.0f} s.\n")
+    engine = Engine(runner, settings, context)
+    # As on a GPU, in a rehearsal too.
+    engine.overlap = True
+    return partial(with_weir, engine, made_up_vocabulary(runner.vocab_size), shape)
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SHAPES, default="dense")
     engines = parser.add_mutually_exclusive_group()
-    engines.add_argument("--quantize", choices=["none", "int8", "int4"], default="none")
+    engines.add_argument("--quantize", choices=BITS, default="none")
     engines.add_argument("--peers", action="store_true", help="measure transformers, and not Weir")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 256])
-    parser.add_argument("--tokens", type=int, default=128, help="in, and out")
-    parser.add_argument("--runs", type=int, default=3)
+    add_load_options(parser)
     parser.add_argument("--rehearse", action="store_true", help="a tiny shape, with TRITON_INTERPRET=1")
-    if parser.parse_args(argv).rehearse:
-        parser.set_defaults(streams=[1, 2], tokens=2, runs=1)
-    elif not torch.cuda.is_available():
+    arguments = parser.parse_args(argv)
+    if not (arguments.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no CUDA device")
-    return parser.parse_args(argv)
+    if not arguments.loads:
+        arguments.loads = REHEARSED_LOADS if arguments.rehearse else SHORT_LOADS if arguments.peers else LOADS
+    if max(load.length for load in arguments.loads) > CONTEXT:
+        parser.error(f"a load is longer than the context of {CONTEXT} tokens")
+    return arguments
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -191,12 +163,15 @@ def main(argv: list[str] | None = None) -> None:
     model = random_model(shape, gpu.device, gpu.dtype)
     size = active_bytes(model, arguments.quantize)
     print(f"A token reads {size / 1e9:.2f} GB of weights, and the device sums {speed / 1e9:.0f} GB/s.\n")
-    print("| model | weights | engine | streams | tokens/s | each run | share of bandwidth |")
-    print("| --- " * 7 + "|")
-    if arguments.peers:
-        measure_peers(model, shape, arguments, size / speed)
-    else:
-        measure_weir(model, gpu, shape, arguments, size / speed)
+    weights = "16-bit" if arguments.quantize == "none" else arguments.quantize
+    engines = (
+        peers(model, shape, arguments.loads)
+        if arguments.peers
+        else [("Weir", weir(model, gpu, shape, arguments))]
+    )
+    for name, generate in engines:
+        contender = Contender(shape.name, weights, name, shape.sizes["vocab_size"], generate, size / speed)
+        measure(contender, arguments.loads, arguments.runs)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from weir_decoder.model.weight_forms import READERS
 
-CONTEXT = 2048
+CONTEXT = 33_792
 _QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 # The bits of a stored weight, with its share of a scale.
-_BITS = {"none": 16, "int8": 8.5, "int4": 4.5}
+BITS = {"none": 16, "fp8": 8, "int8": 8.5, "int4": 4.5}
 
 
 class Shape(NamedTuple):
@@ -63,8 +64,18 @@ _TINY = {
 
 
 def tiny(shape: Shape) -> Shape:
-    sizes = _sizes(300, 32, 64, 1, 2, 1, 16) | _TINY[shape.kind]
+    sizes = _sizes(300, 64, 64, 1, 2, 1, 32) | _TINY[shape.kind] | {"max_position_embeddings": 256}
     return shape._replace(name=f"tiny {shape.kind}", sizes=sizes)
+
+
+def made_up_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    """It has no merges, so each byte of a text is a token. Token 0 ends a turn."""
+    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"w{number}" for number in range(size - len(pieces))]
+    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
 
 def random_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> Any:
@@ -92,7 +103,7 @@ def active_bytes(model: Any, quantize: str) -> float:
         if module is not model.get_input_embeddings():
             share = model.config.num_experts_per_tok / len(weight) if weight.ndim == 3 else 1
             head = module is model.lm_head and quantize == "int4"
-            total += weight.numel() * share * _BITS["int8" if head else quantize] / 8
+            total += weight.numel() * share * BITS["int8" if head else quantize] / 8
     return total
 
 

@@ -1,17 +1,20 @@
 """Runs the GPU tests and then the GPU benchmark within a time limit, and writes one report.
 
 It runs from a bare checkout with no network, on torch, triton, transformers, numpy, pytest and msgspec.
+The server is measured where Weir is installed, and vLLM beside it where that is too.
 Each part has a process of its own, so a CUDA error or a hang costs only that part.
 """
 
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
@@ -19,18 +22,23 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 # Each part's share of the time that is left when it starts is its weight over those of the rest.
 PARTS = {
-    "tests": (3.0, ""),
-    "dense": (1.0, "--model dense"),
-    "int4": (1.0, "--model dense --quantize int4"),
-    "experts": (1.2, "--model experts"),
-    "hybrid": (1.5, "--model hybrid"),
-    "transformers": (1.0, "--model dense --peers"),
+    "tests": (2.5, ""),
+    "dense": (1.1, "bench.gpu --model dense"),
+    "fp8": (1.0, "bench.gpu --model dense --quantize fp8"),
+    "int4": (1.0, "bench.gpu --model dense --quantize int4"),
+    "experts": (1.2, "bench.gpu --model experts"),
+    "hybrid": (1.3, "bench.gpu --model hybrid"),
+    "server": (3.5, "bench.gpu_server"),
+    "transformers": (0.5, "bench.gpu --model dense --peers"),
 }
+_SERVER_NEEDS = ("weir", "pytriton", "aiohttp", "httpx", "psutil")
+# For a part that is out of time to stop its servers and delete its files.
+_GRACE_SECONDS = 10
 # A test process takes up to 10 GiB of the GPU, and spends most of its time compiling on one core.
 _DESCRIBE = """
 import os, platform, numpy, torch, transformers, triton
 gpu = torch.cuda.get_device_properties(0) if os.environ["TRITON_INTERPRET"] == "0" else None
-print(max(1, min(os.cpu_count() // 2, gpu.total_memory // 10**10)) if gpu else 1)
+print("processes:", max(1, min(os.cpu_count() // 2, gpu.total_memory // 10**10)) if gpu else 1)
 print(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB" if gpu else "**A rehearsal with no GPU**", end="; ")
 versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers, numpy))
 print(f"Python {platform.python_version()}", *versions, sep=", ")
@@ -48,11 +56,13 @@ def run(commands: list[list[str]], seconds: float) -> Result:
     with ExitStack() as stack:
         logs = [stack.enter_context(TemporaryFile("w+", errors="replace")) for _ in commands]
         children = [
-            subprocess.Popen([sys.executable, "-u", *command], cwd=ROOT, stdout=log, stderr=log)
+            subprocess.Popen(
+                [sys.executable, "-u", *command], cwd=ROOT, stdout=log, stderr=log, process_group=0
+            )
             for command, log in zip(commands, logs, strict=True)
         ]
         for child in children:
-            stack.callback(child.kill)
+            stack.callback(_stop, child)
         for child, log in zip(children, logs, strict=True):
             try:
                 if child.wait(max(0, deadline - time.monotonic())):
@@ -62,6 +72,15 @@ def run(commands: list[list[str]], seconds: float) -> Result:
             log.seek(0)
             outputs.append(log.read())
     return Result("\n".join(outputs), problem)
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """With all that it started, since a server left behind would hold the GPU's memory."""
+    with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+        os.killpg(child.pid, signal.SIGTERM)
+        child.wait(_GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(child.pid, signal.SIGKILL)
 
 
 def run_tests(processes: int, seconds: float, flags: list[str]) -> Result:
@@ -94,6 +113,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("gpu-report.md"))
     parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--vllm", metavar="PROGRAM", help="vLLM's command, if it is not on the PATH")
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes on a CPU, in the interpreter")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
@@ -104,10 +124,17 @@ def main() -> int:
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         HF_HUB_OFFLINE="1",
     )
-    found = subprocess.run([sys.executable, "-c", _DESCRIBE], capture_output=True, text=True)
-    if found.returncode:
-        parser.exit(1, f"this machine lacks a GPU or a package: {found.stderr.strip().splitlines()[-1]}\n")
-    processes, machine = found.stdout.splitlines()[-2:]
+    # So that the part that is running is stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    found = run([["-c", _DESCRIBE]], arguments.seconds / 4)
+    if found.problem:
+        cause = (found.output.strip() or found.problem).splitlines()[-1]
+        parser.exit(1, f"this machine lacks a GPU or a package: {cause}\n")
+    [(processes, machine)] = re.findall(r"(?m)^processes: (\d+)\n(.*)", found.output)
+    if "server" in arguments.parts and (lacking := [name for name in _SERVER_NEEDS if not find_spec(name)]):
+        arguments.parts = [part for part in arguments.parts if part != "server"]
+        machine += f". The server is left out, since this Python has no {', '.join(lacking)}"
+        print(machine)
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     rehearse = ["--rehearse"] if arguments.rehearse else []
     results: dict[str, tuple[Result, float]] = {}
@@ -118,11 +145,15 @@ def main() -> int:
         if name == "tests":
             result = run_tests(int(processes), seconds, rehearse)
         else:
-            result = run([["-m", "bench.gpu", *flags.split(), *rehearse]], seconds)
+            command = ["-m", *flags.split(), *rehearse]
+            if name == "server":
+                command += ["--seconds", str(int(seconds) + _GRACE_SECONDS)]
+                command += ["--vllm", arguments.vllm] if arguments.vllm else []
+            result = run([command], seconds)
         results[name] = result, time.monotonic() - started
         # After each part, in case this process is killed.
-        arguments.out.write_text(text := report(machine, results))
-    print(text)
+        arguments.out.write_text(report(machine, results))
+    print(report(machine, results))
     return any(result.problem for result, _ in results.values())
 
 

@@ -2,12 +2,16 @@
 
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from importlib import metadata
 
+import psutil
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from bench import gpu_report
+from bench import gpu_loads, gpu_report
 
 NEEDED = ["torch", "triton", "transformers", "numpy", "pytest", "msgspec"]
 WITHOUT_THE_REST = """
@@ -16,7 +20,7 @@ sys.modules.update(dict.fromkeys(set(sys.argv[1:]) - set(sys.modules)))
 import pytest
 from bench import gpu
 assert not pytest.main(["tests/gpu", "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider"])
-gpu.main(["--rehearse", "--model", "hybrid", "--quantize", "int4", "--streams", "2"])
+gpu.main(["--rehearse", "--model", "hybrid", "--quantize", "int4", "--loads", "2:2:2"])
 """
 
 
@@ -40,7 +44,39 @@ def test_the_gpu_tests_and_benchmark_need_only_the_listed_packages(monkeypatch):
     command = [sys.executable, "-c", WITHOUT_THE_REST, *hidden]
     done = subprocess.run(command, cwd=gpu_report.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "| tiny qwen3_5_text | int4 | Weir | 2 |" in done.stdout
+    assert "| tiny qwen3_5_text | int4 | Weir | 2 at once, 2 in, 2 out |" in done.stdout
+
+
+@pytest.mark.timeout(60)
+def test_a_part_that_is_out_of_time_leaves_no_server_behind():
+    script = (
+        "import subprocess; server = subprocess.Popen(['sleep', '600']); print(server.pid); server.wait()"
+    )
+    pid = int(gpu_report.run([["-c", script]], 3).output)
+    # Nothing may be there to reap it.
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+
+
+def test_a_row_tells_prefill_from_steps_and_a_shared_prefix_is_cached_before_it_is_timed(monkeypatch, capsys):
+    clock, seen = [0.0], set()
+
+    def generate(prompts, tokens):
+        # A millisecond for each token of a new prefix or of a prompt's own, and 5 for a step.
+        for prompt in prompts:
+            clock[0] += 0.001 * (len(prompt) - 100 * (tuple(prompt[:100]) in seen))
+            seen.add(tuple(prompt[:100]))
+        clock[0] += 0.005 * (tokens - 1)
+        return len(prompts) * tokens
+
+    monkeypatch.setattr(gpu_loads, "clock", lambda: clock[0])
+    contender = gpu_loads.Contender("m", "w", "e", 1000, generate, floor=0.004)
+    gpu_loads.measure(contender, [gpu_loads.Load(1, 50, 11), gpu_loads.Load(4, 10, 3, 100)], runs=2)
+    assert capsys.readouterr().out.splitlines()[2:] == [
+        "| m | w | e | 1 at once, 50 in, 11 out | 110 | 110, 110 | 50 | 5.0 | 80% |",
+        "| m | w | e | 4 at once, 100 shared and 10 in, 3 out | 240 | 240, 240 | 40 | 5.0 |  |",
+    ]
 
 
 def test_a_part_that_hangs_or_fails_is_reported_with_what_it_printed():

@@ -1,0 +1,95 @@
+"""The whole server on one GPU, and then vLLM's, on the same random weights in the shape of Llama 3 8B."""
+
+import argparse
+import os
+import shutil
+import signal
+import string
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from bench import servers
+from bench.gpu_loads import LOADS, REHEARSED_LOADS, Contender, Prompts, add_load_options, measure
+from bench.gpu_models import SHAPES, Shape, made_up_tokenizer, random_model, tiny
+
+_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# vLLM's processes talk to one another on loopback, and to nobody else.
+_VLLM_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
+
+def save_checkpoint(shape: Shape, folder: str, device: torch.device) -> None:
+    disable_progress_bar()
+    tokenizer = made_up_tokenizer(shape.sizes["vocab_size"])
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    random_model(shape, device, torch.bfloat16).save_pretrained(folder)
+
+
+def through_chat(endpoint: servers.Endpoint, shape: Shape, prompts: Prompts, tokens: int) -> int:
+    # To the made-up tokenizer each letter is a token.
+    texts = ("".join([string.ascii_letters[token % 52] for token in prompt]) for prompt in prompts)
+    conversations = [[{"role": "user", "content": text}] for text in texts]
+    done = endpoint(conversations, tokens, min_tokens=0, ignore_eos=True, **shape.sampling)
+    return sum(stream.tokens for stream in done.streams)
+
+
+@contextmanager
+def vllm(program: str, folder: str, flags: list[str]) -> Iterator[servers.Endpoint]:
+    [port] = servers.free_ports(1)
+    os.environ.update(_VLLM_ENVIRONMENT)
+    command = [program, "serve", folder, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with servers.started(command, port) as endpoint:
+        yield servers.peer(endpoint.url)
+
+
+def _out_of_time(*_: object) -> None:
+    # Not an Exception, which a client or a health check might catch.
+    raise SystemExit("stopped: out of time")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_load_options(parser)
+    found = shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+    parser.add_argument("--vllm", default=found, metavar="PROGRAM", help="the one on the PATH, if unset")
+    parser.add_argument("--seconds", type=int, default=570, help="for the whole run")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny shape, on a CPU")
+    arguments = parser.parse_args(argv)
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        parser.error("torch finds no CUDA device")
+    # Either way the servers are stopped, and the weights deleted.
+    for stop in (signal.SIGALRM, signal.SIGTERM):
+        signal.signal(stop, _out_of_time)
+    signal.alarm(arguments.seconds)
+
+    shape, device = (tiny(SHAPES["dense"]), "cpu") if arguments.rehearse else (SHAPES["dense"], "cuda")
+    loads = arguments.loads or (REHEARSED_LOADS if arguments.rehearse else LOADS)
+    with TemporaryDirectory() as folder:
+        save_checkpoint(shape, folder, torch.device(device))
+        torch.cuda.empty_cache()
+        starts = {"Weir's server": servers.weir(folder, {"device": device})}
+        if arguments.vllm:
+            flags = ["--enforce-eager", "--dtype", "float32"] if arguments.rehearse else []
+            starts["vLLM's server"] = vllm(arguments.vllm, folder, flags)
+        else:
+            print("vLLM is not installed, so it is left out.")
+        # One at a time, since each takes all of the GPU's memory.
+        for name, start in starts.items():
+            with start as endpoint:
+                generate = partial(through_chat, endpoint, shape)
+                contender = Contender(shape.name, "16-bit", name, shape.sizes["vocab_size"], generate)
+                measure(contender, loads, arguments.runs)
+
+
+if __name__ == "__main__":
+    main()
