@@ -12,6 +12,7 @@ LOCAL_ONLY = (
     "device",
     "dtype",
     "quantize",
+    "fp8_products",
     "gpu_memory_utilization",
     "kv_cache_gb",
     "kv_cache_dtype",
@@ -41,9 +42,12 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         Meta(description="The weights' type on a CPU; `auto` is the checkpoint's. CUDA uses bfloat16."),
     ] = "auto"
     quantize: Annotated[
-        Literal["none", "bf16", "int8", "int4"],
+        Literal["none", "bf16", "fp8", "int8", "int4"],
         Meta(description="What weights are rounded to at load. With `bf16` a CPU may round inputs too."),
     ] = "none"
+    fp8_products: Annotated[
+        bool, Meta(description="With FP8 weights, round the inputs to FP8 too, on a GPU that can.")
+    ] = True
     max_model_len: Annotated[
         int, Meta(ge=0, description="The context in tokens; 0 is the model's own, or what the cache holds.")
     ] = 0
@@ -70,7 +74,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_sequences: Annotated[int, Meta(ge=1, description="Sequences that run at once.")] = 256
     step_tokens: Annotated[
         int,
-        Meta(ge=0, description="The most prompt tokens in one step; 0 is 512 on a CPU and 4,096 on CUDA."),
+        Meta(ge=0, description="The most prompt tokens in one step; 0 is 512 on a CPU and 8,192 on CUDA."),
     ] = 0
     prefill_slice_ms: Annotated[
         float, Meta(gt=0, description="How long prompts may hold up running streams in one step.")

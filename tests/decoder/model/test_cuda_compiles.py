@@ -31,3 +31,9 @@ def test_every_kernel_compiles_for_an_h100():
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_tile_fits_the_shared_memory_of_each_generation(capability):
     assert compiled(capability, "tiled") >= TILED
+
+
+@pytest.mark.formats
+@pytest.mark.parametrize("capability", [89, 90, 100])
+def test_the_fp8_kernels_fit_each_generation_that_has_fp8(capability):
+    assert compiled(capability, "fp8") >= {"_round_to_fp8", "_multiply"}

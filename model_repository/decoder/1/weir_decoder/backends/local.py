@@ -1,6 +1,7 @@
 """Weir's own engine, on a CUDA device or a CPU."""
 
 import logging
+import re
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from weir_protocol.settings.engine import EngineSettings
 log = logging.getLogger("weir")
 
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_FP8_FORMAT = re.compile("FP8|float8")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -32,6 +34,9 @@ class LocalBackend(InProcessBackend):
         super().__init__()
         cuda = _uses_cuda(settings)
         checkpoint = open_checkpoint(settings.model, settings.revision)
+        if settings.quantize == "fp8" and _FP8_FORMAT.search(checkpoint.format):
+            # vLLM's flag also names what a checkpoint is already.
+            settings = replace(settings, quantize="none")
         if checkpoint.quantized and settings.quantize != "none":
             reason = f"this checkpoint is quantized already ({checkpoint.format}), and is served as it is"
             raise WeirError(f"is for 16-bit checkpoints, so leave it out: {reason}", "quantize")

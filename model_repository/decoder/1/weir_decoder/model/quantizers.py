@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
-from weir_decoder.model.weight_forms import QuantizedWeight, Weight
+from weir_decoder.model.weight_forms import E4M3, LARGEST_E4M3, QuantizedWeight, Weight
 
 # On a CPU, this many weights and their copies stay in the cache.
 _AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
@@ -18,12 +18,15 @@ _PEAK_LEVELS = (-7.0, -7.5, -8.0, -8.5)
 def quantized(weight: Weight, setting: str, vocabulary: bool = False) -> Weight:
     """`weight` as the setting stores it, on its own device. What is quantized already stays as it is.
 
-    `vocabulary` marks an embedding or an output layer, which 4 bits would harm the most, so it gets 8.
+    `vocabulary` marks an embedding or an output layer, which rounding harms the most. So it gets 8 bits in
+    place of 4, and is not rounded to FP8.
     """
     if setting == "none" or isinstance(weight, QuantizedWeight) or len(weight) < FEWEST_INT8_OUTPUTS:
         return weight
     if setting == "bf16":
         return weight.bfloat16()
+    if setting == "fp8":
+        return weight if vocabulary else _rounded_to_fp8(weight)
     if setting == "int8" or vocabulary:
         return _rounded(weight, 8, 64, _covering_scales)
     return _rounded(weight, 4, 32, _fitted_scales)
@@ -33,14 +36,29 @@ def _rounded(weight: Tensor, bits: int, group: int, choose: Callable[[Tensor], T
     (outputs, inputs), zero = weight.shape, 1 << bits - 1
     codes = weight.new_empty((outputs, inputs), dtype=torch.uint8)
     scales = weight.new_empty((outputs, -(-inputs // group)), dtype=torch.float32)
-    stride = max(1, _AT_ONCE[weight.device.type] // inputs)
-    for start in range(0, outputs, stride):
-        rows = slice(start, start + stride)
+    for rows in _runs_of_rows(weight):
         groups = functional.pad(weight[rows].detach().float(), (0, -inputs % group)).unflatten(1, (-1, group))
         # Rounded first, so that a device can store them in 16 bits at no loss.
         scales[rows] = choose(groups).bfloat16()
         codes[rows] = _levels(groups, scales[rows], zero).add_(zero).flatten(1)[:, :inputs]
     return QuantizedWeight(codes, bits, group, scales, zero)
+
+
+def _rounded_to_fp8(weight: Tensor) -> QuantizedWeight:
+    """With a scale for each output."""
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
+    scales = weight.new_empty((len(weight), 1), dtype=torch.float32)
+    for rows in _runs_of_rows(weight):
+        values = weight[rows].detach().float()
+        scales[rows] = values.abs().amax(1, keepdim=True) / LARGEST_E4M3
+        levels = (values / scales[rows]).nan_to_num_(0).clamp_(-LARGEST_E4M3, LARGEST_E4M3)
+        codes[rows] = levels.to(torch.float8_e4m3fn).view(torch.uint8)
+    return QuantizedWeight(codes, 8, weight.shape[1], scales, table=E4M3, fp8_inputs=True)
+
+
+def _runs_of_rows(weight: Tensor) -> list[slice]:
+    stride = max(1, _AT_ONCE[weight.device.type] // weight.shape[1])
+    return [slice(start, start + stride) for start in range(0, len(weight), stride)]
 
 
 def _levels(groups: Tensor, scales: Tensor, zero: int) -> Tensor:

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 # The attribute of a module that maps its parameters' names to their readers, while they are still in a file.
 READERS = "weight_readers"
+# The table of FP8 codes. No weight has one of the two that stand for NaN.
+E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
+LARGEST_E4M3 = 448.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,10 @@ class QuantizedWeight:
     # each equal run of a row's groups. They change no weight, and only let a device store as little.
     scale_units: Tensor | None = None  # float32 (outputs, runs)
     offset_units: Tensor | None = None
+    # For E4M3 codes: a device may round the inputs to FP8 too. They take this scale if it is stated, and else
+    # one for each row's each group.
+    fp8_inputs: bool = False
+    input_scale: float | None = None
 
     @property
     def shape(self) -> torch.Size:

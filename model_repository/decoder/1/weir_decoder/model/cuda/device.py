@@ -5,18 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from weir_decoder.model.cuda.fp8 import Scaling, scalings_of_card
 from weir_decoder.model.runner import Ints
 from weir_protocol.errors import WeirError
 
 
 class CudaDevice:
     dtype = torch.bfloat16
+    # The kinds of FP8 weights that it can multiply in FP8.
+    fp8_scalings: frozenset[Scaling] = frozenset()
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.get_device_capability() < (8, 0):
             name = torch.cuda.get_device_name()
             raise WeirError(f"the {name} has no bfloat16, which needs compute capability 8.0", "device")
+        self.fp8_scalings = scalings_of_card(torch.cuda.get_device_capability(), torch.version.cuda or "0")
         self._stream = torch.cuda.Stream()
         # Graphs share their scratch memory: they run one at a time, and none leaves a result in it.
         self._pool = torch.cuda.graph_pool_handle()

@@ -1,8 +1,7 @@
 """Moves a model's matrices to the GPU one at a time, and stands in for the modules that use them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -11,48 +10,19 @@ from transformers.pytorch_utils import Conv1D
 
 from weir_decoder.model import parts
 from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.kernels.matrix import look_up, multiply, multiply_routed
+from weir_decoder.model.cuda.fp8 import Fp8Matrix, scaling_of
+from weir_decoder.model.cuda.fp8_check import Fp8Check
+from weir_decoder.model.cuda.kernels.matrix import look_up, multiply_routed
 from weir_decoder.model.cuda.kernels.routing import Routes
-from weir_decoder.model.cuda.packing import Packed, join_outputs, pack, pack_plain, stack_experts
+from weir_decoder.model.cuda.linear import Linear, Matrix, Table
+from weir_decoder.model.cuda.packing import Packed, pack, pack_fp8, pack_plain, stack_experts
 from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.weight_forms import QuantizedWeight, read_weight
+from weir_decoder.model.weight_forms import QuantizedWeight, Weight, read_weight
 from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
 
-# A 16-bit matrix stays a tensor, for cuBLAS.
-Matrix = Tensor | Packed
 # One projection of all experts, and its biases.
 Stacked = tuple[Packed, Tensor | None]
-
-
-class Linear(nn.Module):
-    """The outputs of one or more matrices, side by side. Neighbours of one form share a product."""
-
-    def __init__(self, matrices: Sequence[Matrix], bias: Tensor | None, dtype: torch.dtype) -> None:
-        super().__init__()
-        runs = [[matrices[0]]]
-        for matrix in matrices[1:]:
-            if _share_form(runs[-1][0], matrix):
-                runs[-1].append(matrix)
-            else:
-                runs.append([matrix])
-        self.matrices, self.bias = [_joined(run) for run in runs], bias
-        self._bounds = [0, *accumulate(map(_outputs, self.matrices))]
-        # Models ask a layer's weight for its type and device.
-        first = self.matrices[0]
-        self.weight = first if isinstance(first, Tensor) else first.low.new_empty(0, dtype=dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if len(self.matrices) == 1 and isinstance(self.matrices[0], Tensor):
-            return nn.functional.linear(x, self.weight, self.bias)
-        rows = x.reshape(-1, x.shape[-1])
-        out = rows.new_empty(len(rows), self._bounds[-1])
-        for matrix, start, stop in zip(self.matrices, self._bounds, self._bounds[1:], strict=False):
-            bias = None if self.bias is None else self.bias[start:stop]
-            if isinstance(matrix, Packed):
-                multiply(rows, matrix, bias, out[:, start:stop])
-            else:
-                out[:, start:stop] = nn.functional.linear(rows, matrix, bias)
-        return out.view(*x.shape[:-1], out.shape[1])
 
 
 class _PackedLookup(nn.Embedding):
@@ -92,28 +62,48 @@ class Experts(nn.Module):
 class Weights:
     """Reads a model's matrices, and gives each the form in which the GPU keeps it."""
 
-    def __init__(self, model: PreTrainedModel, gpu: CudaDevice, quantize: str) -> None:
-        self._model, self._gpu, self._quantize = model, gpu, quantize
+    def __init__(self, model: PreTrainedModel, gpu: CudaDevice, settings: EngineSettings) -> None:
+        self._model, self._gpu, self._quantize = model, gpu, settings.quantize
+        self._scalings = gpu.fp8_scalings if settings.fp8_products else frozenset()
+        self._check = Fp8Check(gpu)
         self._embedding: Any = model.get_input_embeddings()
         self._embedding_weight = self._embedding.weight
         self._head = model.get_output_embeddings()
-        self.embedding = self._matrix(parts.Linear(self._embedding))
+        self.embedding = self.table(parts.Linear(self._embedding))
 
     def placed(self, small: Tensor) -> Tensor:
         return small.detach().to(self._gpu.device, self._gpu.dtype)
 
+    def table(self, linear: parts.Linear) -> Table:
+        """A matrix whose rows are looked up."""
+        return self._packed(self._read(linear, vocabulary=True))
+
     def linear(self, *linears: parts.Linear, exact: bool = False) -> Linear:
-        """One layer in place of several that share their input. `exact` ignores the `quantize` setting."""
+        """One layer in place of several that share their input. `exact` rounds no weight and no input."""
         matrices = [
             self.embedding if each.module.weight is self._embedding_weight else self._matrix(each, exact)
             for each in linears
         ]
-        return Linear(matrices, self._biases(linears), self._gpu.dtype)
+        layer = Linear(matrices, self._biases(linears), self._gpu.dtype)
+        for matrix in layer.matrices:
+            if isinstance(matrix, Fp8Matrix):
+                self._check.dense(matrix)
+        return layer
 
     def experts(self, linears: Sequence[parts.Linear]) -> Stacked:
-        experts = [pack_plain(m) if isinstance(m, Tensor) else m for m in map(self._matrix, linears)]
+        experts: list[Packed] = []
+        samples: list[QuantizedWeight] = []
+        for weight in map(self._read, linears):
+            if self._in_fp8(weight):
+                experts.append(pack_fp8(weight, self._gpu.device))
+                samples = [*samples[:1], weight]
+            else:
+                matrix = self._packed(weight)
+                experts.append(pack_plain(matrix) if isinstance(matrix, Tensor) else matrix)
         if len({expert.form for expert in experts}) > 1:
             raise WeirError("on CUDA, the experts of a layer must all be quantized alike", "model")
+        if samples:
+            self._check.experts(samples)
         return stack_experts(experts), self._biases(linears)
 
     def place_all(self) -> None:
@@ -157,12 +147,23 @@ class Weights:
         return torch.cat([self.placed(bias) for bias in filled])
 
     def _matrix(self, linear: parts.Linear, exact: bool = False) -> Matrix:
+        weight = self._read(linear, exact, vocabulary=linear.module is self._head)
+        if not exact and self._in_fp8(weight) and (matrix := Fp8Matrix.of(weight, self._gpu.device)):
+            return matrix
+        return self._packed(weight)
+
+    def _read(self, linear: parts.Linear, exact: bool = False, vocabulary: bool = False) -> Weight:
         weight = linear.weight()
-        if isinstance(weight, Tensor):
-            vocabulary = linear.module is self._embedding or linear.module is self._head
-            weight = quantized(
-                weight.detach().to(self._gpu.device), "none" if exact else self._quantize, vocabulary
-            )
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        return quantized(
+            weight.detach().to(self._gpu.device), "none" if exact else self._quantize, vocabulary
+        )
+
+    def _in_fp8(self, weight: Weight) -> TypeGuard[QuantizedWeight]:
+        return isinstance(weight, QuantizedWeight) and scaling_of(weight) in self._scalings
+
+    def _packed(self, weight: Weight) -> Table:
         if isinstance(weight, QuantizedWeight):
             return pack(weight, self._gpu.device)
         return weight.to(self._gpu.dtype).contiguous()
@@ -178,23 +179,3 @@ def through_experts(
     """
     routes = Routes.of(chosen.flatten(), len(up[0].low))
     return multiply_routed(activation(multiply_routed(x, *up, routes)).to(x.dtype), *down, routes)
-
-
-def rows_of(matrix: Matrix, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    return matrix.index_select(0, ids) if isinstance(matrix, Tensor) else look_up(matrix, ids, dtype)
-
-
-def _outputs(matrix: Matrix) -> int:
-    return len(matrix) if isinstance(matrix, Tensor) else matrix.outputs
-
-
-def _share_form(first: Matrix, second: Matrix) -> bool:
-    if isinstance(first, Packed) and isinstance(second, Packed):
-        return first.shares_form(second)
-    return type(first) is type(second)
-
-
-def _joined(run: list[Any]) -> Matrix:
-    if len(run) == 1:
-        return run[0]  # type: ignore[no-any-return]
-    return torch.cat(run) if isinstance(run[0], Tensor) else join_outputs(run)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from weir_decoder.model.weight_forms import QuantizedWeight
+from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
 
 # The inputs of one tile. A word has the codes of 8 inputs that are TILE / 8 apart.
 TILE = 128
@@ -31,6 +31,7 @@ class Form(NamedTuple):
     table: tuple[float, ...] = ()
     scales: int = 0  # in one row of a tile
     offsets: bool = False
+    fp8: bool = False  # the codes go to the tensor cores as they are, with inputs in FP8 too
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +51,7 @@ class Packed:
     factors: Tensor | None = None  # float32 (experts, 1, outputs)
     table: Tensor | None = None
     order: Tensor | None = None  # (experts, inputs), as in `QuantizedWeight`
+    input_scale: float | None = None
 
     @property
     def outputs(self) -> int:
@@ -64,6 +66,15 @@ class Packed:
 
 def pack_plain(weight: Tensor) -> Packed:
     return Packed(Form(), weight.shape[1], _tiled(weight))
+
+
+def pack_fp8(weight: QuantizedWeight, device: torch.device) -> Packed:
+    """For an expert with a scale for each output, or for each output's part of a tile."""
+    inputs, codes, scales = weight.shape[1], _tiled(weight.codes.to(device)), weight.scales.to(device)
+    packed = Packed(Form(8, fp8=True), inputs, codes, input_scale=weight.input_scale)
+    if weight.group >= inputs:
+        return replace(packed, factors=scales.reshape(1, 1, -1).contiguous())
+    return replace(packed, form=Form(8, scales=1, fp8=True), scales=_tiled(scales, 1))
 
 
 def pack(weight: QuantizedWeight, device: torch.device) -> Packed:
@@ -101,7 +112,9 @@ def join_outputs(parts: Sequence[Packed]) -> Packed:
 
 def stack_experts(experts: Sequence[Packed]) -> Packed:
     """They must have one form, but each may have an order of its own."""
-    stacked = _concatenated(experts, 0)
+    # A row is rounded once for all of its experts.
+    input_scale = max(expert.input_scale or 0 for expert in experts) or None
+    stacked = replace(_concatenated(experts, 0), input_scale=input_scale)
     if all(expert.order is None for expert in experts):
         return stacked
     plain = torch.arange(stacked.inputs, device=stacked.low.device)[None]
@@ -116,6 +129,9 @@ def _form_of(weight: QuantizedWeight) -> tuple[Form, float]:
     if weight.table is None:
         return form._replace(zero=weight.zero), 2.0**weight.bits
     table, sign = weight.table.cpu().double(), 1 << weight.bits - 1
+    if table.equal(E4M3.double()):
+        # It has zeros in the place of its NaNs, which would cost a lookup for every weight.
+        table[sign - 1 :: sign] = math.nan
     codes = torch.arange(2 * sign, dtype=torch.int32)
     for mantissa in range(1, weight.bits - 1):
         moved = (codes % sign << 23 - mantissa).view(torch.float32).double() * (1 - codes // sign * 2)

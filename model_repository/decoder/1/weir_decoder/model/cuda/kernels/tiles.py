@@ -29,11 +29,21 @@ class MatrixTile(NamedTuple):
 ByRows = dict[float, MatrixTile]
 
 
+_FP8_EXPERTS: ByRows = {
+    16: MatrixTile(16, 64, 1, 4, 3),
+    32: MatrixTile(32, 128, 1, 4, 3),
+    128: MatrixTile(64, 128, 1, 4, 3),
+    math.inf: MatrixTile(128, 128, 1, 8, 3),
+}
+
+
 class Tiles(NamedTuple):
     narrow: KeyTile  # for up to 16 lanes
     wide: KeyTile
     dense: ByRows
     experts: ByRows
+    # Not tuned. Each block's product is scaled before it is added, which takes twice the registers.
+    fp8_experts: ByRows = _FP8_EXPERTS
 
 
 # Tuned on an H100.
