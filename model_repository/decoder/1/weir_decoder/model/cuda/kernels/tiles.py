@@ -1,11 +1,12 @@
 """The sizes of the kernels' tiles, by the shared memory that a card gives one program."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from triton.runtime import driver
+from triton.runtime import OutOfResources, driver
 
 
 class KeyTile(NamedTuple):
@@ -98,3 +99,18 @@ def shared_bytes(device: torch.device) -> int:
 
 def tile_for(tiles: ByRows, rows: int) -> MatrixTile:
     return next(tile for most, tile in tiles.items() if rows <= most)
+
+
+def launch_fitting(launch: Callable[..., object], *args: Any, num_stages: int, **options: Any) -> None:
+    """Launch a kernel with as many of these stages as fit. Triton refuses the others before it runs them.
+
+    The largest tiles leave only 1 KB free. That is too little for codes with many scales, and the exact need
+    differs between cards and between releases of Triton.
+    """
+    for stages in range(num_stages, 0, -1):
+        try:
+            launch(*args, num_stages=stages, **options)
+            return
+        except OutOfResources:
+            if stages == 1:
+                raise
