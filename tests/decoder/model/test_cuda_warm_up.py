@@ -7,13 +7,14 @@ import pytest
 import torch
 import triton
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-from triton.runtime import KernelInterface
+from triton.runtime import KernelInterface, OutOfResources
 
 from bench.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from tests.decoder.model import warm_up
 from weir_decoder.model.cuda.kernels import chunked_delta
 from weir_decoder.model.cuda.kernels.layer import _activate
+from weir_decoder.model.cuda.kernels.tiles import launch_fitting
 
 
 def variant(kernel, args, options):
@@ -68,6 +69,21 @@ def test_the_start_runs_every_variant_of_every_kernel_also_for_a_shared_prefix(m
         runner.forward(step)
     assert any(("members", (torch.int32, True)) in each for each in seen)
     assert seen - warm == set()
+
+
+def test_a_kernel_that_overflows_loses_stages_once_and_one_that_cannot_fit_raises():
+    tried = []
+
+    def kernel(rows, *, num_stages, size):
+        tried.append(num_stages)
+        if num_stages * size > 100:
+            raise OutOfResources(num_stages * size, 100, "shared memory")
+
+    for rows, size in ((1, 40), (2, 40), (1, 20)):
+        launch_fitting(kernel, rows, num_stages=4, size=size)
+    assert tried == [4, 3, 2, 2, 4]
+    with pytest.raises(OutOfResources):
+        launch_fitting(kernel, 1, num_stages=2, size=101)
 
 
 def test_a_long_prompt_runs_the_delta_rule_in_chunks_beside_short_ones(monkeypatch, library):

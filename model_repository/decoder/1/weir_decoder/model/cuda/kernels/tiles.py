@@ -83,6 +83,8 @@ _SMALL = Tiles(
         math.inf: MatrixTile(128, 128, 1, 8, 2),
     },
 )
+# The variants of kernels that have overflowed.
+_fitting_stages: dict[tuple[object, ...], int] = {}
 
 
 def tiles_for(device: torch.device) -> Tiles:
@@ -107,10 +109,15 @@ def launch_fitting(launch: Callable[..., object], *args: Any, num_stages: int, *
     The largest tiles leave only 1 KB free. That is too little for codes with many scales, and the exact need
     differs between cards and between releases of Triton.
     """
-    for stages in range(num_stages, 0, -1):
+    # Triton takes milliseconds to refuse, each time.
+    types = (getattr(each, "dtype", None) for each in args)
+    variant = num_stages, *types, *(getattr(each, "dtype", each) for each in options.values())
+    stages = _fitting_stages.get(variant, num_stages)
+    while True:
         try:
             launch(*args, num_stages=stages, **options)
             return
         except OutOfResources:
             if stages == 1:
                 raise
+            _fitting_stages[variant] = stages = stages - 1
