@@ -217,6 +217,18 @@ def test_a_waiting_sequence_holds_up_nobody_and_leaves_the_engine_asleep(rig, ov
     assert_idle(engine)
 
 
+def test_a_waiting_choice_does_not_keep_the_requests_other_choices_from_starting(each_cache):
+    engine = each_cache.engine(**test_windows.STEP)
+    first, second = scripted(prompt(20), {2: (0, True, [])}), sequence(prompt(20), choice=1)
+    # It waits once more after the rollback, which took a hybrid back into its prompt.
+    resume = first.turn.resume
+    first.turn.resume = lambda: (resume(), setattr(first.turn, "waiting", True))[0]
+    run(engine, [first])
+    first.turn.ready = True
+    run(engine, [second])
+    assert (first.turn.tokens, len(second.turn.tokens)) == ([], 20)
+
+
 @pytest.mark.parametrize("max_tokens", [1, 5])
 def test_no_row_follows_a_sequences_last_token(rig, monkeypatch, max_tokens):
     steps = rows_computed(rig, monkeypatch)

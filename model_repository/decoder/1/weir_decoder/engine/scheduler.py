@@ -106,7 +106,11 @@ class Scheduler:
         if not self.waiting:
             return
         # A request's other choices wait for the first one's prompt, and then fork from it.
-        prefilling = {s.generation.stream for s in self.running if s.block_table.length < s.prompt_length - 1}
+        prefilling = {
+            s.generation.stream
+            for s in self.running
+            if s.block_table.length < s.prompt_length - 1 and not s.turn.waiting
+        }
         for sequence in list(self.waiting):
             if (
                 sequence.idle
