@@ -45,13 +45,20 @@ def cpu_by_part(server: Endpoint) -> Counter[str]:
     """The CPU time so far, in microseconds."""
     used = Counter[str]()
     for process in psutil.Process(server.pid).children(recursive=True):
-        program, *arguments = process.cmdline()
-        if "stub" in program:
-            part = Path(arguments[0]).parents[1].name
-        else:
-            part = "Triton" if "tritonserver" in program else "shim"
-        used[part] += round(sum(process.cpu_times()[:2]) * 1e6)
+        # With that of its children that have ended.
+        used[_part_of(process)] += round(sum(process.cpu_times()[:4]) * 1e6)
     return used
+
+
+def _part_of(process: psutil.Process) -> str:
+    """A process that one of Triton's models started counts as that model."""
+    for each in process, *process.parents():
+        program, *arguments = each.cmdline() or [""]
+        if "backend_stub" in program:
+            return Path(arguments[0]).parents[1].name
+        if "tritonserver" in program:
+            return "Triton"
+    return "shim"
 
 
 def measure(server: Endpoint, streams: int, rounds: int, **fields: object) -> str:

@@ -37,9 +37,9 @@ def report(questions: list[Question], runs: Mapping[str, Run]) -> None:
             print(f"  {id}: {_cause(runs[arm].replies[id], runs[other].replies[id])}")
 
     if {"weir", "strict"} <= runs.keys():
-        good = [id for id, each in verdicts["weir"].items() if each.right and each.valid]
+        good = [id for id, each in verdicts["weir"].items() if each.right and not each.fault]
         spoiled = [id for id in good if not verdicts["strict"][id].right]
-        differences(f"Of {len(good)} right and valid calls, strict made wrong", "strict", "weir", spoiled)
+        differences(f"Of {len(good)} right and valid replies, strict made wrong", "strict", "weir", spoiled)
     if {"vllm", "front"} <= runs.keys():
         valid = {id: each.calls for id, each in verdicts["vllm"].items() if each.valid}
         changed = [id for id, calls in valid.items() if verdicts["front"][id].calls != calls]
