@@ -55,7 +55,7 @@ def chat_body(request: Request) -> Json:
 def read_saved(path: Path, note: Callable[[str], None]) -> list[Saved]:
     """A fault anywhere refuses the file. `note` is told of a dump's records that cannot be sent."""
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise WeirError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
@@ -86,7 +86,7 @@ def _values(text: str, note: Callable[[str], None]) -> Iterator[tuple[str, objec
         except (ValueError, RecursionError) as error:
             if not record:
                 raise WeirError(f"not JSON: {error}", f"line {line}") from None
-            note(f"line {line}: the record is cut off; skipped")
+            note(f"line {line}: the record is cut off or damaged; skipped")
             end = record.end()
             continue
         if isinstance(value, list):
