@@ -14,6 +14,7 @@ _WORDS = [
     *["<", "</", ">", "`", "```", "\n```\n", "~~~", "\n", "\n\n", " ", "  ", "\r\n", "\u00a0", "é", "𠮷"],
     *["user", "assistant", "assistant\n", "tool", "word", ". ", "EN", "D", "<function ", "<parameter>"],
     *["the bell rings over the bay\n" * 2, "We row out at dawn. " * 3, "<invoke>"],
+    *["final", "analysis", " to=", "<toolcall>", "</toolcall>", "\n> ", "\\n", "'''"],
     *["null", "None", "true", "12", "3.0", "1e999", "NaN", '"', "\\", '\\"', "\\ud800", "[", "]", "{", "}"],
     *['"name": ', '"arguments": ', '"parameters": ', '"{\\"n\\": 1}"', '{"n": [1]}', ", "],
     *[

@@ -30,6 +30,7 @@ def model():
     [
         ({}, "</x:think>"),
         ({"reasoning_effort": "low"}, "</x:think_fast>"),
+        ({"reasoning_effort": "low"}, "</x:think>"),
         ({"chat_template_kwargs": {"reasoning_effort": "low"}}, "</x:think_fast>"),
     ],
 )

@@ -126,6 +126,8 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     name: Marker = ""
     # With channels, these are a header and the end of a message.
     reasoning: tuple[NeededMarker, NeededMarker] = ("<think>", "</think>")
+    # Other markers that end thinking.
+    other_think_closers: Annotated[tuple[NeededMarker, ...], Meta(max_length=8)] = ()
     answer: Pair = ("", "")
     channels: Channels | None = None
     # Around a tool's result, where Weir writes one itself or a model makes one up.
@@ -184,7 +186,9 @@ class ChatFormat(_Part, frozen=True, cache_hash=True):
     def markers(self) -> frozenset[str]:
         """All the text that structures a turn. A control token that is part of any has to be seen."""
         parts = self.reasoning, self.answer, self.channels, self.tool_response, self.ending, self.calls
-        return frozenset(filter(None, (filled(text).strip() for text in _texts(parts))))
+        return frozenset(
+            filter(None, (filled(text).strip() for text in _texts((parts, self.other_think_closers))))
+        )
 
 
 def _texts(value: object) -> Iterator[str]:

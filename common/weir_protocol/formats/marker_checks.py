@@ -190,7 +190,9 @@ class MarkerChecks:
     ) -> Decision:
         output = self._output
         self.ahead = ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
-        # Only inline code keeps a thought from ending, so most are spared the scan for quotations.
+        if move.check is Check.THINK_CLOSER and prose_markers.alone_in_quotes(output, ahead):
+            return TEXT
+        # Otherwise only inline code keeps a thought from ending, so most are spared the scan.
         if move.check is Check.THINK_CLOSER and not (code.inline_ticks or self.in_quoted_call):
             return Decision(move)
         quotation, code = self._quotation.caught_up(output, code, self._table)

@@ -13,6 +13,9 @@ _REST_OF_TAG = re.compile(rb"[^<>\n]*")
 # A name or a key, and in one dialect whether the value is a string. Ordinary XML has other attributes.
 _OWN_TAG = re.compile(rb"""["']?[^"'=]*["']?(?: string=["']?\w+["']?)? *""")
 _NO_TICK = re.compile(rb"[^`\n]*")
+_OPENING_MARK = re.compile(r"""[\s(\[=](["'“‘「]|\*\*)\Z""")
+_CLOSING_MARKS = {"“": "”", "‘": "’", "「": "」"}
+_LOOK_BEHIND = 4
 _TICKS = re.compile(rb"`*")
 
 
@@ -41,6 +44,12 @@ def closer_is_real(place: Place, ahead: Lookahead) -> bool:
     if place is Place.START:
         return not sentence_goes_on(ahead, unspaced=False)
     return place in (Place.GLUED, Place.PUNCTUATION)
+
+
+def alone_in_quotes(output: bytearray, ahead: Lookahead) -> bool:
+    """Whether a mark has just opened a quotation, and closes it right after the marker."""
+    found = _OPENING_MARK.search(output[-_LOOK_BEHIND:].decode(errors="ignore"))
+    return bool(found and ahead.take(_CLOSING_MARKS.get(found[1], found[1]).encode()))
 
 
 def ticks_close_on_this_line(ahead: Lookahead, width: int) -> bool:

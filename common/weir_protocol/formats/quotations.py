@@ -15,6 +15,8 @@ _CLOSERS = {opener.encode(): tuple(map(str.encode, closers)) for opener, closers
     b"<code>": (b"</code>",),
     b"<pre>": (b"</pre>",),
 }
+# It opens a German quotation, and before a space it points to the next step of a path.
+_ARROW = "»".encode()
 _LINE_END = b"\n"
 _MARK = re.compile(
     rb"""(?P<fence>`{3,}|~{3,})|(?P<escape>\\["'\\])|`+|\n|"{3}|'{3}|"|</?(?:code|pre)>|%s"""
@@ -90,6 +92,8 @@ class Quotation(NamedTuple):
             return Quotation() if self.weak and mark == _LINE_END and at > self.start else self
         if mark[:1] in b"*_":
             opens = _may_open(output, at) and not output[end : end + 1].isspace()
+        elif mark == _ARROW:
+            opens = not output[end : end + 1].isspace()
         elif mark[:1] == b"'":
             opens = _may_open(output, at)
         else:

@@ -127,7 +127,8 @@ def _thinking(form: ChatFormat, inner: Pairs, tools: bool) -> Table:
     call = Move(None, "answer", (Kind.THINK_CLOSE,)) if calls.closes_thinking else Move(Kind.LEAK, "thinking")
     moves |= _block_openers(calls, call)
     moves |= dict.fromkeys(form.think_openers, Move(Kind.MARKUP, "thinking", check=Check.OPENER))
-    moves[form.think_close] = Move(Kind.THINK_CLOSE, after, check=Check.THINK_CLOSER)
+    closers = [form.think_close, *form.other_think_closers]
+    moves |= dict.fromkeys(closers, Move(Kind.THINK_CLOSE, after, check=Check.THINK_CLOSER))
     # A tag with no end of its own must not take the line with it.
     has_attributes = bool(isinstance(calls.syntax, Tags) and calls.syntax.string_open)
     ends = [*("<\n" if has_attributes else "<\n "), form.think_close]

@@ -121,11 +121,16 @@ def test_ordinary_xml_is_text_with_tools_too():
         ("Cut at ``a ` </think>`` then.</think>Yes.", "Cut at ``a ` </think>`` then.", "Yes."),
         ("A lone ` tick.</think>Yes.\nUse `x`.", "A lone ` tick.", "Yes.\nUse `x`."),
         ("A lone ` tick.</think>Yes.", "A lone ` tick.", "Yes."),
+        ('Cut at "</think>" then.</think>Yes.', 'Cut at "</think>" then.', "Yes."),
+        ("```\nx.split('</think>')\n```</think>Yes.", "```\nx.split('</think>')\n```", "Yes."),
+        ('Say "hi"</think>"Hi"', 'Say "hi"', '"Hi"'),
         ("So then </think> it is.", "So then", "it is."),
         ("```\n`</think>`", "```\n`", "`"),
     ],
 )
-def test_only_backticks_that_close_on_its_line_keep_a_closer_in_thinking(output, reasoning, content):
+def test_only_its_own_quotes_or_backticks_that_close_on_its_line_keep_a_closer_in_thinking(
+    output, reasoning, content
+):
     got = reply(output, thinks=True)
     assert (got.reasoning, got.content) == (reasoning, content)
 

@@ -68,7 +68,13 @@ def test_a_call_that_is_cut_off_in_an_open_quotation_is_text():
 
 @pytest.mark.parametrize(
     "before",
-    ['He said "one.\n\nTwo."', f"Not `{written('hermes')}` but:\n", "```\nit's \"\n```\n", "> A quote.\n"],
+    [
+        'He said "one.\n\nTwo."',
+        f"Not `{written('hermes')}` but:\n",
+        "```\nit's \"\n```\n",
+        "> A quote.\n",
+        "File » Save.\n",
+    ],
 )
 def test_a_call_after_a_closed_quotation_streams(before):
     assert shown([before, '<tool_call>{"name": "note", "arguments": {'], tools=TOOLS)[-1].endswith("note{")

@@ -68,7 +68,10 @@ class Variants:
         opener, closer = pair
         # A marker that merely speaks of thinking, such as `<|no_think|>`, opens nothing.
         is_pair = opener.startswith(form.think_open[:-1]) or closer in self._samples.added
-        return replace(form, reasoning=pair) if is_pair and form.think_open not in opener else form
+        if not is_pair or form.think_open in opener:
+            return form
+        # The model sees the usual closer in its earlier turns, and may write that.
+        return replace(form, reasoning=pair, other_think_closers=(form.think_close,))
 
     @staticmethod
     def _call_in(samples: Samples) -> str:
