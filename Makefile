@@ -50,7 +50,7 @@ test-machine: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest $(ARGS)
 
 test-formats: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/decoder/model/checkpoints $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/decoder/model $(ARGS)
 
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)

@@ -60,7 +60,8 @@ def serve(
     default_chat_template_kwargs: Annotated[
         str | None, typer.Option(metavar="JSON", help="Template variables, unless a request sets them.")
     ] = None,
-    quantize: Annotated[str | None, typer.Option(help="int8, int4 or bf16.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="fp8, int8, int4 or bf16.")] = None,
+    quantization: vllm_flags.Quantization = None,
     chat_template: ChatTemplate = None,
     dialect: Dialect = None,
     allow_replay: Annotated[bool, typer.Option("--allow-replay", help="Accept the field `replay`.")] = False,
@@ -98,7 +99,7 @@ def serve(
         "cuda_graphs": "false" if enforce_eager else None,
         "served_model_name": ",".join(served_model_name) if served_model_name else None,
         "max_model_len": max_model_len,
-        "quantize": quantize,
+        "quantize": quantize or ("fp8" if quantization == "fp8" else None),
         "chat_template": chat_template,
         "dialect": dialect,
         "chat_format": chat_format,

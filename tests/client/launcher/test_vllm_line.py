@@ -108,6 +108,13 @@ def test_flags_that_turn_something_off(launched):
     assert (engine.prefix_cache, engine.cuda_graphs) == (False, False)
 
 
+def test_vllms_quantization_rounds_to_fp8_or_names_what_the_checkpoint_says_itself(launched):
+    for line in ("--quantize fp8", "--quantization fp8", "-q fp8"):
+        assert launched(line)[1].engine.quantize == "fp8"
+    _, settings, printed = launched("--quantization awq_marlin")
+    assert (settings.engine.quantize, "is not needed" in printed) == ("none", True)
+
+
 def test_several_gpus_are_the_remote_engines_business(launched):
     _, settings, printed = launched("-tp 2 --engine-url http://127.0.0.1:1")
     assert (settings.engine.urls, "is ignored" in printed) == (["http://127.0.0.1:1"], True)
@@ -119,6 +126,8 @@ def test_several_gpus_are_the_remote_engines_business(launched):
         ("--tensor-parallel-size 2", "in front of it with --engine-url"),
         ("a --model b", "names 'b', but 'a' is given"),
         ("--max-model-len 32kb", "'32kb' is not a length"),
+        ("--quantization bitsandbytes", "Weir has no 'bitsandbytes'"),
+        ("--quantization fp8 --quantize int4", "is fp8, but --quantize is int4"),
         ("--dtype fp8", "dtype: "),
         ("--gpu-memory-utilization 90", "gpu_memory_utilization: Expected `float` <= 1"),
         ("--override-generation-config {temperature:0}", "override_generation_config: not valid JSON"),
