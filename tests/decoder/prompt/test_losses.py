@@ -152,6 +152,12 @@ def test_a_schema_reaches_the_template_in_a_form_that_it_prints(properties, read
     assert offered(TYPES, **schema) == (f"f({read}) Use.", ())
 
 
+def test_alternatives_that_are_printed_only_in_part_are_added_whole():
+    source = TYPES.replace("{{ v.type }}", "{% for o in v.oneOf %}{{ o.enum }}{{ o.properties }}{% endfor %}")
+    text, _ = offered(source, properties={"a": {"oneOf": [SIDE, {"type": "string", "pattern": "pier"}]}})
+    assert '"pattern": "pier"' in text
+
+
 def test_what_no_argument_can_show_joins_the_tools_description():
     assert offered(TYPES, properties={"a": SIDE}, minProperties=1) == (
         'f(a:string=sea|land;) Use. (Parameters: {"minProperties": 1})',

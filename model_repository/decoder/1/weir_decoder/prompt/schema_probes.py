@@ -20,7 +20,12 @@ _NUMBER = 7391
 _DESCRIBED: Schema = {"description": "A key."}
 _STRING: Schema = _DESCRIBED | {"type": "string"}
 _OBJECT: Schema = {"type": "object", "properties": {_WORD: _STRING}}
-_CHOICES = [{"type": "string", "enum": ["probeChoice"]}, _OBJECT]
+# Alternatives are not looked into one by one, so they count as shown only if all of this is.
+_CHOICES = [
+    {"type": "string", "enum": ["probeChoice"], "pattern": "probePattern"},
+    {"const": "probeOnly"},
+    _OBJECT,
+]
 _SAMPLES: dict[str, Any] = {
     "properties": _OBJECT["properties"],
     "items": {"type": "boolean"},
