@@ -34,7 +34,7 @@ class Load(NamedTuple):
 
 
 SHORT_LOADS = [Load(1, 128, 129), Load(256, 128, 129)]
-LOADS = [*SHORT_LOADS, Load(64, 128, 129), Load(8, 8000, 33), Load(1, 32_000, 33), Load(64, 128, 129, 16_000)]
+LOADS = [*SHORT_LOADS, Load(64, 128, 129), Load(8, 8000, 65), Load(1, 32_000, 65), Load(64, 128, 129, 16_000)]
 REHEARSED_LOADS = [Load(1, 2, 2), Load(2, 2, 2, 16)]
 
 

@@ -14,6 +14,8 @@ CONTEXT = 33_792
 _QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
 # The bits of a stored weight, with its share of a scale.
 BITS = {"none": 16, "fp8": 8, "int8": 8.5, "int4": 4.5}
+# The output layer is rounded less.
+_HEAD_FORMS = {"int4": "int8", "fp8": "none"}
 
 
 class Shape(NamedTuple):
@@ -102,8 +104,8 @@ def active_bytes(model: Any, quantize: str) -> float:
     for module, _, weight in _matrices(model):
         if module is not model.get_input_embeddings():
             share = model.config.num_experts_per_tok / len(weight) if weight.ndim == 3 else 1
-            head = module is model.lm_head and quantize == "int4"
-            total += weight.numel() * share * BITS["int8" if head else quantize] / 8
+            form = _HEAD_FORMS.get(quantize, quantize) if module is model.lm_head else quantize
+            total += weight.numel() * share * BITS[form] / 8
     return total
 
 

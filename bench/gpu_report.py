@@ -22,7 +22,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 # Each part's share of the time that is left when it starts is its weight over those of the rest.
 PARTS = {
-    "tests": (2.5, ""),
+    "tests": (3.0, ""),
     "dense": (1.1, "bench.gpu --model dense"),
     "fp8": (1.0, "bench.gpu --model dense --quantize fp8"),
     "int4": (1.0, "bench.gpu --model dense --quantize int4"),
