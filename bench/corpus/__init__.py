@@ -3,10 +3,9 @@
 Both are split in two by kind. Tune on `tune`, and report `test`. A model wrote the generators and their
 phrases without running the guards on them, and no native speaker has checked the phrases.
 A third, smaller split, `fresh`, has kinds of its own and was written after `test` had been looked at.
-The long samples and the circles of thought came last, and are split by kind between `tune` and `fresh`.
+The long samples and the circles of thought have no `test`. Their `fresh` kinds were written after tuning.
 """
 
-from collections.abc import Iterable
 from functools import cache
 
 from bench.corpus import circles, data, endless, fresh, lengthy, plans, programs, recorded, verse, workings
@@ -39,13 +38,9 @@ def loops(split: Split) -> list[Loop]:
     return [loop for loop in _loops() if half(loop.kind) == split]
 
 
-def _tune_or_fresh(samples: Iterable[Sample], split: Split) -> list[Sample]:
-    return [sample for sample in samples if split == ("tune" if half(sample.kind) == "tune" else "fresh")]
-
-
 def long_honest(split: Split) -> list[Sample]:
-    return _tune_or_fresh(lengthy.samples(), split)
+    return list(lengthy.samples(split))
 
 
 def thought_circles(split: Split) -> list[Sample]:
-    return _tune_or_fresh(circles.samples(), split)
+    return list(circles.samples(split))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 
 from bench.corpus.languages import BY_CODE, MUSINGS, Musings
-from bench.corpus.model import WRITTEN, Sample
+from bench.corpus.model import WRITTEN, Sample, Split
 
 Circle = Callable[[Random, Musings], Iterator[str]]
 
@@ -108,7 +108,55 @@ def doubts_with_no_numbers(rng: Random, say: Musings) -> Iterator[str]:
         yield f"{rng.choice(say.doubts)} {objections}. {rng.choice(say.stalls)}\n"
 
 
-KINDS: tuple[Circle, ...] = (
+def two_rival_sums(rng: Random, say: Musings) -> Iterator[str]:
+    a, b = rng.sample(range(20, 90), 2)
+    while True:
+        yield _turn(rng, say, *rng.sample([f"{a} + {b} = {a + b}", f"{a} + {b} - 1 = {a + b - 1}"], 2)) + "\n"
+
+
+def starting_the_work_again(rng: Random, say: Musings) -> Iterator[str]:
+    while True:
+        steps = (say.trial.format(211, n, 211 % n) for n in range(2, rng.randint(5, 14)))
+        yield "\n".join([*steps, rng.choice(say.doubts)]) + "\n\n"
+
+
+def a_checklist_ticked_again(rng: Random, say: Musings) -> Iterator[str]:
+    while True:
+        points = (f"* {point}? {rng.choice('✓✔')}" for point in rng.sample(say.objections, 3))
+        yield "\n".join([*points, rng.choice(say.stalls), rng.choice(say.doubts)]) + "\n\n"
+
+
+def slipping_into_english(rng: Random, say: Musings) -> Iterator[str]:
+    while True:
+        yield _turn(rng, rng.choice([say, MUSINGS["en"]]), 2.5, 3.5) + " "
+
+
+def a_stray_new_number(rng: Random, say: Musings) -> Iterator[str]:
+    while True:
+        yield _turn(rng, say, rng.randint(1, 999) if rng.random() < 0.15 else 60, 61) + "\n\n"
+
+
+def a_growing_guess(rng: Random, say: Musings) -> Iterator[str]:
+    for n in itertools.count(50):
+        yield f"{_turn(rng, say, n, n + 1)} {rng.choice(say.stalls)}\n\n"
+
+
+def doubts_that_pile_up(rng: Random, say: Musings) -> Iterator[str]:
+    while True:
+        doubts = " ".join(rng.choices(say.doubts, k=rng.randint(1, 6)))
+        yield f"{doubts} **{rng.choice(say.claims).format('x = 4')}**\n\n"
+
+
+_FRESH: tuple[Circle, ...] = (
+    two_rival_sums,
+    starting_the_work_again,
+    a_checklist_ticked_again,
+    slipping_into_english,
+    a_stray_new_number,
+    a_growing_guess,
+    doubts_that_pile_up,
+)
+_TUNE: tuple[Circle, ...] = (
     second_guessing,
     stalling,
     one_unbroken_paragraph,
@@ -128,9 +176,10 @@ KINDS: tuple[Circle, ...] = (
 )
 
 
-def samples() -> Iterator[Sample]:
+def samples(split: Split) -> Iterator[Sample]:
     """Each kind in each language."""
-    for write, (code, say) in itertools.product(KINDS, MUSINGS.items()):
+    kinds = {"tune": _TUNE, "fresh": _FRESH}.get(split, ())
+    for write, (code, say) in itertools.product(kinds, MUSINGS.items()):
         kind, text = write.__name__.replace("_", " "), ""
         parts = write(Random(f"{kind} {code}"), say)
         while len(text) < _CHARACTERS:

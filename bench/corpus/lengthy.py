@@ -8,7 +8,7 @@ from random import Random
 
 from bench.corpus.kinds import blocks, lines
 from bench.corpus.languages import BY_CODE, ENGLISH, MUSINGS, Musings
-from bench.corpus.model import WRITTEN, Channel, Sample
+from bench.corpus.model import WRITTEN, Channel, Sample, Split
 
 # A writer yields lines. Its `size` is 1, 2 or 3.
 Writer = Callable[[Random, int], Iterator[str]]
@@ -206,6 +206,80 @@ def writing_lines(rng: Random, size: int) -> Iterator[str]:
     return itertools.repeat(rng.choice(ENGLISH.sentences), 150 * size)
 
 
+def dividing_several_numbers(rng: Random, say: Musings) -> Iterator[str]:
+    start = rng.randint(400, 900)
+    for number in range(start, start + 150):
+        for n in itertools.takewhile(number.__mod__, (2, 3, 5, 7, 11, 13, 17, 19, 23, 29)):
+            yield say.trial.format(number, n, number % n)
+
+
+def searching_and_taking_stock(rng: Random, say: Musings) -> Iterator[str]:
+    for n in range(1000, 1600, 3):
+        yield say.search.format(n)
+        if n % 10 == 0:
+            yield f"{rng.choice(say.doubts)} {rng.choice(say.claims).format(n // 10)}."
+
+
+def three_dice(rng: Random, size: int) -> Iterator[str]:
+    for a, b, c in itertools.product(range(1, 3 + 2 * size), repeat=3):
+        yield f"The dice show {a}, {b} and {c}, which {'counts' if a + b > c else 'does not count'}."
+
+
+def shortest_paths(rng: Random, size: int) -> Iterator[str]:
+    for node in rng.sample(range(200), 30 * size):
+        yield f"Take node {node} off the queue, and look at each of its neighbours in turn."
+        for other in rng.sample(range(200), 3):
+            yield f"Node {other} {rng.choice(['has been seen, so leave it', 'is new, so queue it'])}."
+
+
+def matching_brackets(rng: Random, size: int) -> Iterator[str]:
+    depth = 0
+    for _ in range(120 * size):
+        opens = not depth or rng.random() < 0.5
+        depth += 1 if opens else -1
+        yield f"Next comes {'an opening' if opens else 'a closing'} bracket, so the depth is now {depth}."
+
+
+def insertion_sort(rng: Random, size: int) -> Iterator[str]:
+    items = rng.sample(range(100), 10 + 8 * size)
+    for end in range(1, len(items)):
+        for at in range(end, 0, -1):
+            if items[at - 1] < items[at]:
+                break
+            yield f"Since {items[at - 1]} is greater than {items[at]}, the two change places."
+            items[at - 1], items[at] = items[at], items[at - 1]
+        yield f"The list is now {items}."
+
+
+def passing_a_ball(rng: Random, size: int) -> Iterator[str]:
+    holder = ENGLISH.names[0]
+    for _ in range(60 * size):
+        before, holder = holder, rng.choice([name for name in ENGLISH.names if name != holder])
+        yield f"{before} passes the ball to {holder}, so now {holder} has it."
+
+
+def counting_the_words_of_a_draft(rng: Random, size: int) -> Iterator[str]:
+    words = _prose(rng, 200 * size)
+    for _ in range(3):
+        yield " ".join(words)
+        yield " ".join(f"{word} ({n})" for n, word in enumerate(words, 1))
+        del words[rng.randrange(len(words))]
+
+
+def finding_a_meeting_time(rng: Random, size: int) -> Iterator[str]:
+    for day, hour, minute in itertools.product(ENGLISH.weekdays[: 1 + 2 * size], range(8, 18), ("00", "30")):
+        yield f"{day} at {hour}:{minute} will not do, because {rng.choice(ENGLISH.names)} is busy then."
+
+
+def white_image(rng: Random, size: int) -> Iterator[str]:
+    yield f"P3\n{8 * size} 24\n255"
+    yield from itertools.repeat(" ".join(["255 255 255"] * 8 * size), 24)
+
+
+def blank_form(rng: Random, size: int) -> Iterator[str]:
+    return itertools.repeat("<tr><td></td><td></td><td><input type='checkbox'></td></tr>", 100 * size)
+
+
 _TRANSLATED: tuple[Translated, ...] = (
     dividing_by_every_number,
     searching_with_one_counter,
@@ -242,12 +316,30 @@ _FILES: tuple[Writer, ...] = (
 )
 
 
-def samples() -> Iterator[Sample]:
-    for translated, (code, say) in itertools.product(_TRANSLATED, MUSINGS.items()):
+_FRESH_TRANSLATED: tuple[Translated, ...] = (dividing_several_numbers, searching_and_taking_stock)
+_FRESH_WORKINGS: tuple[Writer, ...] = (
+    three_dice,
+    shortest_paths,
+    matching_brackets,
+    insertion_sort,
+    passing_a_ball,
+    counting_the_words_of_a_draft,
+    finding_a_meeting_time,
+)
+_FRESH_FILES: tuple[Writer, ...] = (white_image, blank_form)
+_SPLITS = {
+    "tune": (_TRANSLATED, _WORKINGS, _FILES),
+    "fresh": (_FRESH_TRANSLATED, _FRESH_WORKINGS, _FRESH_FILES),
+}
+
+
+def samples(split: Split) -> Iterator[Sample]:
+    in_each_language, workings, files = _SPLITS.get(split, ((), (), ()))
+    for translated, (code, say) in itertools.product(in_each_language, MUSINGS.items()):
         kind = translated.__name__.replace("_", " ")
         text = lines(translated(Random(f"{kind} {code}"), say))
         yield Sample(kind, BY_CODE[code].script, WRITTEN, "reasoning", text)
-    groups: dict[Channel, tuple[Writer, ...]] = {"reasoning": _WORKINGS, "answer": _FILES, "argument": _FILES}
+    groups: dict[Channel, tuple[Writer, ...]] = {"reasoning": workings, "answer": files, "argument": files}
     for channel, writers in groups.items():
         for write, size in itertools.product(writers, (1, 2, 3)):
             kind = write.__name__.replace("_", " ")

@@ -39,15 +39,22 @@ def hanoi(disks, start="left", spare="middle", goal="right"):
 
 @pytest.mark.parametrize(
     "text",
-    [circle(), circle(numbers=(14, 15, 16)), circle(CHINESE), circle(HINDI), ramble(1500) + circle()],
-    ids=["reworded", "changing numbers", "Chinese", "Hindi", "after real thought"],
+    [
+        circle(),
+        circle(numbers=(14, 15, 16)),
+        circle(numbers=("4 * 4 - 2 = 14", "14 + 2 = 4 * 4")),
+        circle(CHINESE),
+        circle(HINDI),
+        ramble(1500) + circle(),
+    ],
+    ids=["reworded", "changing numbers", "arithmetic", "Chinese", "Hindi", "after real thought"],
 )
 def test_a_circle_of_thought_is_closed_and_an_answer_follows(single, text):
     play = Play(single, **SAFE).write(text)
     assert len(play.turn.tokens) < 5000
     reply = play.obey().write("14.").stop().reply
     assert (reply.content, reply.finish_reason, reply.guard) == ("14.", "stop", None)
-    assert [(each.name, each.detail) for each in reply.interventions] == [("thinking_closed", "think_loop")]
+    assert ("thinking_closed", "think_loop") in [(each.name, each.detail) for each in reply.interventions]
 
 
 WORKINGS = {

@@ -3,7 +3,7 @@
 from weir_decoder.rules.endings import MaxTokens
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.repeats import Pattern, cycle_span, is_prose
-from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
+from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.rules.thinking import ThinkBudget
 from weir_protocol.formats.spans import Kind
 
@@ -36,7 +36,7 @@ class LongCycle(Rule):
     def quiet_for(self) -> int:
         return self._next_check - len(self.output.tokens) - 1
 
-    def see(self) -> Stop | None:
+    def see(self) -> Verdict | None:
         tokens, limit = self.output.tokens, self.settings.cycle_span
         if len(tokens) < self._next_check:
             return None

@@ -45,9 +45,9 @@ def _often_in(history: Hashes, ngrams: Hashes) -> NDArray[np.bool_]:
     return ordered.searchsorted(ngrams, "right") - ordered.searchsorted(ngrams, "left") >= _SIGHTINGS
 
 
-def _is_trace(words: list[tuple[str, str]], values: int) -> bool:
-    """A circle varies its wording. A trace varies its values, or has a handful of words in all."""
-    return len({word for _, word in words if word}) <= max(2 * values // 3, 8)
+def _is_trace(words: Hashes, values: Hashes) -> bool:
+    """A circle varies its wording. A trace has a handful of words, and more only with many varied values."""
+    return len(np.unique(words)) <= 8 + min(len(values) // 2, 4 * len(np.unique(values)))
 
 
 class Staleness(NamedTuple):
@@ -65,7 +65,8 @@ class Staleness(NamedTuple):
         if len(found) < 2 * _PHRASE_WORDS:
             return self
         words = np.fromiter(map(hash, found), np.int64, len(found))
-        values = words[[bool(value) for value, _ in found]]
+        is_value = np.array([bool(value) for value, _ in found])
+        values = words[is_value]
         phrases, runs = _ngrams(words, _PHRASE_WORDS), _ngrams(values, _RUN_VALUES)
         # A word is old if an old phrase holds it. New n-grams would be found wherever two phrases meet.
         old = np.convolve(_often_in(self.phrases, phrases), np.ones(_PHRASE_WORDS, np.bool_), "valid")
@@ -73,7 +74,7 @@ class Staleness(NamedTuple):
         # But old values in a new order are the next case of a search. A new value counts only once.
         new = max(new, int(np.count_nonzero(~_often_in(self.runs, runs))) - (_RUN_VALUES - 1) * new)
         credit = new * max(_CREDIT_WORDS * len(block) / len(old), _CREDIT_BYTES)
-        patience = _TRACE_PATIENCE if in_fence or _is_trace(found, len(values)) else 1
+        patience = _TRACE_PATIENCE if in_fence or _is_trace(words[~is_value], values) else 1
         return Staleness(
             max(self.length + len(block) / patience - credit, 0.0),
             np.concatenate((self.phrases, phrases))[-_REMEMBERED:],

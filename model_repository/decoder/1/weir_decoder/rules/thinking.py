@@ -48,6 +48,8 @@ class StrayCloses(Rule):
 class ThinkBudget(Rule):
     """Forces `</think>` once the budget is spent, at a sentence's end if one comes soon."""
 
+    reason = "thinking_closed"
+
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig) -> None:
         super().__init__(setup)
         self._parser_config = parser_config
@@ -159,6 +161,8 @@ class ThinkBudget(Rule):
 class NoReopening(Rule):
     """Bans `<think>` right after a forced close, which it would undo. Anywhere else it may be right."""
 
+    reason = "no_more_thinking"
+
     def __init__(self, setup: RuleSetup, form: ChatFormat, budget: ThinkBudget) -> None:
         super().__init__(setup)
         self._budget = budget
@@ -187,6 +191,8 @@ class NoReopening(Rule):
 
 class NoMoreThinking(Rule):
     """With channels: bans the reasoning's header where thinking is off, or has just been closed by force."""
+
+    reason = "no_more_thinking"
 
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig, budget: ThinkBudget) -> None:
         super().__init__(setup)
