@@ -93,6 +93,13 @@ def test_an_id_that_each_turn_would_repeat_is_not_given_to_the_client():
     )
 
 
+def test_a_template_may_print_what_map_gives_as_json():
+    template = FAMILIES["kimi"].template.replace(
+        "tools | tojson", "tools | map(attribute='function') | tojson"
+    )
+    assert '[{"name": "note"' in Model(template).prompt(tools=TOOLS).text
+
+
 def test_a_template_whose_code_for_calls_fails_is_not_given_another_format():
     model = Model(Family(f"{NAME}{{{{ c.function.arguments | length + none }}}}").template)
     with pytest.raises(WeirError, match=r"^tools: .*given a call, the chat template failed"):

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -66,14 +66,17 @@ def read_template(path: str) -> str:
     return _BLANK_EDGES.sub("", read_text(path, "chat_template"))
 
 
-def _with_mutable_lists(source: str) -> str:
-    """Lets this template call `append` and `pop`, as those written for llama.cpp do.
+@lru_cache
+def _allow_lists(environment: SandboxedEnvironment) -> None:
+    """Templates for llama.cpp call `append` and `pop`, and take what `map` gives for a list.
 
-    transformers keeps one environment for each source. The rest of Jinja's sandbox stays in force.
+    The rest of Jinja's sandbox stays in force.
     """
-    environment = _compile_jinja_template(source).environment
-    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
-    return source
+    vars(environment)["is_safe_attribute"] = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    tojson = environment.filters["tojson"]
+    environment.filters["tojson"] = lambda value, *more, **named: tojson(
+        list(value) if isinstance(value, Iterator) else value, *more, **named
+    )
 
 
 class Template:
@@ -102,11 +105,14 @@ class Template:
         choices: list[Any] = [list(tools)] if tools else [None, []]
         for given in choices:
             try:
+                source = self.tokenizer.get_chat_template(tools=choices[0])
+                # transformers keeps one environment for each source.
+                _allow_lists(_compile_jinja_template(source).environment)
                 # What `apply_chat_template` calls, after it has taken out a null content.
                 rendered: Any = render_jinja_template(
                     [[self._plain(message) for message in messages]],
                     tools=given,
-                    chat_template=_with_mutable_lists(self.tokenizer.get_chat_template(tools=choices[0])),
+                    chat_template=source,
                     add_generation_prompt=open_turn,
                     **{**self.tokenizer.special_tokens_map, **variables},
                 )

@@ -129,9 +129,9 @@ class Samples:
 
     def _after_question(self, messages: list[Message], variables: dict[str, Any], open_turn: bool) -> str:
         calls, text = [call for each in messages for call in each.calls], ""
-        # A template may look up an argument's type, or trip over any but the plainest schema, or over all.
+        # A template may look up an argument's type, or trip over any but the plainest schema.
         plainest = [replace(call, arguments=ONE_ARGUMENT) for call in calls]
-        for declared in (calls, plainest, []) if calls else ([],):
+        for declared in (calls, plainest) if calls != plainest else (calls,):
             tools = [*map(tool_for, declared)]
             if text := rendered(self.template, [QUESTION, *messages], tools, variables, open_turn):
                 break
