@@ -46,6 +46,7 @@ QUOTINGS = [
         "他写了「%s」。",
         "Try <code>%s</code> later.",
     ],
+    *['It says "he said "go" and %s then" there.', "Try ‹%s› later.", 'It is \\"%s\\" there.', "<!-- %s -->"],
     'The file has: "Hello.\n\n%s\n\nThank you."',
 ]
 _BROKEN_UTF8 = [b"\xe4\xb8", b"\xed\xa0", b"\xad", b"\xff"]

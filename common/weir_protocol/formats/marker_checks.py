@@ -1,7 +1,6 @@
 """Runs the check that a marker's move asks for, and keeps what later checks need to know."""
 
 import re
-import string
 from typing import NamedTuple
 
 from weir_protocol.formats import prose_markers, quoting
@@ -23,14 +22,10 @@ from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.table import IMPLIED_OPENER
 from weir_protocol.frames import ParserConfig
 
-_MENTIONING = (Place.QUOTED, Place.OPEN_QUOTE, Place.WORD)
-_LINE_OR_QUOTE = re.compile(rb'[\n"\x80-\xff]')
-_GLUING = frozenset(f"{string.ascii_letters}{string.digits}.!?:)]-".encode())
 _OPENERS = (Check.BLOCK_OPENER, Check.PLAIN_OPENER, Check.BARE_CALL)
 _BETWEEN_SENTENCES = (Place.START, Place.PUNCTUATION)
 _INK = re.compile(rb"\S")
 _BACKSLASHES = 16
-_NEWLINE = ord("\n")
 
 
 class Decision(NamedTuple):
@@ -71,9 +66,6 @@ class MarkerChecks:
         # The closers whose openers were mentioned.
         self._mentioned: frozenset[bytes] = frozenset()
         self._call = OpenCall()
-        # The output's length when `may_mention` last looked, or -1, and whether that was in quotes or code.
-        self._looked = -1
-        self._quoted = False
         # The lookahead of the last check.
         self.ahead = Lookahead(b"", 0, 1, None)
 
@@ -82,13 +74,11 @@ class MarkerChecks:
 
     def restore(self, state: _State) -> None:
         self._prose, self._quotation, self._mentioned, self._call = state
-        self._looked = -1
 
     def passed(self, kind: Kind, length: int) -> None:
         """A real marker of this length has just been added to the output."""
         end, call = len(self._output), self._call
         self._prose, self._quotation, self._mentioned = Prose(end, end, end), Quotation(end), frozenset()
-        self._looked = -1
         if not (syntax := self._syntax):
             return
         if kind is Kind.CALL_START:
@@ -116,25 +106,6 @@ class MarkerChecks:
     def in_quoted_call(self) -> bool:
         """As of the last marker. The call may have ended since."""
         return bool(self._quotation.call)
-
-    def may_mention(self) -> bool:
-        """Whether a marker that came next would be text, unless a call's body followed it."""
-        output = self._output
-        if self._mentioned or self._quotation.call:
-            return True
-        if not output:
-            return False
-        # This is asked for each token, and most neither end a line nor touch a quotation.
-        looked, self._looked = self._looked, len(output)
-        if looked >= 0 and not _LINE_OR_QUOTE.search(output, looked):
-            if self._quoted or output[-1] in _GLUING or (output[-1] in b",;" and output[-2:-1] != b">"):
-                return self._quoted
-        elif output[-1] == _NEWLINE:
-            self._quoted = False
-            return False
-        self._prose = prose = self._prose.caught_up(output)
-        self._quoted = prose.in_quote or prose.in_indented_code(output)
-        return self._quoted or (output[-1] not in _GLUING and prose.place(output) in _MENTIONING)
 
     def call_without_opener(self, data: bytes, at: int, natural_end: bool | None, code: CodeState) -> bool:
         """At the start of a line, outside code."""

@@ -60,7 +60,7 @@ class Prose(NamedTuple):
     in_quote: bool = False
 
     def caught_up(self, output: bytearray) -> "Prose":
-        """Reads each byte once, and only when a marker or a mask asks."""
+        """Reads each byte once, and only when a marker asks."""
         start, scanned, line, after_text, after_gap, in_quote = self
         if (newline := output.rfind(b"\n", scanned)) >= 0:
             after_text = after_text or bool(_INK.search(output, line, newline))
@@ -74,9 +74,6 @@ class Prose(NamedTuple):
             else:
                 in_quote = not in_quote and mark.lastgroup != "closes"
         return Prose(start, len(output), line, after_text, after_gap, in_quote)
-
-    def in_indented_code(self, output: bytearray) -> bool:
-        return self.after_text and self.after_gap and bool(_INDENTED_CODE.match(output, self.line))
 
     def place(self, output: bytearray) -> Place:
         """Of a marker that would come next. The summary must have caught up."""

@@ -1,6 +1,7 @@
 """Follows quotations across lines, and over the calls in them, whose own marks count for nothing."""
 
 import re
+from itertools import chain
 from typing import NamedTuple
 
 from weir_protocol.formats.markdown import CodeState
@@ -9,19 +10,25 @@ from weir_protocol.formats.mentions import is_inch_mark
 from weir_protocol.formats.modes import Table
 from weir_protocol.formats.quoted_calls import QuotedCall
 
-# The marks that open a quotation, with those that close it. Any other is its own closer.
-_PAIRS = {"“": "”", "„": "“”", "«": "»", "»": "«", "‘": "’", "「": "」", "『": "』"}
-_CLOSERS = {opener.encode(): tuple(map(str.encode, closers)) for opener, closers in _PAIRS.items()} | {
-    b"<code>": (b"</code>",),
-    b"<pre>": (b"</pre>",),
+# The marks that open a quotation, with those that close it.
+_PAIRS = {
+    **{pair[0]: tuple(pair[1:]) for pair in ("“”", "„“”", "””", "‘’", "‚‘’", "«»", "»«", "‹›", "´´")},
+    **{pair[0]: tuple(pair[1:]) for pair in ("「」", "『』", "＂＂")},
+    **{f"<{tag}>": (f"</{tag}>",) for tag in ("code", "pre", "blockquote")},
+    "<!--": ("-->",),
+    "~~": ("~~",),
+    '\\"': ('\\"',),
 }
-# It opens a German quotation, and before a space it points to the next step of a path.
-_ARROW = "»".encode()
+# Any other mark is its own closer.
+_CLOSERS = {opener.encode(): tuple(map(str.encode, closers)) for opener, closers in _PAIRS.items()}
+# Before a space, these point to the next step of a path, or close a quotation whose start was missed.
+_TWO_WAY = ("»".encode(), "”".encode())
 _LINE_END = b"\n"
 _MARK = re.compile(
-    rb"""(?P<fence>`{3,}|~{3,})|(?P<escape>\\["'\\])|`+|\n|"{3}|'{3}|"|</?(?:code|pre)>|%s"""
-    # These stand inside words too, where they mean nothing.
-    rb"|(?P<weak>'|\*+|_+|\xe2\x80\x99)" % any_of("“”„«»‘「」『』").encode()
+    # The weak ones stand inside words too, where they mean nothing.
+    rb"(?P<weak>'(?!'')|\*+|_+|\xe2\x80\x99|\xc2\xb4)|"
+    rb"""(?P<fence>`{3,}|~{3,})|(?P<escape>\\['\\])|`+|\n|"{3}|'{3}|"|%s"""
+    % any_of({*_PAIRS, *chain(*_PAIRS.values())}).encode()
 )
 _BEFORE_OPENER = re.compile(rb"[\s(\[{=:,|>*_\x80-\xff]?")
 _INK = re.compile(rb"\S")
@@ -40,6 +47,8 @@ class Quotation(NamedTuple):
     call: QuotedCall | None = None
     # The mark is often something else, so it is trusted only within its line, or once it holds a call.
     weak: bool = False
+    # How many quotations with the same mark are open inside it.
+    nested: int = 0
     in_fence: bool = False
 
     def is_certain(self, output: bytearray) -> bool:
@@ -83,7 +92,9 @@ class Quotation(NamedTuple):
     def _after(self, found: re.Match[bytes], output: bytearray) -> "Quotation":
         mark, (at, end) = bytes(found[0]), found.span()
         if mark in _CLOSERS.get(self.mark, (self.mark,)) and (self.mark == _LINE_END or not self.in_fence):
-            return Quotation(in_fence=self.in_fence)
+            if mark == b'"' and output[at - 1 : at] == b" " and output[end : end + 1].isalnum():
+                return self._replace(nested=self.nested + 1)
+            return self._replace(nested=self.nested - 1) if self.nested else Quotation(in_fence=self.in_fence)
         if found["fence"] or self.in_fence:
             # Three backticks in mid-line may have opened the quotation itself.
             ends = mark == self.mark
@@ -92,7 +103,7 @@ class Quotation(NamedTuple):
             return Quotation() if self.weak and mark == _LINE_END and at > self.start else self
         if mark[:1] in b"*_":
             opens = _may_open(output, at) and not output[end : end + 1].isspace()
-        elif mark == _ARROW:
+        elif mark in _TWO_WAY:
             opens = not output[end : end + 1].isspace()
         elif mark[:1] == b"'":
             opens = _may_open(output, at)

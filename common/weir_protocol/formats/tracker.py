@@ -61,11 +61,6 @@ class Tracker:
         return self._code.fenced
 
     @property
-    def may_mention(self) -> bool:
-        """Whether a marker that came next could be text, so that no mask may ban it."""
-        return self.in_call or self.undecided or self._checks.may_mention() or self.in_code
-
-    @property
     def plain_span(self) -> tuple[Kind, bool]:
         """The kind of bytes that are `plain`, and whether they are code."""
         return self._mode.kind, self._mode.quoted or self._code.form is not None

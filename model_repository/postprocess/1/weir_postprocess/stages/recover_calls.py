@@ -11,7 +11,7 @@ from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
 from weir_protocol.formats.spans import Kind, Span
 
 _FENCE_LINE = re.compile(rb"\n[ \t]{0,16}(?:```|~~~)")
-_LONGEST_MARK = 8
+_LONGEST_MARK = 16
 _NO_NEWS = frozenset({REASONING, Kind.VALUE})
 _THOUGHT = frozenset({REASONING, Kind.LEAK, Kind.MARKUP})
 
