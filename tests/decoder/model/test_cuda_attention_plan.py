@@ -47,6 +47,15 @@ def test_a_short_prompt_on_a_long_context_splits_its_keys_and_equals_sdpa():
     checks.check_attention(HostDevice(), LayerShape(1, 1, 16, 16), [(2100, 66)], sinks=True)
 
 
+def test_a_layer_with_larger_heads_divides_the_tiles_of_a_prompt_and_a_shared_prefix(monkeypatch):
+    use_few_programs(
+        monkeypatch, SHARED_TOKENS=32, SHARING_SEQUENCES=2, _SHORTEST_WIDE_PIECE=64, _WIDE_TASKS=4
+    )
+    # The plan's tiles have 64 rows, and this layer's programs take 25.
+    sequences, beside = [(40, 20), (35, 9), (60, 66)], [LayerShape(2, 1, 8, 8)]
+    checks.check_attention(HostDevice(), LayerShape(5, 1, 8, 8), sequences, forks=[(1, 0, 2)], beside=beside)
+
+
 def step_of(sequences):
     """Each sequence has a family, the blocks that it shares with that family, more tokens, and new rows."""
     tables, positions = [], []

@@ -20,6 +20,7 @@ MIXED = [(30, 66), (300, 1), (126, 6), (0, 1)]
         (LayerShape(1, 1, 16, 16), {"window": 200, "softcap": 1.5}),
         (LayerShape(5, 1, 8, 8), {"sinks": True}),
         (LayerShape(2, 1, 16, 16), {"sinks": True, "window": 70}),
+        (LayerShape(3, 1, 8, 40), {"latent": True}),
     ],
 )
 def test_paged_attention_equals_sdpa(shape, options):

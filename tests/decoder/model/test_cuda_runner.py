@@ -23,7 +23,8 @@ from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.model.cuda import graphs, modules
 from weir_decoder.model.cuda import runner as cuda
-from weir_decoder.model.cuda.fused import FusedPass
+from weir_decoder.model.cuda.fused import FusedPass, can_fuse
+from weir_decoder.model.families import describe
 from weir_decoder.model.loading import load_model, plug_in
 from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
@@ -60,7 +61,18 @@ def test_each_family_gives_its_own_logits_in_mixed_steps_without_a_wait(name):
         actual = runner_logits(runner, batch, chunks=(3, 1))
     torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
     assert not waits.seen
-    assert isinstance(runner._pass, FusedPass) != name.startswith(("deepseek", "glm4_moe_lite", "gemma4"))
+    assert isinstance(runner._pass, FusedPass)
+
+
+def test_latent_attention_caches_only_the_latent_unless_it_has_too_many_heads():
+    sizes = {"num_hidden_layers": 1, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+    for heads, fusable in ((32, True), (33, False)):
+        model = tiny(
+            "deepseek_v3", **sizes, num_attention_heads=heads, num_key_value_heads=heads, hidden_size=66 * 16
+        )
+        assert can_fuse(describe(model)) == fusable
+    runner = start(tiny("deepseek_v3", **sizes), cuda_graphs=False)
+    assert runner.block_bytes == 16 * (16 + 8) * 4
 
 
 @pytest.mark.parametrize(("kind", "fused"), [("qwen3", True), ("gemma2", False)])

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")
 @pytest.mark.parametrize(
     ("kind", "fused"),
     [
-        *(("idefics3", True), ("qwen3_vl", True), ("qwen3_5", True), ("gemma3", True)),
+        *(("idefics3", True), ("qwen3_vl", True), ("qwen3_5", True), ("gemma3", True), ("gemma4", True)),
         *(("qwen3_vl", False), ("qwen3_5", False), ("gemma4", False)),
     ],
 )

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, padded
+from weir_decoder.model.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, wide_tile_rows
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 
@@ -34,9 +34,9 @@ class Plan(NamedTuple, Generic[T]):
 class Planner:
     def __init__(self, shapes: list[LayerShape], sequences: int, context: int) -> None:
         group = max((shape.heads // shape.kv_heads for shape in shapes), default=1)
-        width = padded(max((max(shape.key_dim, shape.value_dim) for shape in shapes), default=1))
         self._narrow_tile = max(1, 16 // group)
-        self._wide_tile = max(1, min(128, 16384 // width) // group)
+        # A layer with larger heads, such as Gemma 4's without a window, gives a tile to several programs.
+        self._wide_tile = max((wide_tile_rows(*shape) for shape in shapes), default=1)
         # Whether any step can have a shared prefix.
         self.shares = bool(shapes) and sequences >= SHARING_SEQUENCES and context > SHARED_TOKENS
 

@@ -9,14 +9,16 @@ from torch import Tensor
 from weir_decoder.model.parts import Activation, Norm
 
 
-def add_norm(residual: Tensor, update: Tensor | None, norm: Norm, scale: float = 1) -> Tensor:
-    """Add `scale * update` to `residual` in place, and return the norm of the sum."""
-    groups, size = norm.weight.shape
-    out = torch.empty_like(residual)
+def add_norm(
+    residual: Tensor, update: Tensor | None, norm: Norm | None, scale: float = 1, carry: float = 1
+) -> Tensor:
+    """Make `residual` into `carry * (residual + scale * update)`, and return its norm, or else itself."""
+    groups, size = norm.weight.shape if norm else (1, residual.shape[1])
+    out = torch.empty_like(residual) if norm else residual
     width = triton.next_power_of_2(size)
     _add_norm[len(residual), groups](
-        *(residual, update, norm.weight, out, float(scale)),
-        EPS=norm.eps,
+        *(residual, update, norm and norm.weight, out, float(scale), float(carry)),
+        EPS=norm.eps if norm else 0.0,
         SIZE=size,
         WIDTH=width,
         num_warps=min(8, max(1, width // 512)),
@@ -28,19 +30,21 @@ def rotate_and_store(
     qkv: Tensor,  # (rows, (heads + 2 * kv_heads) * dim), perhaps some columns of a wider tensor
     keys: Tensor,  # (slots, kv_heads, dim)
     values: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,  # None for a layer that has only q, and reads another layer's cache
     positions: Tensor,
     *,
     rotary: tuple[Tensor, Tensor] | None,  # cos and sin, (context, pairs); a head's later features stay
     norms: tuple[Norm, Norm] | None,  # of each head of q, and of k
+    v_norm: Norm | None = None,  # only with `norms`, whose `eps` it has
 ) -> Tensor:
     """Write k and v to the cache, and return q as (rows, heads, dim)."""
     _, kv_heads, dim = keys.shape
-    heads = qkv.shape[1] // dim - 2 * kv_heads
+    heads = qkv.shape[1] // dim - (0 if slots is None else 2 * kv_heads)
     q = qkv.new_empty(len(qkv), heads, dim)
     _rotate_and_store[len(qkv), kv_heads](
         *(qkv, qkv.stride(0), q, keys, values, slots, positions, *(rotary or (None, None))),
         *((norms[0].weight, norms[1].weight) if norms else (None, None)),
+        v_norm and v_norm.weight,
         EPS=norms[0].eps if norms else 0.0,
         HEADS=heads,
         KV_HEADS=kv_heads,
@@ -69,6 +73,7 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     scale: tl.float32,
+    carry: tl.float32,
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -78,10 +83,11 @@ def _add_norm(
     at = tl.program_id(0).to(tl.int64) * tl.num_programs(1) * SIZE + columns
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     if update is not None:
-        x += scale * tl.load(update + at, inside, 0.0).to(tl.float32)
+        x = carry * (x + scale * tl.load(update + at, inside, 0.0).to(tl.float32))
         tl.store(residual + at, x, inside)
-    x *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + EPS)
-    tl.store(out + at, x * tl.load(weight + columns, inside, 0.0), inside)
+    if weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 0) / SIZE + EPS)
+        tl.store(out + at, x * tl.load(weight + columns, inside, 0.0), inside)
 
 
 @triton.jit
@@ -97,6 +103,7 @@ def _rotate_and_store(
     sin: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -111,6 +118,8 @@ def _rotate_and_store(
     lane, dims = tl.arange(0, LANES)[:, None], tl.arange(0, WIDTH)[None, :]
     inside, rotated = dims < DIM, dims < 2 * PAIRS
     is_q, is_k, is_v = (lane < group) & inside, (lane == group) & inside, (lane == group + 1) & inside
+    if slots is None:
+        is_k, is_v = is_q, is_q
     head = tl.where(lane < group, kv_head * group + lane, HEADS + (lane - group) * KV_HEADS + kv_head)
     source = qkv + row * stride + head * DIM
     # The feature that each is rotated with.
@@ -118,11 +127,14 @@ def _rotate_and_store(
     x = tl.load(source + dims, is_q | is_k | is_v, 0.0).to(tl.float32)
     partner = tl.load(source + partners, (is_q | is_k) & rotated, 0.0).to(tl.float32)
 
-    cached = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * DIM + 0 * lane + dims
-    tl.store(values + cached, x, is_v)
-
     if q_norm is not None:
         factor = tl.rsqrt(tl.sum(x * x, 1) / DIM + EPS)[:, None]
+    if slots is not None:
+        cached = (tl.load(slots + row).to(tl.int64) * KV_HEADS + kv_head) * DIM + 0 * lane + dims
+        value = x if v_norm is None else x * factor * tl.load(v_norm + dims, inside, 0.0)
+        tl.store(values + cached, value, is_v)
+
+    if q_norm is not None:
         x *= factor * tl.where(is_q, tl.load(q_norm + dims, inside, 0.0), tl.load(k_norm + dims, inside, 0.0))
         partner *= factor * tl.where(
             is_q, tl.load(q_norm + partners, rotated, 0.0), tl.load(k_norm + partners, rotated, 0.0)
@@ -132,7 +144,8 @@ def _rotate_and_store(
         c, s = tl.load(cos + angle, rotated, 1.0), tl.load(sin + angle, rotated, 0.0)
         x = x * c + partner * tl.where(dims < PAIRS, -s, s)
 
-    tl.store(keys + cached, x, is_k)
+    if slots is not None:
+        tl.store(keys + cached, x, is_k)
     tl.store(q + (row * HEADS + head) * DIM + dims, x, is_q)
 
 

@@ -39,6 +39,11 @@ class Tasks(NamedTuple):
     results: int = 0
 
 
+def wide_tile_rows(heads: int, kv_heads: int, key_dim: int, value_dim: int) -> int:
+    """The most rows that one program takes of a layer with this shape."""
+    return max(1, min(128, 16384 // padded(max(key_dim, value_dim))) // (heads // kv_heads))
+
+
 def padded(size: int) -> int:
     """The side of a matrix that `tl.dot` accepts."""
     return max(16, 1 << (size - 1).bit_length())
