@@ -14,7 +14,6 @@ from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
 from weir_decoder.request_defaults import RequestDefaults
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
 from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Origin, StreamHeader
@@ -45,7 +44,9 @@ class Decoder:
         self.vocabulary = self.prompts.vocabulary
         # Agents ask how far over the context they are, but each token takes hundreds of bytes to count.
         self._most_counted = max(self._context, settings.limits.max_json_values)
-        self._request_defaults = RequestDefaults(settings.server, self.prompts.chat)
+        self._request_defaults = RequestDefaults(
+            settings.server, self.prompts.chat, self._defaults, self.vocabulary
+        )
         self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
         self.info = ModelInfo(
@@ -71,7 +72,7 @@ class Decoder:
         options = brief.options
         prompt = self._prompt(request, self._context)
         self._check_prompt(request, prompt.ids)
-        sampling = SamplingParams.of(options, self._defaults)
+        sampling = self._request_defaults.sampling(options)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         generations = []

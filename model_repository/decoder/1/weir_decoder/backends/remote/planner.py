@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from weir_decoder.backends.remote.api import Capabilities, RemoteImage, Sample, Submission
 from weir_decoder.generation import Generation
-from weir_decoder.rules.mask import Mask
+from weir_decoder.rules.mask import Mask, combine
 from weir_protocol.errors import WeirError
 
 # After this many refusals at one position, the draw is narrowed to as many allowed tokens as can be listed.
@@ -27,8 +27,11 @@ class Planner:
     def __init__(self, choice: Generation) -> None:
         self._choice = choice
         sampling = choice.sampling
+        # An engine with no room for the checkpoint's bans still serves: `allows` then keeps them.
+        self._suppressed = Mask(banned=sampling.suppressed)
+        self._own_bias = {t: bias for t, bias in sampling.logit_bias.items() if t not in sampling.suppressed}
         # The logprobs then rank the tokens as the sampler does.
-        self._plain_greedy = not (sampling.temperature or sampling.penalized or sampling.logit_bias)
+        self._plain_greedy = not (sampling.temperature or sampling.penalized or self._own_bias)
         self._prompt, self._images = _with_placeholders(choice)
         self._submissions = 0
         self._ever_refused = False
@@ -38,6 +41,8 @@ class Planner:
         self._overruled = False
 
     def allows(self, mask: Mask, token: int) -> bool:
+        if token in self._suppressed.banned:
+            mask = self._with_suppressed(mask)
         return token < self._choice.vocabulary.size and mask.allows(token)
 
     def refuse(self, sample: Sample, mask: Mask) -> Sample | None:
@@ -57,7 +62,7 @@ class Planner:
         free = self._free(mask, limits)
         if not (self._refused or mask.forced is not None or (self._overruled and mask.banned)):
             return free, False
-        allowed = mask.table(self._choice.vocabulary.size)
+        allowed = self._with_suppressed(mask).table(self._choice.vocabulary.size)
         ids = np.flatnonzero(allowed)
         if not len(ids):
             raise WeirError("no token is allowed", code="server_error")
@@ -70,15 +75,18 @@ class Planner:
             return replace(one_token, allowed=narrowed), True
 
         # The room goes first to the bans that are known to matter, then to the penalties, then to the rest.
-        room = limits.biased - len(self._choice.sampling.logit_bias)
+        room = limits.biased - len(self._own_bias)
         urgent = _first(room, self._likely(~allowed), mask.banned)
         bias = self._bias(limits.biased - len(urgent))
         others = np.flatnonzero(~allowed)[:room].tolist()
         banned = frozenset(_first(limits.biased - len(bias), urgent, others))
-        if mask.allowed is None and banned == mask.banned:
+        if mask.allowed is None and banned - (self._suppressed.banned & bias.keys()) == mask.banned:
             # A rule's ban may last for many tokens, and this submission serves for as long as it does.
-            return replace(free, banned=banned, bias=bias), False
+            return replace(free, banned=mask.banned, bias=bias), False
         return replace(one_token, banned=banned, bias=bias, logprobs=self._alternatives(limits)), False
+
+    def _with_suppressed(self, mask: Mask) -> Mask:
+        return combine([mask, self._suppressed]) if self._suppressed.banned and mask.forced is None else mask
 
     def _gives_up(self, limits: Capabilities) -> bool:
         """Whether to stop hoping that a draw among all the allowed tokens will succeed."""
@@ -87,7 +95,7 @@ class Planner:
             return True
         # With no room for a ban, a greedy draw gives the same token again. It is worth only its logprobs.
         ranked = not limits.logprobs or any(sample.score[1] for sample in self._refused)
-        return ranked and not sampling.temperature and len(sampling.logit_bias) == limits.biased
+        return ranked and not sampling.temperature and len(self._own_bias) == limits.biased
 
     def _likely(self, among: NDArray[np.bool_]) -> list[int]:
         """The tokens that the engine has drawn or ranked high at this position."""
@@ -100,7 +108,7 @@ class Planner:
 
     def _free(self, mask: Mask, limits: Capabilities) -> Submission:
         choice, turn, sampling = self._choice, self._choice.turn, self._choice.sampling
-        if len(sampling.logit_bias) > limits.biased:
+        if len(self._own_bias) > limits.biased:
             most = f"{limits.biased:,} tokens at most" if limits.biased else "none, since it speculates"
             raise WeirError(f"the engine takes {most}", "logit_bias")
         logprobs = 0 if sampling.logprobs is None and turn.may_need_probability else sampling.logprobs
@@ -125,7 +133,8 @@ class Planner:
     def _bias(self, room: int) -> dict[int, float]:
         """The request's own, plus the penalties on the output so far, which the engine takes for prompt."""
         sampling = self._choice.sampling
-        bias = dict(sampling.logit_bias)
+        bias = dict(self._own_bias)
+        bias |= {token: sampling.logit_bias[token] for token in islice(sampling.suppressed, room - len(bias))}
         if sampling.frequency_penalty or sampling.presence_penalty:
             for token, count in Counter(self._choice.turn.tokens).most_common(room - len(bias)):
                 penalty = count * sampling.frequency_penalty + sampling.presence_penalty
