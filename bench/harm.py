@@ -14,6 +14,7 @@ from bench.documents import documents
 from bench.pairs import row
 from bench.workload import TOKENIZERS
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.rules.cycles import LONGEST_PERIOD
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.playback import Playback, load_vocabulary
@@ -93,7 +94,7 @@ def wasted(loop: Loop, vocabulary: Vocabulary, grammars: GrammarCompiler, level:
         replay=Replay(lead + period * copies, "length"),
     )
     config = ParserConfig(starts_in_thinking=loop.channel == "reasoning", json_answer=as_json)
-    [grammar] = grammars.build(options, config, 1).grammars
+    grammar = RequestGrammars(grammars, options, config)
     playback = Playback(vocabulary, options, config, grammar=grammar)
     playback.pipeline.run()
     reply = playback.choice.reply

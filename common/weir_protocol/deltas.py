@@ -22,6 +22,13 @@ InterventionName = Literal[
     "call_repeated",
     "overruled",
 ]
+# The details of an `overruled` that had the model write a call, or write it again.
+CALL_FAULTS = UNKNOWN_TOOL, CALL_SYNTAX, CALL_SCHEMA, CALL_REQUIRED = (
+    "unknown_tool",
+    "call_syntax",
+    "call_schema",
+    "call_required",
+)
 
 
 class Intervention(Struct, frozen=True):

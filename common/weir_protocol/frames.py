@@ -80,6 +80,8 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     # Where the request asks for `return_token_ids`.
     prompt_token_ids: list[int] = []
     origin: Origin | None = None
+    # The `call_digest` of each call that the last two turns both made, with the same result.
+    repeated_calls: frozenset[str] = frozenset()
 
     @property
     def framing(self) -> ParserConfig | None:

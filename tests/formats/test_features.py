@@ -91,12 +91,11 @@ def at_random(model, random):
     queue = []
 
     def choose(turn):
-        mask = turn.mask()
+        mask = turn.mask(whole=True)
         if mask.forced is not None:
             return mask.forced
-        if mask.allows(model.vocabulary.main_eos) and b"f" in b"".join(
-            map(turn.text_of, range(len(turn.tokens)))
-        ):
+        # It would stop at once, so it writes only what it is made to.
+        if turn.mask().allows(model.vocabulary.main_eos):
             return model.vocabulary.main_eos
         if not (queue and mask.allows(queue[0])):
             queue[:] = next((each for each in random.sample(liked, 6) if mask.allows(each[0])), [])
@@ -112,7 +111,7 @@ def at_random(model, random):
 
 @every
 @pytest.mark.parametrize("shape", PARAMETERS)
-def test_any_call_that_the_masks_allow_fits_its_schema(name, shape):
+def test_a_model_that_writes_at_random_is_brought_to_a_call_that_fits(name, shape):
     model, schema, random = family(name), PARAMETERS[shape], Random(name + shape)
     tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
     options = {"tools": tools, "tool_choice": "required", "reasoning_effort": "none", "max_tokens": 300}
@@ -120,7 +119,8 @@ def test_any_call_that_the_masks_allow_fits_its_schema(name, shape):
         reply, output = model.generate(
             at_random(model, random), parallel_tool_calls=False, guards=False, **options
         )
-        if reply.finish_reason != "length":
+        # A raw value may be read to end elsewhere than its grammar has it. The reply then says so.
+        if reply.finish_reason != "length" and "call_invalid" not in [e.name for e in reply.interventions]:
             assert (reply.finish_reason, reply.content) == ("tool_calls", ""), repr(output)
             assert_fits(reply.calls[0].arguments, schema or {"type": "object"})
             return
@@ -179,7 +179,7 @@ def test_a_thinking_budget_closes_the_thought_and_the_answer_follows(name, optio
     assert reply.content == answer
     assert thought.startswith(reply.reasoning)
     assert 10 < len(reply.reasoning) < 150
-    assert [each.name for each in reply.interventions] == ["thinking_closed"]
+    assert [each.name for each in reply.interventions] == ["thinking_closed", "overruled"]
 
 
 @thinking

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.generation import Generation
-from weir_decoder.grammar.interface import Grammar
+from weir_decoder.grammar.interface import Grammars
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ class Playback:
         settings: Settings = Settings(),  # noqa: B008 - it is frozen
         *,
         room: int = sys.maxsize,
-        grammar: Grammar | None = None,
+        grammar: Grammars | None = None,
     ) -> None:
         self.turn = Turn(options, parser_config, vocabulary, settings.rules, room, grammar)
         self.header = header_for(options, parser_config, settings)

@@ -23,8 +23,6 @@ class Lookahead:
         # The model's own end of turn follows these bytes.
         self.reaches_eos = bool(natural_end) and not full
         self.position = 0
-        # Set by a decision that may go against the grammar, so that the model writes on unmasked.
-        self.doubt = False
 
     def peek(self) -> bytes:
         """The next byte, or none at the end."""

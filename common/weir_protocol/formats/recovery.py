@@ -45,9 +45,9 @@ class CallProbe:
         return spans
 
     def calls(self, spans: list[Span] | None = None) -> list[CallParser]:
-        """No calls, unless all are whole calls to tools that the request allows."""
+        """No calls, unless all are whole, the request allows them, and each strict one fits."""
         calls = read_calls(self.spans if spans is None else spans, self._syntax, self._tools.schemas) or []
-        return calls if all(call.name.encode() in self._tools.callable for call in calls) else []
+        return calls if all(self._tools.accepts(call.name, call.arguments) for call in calls) else []
 
 
 def is_prose(span: Span) -> bool:
@@ -61,7 +61,7 @@ def is_bare_call(call: CallParser, syntax: Syntax) -> bool:
         return bool(syntax.name_open.strip()) or is_distinct(syntax.name_close)
     if not isinstance(call, JsonCallParser) or call.left_out_members or len(call.arguments_keys) != 1:
         return False
-    if not isinstance(arguments := parsed(call.take()), dict):
+    if not isinstance(arguments := parsed(call.arguments), dict):
         return False
     is_schema = (arguments.get("type") == "object" and "properties" in arguments) or any(
         isinstance(value, dict) and "type" in value for value in arguments.values()

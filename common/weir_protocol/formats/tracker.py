@@ -17,7 +17,7 @@ NO_TOOLS = DeclaredTools(Options())
 
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.LAYOUT})
 _TEXT = (Kind.CONTENT, Kind.REASONING, Kind.VALUE)
-_State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool, bool]]
+_State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool]]
 
 
 class Tracker:
@@ -41,8 +41,6 @@ class Tracker:
         self.pending = b""
         # `pending` starts with a whole marker, and the bytes after it will tell whether that is real.
         self.undecided = False
-        # That marker is in a raw value, and may be read otherwise than a grammar reads it.
-        self.in_doubt = False
         # Whether ordinary bytes would change nothing but the output.
         self._steady = False
 
@@ -97,13 +95,13 @@ class Tracker:
         return spans
 
     def save(self) -> object:
-        waiting = self.pending, self.undecided, self.in_doubt, self._steady
+        waiting = self.pending, self.undecided, self._steady
         return self._mode, self._code, self._depth, len(self._output), self._checks.save(), waiting
 
     def restore(self, state: object) -> None:
         """Only to a state that came before the present one."""
         mode, self._code, self._depth, length, checks, waiting = cast(_State, state)
-        self.pending, self.undecided, self.in_doubt, self._steady = waiting
+        self.pending, self.undecided, self._steady = waiting
         del self._output[length:]
         self._checks.restore(checks)
         self._enter(mode)
@@ -116,7 +114,7 @@ class Tracker:
     def _read(self, data: bytes, natural_end: bool | None) -> list[Span]:
         spans: list[Span] = []
         data, self.pending = self.pending + data, b""
-        self.undecided = self.in_doubt = False
+        self.undecided = False
         before, position, stalls = len(self._output), 0, 0
         try:
             while position < len(data):
@@ -128,7 +126,7 @@ class Tracker:
                     position += 1
         except Undecided:
             self.pending = data[len(self._output) - before :]
-            self.undecided, self.in_doubt = True, self.in_call and self._checks.ahead.doubt
+            self.undecided = True
         self._steady = (
             not self.pending
             and (not self._mode.prose or self._code.steady)

@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.bundles import answer_bundle
 from weir_postprocess.service.dump import Dump
-from weir_postprocess.service.service import GUARDS, INTERVENTIONS, PostprocessService
+from weir_postprocess.service.service import CALL_OUTCOMES, GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import POSTPROCESS, strings
 from weir_runtime.clock import start_clock
@@ -39,6 +39,7 @@ class TritonPythonModel:
         for name, description, label, values in (
             ("weir_guard_stops_total", "Choices cut by a guard", "guard", GUARDS),
             ("weir_interventions_total", "What Weir did to replies", "intervention", INTERVENTIONS),
+            ("weir_tool_calls_total", "Tool calls sent to clients", "outcome", CALL_OUTCOMES),
             (DROPPED_LINES, DROPPED_LINES_HELP, "process", [POSTPROCESS]),
             ("weir_dropped_dump_records_total", "Records that could not be written", "", [""]),
         ):

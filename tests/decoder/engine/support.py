@@ -16,6 +16,7 @@ from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.model.cpu.runner import CpuRunner
 from weir_decoder.model.loading import load_model
 from weir_decoder.rules.turn import Turn
@@ -181,7 +182,7 @@ def varied(seed):
             "temperature": 1,
         },
         {
-            "grammar": grammars.build(read_options(as_json), ParserConfig(), 1).grammars[0],
+            "grammar": RequestGrammars(grammars, read_options(as_json), ParserConfig()),
             **as_json,
             **chat,
             "max_tokens": 60,

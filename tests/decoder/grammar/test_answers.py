@@ -8,6 +8,8 @@ import pytest
 
 from tests.decoder.grammar.walks import admits, allows, answering, build, grammars, tool, walk
 from tests.decoder.prompt.models import SMOL2, SMOL3, prompter
+from weir_decoder.grammar import closing
+from weir_decoder.grammar.request import RequestGrammars
 from weir_protocol.errors import WeirError
 from weir_protocol.options import read_options
 
@@ -79,7 +81,7 @@ def test_an_answer_cut_at_any_byte_is_closed_to_fit_its_schema(name, model):
         for cut in [0, len(output), *random.choices(range(len(output)), k=3)]:
             grammar.restart()
             assert grammar.advance(output[:cut])
-            ending = grammar.closing()
+            ending = grammar.closing().result()
             assert ending is not None, output[:cut]
             assert_fits(output[:cut] + ending, SCHEMAS[name])
             assert grammar.advance(ending)
@@ -104,12 +106,12 @@ def test_an_answer_cut_at_any_byte_is_closed_to_fit_its_schema(name, model):
 def test_the_ending_adds_as_little_as_it_can(output, ending):
     grammar = build(response_format={"type": "json_object"})
     assert grammar.advance(output)
-    assert grammar.closing() == ending
+    assert grammar.closing().result() == ending
 
 
 def test_an_answer_that_needs_too_long_an_ending_stays_cut():
-    assert build(**answering(text(minLength=254))).closing() is not None
-    assert build(**answering(text(minLength=255))).closing() is None
+    assert build(**answering(text(minLength=254))).closing().result() is not None
+    assert build(**answering(text(minLength=255))).closing().result() is None
 
 
 @pytest.mark.parametrize("model", [SMOL2, SMOL3])
@@ -175,8 +177,68 @@ def test_two_choices_do_not_share_a_place():
 
 def test_a_raw_prompt_is_held_to_its_format_but_never_to_a_call():
     calls = {"tools": [tool("f")], "tool_choice": "required"}
-    assert grammars(SMOL2).build(read_options(calls), None, 1).grammars[0] is None
-    assert admits(grammars(SMOL2).build(read_options(calls | answering(text())), None, 1).grammars[0], '"a"')
+    assert RequestGrammars(grammars(SMOL2), read_options(calls), None).for_answer() is None
+    both = RequestGrammars(grammars(SMOL2), read_options(calls | answering(text())), None)
+    assert admits(both.for_answer(), '"a"')
+
+
+PLACE = record(city=text(), code={"type": "integer"})
+OPEN = {"type": "object", "properties": {"a": text(), "été": text(), "b": text()}, "required": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (PLACE, '{"code": 1, "city": ""}', '{"code": 1, "code": 1, "city": ""}'),
+        (PLACE, '{"city": "", "code": 1}', '{"code": 1}'),
+        (
+            many(record(p={"$ref": "#/$defs/p"}), 1) | {"$defs": {"p": PLACE}},
+            '[{"p": {"code": 1, "city": ""}}]',
+            "[]",
+        ),
+        (
+            {"prefixItems": [text(), PLACE], "items": False, "type": "array"},
+            '["", {"code": 1, "city": ""}]',
+            '["", 1]',
+        ),
+        (
+            {"prefixItems": [PLACE], "items": text(), "minItems": 2, "type": "array"},
+            '[{"code": 1, "city": ""}, ""]',
+            '[{"code": 1, "city": ""}]',
+        ),
+        ({"allOf": [{"properties": {"a": text()}}, OPEN]}, '{"b": "", "a": ""}', '{"b": "", "a": 1}'),
+        (OPEN, '{"x": [1], "b": "", "y": 1, "\\u00e9t\\u00e9": "", "a": ""}', '{"b": "", "a": "", "a": ""}'),
+        (OPEN | {"additionalProperties": {"type": "null"}}, '{"x": null, "b": ""}', '{"x": 1, "b": ""}'),
+        (
+            {"const": {"a": [2**53 + 1], "b": 2}},
+            '{"b": 2, "a": [9007199254740993]}',
+            '{"b": 2, "a": [9007199254740992]}',
+        ),
+        ({"enum": [[2**53 + 1, "x"], 1]}, '[9007199254740993, "x"]', '[9007199254740992, "x"]'),
+    ],
+)
+def test_keys_come_in_any_order_and_once_each_at_every_depth(schema, good, bad):
+    grammar = build(**answering(schema))
+    assert (admits(grammar, good), admits(grammar, bad)) == (True, False)
+
+
+def test_an_object_with_more_keys_than_can_be_counted_still_needs_its_required_ones():
+    schema = record(**{f"k{n}": {"const": n} for n in range(100)}) | {"required": ["k99", "k0"]}
+    grammar = build(**answering(schema))
+    assert admits(grammar, '{"k80": 80, "k0": 0, "k99": 99, "k3": 3}')
+    assert not admits(grammar, '{"k80": 80, "k0": 0}')
+
+
+def test_the_ending_adds_the_required_keys_that_are_missing_and_no_others():
+    schema = {"type": "object", "properties": dict.fromkeys("abcd", text()), "required": ["d", "b", "c"]}
+    grammar = build(**answering(schema))
+    assert grammar.advance(b'{"c": "x", ')
+    assert grammar.closing().result() == b'"b":"","d":""}'
+
+
+def test_an_ending_that_takes_too_long_to_find_is_given_up(monkeypatch):
+    monkeypatch.setattr(closing, "_SECONDS", 0)
+    assert build(**answering(PLACE)).closing().result() is None
 
 
 def test_keywords_that_ask_for_nothing_are_no_reason_to_refuse():

@@ -11,12 +11,10 @@ import pydantic
 import pytest
 
 from tests.decoder.grammar.test_answers import record, text
-from tests.decoder.grammar.walks import admits, answering, grammars, tool
+from tests.decoder.grammar.walks import admits, answering, of_request, tool
 from tests.decoder.prompt.models import SMOL2
 from tests.formats.models import calls, family
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import ParserConfig
-from weir_protocol.options import read_options
 
 WHOLE = {"type": "integer"}
 BIG = 2**53 + 1
@@ -24,8 +22,8 @@ PAIR = {"type": "object", "properties": {"a": WHOLE, "b": WHOLE}}
 
 
 def built(dialect="hermes", **options):
-    [grammar], relaxed = grammars(SMOL2).build(read_options(options), ParserConfig(dialect), 1)
-    return grammar, relaxed
+    grammars = of_request(SMOL2, dialect, **options)
+    return grammars.for_answer(), grammars.relaxed
 
 
 @pytest.mark.parametrize(
@@ -99,15 +97,13 @@ def test_a_broken_schema_is_refused_only_if_it_is_strict(schema, says):
         tool("strict", record(v=schema), True),
     ]
     with pytest.raises(WeirError, match=says) as refusal:
-        built(tools=tools, tool_choice="required")
+        of_request(tools=tools, tool_choice="required").for_block("strict")
     assert refusal.value.param == "tools[2].function.parameters"
-    grammar, named = built(tools=tools[:2], tool_choice="required")
-    assert named == ["tools[0].function.parameters"]
+    grammars = of_request(tools=tools[:2], tool_choice="required")
     for name, admitted in ("loose", True), ("fine", False):
-        assert (
-            admits(grammar, f'<tool_call>{{"name": "{name}", "arguments": {{"x": 1}}}}</tool_call>')
-            == admitted
-        )
+        grammar, _ = grammars.for_block(name).result()
+        arguments = {"v": "any"} if admitted else {"n": "x"}
+        assert admits(grammar, json.dumps({"name": name, "arguments": arguments})) == admitted
 
 
 class Deck(enum.Enum):
@@ -138,8 +134,6 @@ def test_a_forced_call_fits_an_ordinary_pydantic_model(name):
         "tags": ["a"],
     }
     model = family(name)
-    if not model.format.calls.sorted_keys:
-        arguments = {key: arguments[key] for key in Booking.model_fields if key in arguments}
     options = {"tools": [tool("book", Booking.model_json_schema())], "tool_choice": "required"}
     assert model.parse(model.turn("", "", ("book", {"x": 1})), **options).masked
     if name == "minimax_elements":
@@ -147,9 +141,9 @@ def test_a_forced_call_fits_an_ordinary_pydantic_model(name):
         arguments["place"] = "[1.5, 2.5]"
     reply = model.read(model.turn("", "", ("book", arguments)), **options)
     assert Booking.model_validate(calls(reply)[0][1]).kind == BIG
-    assert ("schema_relaxed", "uniqueItems") in [(each.name, each.detail) for each in reply.interventions]
+    assert reply.interventions == []
 
 
-def test_under_auto_a_tool_that_is_not_strict_takes_any_arguments():
-    grammar, named = built(tools=[tool("f", record(n=WHOLE | {"not": {"const": 1}}))])
+def test_a_tool_that_is_not_strict_is_written_again_with_any_arguments():
+    grammar, named = of_request(tools=[tool("f", record(n=WHOLE))]).for_block("f").result()
     assert (admits(grammar, '{"name": "f", "arguments": {"x": 1}}</tool_call>'), named) == (True, [])

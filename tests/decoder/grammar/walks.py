@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.decoder.prompt.models import SMOL2, prompter
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.request import RequestGrammars
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
@@ -25,8 +26,17 @@ def encoded(model, text):
     return prompter(model).vocabulary.encode(text)
 
 
+def of_request(model=SMOL2, dialect="hermes", **options):
+    return RequestGrammars(grammars(model), read_options(options), ParserConfig(dialect))
+
+
 def build(model=SMOL2, dialect="hermes", **options):
-    return grammars(model).build(read_options(options), ParserConfig(dialect), 1).grammars[0]
+    return of_request(model, dialect, **options).for_answer()
+
+
+def for_call(model=SMOL2, dialect="hermes", schema=None, strict=True):
+    """The grammar under which a faulty call to `f` is written again, after its block's opener."""
+    return of_request(model, dialect, tools=[tool("f", schema, strict)]).for_block("f").result().grammar
 
 
 def answering(schema):

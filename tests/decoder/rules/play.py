@@ -6,6 +6,7 @@ from functools import cache
 from transformers import AutoTokenizer
 
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.playback import Playback
 from weir_protocol.deltas import join
@@ -58,15 +59,17 @@ class Play:
         room=8000,
         grammar=True,
         level="eager",
+        workers=None,
         **options,
     ):
         self.words = words
         options, settings = read_options(options), read_settings({"guards": level, **dict(settings)})
         json_answer = options.response_format is not None
         parser_config = None if raw else ParserConfig(json_answer=json_answer, **dict(parser_config))
-        grammar = grammars(words).build(options, parser_config, 1).grammars[0] if grammar else None
+        grammar = RequestGrammars(grammars(words), options, parser_config, workers) if grammar else None
         self._playback = Playback(words, options, parser_config, settings, room=room, grammar=grammar)
         self.turn, self.header = self._playback.turn, self._playback.header
+        self.processor = self._playback.choice.processor
         self.deltas, self.sent = self._playback.choice.deltas, self._playback.choice.sent
 
     def take(self, token, probability=0.0):
@@ -84,7 +87,7 @@ class Play:
     def write(self, text, probability=0.0):
         """Samples this text, which the masks must allow, until it runs out or the rules step in."""
         for token in self.words.encode(text):
-            mask, length = self.turn.mask(), len(self.turn.tokens)
+            mask, length = self.turn.mask(whole=True), len(self.turn.tokens)
             if self.turn.ending or mask.forced not in (None, token):
                 break
             assert mask.allows(token), f"{self.words.texts[token]} is masked after {self.raw[-40:]!r}"
@@ -92,6 +95,26 @@ class Play:
             if len(self.turn.tokens) <= length:
                 break
         return self
+
+    def want(self, text):
+        """Offers this text, as a model with no mask would, until it runs out or the rules step in."""
+        for token in self.words.encode(text):
+            length = len(self.turn.tokens)
+            self.take(token)
+            if self.turn.ending or self.turn.waiting or len(self.turn.tokens) != length + 1:
+                break
+        return self
+
+    def overrules(self, text=None):
+        """Whether the rules refuse this text, or else an EOS."""
+        before = sum(each.name == "overruled" for each in self.turn.interventions)
+        self.stop() if text is None else self.want(text)
+        return sum(each.name == "overruled" for each in self.turn.interventions) > before
+
+    def go_on(self, whole):
+        """Writes the rest of this output."""
+        assert whole.startswith(self.obey().raw)
+        return self.write(whole.removeprefix(self.raw))
 
     def obey(self):
         """Takes forced tokens for as long as there are any."""
@@ -104,11 +127,11 @@ class Play:
         return self
 
     def may(self, text):
-        return self.turn.mask().allows(self.words.encode(text)[0])
+        return self.turn.mask(whole=True).allows(self.words.encode(text)[0])
 
     @property
     def may_stop(self):
-        return self.turn.mask().allows(self.words.main_eos)
+        return self.turn.mask(whole=True).allows(self.words.main_eos)
 
     @property
     def raw(self):

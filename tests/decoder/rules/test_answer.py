@@ -23,7 +23,9 @@ def test_eos_in_thinking_becomes_a_close_and_an_answer_must_follow(words, though
     assert play.raw.endswith("</think>\n\n")
     reply = play.write("Use `14`.").stop().reply
     assert (reply.reasoning, reply.content, reply.finish_reason) == (thought, "Use `14`.", "stop")
-    assert reply.interventions == [Intervention("thinking_closed", at, "no_answer")]
+    assert reply.interventions == [
+        Intervention(name, at, "no_answer") for name in ("thinking_closed", "overruled")
+    ]
 
 
 @pytest.mark.parametrize(("ending", "name"), [("", "eos_refused"), ("<tool_response>\n", "rollback")])
@@ -37,7 +39,7 @@ def test_a_model_that_closes_thinking_and_then_gives_up_must_answer_too(words, e
     assert (reply.content, reply.guard, reply.interventions) == (
         "Yes.",
         None,
-        [Intervention(name, at, "no_answer")],
+        [Intervention(name, at, "no_answer"), Intervention("overruled", at, "no_answer")],
     )
 
 
@@ -56,7 +58,7 @@ def test_a_marker_is_no_answer(several, text):
 
 def test_it_happens_once(several):
     reply = thinking(several).write("Hm.").stop().obey().write("<think>Hm.").stop().reply
-    assert (reply.content, reply.finish_reason, len(reply.interventions)) == ("", "stop", 1)
+    assert (reply.content, reply.finish_reason, len(reply.interventions)) == ("", "stop", 2)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_a_requests_own_stop_token_ends_thinking_as_asked(single):
 
 def test_the_answer_that_follows_is_under_the_grammar(words):
     play = thinking(words, response_format={"type": "json_object"}).write("Hm.").stop().obey()
-    assert not play.may("Sure")
+    assert play.overrules("Sure")
     assert play.write("{}").reply.content == "{}"
 
 
@@ -130,21 +132,21 @@ def test_a_real_opener_with_a_wrong_first_token_is_sampled_again_under_the_gramm
     single, dialect, start, options
 ):
     play = thinking(single, tools=TOOLS, parser_config={"dialect": dialect}, **options)
-    play.write(f"{start}<tool_call>shell")
+    assert play.overrules(f"{start}<tool_call>shell</tool_call>")
     assert (play.raw, play.may("shell"), play.may("other"), play.may_stop) == (
         f"{start}<tool_call>",
         False,
         False,
         False,
     )
-    assert calls(play.write(written(dialect).removeprefix("<tool_call>")).stop().reply) == [("note", {})]
+    assert calls(play.go_on(start + written(dialect)).stop().reply) == [("note", {})]
 
 
 @pytest.mark.parametrize("attempt", ["Sure thing", '{"a'])
 def test_an_answer_after_a_stray_backtick_is_still_held_to_its_grammar(words, attempt):
     play = thinking(words, response_format={"type": "json_object"}).write("A ` tick.</think>")
-    assert not play.may_stop
-    play.write(attempt).obey()
+    assert play.write(attempt).overrules()
+    play.obey()
     assert (play.raw, play.may("Sure"), play.may_stop) == ("A ` tick.</think>\n", False, False)
     assert play.write('{"a": "`x`"}').reply.content == '{"a": "`x`"}'
 
@@ -158,9 +160,10 @@ def test_a_strict_call_in_a_sentence_cannot_skip_its_arguments(single):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     options = {"tools": [{"function": {"name": "note", "strict": True, "parameters": schema}}]}
     options["parser_config"] = {"dialect": "glm47"}
-    assert Play(single, **options).write("I call <tool_call>note").stop().reply.calls == []
-    play = Play(single, **options).write("I call <tool_call>note</tool_call>")
-    assert (play.raw, play.write("note").may("</tool_call>")) == ("I call <tool_call>", False)
+    assert Play(single, **options).write("I call <tool_call>note").overrules()
+    play = Play(single, **options)
+    assert play.overrules("I call <tool_call>note</tool_call>")
+    assert (play.raw, play.may("</tool_call>")) == ("I call <tool_call>note", False)
 
 
 @pytest.mark.parametrize("dialect", ["qwen3_xml", "minimax"])
@@ -177,7 +180,7 @@ def test_the_grammar_lets_a_value_hold_its_closer_or_lack_one(words, dialect, ch
     assert calls(play.stop().reply)[0][1]["text"].strip() == "ls"
 
 
-def test_a_call_with_no_opener_is_held_to_the_grammar_from_its_start(words):
+def test_a_call_with_no_opener_is_checked_too(words):
     play = Play(words, tools=TOOLS, parser_config={"dialect": "qwen3_xml"})
-    assert not play.write("So.\n<function=note>\n<parameter=n>\n").may_stop
+    assert play.write("So.\n<function=note>\n<parameter=n>\n").overrules()
     assert calls(play.write("1\n</parameter>\n</function>").stop().reply) == [("note", {"n": 1})]

@@ -47,7 +47,10 @@ def test_without_a_grammar_the_opener_of_a_required_call_replaces_an_eos(words, 
     play = Play(words, **REQUIRED).write("Hm.</think>" + ramble(length, "\n")).stop().obey()
     assert play.raw.endswith("<tool_call>")
     reply = play.write(call(1).removeprefix("<tool_call>")).stop().reply
-    assert (numbers(reply), [each.detail for each in reply.interventions]) == ([1], ["no_call"])
+    assert (numbers(reply), [each.detail for each in reply.interventions]) == (
+        [1],
+        ["no_call", "call_required"],
+    )
 
 
 @every_dialect
@@ -91,7 +94,7 @@ def test_a_second_call_streams_from_where_it_differs(words):
     play = Play(words, tools=TOOLS).write(written("hermes", arguments={"text": "red hen"}))
     play.write('\n<tool_call>\n{"name": "note", "arguments": {"text": "red')
     assert len(play.reply.calls) == 1
-    assert play.write(" fox").reply.calls[1].arguments.endswith("red fox")
+    assert "red fox" in play.write(" fox" + ramble(8)).reply.calls[1].arguments
 
 
 def test_a_withheld_copy_does_not_hold_up_a_long_answer(words):

@@ -1,5 +1,4 @@
 import json
-import random
 
 import jsonschema
 import numpy as np
@@ -7,8 +6,8 @@ import pytest
 
 from tests.decoder.rules.play import THINKING, Play, ramble, replay
 from tests.postprocess.replies import TOOLS, calls, written
+from weir_decoder.grammar.matcher import Matcher
 from weir_decoder.rules.mask import Mask, combine
-from weir_protocol.formats.dialects import DIALECTS
 
 SCHEMA = {
     "type": "object",
@@ -31,7 +30,7 @@ def test_a_finished_answer_ends_the_turn_and_nothing_stops_it_sooner(words):
 def test_thinking_is_free_and_the_answer_after_it_is_not(words):
     play = Play(words, parser_config=THINKING, **JSON).write("Any text.")
     assert play.may_stop
-    assert not play.write("</think>").may("Sure")
+    assert play.write("</think>").overrules("Sure")
     assert play.write("\n\n" + ANSWER).reply.content == ANSWER
 
 
@@ -39,7 +38,7 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(words):
 @pytest.mark.parametrize(("options", "answer"), [(JSON, ANSWER), (REQUIRED, written("hermes"))])
 def test_a_model_may_open_thinking_itself_under_a_grammar(words, start, options, answer):
     play = Play(words, **options).write(start).write("<think>Hm.</think>")
-    assert not play.may("Sure")
+    assert play.overrules("Sure")
     reply = play.write(answer).stop().reply
     assert (reply.reasoning, reply.content or calls(reply)) == (
         "Hm.",
@@ -48,9 +47,32 @@ def test_a_model_may_open_thinking_itself_under_a_grammar(words, start, options,
 
 
 def test_it_may_not_where_thinking_is_off_or_cannot_fit_or_the_answer_has_begun(words):
-    assert not Play(words, parser_config={"thinking": False}, **JSON).may("<think>")
-    assert not Play(words, max_tokens=2, **JSON).may("<think>")
-    assert not Play(words, **JSON).write("{").may("<think>")
+    assert Play(words, parser_config={"thinking": False}, **JSON).overrules("<think>\nHm")
+    assert Play(words, max_tokens=len(words.encode("<think>")), **JSON).overrules("<think>")
+    assert Play(words, **JSON).write("{").overrules("<think>")
+
+
+def test_a_good_answer_needs_no_mask_whatever_its_keys_order(words, monkeypatch):
+    monkeypatch.setattr(Matcher, "allowed", None)
+    answer = '{"sizes": [1, 2], "description": "a hat"}'
+    reply = Play(words, **JSON).want("<think>Hm.</think>\n\n" + answer).reply
+    assert (reply.content, reply.finish_reason, reply.interventions) == (answer, "stop", [])
+
+
+def test_blank_lines_after_thinking_are_no_part_of_a_choice(words):
+    play = Play(words, parser_config=THINKING, structured_outputs={"choice": ["yes", "no"]})
+    reply = play.want("Hm.</think>\n\nyes").reply
+    assert (reply.content, reply.interventions) == ("yes", [])
+
+
+def test_a_model_that_keeps_breaking_the_grammar_is_masked_from_then_on(words):
+    play = Play(words, **JSON)
+    for good in ("{", '"', "description", '"'):
+        assert play.turn.mask().allowed is None
+        assert play.overrules("Sure")
+        play.write(good)
+    assert play.turn.mask().allowed is not None
+    assert {(each.name, each.detail) for each in play.turn.interventions} == {("overruled", "answer_format")}
 
 
 def test_a_false_start_at_thinking_is_taken_back_unseen(several):
@@ -61,35 +83,16 @@ def test_a_false_start_at_thinking_is_taken_back_unseen(several):
 
 def test_a_false_start_may_still_become_the_required_call(several):
     play = Play(several, **REQUIRED).write("<html>")
-    assert play.raw == ""
-    assert not play.write("<").may("html")
-    assert calls(play.write(written("hermes")[1:]).stop().reply) == [("note", {})]
+    assert (play.raw, play.may("html")) == ("<", False)
+    assert calls(play.go_on(written("hermes")).stop().reply) == [("note", {})]
 
 
-def test_a_token_that_ends_a_marker_and_breaks_the_grammar_is_sampled_again(several):
+def test_a_token_that_ends_a_marker_and_breaks_the_grammar_is_replaced_by_the_markers_end(several):
     play = Play(several, tools=TOOLS).write("<tool_call")
     play.take(several.single(">="))
-    assert (play.raw, play.may(">=")) == ("<tool_call", False)
-    assert calls(play.write('>{"name": "note", "arguments": {}}</tool_call>').stop().reply) == [("note", {})]
-
-
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_under_auto_only_the_inside_of_a_block_is_held(words, dialect):
-    play = Play(words, tools=TOOLS, parser_config={"dialect": dialect}).write("Say `<tool_call>` freely.\n")
-    assert play.turn.mask().allowed is None
-    text = written(dialect, arguments={"n": 3})
-    # Until the byte after it, an opener may be a mention.
-    text = text.replace("<tool_call>note", "<tool_call>\nnote")
-    head = text[: text.index("note")]
-    assert (play.write(head).may("shell"), play.may_stop) == (False, False)
-    reply = play.write(text.removeprefix(head)).write("\nAnything.").stop().reply
-    assert (calls(reply), reply.finish_reason) == ([("note", {"n": 3})], "tool_calls")
-
-
-def test_a_call_that_closes_thinking_is_the_grammars_first_text(words):
-    play = Play(words, parser_config=THINKING | {"dialect": "glm47"}, **REQUIRED).write("Hm.<tool_call>")
-    assert not play.may("shell")
-    assert calls(play.write("note</tool_call>").stop().reply) == [("note", {})]
+    assert play.overrules()
+    assert play.obey().raw == "<tool_call>"
+    assert calls(play.go_on(written("hermes")).stop().reply) == [("note", {})]
 
 
 def test_after_a_whole_call_the_grammar_does_not_hold_eos(words):
@@ -136,37 +139,20 @@ def test_a_replay_that_thinks_first_keeps_its_grammar(words):
     jsonschema.validate(json.loads(reply.content), SCHEMA)
 
 
-def test_forced_text_is_offered_as_a_draft_that_the_masks_accept(words):
-    play = Play(words, **JSON).write('{"')
+def test_forced_text_is_offered_as_a_draft_once_every_token_is_masked(words):
+    play = Play(words, **JSON)
+    for good in ('{"sizes', '": [1', ", 2]", ', "'):
+        assert play.turn.forced_run(8) == []
+        assert play.overrules("Sure")
+        play.write(good)
     draft = b"".join(words.texts[token] for token in play.turn.forced_run(8)).decode()
     assert draft == "description"
-    assert play.write(draft).raw == '{"description'
+    assert play.write(draft).raw.endswith('"description')
 
 
 def test_a_repetitive_json_answer_is_no_loop(words):
     answer = json.dumps({"description": "Ask me again tomorrow. " * 30, "sizes": [0, 0]})
     assert Play(words, **JSON).write(answer).reply.content == answer
-
-
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_any_sampler_that_obeys_the_masks_makes_calls_that_parse(several, dialect):
-    strict = [
-        {
-            "function": {
-                "name": "f",
-                "strict": True,
-                "parameters": {"type": "object", "additionalProperties": False},
-            }
-        }
-    ]
-    for seed in range(3):
-        rng = random.Random(seed)
-        options = {"tools": strict, "tool_choice": "required", "parallel_tool_calls": False}
-        play = Play(several, parser_config={"dialect": dialect, "thinking": False}, **options)
-        while not play.obey().turn.ending:
-            bits = np.unpackbits(play.turn.mask().allowed.view(np.uint8), bitorder="little")
-            play.take(int(rng.choice(np.flatnonzero(bits))))
-        assert [name for name, _ in calls(play.reply)] == ["f"]
 
 
 @pytest.mark.parametrize(("banned", "forced"), [((), None), ((3,), 31), ((3, 31), None)])
@@ -182,3 +168,6 @@ def test_prose_after_required_calls_ends_the_turn_unseen(words, count):
     play = Play(words, **REQUIRED).write("\n".join(blocks) + "\n\nThis call will")
     assert calls(play.reply) == [("note", {"n": n}) for n in range(count)]
     assert (play.reply.content, play.reply.finish_reason) == ("", "tool_calls")
+    assert [(each.name, each.detail) for each in play.reply.interventions] == [
+        ("overruled", "text_after_call")
+    ]

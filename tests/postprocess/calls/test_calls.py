@@ -76,7 +76,7 @@ def test_a_call_that_prose_splits_in_two_is_not_run_with_half_its_arguments(betw
 
 
 @pytest.mark.parametrize(
-    "arguments", ['{"n": ,1}', "{n: 1}", '{"n": [1}]', '{"n": NaN}', '{"text": "\\q"}', "[1]", "7", '"word"']
+    "arguments", ['{"n": ,1}', "{n: 1}", '{"n": [1}]', '{"n": NaN}', '{"text": "\\uq"}', "[1]", "7", '"word"']
 )
 def test_a_call_whose_arguments_are_no_json_object_does_not_end_as_one_to_run(arguments):
     broken = f'<tool_call>{{"name": "note", "arguments": {arguments}}}</tool_call>'

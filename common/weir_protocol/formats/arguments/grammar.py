@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import NamedCall
 from weir_protocol.formats.grammar.lark import Lark, either, literal
-from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, member, types_of
+from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, member, subschema, types_of
+from weir_protocol.formats.values.schema import OF_OTHER_KEYS
 
 OBJECT: Schema = {"type": "object"}
 # Only llguidance's own JSON enforces these of an object.
@@ -76,31 +77,35 @@ class KeyedGrammar(NamedGrammar):
         """What keeps this object from being written member by member, if anything."""
         if keywords := [key for part in branch for key in JSON_ONLY if key in part]:
             return f"{keywords[0]} at the top level"
-        odd = [key for key in _keys(branch) if not re.fullmatch(self._any_key, key)]
+        odd = [key for key in keys_of(branch) if not re.fullmatch(self._any_key, key)]
         return f"the argument name {odd[0]!r}" if odd else ""
 
+    def _key(self, key: str, required: bool) -> str:
+        return literal(key)
+
     def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
-        """Declared members in the schema's order. Others come only where none are declared."""
-        lark, separator = self._lark, self._separator
-        if not (keys := _keys(branch)):
-            one = rule(f"/{self._any_key}/", member(branch, ""), root)
-            return f"({one} ({separator} {one})*)?" if one else '""'
-        members = [
-            (one, needed)
-            for key, needed in keys.items()
-            if (one := rule(literal(key), member(branch, key), root))
-        ]
-        if not separator:
-            return " ".join(one if needed else f"({one})?" for one, needed in members) or '""'
-        # From the last to the first: what may follow a member, and what may come with no separator before it.
-        rest, first = "", ['""']
-        for one, needed in reversed(members):
-            first = [f"{one} {rest}", *([] if needed else first)]
-            rest = lark.rule(f"({separator} {one}){'' if needed else '?'} {rest}")
-        return either(first)
+        """In any order."""
+        keys, members = keys_of(branch), {}
+        for key, required in keys.items():
+            members[key] = rule(self._key(key, required), member(branch, key), root)
+            if required and not members[key]:
+                raise WeirError(f"no value fits the required key {key[:80]!r}")
+        other = ""
+        speaks_of_others = any(keyword in part for part in branch for keyword in OF_OTHER_KEYS)
+        if speaks_of_others or not (self._lark.closed and any(part.get("properties") for part in branch)):
+            key = f"/{self._any_key}/"
+            if keys:
+                key = f"({key} & ~{either([self._key(listed, False) for listed in keys])})"
+            other = rule(key, subschema(branch, lambda part: part.get("additionalProperties", True)), root)
+        return self._lark.any_order(
+            [members[key] for key in keys if keys[key]],
+            [members[key] for key in keys if members[key] and not keys[key]],
+            other,
+            self._separator,
+        )
 
 
-def _keys(branch: Branch) -> dict[str, bool]:
+def keys_of(branch: Branch) -> dict[str, bool]:
     """An object's declared keys, and whether each is required."""
     keys = dict.fromkeys((key for part in branch for key in part.get("properties", ())), False)
     return keys | {key: True for part in branch for key in part.get("required", ())}

@@ -1,12 +1,17 @@
 """What the parsers of all syntaxes have in common. Each turns a call's spans into a name and JSON."""
 
+from codecs import utf_8_decode
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from weir_protocol.formats.arguments.elements.syntax import Elements
 from weir_protocol.formats.arguments.syntax import NamedCall
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.json_text import quoted
-from weir_protocol.formats.values.schema import Schema, member_schemas
+from weir_protocol.formats.arguments.tagged.syntax import Tags
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.values.json_text import parsed, quoted
+from weir_protocol.formats.values.schema import Schema, member_schemas, types_of
+from weir_protocol.formats.values.validation import ToolSchema
+from weir_protocol.formats.values.wrappers import Unwrapper
 
 # The declared tools' parameters, by name.
 Schemas = Mapping[str, Schema | None]
@@ -17,7 +22,8 @@ VALUE = Kind.VALUE
 class CallParser:
     """One call, read part by part."""
 
-    def __init__(self) -> None:
+    def __init__(self, schemas: Schemas) -> None:
+        self._schemas = schemas
         # Empty until it is known.
         self.name = ""
         # The text in which the name stands, where that is no JSON.
@@ -26,7 +32,21 @@ class CallParser:
         self.mends: dict[str, None] = {}
         # It has members beside its name and its arguments, which the client does not get.
         self.left_out_members = False
+        # The arguments' JSON: what has just been read, what has left `_unwrapper`, and how much was taken.
         self._json: list[str] = []
+        self._ready: list[str] = []
+        self._taken = 0
+        self._unwrapper = Unwrapper()
+        self._ended = False
+        self._partial_letter = b""
+
+    def read_span(self, span: Span) -> None:
+        """For a caller that has bytes, which may end inside a character."""
+        data = self._partial_letter + span.data
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial_letter = data[used:]
+        if text or not span.data:
+            self.read(span.kind, text, span.code)
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         raise NotImplementedError
@@ -39,11 +59,28 @@ class CallParser:
         """Whether the arguments of a call that has ended are a JSON object."""
         return True
 
-    def take(self) -> str:
-        """The JSON of the arguments that has not been taken yet."""
+    @property
+    def arguments(self) -> str:
+        """Their JSON, as far as the client may get it."""
+        self._catch_up()
+        return "".join(self._ready)
+
+    def take(self, last: bool = False) -> str:
+        """The JSON of the arguments that has not been taken yet. With `last`, nothing stays held back."""
+        self._ended |= last
+        self._catch_up()
+        start, self._taken = self._taken, len(self._ready)
+        return "".join(self._ready[start:])
+
+    def _catch_up(self) -> None:
+        if not self.name:
+            return
         fragment = "".join(self._json)
         self._json.clear()
-        return fragment
+        if not self._unwrapper.done:
+            fragment = self._unwrapper.read(fragment, self._schemas.get(self.name), self._ended, self.mends)
+        if fragment:
+            self._ready.append(fragment)
 
 
 class Value(Protocol):
@@ -58,12 +95,12 @@ class KeyedCallParser(CallParser):
     """A head, then keys and values that are no JSON."""
 
     def __init__(self, syntax: NamedCall, schemas: Schemas) -> None:
-        super().__init__()
+        super().__init__(schemas)
         self._syntax = syntax
-        self._schemas = schemas
         # The head or the key under way.
         self._parts: list[str] = []
         self._value: Value | None = None
+        self._key = ""
         self._in_argument = False
         self._started = False
 
@@ -79,14 +116,28 @@ class KeyedCallParser(CallParser):
             self._parts.clear()
             self._in_argument = True
         elif kind is Kind.VALUE_START:
-            key, self._value = self._argument("".join(self._parts).strip())
-            self._json.append(f"{', ' if self._started else '{'}{quoted(key)}: ")
+            self._key, self._value = self._argument("".join(self._parts).strip())
+            self._json.append(f"{', ' if self._started else '{'}{quoted(self._key)}: ")
             self._started = True
         elif kind is Kind.VALUE_END and self._value:
-            self._json.append(self._value.end(closed=bool(text)))
+            self._json.append(self._as_the_schema_has_it(self._value.end(closed=bool(text))))
             self._in_argument = False
         elif kind is Kind.CALL_END:
             self._json.append("}" if self._started else "{}")
+            self._ended = True
+
+    def _as_the_schema_has_it(self, end: str) -> str:
+        """Raw text such as `4` may be a string too, and is one where only that fits."""
+        if not isinstance(self._syntax, Tags | Elements) or end.endswith('"'):
+            return end
+        schemas, root = self._schemas_of(self._key)
+        if not schemas or "string" not in types_of(schemas, root):
+            return end
+        schema, before = ToolSchema(root), self.arguments
+        as_is, as_text = (
+            schema.fault(parsed(f"{before}{value}}}"), unfinished=True) for value in (end, quoted(end))
+        )
+        return quoted(end) if as_is and not as_text else end
 
     def _argument(self, text: str) -> tuple[str, Value]:
         """The key that this text spells, and the parser for its value."""

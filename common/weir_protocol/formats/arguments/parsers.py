@@ -1,6 +1,5 @@
 """The parser for each syntax, and whole calls read with it."""
 
-import codecs
 from collections.abc import Iterable
 
 from weir_protocol.formats.arguments.elements.parser import ElementsParser
@@ -19,7 +18,7 @@ from weir_protocol.formats.spans import Kind, Span
 def parser_for(syntax: Syntax, schemas: Schemas) -> CallParser:
     match syntax:
         case JsonObject():
-            return JsonCallParser(syntax)
+            return JsonCallParser(syntax, schemas)
         case JsonArguments():
             return JsonArgumentsParser(syntax, schemas)
         case Tags():
@@ -32,7 +31,6 @@ def parser_for(syntax: Syntax, schemas: Schemas) -> CallParser:
 
 def read_calls(spans: Iterable[Span], syntax: Syntax, schemas: Schemas) -> list[CallParser] | None:
     """A parser for each call among these spans, which has read it. None if one of them does not end."""
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
     calls: list[CallParser] = []
     call = None
     for span in spans:
@@ -40,7 +38,7 @@ def read_calls(spans: Iterable[Span], syntax: Syntax, schemas: Schemas) -> list[
             if call:
                 return None
             calls.append(call := parser_for(syntax, schemas))
-        elif call and ((text := decode(span.data)) or not span.data):
-            call.read(span.kind, text, span.code)
+        elif call:
+            call.read_span(span)
             call = None if span.kind is Kind.CALL_END else call
     return None if call else calls

@@ -9,6 +9,10 @@ from weir_protocol.formats.grammar.schemas import Schema
 from weir_protocol.formats.markers import ID
 
 ANY = "/(?s:.*)/"
+# No JSON holds this byte.
+HINT = 1
+# llguidance gives a rule a parameter of this many bits, and each member of an object takes one.
+MOST_MEMBERS = 64
 
 
 def literal(text: str) -> str:
@@ -31,7 +35,15 @@ def either(options: list[str]) -> str:
 class Lark:
     """Collects definitions, each once, and gives their names."""
 
-    def __init__(self, whitespace: int) -> None:
+    def __init__(
+        self, whitespace: int, closed: bool = False, ordered: bool = False, hints: bool = False
+    ) -> None:
+        # An object that lists keys, and says nothing of others, takes no others.
+        self.closed = closed
+        # JSON is left to llguidance, which takes keys only in the schema's order.
+        self.ordered = ordered
+        # A `HINT` may stand before a required key.
+        self.hints = hints
         self._names: dict[str, str] = {}
         self._recursive: dict[str, str] = {}
         self._recursive_rules: list[str] = []
@@ -53,6 +65,24 @@ class Lark:
             self._recursive_rules.append(f"{name}: {body()}")
         return self._recursive[key]
 
+    def any_order(self, required: list[str], optional: list[str], other: str, separator: str) -> str:
+        """Members in any order: each required one once, each optional one at most once, and any others."""
+        members = required + optional
+        members, others = members[:MOST_MEMBERS], [*members[MOST_MEMBERS:], *filter(None, [other])]
+        other = self.rule(either(others)) if others else ""
+        more = self.rule(f"({separator} {other})*") if others else ""
+        if not members:
+            return f"({other} {more})?" if others else '""'
+        pick, rest = (f"{name}_{len(self._recursive_rules)}" for name in ("pick", "rest"))
+        picks = (f"{one} {more} {rest}::set_bit({at}) %if bit_clear({at})" for at, one in enumerate(members))
+        whole = f"%if is_ones([0:{min(len(required), MOST_MEMBERS)}])" if required else ""
+        self._recursive_rules += [
+            f"{pick}::_ : {' | '.join(picks)}",
+            f'{rest}::_ : "" {whole} | {separator} {pick}::_ %if not(is_ones([0:{len(members)}]))',
+        ]
+        starts = [f"{pick}::0x0", *[f"{other} {more} {rest}::0x0"] * bool(others), *['""'] * (not required)]
+        return self.rule(" | ".join(starts))
+
     def terminal(self, body: str) -> str:
         # The space keeps it apart from a rule with the same body.
         return self._names.setdefault(f" ({body})", f"TERMINAL_{len(self._names)}")
@@ -73,9 +103,9 @@ class Lark:
         """Its lines, with white space allowed before each."""
         return self.spaced(*(literal(line.strip()) for line in text.splitlines() if line.strip()))
 
-    def with_id(self, text: str) -> str:
+    def with_id(self, text: str, letter: str = "[A-Za-z0-9_-]") -> str:
         """Exactly this text, with any id in its slots."""
-        return self.terminal(r" /[A-Za-z0-9_-]{1,64}/ ".join(map(literal, text.split(ID))))
+        return self.terminal(f" /{letter}{{1,64}}/ ".join(map(literal, text.split(ID))))
 
     def text(self, start: str) -> str:
         # With forcing on, a mask would admit only one tokenization of text that must come.

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.grammar.string_formats import FORMATS
+from weir_protocol.formats.values.spellings import in_current_draft
 
 Schema = dict[str, Any]
 # One way to fit a schema: parts with no `$ref`, `anyOf`, `oneOf` or `allOf`, all of which must hold.
@@ -20,7 +21,6 @@ _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _VACUOUS: tuple[tuple[str, object], ...] = (
     ("uniqueItems", False),
     ("propertyNames", {"type": "string"}),
-    ("properties", []),
 )
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
@@ -46,13 +46,12 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 def tidied(schema: Schema) -> Schema:
     """The schema in a form that llguidance accepts and enforces exactly."""
-    return cast(Schema, rewritten(schema, lambda part: _without_annotations(part) | _tightenings(part)))
 
+    def tidy(part: Schema) -> Schema:
+        part = {key: value for key, value in in_current_draft(part).items() if (key, value) not in _VACUOUS}
+        return part | _tightenings(part)
 
-def _without_annotations(part: Schema) -> Schema:
-    # An unknown format, such as `int32` or `path`, is only an annotation.
-    unknown = isinstance(name := part.get("format"), str) and name not in FORMATS
-    return {k: v for k, v in part.items() if (k, v) not in _VACUOUS and not (k == "format" and unknown)}
+    return cast(Schema, rewritten(schema, tidy))
 
 
 def _tightenings(part: Schema) -> Schema:

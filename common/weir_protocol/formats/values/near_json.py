@@ -17,6 +17,13 @@ _TOKEN = re.compile(rf"{STRING}|\b(?:True|False|None)\b|[()]", re.DOTALL)
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _KNOWN_ESCAPES = frozenset("\"'\\/bfnrtux")
 _DEEPEST = 128
+_BACKSLASH = re.compile(r"""\\["\\/bfnrtu']?""")
+_AS_MEANT = {"\\": "\\\\", "\\'": "'"}
+
+
+def with_escapes(text: str) -> str:
+    """Part of a JSON string, with its raw newlines and its lone backslashes escaped."""
+    return _BACKSLASH.sub(lambda found: _AS_MEANT.get(found[0], found[0]), text).translate(ESCAPES)
 
 
 def near_json(text: str) -> object:

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import msgspec
-
 from weir_protocol.formats.values.coercion import coerced, fits
-from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
+from weir_protocol.formats.values.json_text import INVALID, as_compact_json, parsed, quoted
 from weir_protocol.formats.values.near_json import near_json
 from weir_protocol.formats.values.schema import STRING, Schema
 
@@ -81,7 +79,7 @@ class ValueParser:
         value = parsed(spelled)
         if value is INVALID and not may_be_string and text.startswith(("{", "[", "(", "'")):
             value = near_json(text)
-            spelled = "" if value is INVALID else _dumped(value)
+            spelled = "" if value is INVALID else as_compact_json(value)
         if value is INVALID:
             return None
         if isinstance(value, float) and value.is_integer() and "number" not in self._types:
@@ -89,15 +87,11 @@ class ValueParser:
         elif spelled != text:
             self._mends["near_json"] = None
         if isinstance(value, str | list | dict) and not (may_be_string and isinstance(value, str)):
-            before = _dumped(value)
+            before = as_compact_json(value)
             [value] = coerced([value], self._schemas, self._root)
-            if (after := _dumped(value)) != before:
+            if (after := as_compact_json(value)) != before:
                 spelled, self._mends["quoted_value"] = after, None
         # Where no string is allowed, null or a quoted string cannot be meant as raw text.
         if fits(value, self._types - STRING) or (not may_be_string and isinstance(value, str | None)):
             return spelled
         return None
-
-
-def _dumped(value: object) -> str:
-    return msgspec.json.encode(value).decode()

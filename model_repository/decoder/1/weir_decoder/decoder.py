@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import Executor
 
 import msgspec
 from msgspec.structs import replace
@@ -10,8 +11,10 @@ from msgspec.structs import replace
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.prompt.builder import Prompt, PromptBuilder
 from weir_decoder.prompt.length import too_long
+from weir_decoder.prompt.repeated_calls import repeated_calls
 from weir_decoder.request_defaults import RequestDefaults
 from weir_decoder.rules.turn import Turn
 from weir_protocol.deltas import Intervention, InterventionName
@@ -64,11 +67,17 @@ class Decoder:
         return Tokenized(prompt.text, prompt.ids, self._context)
 
     def prepare(
-        self, request: Request, stream: str, dumped: bool = False, left: Callable[[], bool] = lambda: False
+        self,
+        request: Request,
+        stream: str,
+        dumped: bool = False,
+        left: Callable[[], bool] = lambda: False,
+        workers: Executor | None = None,
     ) -> tuple[StreamHeader, list[Generation]]:
+        """`workers` do what a turn has to wait for. Without any, whoever steps the backend does it."""
         request = self._request_defaults.apply(request)
         self._check(request)
-        settings, brief = self._settings, _brief(request, self.vocabulary.size)
+        settings, brief = self._settings, _brief(request)
         options = brief.options
         prompt = self._prompt(request, self._context)
         self._check_prompt(request, prompt.ids)
@@ -76,16 +85,16 @@ class Decoder:
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         generations = []
-        grammars, relaxed = self._grammars.build(options, prompt.parser_config, options.n)
+        grammars = RequestGrammars(self._grammars, options, prompt.parser_config, workers)
         # Last, since nothing costs more.
         prompt = self._with_images_encoded(request, prompt, left)
         room = self._context - len(prompt.ids)
-        for choice, grammar in enumerate(grammars):
+        for choice in range(options.n):
             generations.append(
                 Generation(
                     prompt.ids,
                     sampling,
-                    Turn(options, prompt.parser_config, self.vocabulary, settings.rules, room, grammar),
+                    Turn(options, prompt.parser_config, self.vocabulary, settings.rules, room, grammars),
                     self.vocabulary,
                     stream=stream,
                     choice=choice,
@@ -115,10 +124,11 @@ class Decoder:
             settings.rules.guards_for(options),
             interventions=(
                 *_noted("input_left_out", [*options.left_out, *prompt.left_out]),
-                *_noted("schema_relaxed", relaxed),
+                *_noted("schema_relaxed", grammars.relaxed),
             ),
             prompt_token_ids=prompt.ids if options.return_token_ids else [],
             origin=origin,
+            repeated_calls=repeated_calls(request.messages or []) if options.callable_tools else frozenset(),
         ), generations
 
     def tokenizer_info(self) -> dict[str, object]:
@@ -154,8 +164,9 @@ class Decoder:
         options, size = request.options, self.vocabulary.size
         if options.replay and not self._settings.server.allow_replay:
             raise WeirError("is refused unless the server runs with --allow-replay", "replay")
-        if (highest := max(options.logit_bias, default=0)) >= size:
-            raise WeirError(f"{highest} is not among the model's {size} tokens", "logit_bias")
+        for field in ("logit_bias", "allowed_token_ids"):
+            if (highest := max(getattr(options, field), default=0)) >= size:
+                raise WeirError(f"{highest} is not among the model's {size} tokens", field)
         if options.replay:
             length = options.n * len(options.replay.text)
             check_count(
@@ -198,10 +209,7 @@ def _noted(name: InterventionName, details: list[str]) -> list[Intervention]:
     return [Intervention(name, 0, detail[:_LONGEST_NOTE]) for detail in dict.fromkeys(details)][:_MOST_NOTES]
 
 
-def _brief(request: Request, size: int) -> Request:
+def _brief(request: Request) -> Request:
     """What both steps keep of a request while it waits and runs."""
     options = replace(request.options, chat_template_kwargs={})
-    if max(options.allowed_token_ids, default=0) >= size:
-        known = tuple(token for token in options.allowed_token_ids if token < size)
-        options = replace(options, allowed_token_ids=known, left_out=(*options.left_out, "allowed_token_ids"))
     return replace(request, messages=None if request.raw else [], text=None, token_ids=None, options=options)

@@ -81,6 +81,9 @@ class Generation:
         """For a turn that has waited and is `ready`. Returns how many of its tokens the rules kept."""
         return self._follow(self.turn.resume(), None, CERTAIN)
 
+    def cut_short(self) -> None:
+        self._follow(self.turn.cut_short(), None, CERTAIN)
+
     def report(self, name: InterventionName, detail: str = "") -> None:
         """Record something that the backend does at the next token. A rollback does not undo it."""
         self._unreported.append(Intervention(name, len(self.turn.tokens), detail))

@@ -1,13 +1,14 @@
 """One choice's way from the decoder's chunks to the client's deltas."""
 
 import sys
+from collections.abc import Iterator
 from typing import get_args
 
 from weir_postprocess.delta_builder import DeltaBuilder
-from weir_postprocess.stage import CONTENT, REASONING, StageContext, StopGeneration
+from weir_postprocess.stage import CONTENT, REASONING, CallOutcome, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
-from weir_protocol.deltas import Delta, FinishReason, Intervention, Logprob, Usage
+from weir_protocol.deltas import CALL_FAULTS, Delta, FinishReason, Intervention, Logprob, Usage
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Span
 from weir_protocol.formats.tracker import Tracker
@@ -30,7 +31,12 @@ class ChoiceProcessor:
         options = header.request.options
         tools = DeclaredTools(options)
         self._context = StageContext(
-            options, header.parser_config or ParserConfig(), header.settings, header.guards, tools
+            options,
+            header.parser_config or ParserConfig(),
+            header.settings,
+            header.guards,
+            tools,
+            header.repeated_calls,
         )
         self._tracker = Tracker(header.parser_config, tools) if header.parser_config else None
         self._builder = DeltaBuilder(self._context, index)
@@ -83,6 +89,16 @@ class ChoiceProcessor:
             if cause == "eos" and chunk.ids[-1:] and chunk.ids[-1] in self._context.options.stop_token_ids:
                 last.stop_token = chunk.ids[-1]
         return deltas
+
+    def call_outcomes(self) -> Iterator[CallOutcome]:
+        """Of each call so far. One that Weir had written again, and that then fits, is `overruled`."""
+        rewrites = [e.token for e in self._by_rules if e.name == "overruled" and e.detail in CALL_FAULTS]
+        start = 0
+        for end, outcome in self._context.calls:
+            yield (
+                "overruled" if outcome != "invalid" and any(start <= at < end for at in rewrites) else outcome
+            )
+            start = end
 
     def _read(self, chunk: TokenChunk) -> tuple[Cause | None, str | None]:
         """Runs the stages, and returns what ended the turn, if anything: a cause or a stop string."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, Literal, NamedTuple
 
 from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.formats.declared import DeclaredTools
@@ -22,6 +22,15 @@ PHASE_MARKERS = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, K
 _MOST_ALIKE = 64
 
 
+CallOutcome = Literal["valid", "mended", "overruled", "invalid"]
+
+
+class EndedCall(NamedTuple):
+    # How many of the choice's tokens had come by its end.
+    tokens: int
+    outcome: CallOutcome
+
+
 @dataclass(slots=True)
 class StageContext:
     """What a stage may know of its choice."""
@@ -31,14 +40,25 @@ class StageContext:
     settings: StageSettings
     guards: ActiveGuards
     tools: DeclaredTools
+    repeated_calls: frozenset[str] = frozenset()
     # The choice's tokens so far, with the one being read.
     tokens: int = 0
     interventions: list[Intervention] = field(default_factory=list)
+    calls: list[EndedCall] = field(default_factory=list)
+    # Something has been mended since the last call ended.
+    _mended: bool = False
     _counts: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def report(self, name: InterventionName, detail: str) -> None:
         """Record an intervention at the token being read."""
+        self._mended |= name == "call_mended"
         self.add(Intervention(name, max(self.tokens - 1, 0), detail))
+
+    def end_call(self, valid: bool) -> None:
+        self.calls.append(
+            EndedCall(self.tokens, ("mended" if self._mended else "valid") if valid else "invalid")
+        )
+        self._mended = False
 
     def add(self, intervention: Intervention) -> None:
         key = intervention.name, intervention.detail

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from weir_protocol.formats.arguments.grammar import CallGrammar, NamedGrammar
-from weir_protocol.formats.arguments.json.exact import json_value
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_protocol.formats.arguments.json.values import json_value
 from weir_protocol.formats.arguments.syntax import as_json
 from weir_protocol.formats.grammar.lark import Lark, either, literal
 from weir_protocol.formats.grammar.schemas import Schema

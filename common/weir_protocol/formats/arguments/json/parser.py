@@ -5,8 +5,8 @@ import re
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.parser import VALUE, CallParser, Schemas
 from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.json_text import parsed, quoted
-from weir_protocol.formats.values.near_json import ESCAPES, PYTHON_WORDS, STRING, near_json
+from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
+from weir_protocol.formats.values.near_json import PYTHON_WORDS, STRING, near_json, with_escapes
 
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
 _SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")
@@ -17,12 +17,14 @@ _STRING_OR_SLIP = re.compile(f"{STRING}|{_SLIP.pattern}", re.DOTALL)
 def _mended(token: re.Match[str]) -> str:
     if token[0][0] not in "\"'":
         return PYTHON_WORDS.get(token[0], "")
-    return quoted(value) if isinstance(value := near_json(token[0]), str) else token[0]
+    if isinstance(value := near_json(token[0]), str):
+        return quoted(value)
+    return with_escapes(token[0]) if token[0][0] == '"' else token[0]
 
 
 class JsonCallParser(CallParser):
-    def __init__(self, syntax: JsonObject) -> None:
-        super().__init__()
+    def __init__(self, syntax: JsonObject, schemas: Schemas) -> None:
+        super().__init__(schemas)
         self._name_keys = (syntax.name_key, "name")
         self._arguments_keys = (syntax.arguments_key, "arguments", "parameters")
         self._other_keys = ("id", "type", *syntax.leading, *syntax.trailing)
@@ -35,7 +37,6 @@ class JsonCallParser(CallParser):
         # The end of the streamed arguments, while it may be the start of a slip.
         self._unsure = ""
         self._has_arguments = False
-        self._taken: list[str] = []
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         if kind is VALUE:
@@ -53,17 +54,14 @@ class JsonCallParser(CallParser):
                 self.mends["brace"] = None
             if not self._has_arguments:
                 self._json.append("{}")
+            self._ended = True
 
     def whole_without_closer(self) -> bool:
         """Only the call's own last brace is missing."""
         return bool(self.name) and self._has_arguments and not self._in_value
 
-    def take(self) -> str:
-        self._taken.append(super().take())
-        return self._taken[-1]
-
     def can_be_run(self) -> bool:
-        return isinstance(parsed("".join(self._taken + self._json)), dict)
+        return isinstance(parsed(self.arguments), dict)
 
     def _joined(self) -> str:
         text = "".join(self._parts)
@@ -71,10 +69,10 @@ class JsonCallParser(CallParser):
         return text
 
     def _value(self, text: str, code: bool) -> None:
-        if code and self._streaming and not self._parts and text.isprintable():
+        if code and self._streaming and not self._parts and text.isprintable() and "\\" not in text:
             self._json.append(text)
             return
-        if code and (escaped := text.translate(ESCAPES)) != text:
+        if code and (escaped := with_escapes(text)) != text:
             text, self.mends["near_json"] = escaped, None
         if not (self._streaming or self._parts):
             text = text.lstrip()
@@ -109,21 +107,30 @@ class JsonCallParser(CallParser):
             name = parsed(text)
             self.name = name.strip() if isinstance(name, str) else ""
         elif self._key in self._arguments_keys and not self._has_arguments:
-            value = parsed(text.translate(ESCAPES) if text.startswith('"') else text)
+            value = parsed(with_escapes(text) if text.startswith('"') else text)
             # A string holds the arguments' JSON. Null and empty values mean that there are none.
-            arguments = value.strip() if isinstance(value, str) else text if value else ""
+            arguments = self._inner_json(value.strip()) if isinstance(value, str) else text if value else ""
             self._has_arguments = bool(arguments)
             self._json.append(arguments)
         elif self._key not in self._name_keys + self._arguments_keys + self._other_keys:
             self.left_out_members = True
+
+    def _inner_json(self, text: str) -> str:
+        if not text or parsed(text) is not INVALID:
+            return text
+        mended = _STRING_OR_SLIP.sub(_mended, text)
+        if parsed(mended) is INVALID:
+            return text
+        self.mends["near_json"] = None
+        return mended
 
 
 class JsonArgumentsParser(JsonCallParser):
     """The name stands in a head, and the one value after it is the arguments."""
 
     def __init__(self, syntax: JsonArguments, schemas: Schemas) -> None:
-        super().__init__(JsonObject())
-        self._syntax, self._schemas = syntax, schemas
+        super().__init__(JsonObject(), schemas)
+        self._syntax = syntax
         self._named = False
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
@@ -140,6 +147,7 @@ class JsonArgumentsParser(JsonCallParser):
             self._end_value(self._joined())
             if not self._has_arguments:
                 self._json.append("{}")
+            self._ended = True
 
     def whole_without_closer(self) -> bool:
         """A head alone is a call with no arguments, if its tool is declared."""

@@ -18,16 +18,11 @@ class StringEnds:
         self._closers = [closer.encode() for closer in (syntax.call_close, *closers) if closer]
         self._call_follows = call_follows
 
-    def grammar_ends(self, ahead: Lookahead) -> bool:
-        """Whether the grammar takes the quote before these bytes for the string's end."""
-        return ahead.peek() in (b",", self._bracket, b"")
-
     def quote_ends(self, ahead: Lookahead, is_next_key: Callable[[bytes], bool], escaped: bool) -> bool:
         """It does only before the next key or the call's end. `ahead` starts after it.
 
         One that is `escaped` may too, since the string may be a path that ends in a backslash.
         """
-        ahead.doubt = self.grammar_ends(ahead)
         comma = ahead.take(b",")
         ahead.run()
         if ahead.take(self._bracket):

@@ -1,11 +1,14 @@
 """The grammar of calls in tags, where a string is raw text and other values are JSON."""
 
 from weir_protocol.formats.arguments.grammar import KeyedGrammar, key_before
-from weir_protocol.formats.arguments.json.exact import json_value
+from weir_protocol.formats.arguments.json.values import json_value
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
 from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
 from weir_protocol.formats.grammar.schemas import Schema, branches, standalone, types_of
+
+# The slot in a value's opener holds a type, such as `array[string]` or `string|null`.
+_IN_TYPE_NAME = r"[A-Za-z0-9_|,\[\]-]"
 
 
 class TaggedGrammar(KeyedGrammar):
@@ -40,7 +43,7 @@ class TaggedGrammar(KeyedGrammar):
     def _opened(self, opener: str, value: str) -> str:
         # An opener is a tag of its own, the rest of the key's tag, or absent.
         gap = self._lark.gap if self._tags.value_has_tag else ""
-        return f"{gap} {self._lark.with_id(opener)} {value}" if opener else value
+        return f"{gap} {self._lark.with_id(opener, _IN_TYPE_NAME)} {value}" if opener else value
 
     def _raw(self, text: str) -> str:
         """A raw string and its closing tag.

@@ -58,7 +58,7 @@ class ValueEnds:
 
     def closer_ends(self, call: OpenCall, output: bytearray, ahead: Lookahead) -> bool:
         """The value's own closer."""
-        ahead.doubt = doubt = bool(call.nested) or self._off_its_line(call, output) or _mentioned(output)
+        doubt = bool(call.nested) or self._off_its_line(call, output) or _mentioned(output)
         ahead.run(_SEPARATORS)
         if ahead.take(self._key_open):
             return not call.nested or self._is_new(call, self._key(ahead))
@@ -84,7 +84,6 @@ class ValueEnds:
         if not self._is_new(call, key := self._key(ahead)):
             return False
         # If text or the same argument follows that argument's closer, the tag is part of this value.
-        ahead.doubt = True
         if not ahead.skip_past(self._value_close):
             return True
         ahead.run(_SEPARATORS)
@@ -105,7 +104,6 @@ class ValueEnds:
             return 0
         if name != call.key and SequenceMatcher(None, name.lower(), own.lower()).ratio() < _MISSPELLING:
             return 0
-        ahead.doubt = True
         ahead.run()
         ends = (
             self._is_new(call, self._key(ahead))
@@ -142,7 +140,6 @@ class ValueEnds:
 
     def _call_ends(self, ahead: Lookahead, mentioned: bool) -> bool:
         """Whether the call's closers come next, and then another call or the end of the turn."""
-        ahead.doubt = True
         if ahead.take(self._call_close):
             ahead.run()
             if self._name_open and ahead.peek() == b"<" and not ahead.take(*self._closers):

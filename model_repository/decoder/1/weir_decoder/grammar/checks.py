@@ -23,12 +23,12 @@ def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> L
     return matcher
 
 
-def check_tools(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> None:
-    """Compile each tool's schema separately, so that an error can name the tool."""
-    for tool in spec.tools:
-        if tool.parameters:
-            matcher_for(GrammarSpec(tool.parameters), tokenizer, whitespace)
-            _check_is_object(tool.parameters)
+def checked_matcher(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
+    """A tool's schema is first compiled as plain JSON, so that only a sound one is read key by key."""
+    if spec.arguments and spec.ordered:
+        matcher_for(GrammarSpec(spec.arguments, ordered=True), tokenizer, whitespace)
+        _check_is_object(spec.arguments)
+    return matcher_for(spec, tokenizer, whitespace)
 
 
 def _check_is_object(parameters: SourcedSchema) -> None:

@@ -2,16 +2,19 @@
 
 llguidance only says which bytes may come next. So the search walks byte by byte, prefers closing quotes and
 brackets, and identifies a grammar state by its set of allowed bytes. If a choice leads back to the same
-state, it tries the next one.
+state, it tries the next one. The grammar takes a `HINT` before a required key, so that no other is added.
 """
 
 import random
 import re
 import string
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
+
+from weir_protocol.formats.grammar.lark import HINT
 
 _QUOTE, _BACKSLASH = b'"\\'
 _PRINTABLE = (string.digits + string.ascii_letters + string.punctuation).encode()
@@ -26,6 +29,8 @@ _MASKS_PER_BYTE = 16
 # An ending this short is not worth another walk.
 _SHORT = 12
 _MAX_TAILS = 512
+# The CPU time of one search.
+_SECONDS = 0.25
 
 
 @dataclass
@@ -81,17 +86,21 @@ class JsonCloser:
         best: bytes | None = None
         choices: dict[int, int] = {}
         budget = _MASKS_PER_BYTE * self._limit
+        deadline = time.thread_time() + _SECONDS
         for attempt in range(_MASKS_PER_BYTE * 2):
             # The first walk takes the cheapest bytes, the next two avoid cycles, and the rest also randomize.
             shuffle = random.Random(attempt) if attempt > 2 else None
             choices = {} if shuffle else choices
             max_bytes = self._limit if best is None else len(best) - 1
-            ending = self._walk(matcher, replace(start), max_bytes, choices if attempt else None, shuffle)
+            fed = self._walk(
+                matcher, replace(start), max_bytes, choices if attempt else None, shuffle, deadline
+            )
+            ending = fed.replace(bytes([HINT]), b"")
             if matcher.is_accepting() and len(ending) <= max_bytes:
                 best = ending
-            if ending:
-                matcher.rollback(len(ending))
-            budget -= len(ending)
+            if fed:
+                matcher.rollback(len(fed))
+            budget -= len(fed)
             if budget <= 0 or (best is not None and (len(best) <= _SHORT or attempt >= 6)):
                 break
         return best
@@ -103,14 +112,17 @@ class JsonCloser:
         max_bytes: int,
         choices: dict[int, int] | None,
         shuffle: random.Random | None,
+        deadline: float,
     ) -> bytes:
-        """Feeds the matcher until it can stop, or is stuck, or has had `most` bytes."""
+        """Feeds the matcher until it can stop, or is stuck, or has had `max_bytes` or its time."""
         ending = bytearray()
         visits: dict[int, tuple[int, int]] = {}
         sampled = -1
-        while len(ending) < max_bytes and not matcher.is_accepting():
-            allowed = next_bytes(matcher) & self._writable
+        while len(ending) < max_bytes and not matcher.is_accepting() and time.thread_time() < deadline:
+            allowed = next_bytes(matcher) & (self._writable | 1 << HINT)
             step = _closer(allowed, place)
+            if not step and allowed >> HINT & 1:
+                step, max_bytes = [HINT], max_bytes + 1
             if not step and place.in_string and not place.escaped and sampled != place.scalar:
                 # Inside `.*` every state allows the same bytes, so only a sample can show how to finish the
                 # pattern.

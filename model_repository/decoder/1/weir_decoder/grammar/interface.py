@@ -1,20 +1,14 @@
-"""What the token rules ask of a grammar."""
+"""What the token rules ask of grammars."""
 
-from typing import Protocol
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 class Grammar(Protocol):
-    """One choice's state in its grammar."""
-
-    @property
-    def lazy(self) -> bool:
-        """True if it covers only one tool-call block after its opener, and must be restarted at each opener.
-
-        Otherwise it covers the whole answer outside thinking, with any leading white space.
-        """
+    """One choice's state in a grammar."""
 
     @property
     def can_stop(self) -> bool: ...
@@ -31,14 +25,17 @@ class Grammar(Protocol):
         Raises WeirError if the grammar cannot be followed any further.
         """
 
+    def accepts(self, data: bytes) -> int:
+        """How many of these bytes may come next. It computes no mask."""
+
     def advance(self, data: bytes) -> bool:
         """Consume bytes (a marker may end inside a token). Returns False and changes nothing if invalid."""
 
     def forced_bytes(self) -> bytes:
         """What must come next."""
 
-    def closing(self) -> bytes | None:
-        """A short legal ending of a `response_format` answer; None inside a call or if none is found.
+    def closing(self) -> Future[bytes | None]:
+        """A short legal ending of a JSON answer, or None if none is found in time.
 
         It starts with the rest of a character where the output stopped inside one.
         """
@@ -46,3 +43,22 @@ class Grammar(Protocol):
     def save(self) -> object: ...
 
     def restore(self, state: object) -> None: ...
+
+
+class CallGrammar(NamedTuple):
+    grammar: Grammar
+    # What of the tool's schema it does not enforce.
+    relaxed: list[str]
+
+
+class Grammars(Protocol):
+    """A request's grammars. Those for calls are compiled only once the model has written a faulty one."""
+
+    def for_answer(self) -> Grammar | None:
+        """Of a constrained answer, with its header and leading white space, or else the start of a call."""
+
+    def for_turn(self) -> Future[CallGrammar]:
+        """Of an answer that is a call to any callable tool, with any arguments."""
+
+    def for_block(self, tool: str | None) -> Future[CallGrammar]:
+        """Of what follows a block's opener: a call to this tool, or one to any tool with any arguments."""

@@ -1,5 +1,7 @@
 """Tracks one choice's state in a compiled grammar."""
 
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -12,23 +14,20 @@ from weir_decoder.grammar.closing import JsonCloser, next_bytes
 from weir_protocol.errors import WeirError
 
 _MAX_FORCED_BYTES = 64
-# Output that fits the answer's grammar for this many bytes is no call.
-_DECIDING_BYTES = 512
 
 
 @dataclass(frozen=True)
 class CompiledGrammar:
-    """The grammar compiled over tokens and over bytes. Searches use bytes, whose masks take microseconds."""
+    """The grammar compiled over tokens and over bytes. Only masks use tokens, since bytes cost far less."""
 
     over_tokens: LLMatcher
     over_bytes: LLMatcher
-    lazy: bool
     # The request's field to blame if the grammar fails while it runs.
     field: str
-    # None unless the answer may be JSON.
-    closer: JsonCloser | None
-    # Where calls are allowed too: the answer's grammar alone, over bytes.
-    answer: LLMatcher | None
+    # What of the schema it does not enforce.
+    relaxed: list[str]
+    # None unless the answer may be JSON. It is built when an answer is first cut.
+    closer: Callable[[], tuple[JsonCloser, LLMatcher]] | None
     value_close: bytes
 
 
@@ -38,24 +37,34 @@ class _Consumed(NamedTuple):
     before: "_Consumed | None"
     data: bytes
     length: int
-    # They can only be calls, and no JSON answer.
-    calls: bool
+
+    def last(self, count: int) -> bytes:
+        """At least the last `count` bytes, if there are as many."""
+        parts, link = [], self
+        while link.before and self.length - link.length < count:
+            parts.append(link.data)
+            link = link.before
+        return b"".join(reversed(parts))
 
 
-_NOTHING = _Consumed(None, b"", 0, False)
+_NOTHING = _Consumed(None, b"", 0)
 
 
 class Matcher:
     """The `Grammar` that llguidance runs."""
 
-    def __init__(self, compiled: CompiledGrammar, alphabet: Alphabet, stops: NDArray[np.int32]) -> None:
-        self.lazy = compiled.lazy
+    def __init__(
+        self, compiled: CompiledGrammar, alphabet: Alphabet, stops: NDArray[np.int32], workers: Executor
+    ) -> None:
         self._compiled = compiled
         self._alphabet = alphabet
         self._stops = stops
-        self._tokens = compiled.over_tokens.deep_copy()
+        self._workers = workers
         self._bytes = compiled.over_bytes.deep_copy()
         self._consumed = _NOTHING
+        # This one is made and brought up to date only for a mask.
+        self._tokens: LLMatcher | None = None
+        self._tokens_consumed = _NOTHING
         self._mask: NDArray[np.int32] | None = None
 
     @property
@@ -71,25 +80,34 @@ class Matcher:
 
     def allowed(self) -> NDArray[np.int32]:
         if self._mask is None:
-            mask = self._alphabet.model_mask(self._tokens.compute_bitmask())
+            self._tokens = tokens = self._tokens or self._compiled.over_tokens.deep_copy()
+            _move(tokens, self._tokens_consumed, self._consumed)
+            self._tokens_consumed = self._consumed
+            mask = self._alphabet.model_mask(tokens.compute_bitmask())
             mask = mask | self._stops if self.can_stop else mask & ~self._stops
             for rest in self._false_closers():
                 mask &= ~self._alphabet.starting_with(rest)
-            if (error := self._tokens.get_error() or self._bytes.get_error()) or not mask.any():
+            if (error := tokens.get_error() or self._bytes.get_error()) or not mask.any():
                 why = error.partition("\n")[0] or "no token fits it"
                 raise WeirError(f"the schema cannot be followed any further: {why}", self._compiled.field)
             self._mask = mask
         return self._mask
+
+    def accepts(self, data: bytes) -> int:
+        if self._compiled.value_close and any(map(data.startswith, self._false_closers())):
+            return 0
+        return self._accepted(data)
 
     def advance(self, data: bytes) -> bool:
         if data:
             # An internal llguidance error is not a rejection of the bytes. The next mask reports it.
             if not self._fits(data) and not self._bytes.is_error():
                 return False
-            self._feed(data)
-            consumed = self._consumed
-            calls = consumed.calls or self._leaves_answer(data)
-            self._consumed = _Consumed(consumed, data, consumed.length + len(data), calls)
+            self._bytes.try_consume_tokens(list(data))
+            self._consumed, self._mask = (
+                _Consumed(self._consumed, data, self._consumed.length + len(data)),
+                None,
+            )
         return True
 
     def forced_bytes(self) -> bytes:
@@ -104,68 +122,51 @@ class Matcher:
             self._bytes.rollback(len(forced))
         return bytes(forced)
 
-    def closing(self) -> bytes | None:
-        compiled, matcher = self._compiled, self._bytes
-        if compiled.closer is None or self._consumed.calls:
-            return None
-        text = self._last(self._consumed.length)
-        if compiled.answer:
-            matcher = compiled.answer.deep_copy()
-            if matcher.try_consume_tokens(list(text)) < len(text):
-                return None
-        return compiled.closer.close(matcher, text)
+    def closing(self) -> Future[bytes | None]:
+        return self._workers.submit(self._closing, self._consumed)
 
     def save(self) -> object:
         return self._consumed
 
     def restore(self, state: object) -> None:
-        here, there = self._consumed, cast(_Consumed, state)
-        again = []
-        while here is not there:
-            if here.length > there.length:
-                here = here.before or _NOTHING
-            else:
-                again.append(there.data)
-                there = there.before or _NOTHING
-        if undone := self._consumed.length - here.length:
-            self._tokens.rollback(undone)
-            self._bytes.rollback(undone)
-        self._feed(b"".join(reversed(again)))
-        self._consumed = cast(_Consumed, state)
+        _move(self._bytes, self._consumed, cast(_Consumed, state))
+        self._consumed, self._mask = cast(_Consumed, state), None
 
-    def _leaves_answer(self, data: bytes) -> bool:
-        if not self._compiled.answer or self._consumed.length >= _DECIDING_BYTES:
-            return False
-        text = list(self._last(self._consumed.length) + data)
-        return self._compiled.answer.deep_copy().validate_tokens(text) < len(text)
+    def _closing(self, consumed: _Consumed) -> bytes | None:
+        if self._compiled.closer is None:
+            return None
+        closer, start = self._compiled.closer()
+        matcher, text = start.deep_copy(), consumed.last(consumed.length)
+        return closer.close(matcher, text) if matcher.try_consume_tokens(list(text)) == len(text) else None
+
+    def _accepted(self, data: bytes) -> int:
+        return self._bytes.validate_tokens(list(data.partition(b"\xff")[0]))
 
     def _fits(self, data: bytes) -> bool:
-        return b"\xff" not in data and self._bytes.validate_tokens(list(data)) == len(data)
-
-    def _feed(self, data: bytes) -> None:
-        self._mask = None
-        if data:
-            self._tokens.try_consume_tokens(list(data))
-            self._bytes.try_consume_tokens(list(data))
-
-    def _last(self, count: int) -> bytes:
-        """At least the last `count` bytes taken, if there are as many."""
-        parts = []
-        link = self._consumed
-        while link.before and self._consumed.length - link.length < count:
-            parts.append(link.data)
-            link = link.before
-        return b"".join(reversed(parts))
+        return self._accepted(data) == len(data)
 
     def _false_closers(self) -> list[bytes]:
         """Bytes to ban: they would complete a closing tag that the grammar reads as value text."""
-        if self._compiled.answer and not self._consumed.calls:
-            return []
         closer = self._compiled.value_close
-        tail = self._last(len(closer))
+        tail = self._consumed.last(len(closer))
         rests = [closer[at:] for at in range(len(closer)) if tail.endswith(closer[:at])]
         return [rest for rest in rests if self._fits(rest) and not self._ends_value(rest)]
 
     def _ends_value(self, rest: bytes) -> bool:
         """Whether `rest` really closes the value: only then is a newline allowed next, but no letter."""
         return self._fits(rest + b"\n") and not self._fits(rest + b"x")
+
+
+def _move(matcher: LLMatcher, start: _Consumed, end: _Consumed) -> None:
+    """Takes a matcher from one state to another, by way of the last that they have in common."""
+    here, there, again = start, end, []
+    while here is not there:
+        if here.length > there.length:
+            here = here.before or _NOTHING
+        else:
+            again.append(there.data)
+            there = there.before or _NOTHING
+    if undone := start.length - here.length:
+        matcher.rollback(undone)
+    if again:
+        matcher.try_consume_tokens(list(b"".join(reversed(again))))

@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from weir_decoder.grammar.alphabet import byte_tokenizer
-from weir_decoder.grammar.checks import check_tools, matcher_for
+from weir_decoder.grammar.checks import checked_matcher
 from weir_decoder.grammar.syntax import GrammarSpec
 from weir_protocol.errors import WeirError
 
@@ -67,11 +67,9 @@ def _serve(seconds: float, whitespace: int) -> None:
     tokenizer = byte_tokenizer()
     for line in sys.stdin.buffer:
         with suppress(WeirError, RecursionError):
-            spec = msgspec.json.decode(line, type=GrammarSpec)
-            for step in (check_tools, matcher_for):
-                # It counts CPU time, so a busy machine refuses no more schemas than an idle one.
-                signal.setitimer(signal.ITIMER_PROF, seconds)
-                step(spec, tokenizer, whitespace)
+            # It counts CPU time, so a busy machine refuses no more schemas than an idle one.
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            checked_matcher(msgspec.json.decode(line, type=GrammarSpec), tokenizer, whitespace)
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(_DONE)
         sys.stdout.buffer.flush()

@@ -62,7 +62,7 @@ def _load(name: str, revision: str) -> Any:
             name, revision=revision or None, trust_remote_code=False, mistral_format=False
         )
     if type(tokenizer).__name__ == "GPT2Tokenizer" and (file := find("tokenizer.json")):
-        _split_as_stated(tokenizer.backend_tokenizer, Tokenizer.from_file(file))
+        _split_as_stated(tokenizer.backend_tokenizer, Tokenizer.from_buffer(Path(file).read_bytes()))
     tokenizer.chat_template = _processor_template(name, revision) or tokenizer.chat_template
     if not tokenizer.chat_template and (file := find(*_MISTRAL_FILES)):
         # Has mistral-common generate one. Its public caller takes only tekken, and would convert it again.

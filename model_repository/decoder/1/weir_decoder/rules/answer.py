@@ -25,6 +25,8 @@ class AnswerAfterThinking(Rule):
     It closes thinking if that is still open, and suppresses both until the answer or a call has begun.
     """
 
+    reason = "no_answer"
+
     def __init__(self, setup: RuleSetup, parser_config: ParserConfig, thinking: ThinkBudget) -> None:
         super().__init__(setup)
         self._parser_config = parser_config
@@ -103,14 +105,14 @@ class AnswerAfterThinking(Rule):
         else:
             self.output.report("eos_refused", "no_answer")
         self._owe_answer()
-        return GoOn()
+        return GoOn(self.reason)
 
     def _retry(self) -> Retry | None:
         """From the start of a made-up tool result."""
         if self.withhold_from is None or self._ends_in_calls():
             return None
         self._retrying = True
-        return Retry(self.withhold_from, ban=True)
+        return Retry(self.withhold_from, self.reason)
 
     def restore(self, state: dict[str, Any]) -> None:
         retrying = self._retrying

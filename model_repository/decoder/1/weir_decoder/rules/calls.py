@@ -2,6 +2,7 @@
 
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import GoOn, Loop, Rule, RuleSetup, Stop
+from weir_protocol.deltas import CALL_REQUIRED
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.recovery import has_name
 from weir_protocol.formats.spans import Kind, Span
@@ -25,6 +26,8 @@ class ToolResponse(Rule):
 
 class RequiredCall(Rule):
     """Stands in for a grammar: a model that would stop with no call gets the opener in place of its EOS."""
+
+    reason = CALL_REQUIRED
 
     def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
         super().__init__(setup)
@@ -51,7 +54,7 @@ class RequiredCall(Rule):
             return None
         self._owed, self.forced_tokens = False, self._opener
         self.output.report("eos_refused", "no_call")
-        return GoOn()
+        return GoOn(self.reason)
 
 
 class RepeatedCalls(Rule):

@@ -3,24 +3,22 @@
 import re
 from array import array
 
-from weir_decoder.rules.grammar import FollowGrammar
-from weir_decoder.rules.rule import Rule, RuleSetup, Stop
+from weir_decoder.rules.answer_form import AnswerForm
+from weir_decoder.rules.rule import Rule, RuleSetup, Stop, Verdict
+from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import Cause, ParserConfig
-from weir_protocol.options import Replay
+from weir_protocol.options import Options, Replay
 
 
-def stop_tokens(setup: RuleSetup) -> frozenset[int]:
+def stop_tokens(options: Options, vocabulary: Vocabulary, raw: bool) -> frozenset[int]:
     """The tokens that end a turn. `ignore_eos` leaves only the request's own."""
-    options, vocabulary = setup.options, setup.vocabulary
     for token in options.stop_token_ids:
         if token >= vocabulary.size:
             raise WeirError(f"{token} is not among the model's {vocabulary.size} tokens", "stop_token_ids")
-    return frozenset(options.stop_token_ids) | (
-        frozenset() if options.ignore_eos else vocabulary.stops(setup.output.raw)
-    )
+    return frozenset(options.stop_token_ids) | (frozenset() if options.ignore_eos else vocabulary.stops(raw))
 
 
 class MinTokens(Rule):
@@ -31,7 +29,7 @@ class MinTokens(Rule):
 def _first_stop(setup: RuleSetup, parser_config: ParserConfig | None, text: str) -> int | None:
     """Where a replay spells out a token such as `<|im_start|>` that ends the turn, unless it is quoted."""
     vocabulary = setup.vocabulary
-    spellings = (vocabulary.spelling(token) for token in stop_tokens(setup) & vocabulary.eos)
+    spellings = (vocabulary.spelling(token) for token in setup.stops & vocabulary.eos)
     tracker, fed = Tracker(parser_config or ParserConfig(), setup.output.tools), 0
     for match in re.finditer(any_of(data.decode(errors="replace") for data in spellings if data), text):
         tracker.feed(text[fed : match.start()].encode())
@@ -67,9 +65,9 @@ class ReplayTokens:
 class MaxTokens(Rule):
     """`max_tokens` and the context ceiling. An open JSON answer is closed, so that it fits its schema."""
 
-    def __init__(self, setup: RuleSetup, grammar: FollowGrammar | None, replay: ReplayTokens | None) -> None:
+    def __init__(self, setup: RuleSetup, form: AnswerForm | None, replay: ReplayTokens | None) -> None:
         super().__init__(setup)
-        self._grammar = grammar
+        self._form = form
         self._replay = replay
         self._cause: Cause = "max_tokens" if setup.max_tokens == setup.options.max_tokens else "context"
 
@@ -80,12 +78,12 @@ class MaxTokens(Rule):
         left = self.setup.max_tokens - len(self.output.tokens)
         return (min(left, self._replay.left) if self._replay else left) - 1
 
-    def see(self) -> Stop | None:
+    def see(self) -> Verdict | None:
         if len(self.output.tokens) >= self.setup.max_tokens:
             return self.stop(self._cause)
         if self._replay and self._replay.cut:
             return self.stop("max_tokens")
         return None
 
-    def stop(self, cause: Cause) -> Stop:
-        return Stop(cause, closing=self._grammar.closing() if self._grammar else ())
+    def stop(self, cause: Cause, even_in_thinking: bool = False) -> Verdict:
+        return self._form.cut(cause, even_in_thinking) if self._form else Stop(cause)

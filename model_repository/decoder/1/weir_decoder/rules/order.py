@@ -1,10 +1,11 @@
 """Which rules a choice has, in the order in which they judge a token."""
 
 from weir_decoder.rules.answer import AnswerAfterThinking
+from weir_decoder.rules.answer_form import AnswerForm, FinishedAnswer
+from weir_decoder.rules.call_checks import CheckCalls
 from weir_decoder.rules.calls import LastCall, ProseAfterCall, RepeatedCalls, RequiredCall, ToolResponse
 from weir_decoder.rules.cycles import CallCycle, LongCycle, TokenCycle
 from weir_decoder.rules.endings import MaxTokens, MinTokens
-from weir_decoder.rules.grammar import FinishedGrammar, FollowGrammar
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
 from weir_decoder.rules.novelty import StaleThinking
 from weir_decoder.rules.rule import Rule, RuleSetup
@@ -18,15 +19,20 @@ from weir_decoder.rules.thinking import (
 )
 from weir_decoder.rules.tokens import AllowedTokens, BadWords
 from weir_protocol.frames import ParserConfig
+from weir_protocol.options import NamedTool
 
 
 def ordered_rules(
-    setup: RuleSetup, parser_config: ParserConfig | None, grammar: FollowGrammar | None, budget: MaxTokens
+    setup: RuleSetup,
+    parser_config: ParserConfig | None,
+    grammar: AnswerForm | None,
+    calls: CheckCalls | None,
+    budget: MaxTokens,
 ) -> list[Rule]:
     """A halt and an EOS are decided before any of these. The first verdict stands."""
     options = setup.options
     min_tokens = MinTokens(setup) if options.min_tokens else None
-    finished = FinishedGrammar(setup, grammar) if grammar else None
+    finished = FinishedAnswer(setup, grammar) if grammar else None
     allowed = AllowedTokens(setup) if options.allowed_token_ids else None
     bad_words = BadWords(setup) if options.bad_words else None
     if parser_config is None:
@@ -42,7 +48,10 @@ def ordered_rules(
     sought = guards.at_any_level if own_pattern else guards.when_eager
     repeats = sought("content_loop") or guards.when_eager("fuzzy_repetition")
     thinking = ThinkBudget(setup, parser_config)
+    many_calls = tools and options.parallel_tool_calls and not isinstance(options.tool_choice, NamedTool)
     rules = [
+        grammar,
+        calls,
         RequiredCall(setup, form) if options.call_required and not grammar else None,
         AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None,
         ToolResponse(setup) if guards.always("tool_response") else None,
@@ -53,13 +62,12 @@ def ordered_rules(
         StrayCloses(setup) if steering and guards.always("think_skip") else None,
         NoReopening(setup, form, thinking) if own_markers else None,
         NoMoreThinking(setup, parser_config, thinking) if steering and form.channels else None,
-        grammar,
         thinking,
         ThinkLoop(setup, thinking) if steering and sought("think_loop") else None,
         StaleThinking(setup, thinking) if guards.at_any_level("think_loop") else None,
         RepeatedCalls(setup) if tools and guards.when_eager("tool_reopen_cap") else None,
         CallCycle(setup) if guards.when_eager("tool_reopen_cap") else None,
-        LastCall(setup, parser_config) if not (tools and options.parallel_tool_calls) else None,
+        LastCall(setup, parser_config) if not many_calls else None,
         ProseAfterCall(setup) if tools and guards.when_eager("inter_tool_prose") else None,
         budget,
         finished,

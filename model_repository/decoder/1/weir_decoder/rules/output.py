@@ -42,6 +42,8 @@ class Output:
         # In the order of their tokens.
         self.interventions: list[Intervention] = []
         self.raw = parser_config is None
+        # Every span of the blocks of calls, and some around them.
+        self.block_spans: list[Span] = []
         # The rest describe the newest token.
         self.data = b""
         self.probability = 0.0
@@ -56,24 +58,30 @@ class Output:
         self.data = data
         self.probability = probability
         if not self.raw:
+            was_in_block = self.tracker.in_block
             self.spans = spans = self.tracker.feed(data)
             plain = len(spans) == 1 and spans[0].kind not in _MARKERS
             self.markers = () if plain else [span for span in spans if span.kind in _MARKERS]
+            if was_in_block or self.markers:
+                self.block_spans += spans
         self.boundary = bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and self._at_boundary()
 
     def skip(self, token: int, data: bytes) -> bool:
         """Add a token that no rule will see, if it is plain text. Of its fields only `boundary` is set."""
         if not (self.raw or self.tracker.skip(data)):
             return False
+        if self.tracker.in_block:
+            kind, code = self.tracker.plain_span
+            self.block_spans.append(Span(kind, data, len(self.text), code))
         self.tokens.append(token)
         self.text += data
         self.offsets.append(len(self.text))
         self.boundary = data[-1] in _BOUNDARY_LAST_BYTES and self._at_boundary()
         return True
 
-    def report(self, name: InterventionName, detail: str = "") -> None:
-        """Record an intervention that takes effect at the next token."""
-        self.interventions.append(Intervention(name, len(self.tokens), detail))
+    def report(self, name: InterventionName, detail: str = "", at: int | None = None) -> None:
+        """Record an intervention that takes effect at the next token, or `at` another."""
+        self.interventions.append(Intervention(name, len(self.tokens) if at is None else at, detail))
 
     def marker(self, kind: Kind) -> Span | None:
         """The marker of this kind that the newest token completed."""
@@ -109,7 +117,12 @@ class Output:
     def _last_letters(self) -> str:
         return self.text[-12:].decode(errors="replace")
 
-    def rewind(self, length: int, tracker: object) -> None:
+    def save(self) -> tuple[object, int]:
+        return self.tracker.save(), len(self.block_spans)
+
+    def rewind(self, length: int, state: tuple[object, int]) -> None:
+        tracker, block_spans = state
+        del self.block_spans[block_spans:]
         del self.tokens[length:], self.offsets[length + 1 :]
         del self.text[self.offsets[-1] :]
         self.tracker.restore(tracker)
@@ -117,7 +130,7 @@ class Output:
         self.interventions[:] = [
             Intervention(each.name, min(each.token, length), each.detail)
             for each in self.interventions
-            if each.token <= length or each.name == "rollback"
+            if each.token <= length or each.name in ("rollback", "overruled")
         ]
 
 

@@ -26,6 +26,8 @@ class RuleSetup:
     # The request's, clamped to the room in the context.
     max_tokens: int
     guards: ActiveGuards
+    # The tokens that end the turn.
+    stops: frozenset[int]
 
     def singles(self, *markers: str) -> frozenset[int]:
         """Those of these markers that are one token, and so can be masked."""
@@ -52,15 +54,25 @@ class Loop:
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """Sample again from `index`, where this rule began to withhold."""
+    """Sample again from `index`, where this rule began to withhold, with the token there banned."""
 
     index: int
-    ban: bool
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Rewrite:
+    """Go back to `index`, call `begin`, and take the same tokens again up to the first that is refused."""
+
+    index: int
+    begin: Callable[[], None]
 
 
 @dataclass(frozen=True, slots=True)
 class GoOn:
     """Ignore this EOS. The rule has arranged what comes in its place."""
+
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +80,10 @@ class Wait:
     """Take no token until another thread has done this work. `then` makes a verdict of its result."""
 
     work: Future[Any]
-    then: Callable[[Any], "Verdict"]
+    then: Callable[[Any], "Verdict | None"]
 
 
-Verdict = Stop | Loop | Retry | GoOn | Wait
+Verdict = Stop | Loop | Retry | Rewrite | GoOn | Wait
 
 
 class Rule:
@@ -82,6 +94,8 @@ class Rule:
     withhold_from: int | None = None
     # Tokens that must come next, in a replay too.
     forced_tokens: tuple[int, ...] = ()
+    # What an `overruled` says when it makes the model write something else. The request's own bans have none.
+    reason = ""
 
     def __init__(self, setup: RuleSetup) -> None:
         self.setup = setup
@@ -96,6 +110,15 @@ class Rule:
     def mask(self) -> Mask | None:
         """What it allows the next token to be."""
         return None
+
+    @property
+    def masks_first(self) -> bool:
+        """Whether its mask applies to the first draw, and not only after a refusal."""
+        return not self.reason
+
+    def refuses(self, token: int, data: bytes) -> bool:
+        mask = self.mask()
+        return mask is not None and not mask.allows(token)
 
     def suppresses_eos(self) -> bool:
         return False

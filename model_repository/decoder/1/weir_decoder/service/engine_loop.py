@@ -111,6 +111,8 @@ class EngineLoop:
             if self.fault:
                 self._sender.fail_all(self.fault)
             else:
+                for choice in choices:
+                    choice.turn.on_ready = self.decoder.backend.wake
                 self.decoder.backend.add([choice for choice in choices if not choice.turn.ending])
                 self._update_stats()
         finally:

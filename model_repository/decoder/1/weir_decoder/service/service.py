@@ -36,6 +36,7 @@ log = logging.getLogger("weir")
 _WORKERS = 4
 # Images get a third, whose threads mostly wait for a download or for the vision tower.
 _IMAGE_WORKERS = 8
+_GRAMMAR_WORKERS = 2
 # Each send gives up the GIL. With Python's default of 5 ms to get it back, only 200 frames a second go out.
 _SWITCH_INTERVAL = 0.0002
 # The defaults, since the operator's limits may be too low for postprocess's own messages.
@@ -63,6 +64,8 @@ class DecoderService:
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
         self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
         self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, "weir-prepare-images")
+        # For what a running turn waits for: a faulty call's grammar, or the end of truncated JSON.
+        self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "weir-grammar")
         # While draining, requests that were admitted run on. Once stopped, they are refused too.
         self._draining, self._stopped = threading.Event(), threading.Event()
         self._loop = EngineLoop(load, self._sender, lambda: threading.Timer(_LAST_FRAMES, give_up).start())
@@ -119,6 +122,7 @@ class DecoderService:
         self._sender.close()
         self._sender_thread.join()
         self._loop.close()
+        self._grammar_workers.shutdown(cancel_futures=True)
 
     def _take_orders(self, request: TritonRequest, responder: Responder) -> None:
         try:
@@ -194,7 +198,9 @@ class DecoderService:
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
         read = read_request(request, self._limits)
-        header, choices = self._decoder.prepare(read, name, self._dumped, responder.cancelled)
+        header, choices = self._decoder.prepare(
+            read, name, self._dumped, responder.cancelled, self._grammar_workers
+        )
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from weir_postprocess.choice import ChoiceProcessor
 from weir_postprocess.service.dump import Dump, new_traces
 from weir_postprocess.service.outputs import PlainTensors, delta_tensor
+from weir_postprocess.stage import CallOutcome
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
 from weir_protocol.tensors import Tensors
@@ -20,6 +21,8 @@ class RequestState:
         # Only the dump needs the prompt, which may be megabytes.
         self.header = header = header if dump else replace(header, sent=Raw(b"null"), origin=None)
         self.next_number = 0
+        # Of the choice that finished last.
+        self.call_outcomes: list[CallOutcome] = []
         self._dump = dump
         self._render = delta_tensor if delta_only else PlainTensors(header).render
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
@@ -42,6 +45,7 @@ class RequestState:
         if trace:
             trace.deltas += [replace(delta, logprobs=[], prompt_logprobs=[]) for delta in deltas]
         if choice.finished:
+            self.call_outcomes = list(choice.call_outcomes())
             self._close(chunk.choice)
         return deltas
 

@@ -10,6 +10,7 @@ import msgspec
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.request_state import RequestState
+from weir_postprocess.stage import CallOutcome
 from weir_protocol.deltas import Delta, InterventionName, summarize
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
@@ -23,6 +24,7 @@ log = logging.getLogger("weir")
 
 GUARDS: tuple[str, ...] = get_args(Guard)
 INTERVENTIONS: tuple[str, ...] = get_args(InterventionName)
+CALL_OUTCOMES: tuple[str, ...] = get_args(CallOutcome)
 # Seconds of silence after which a stream is forgotten. A live one has a frame each second.
 FORGET = 120.0
 
@@ -39,7 +41,7 @@ class PostprocessService:
         dump: Dump | None,
         clock: Callable[[], float] = running_time,
     ) -> None:
-        """`count` adds one to a counter: `guard` or `intervention`, with its label."""
+        """`count` adds one to a counter: `guard`, `intervention` or `outcome`, with its label."""
         self._channel = channel
         self._count = count
         self._dump = dump
@@ -119,6 +121,8 @@ class PostprocessService:
         known = [each for each in last.interventions if each.name in INTERVENTIONS]
         for intervention in known:
             self._count("intervention", intervention.name)
+        for outcome in state.call_outcomes:
+            self._count("outcome", outcome)
         if known and not state.logged_by_shim:
             log.info("request %r, choice %d: %s", request_id, last.index, summarize(known))
 

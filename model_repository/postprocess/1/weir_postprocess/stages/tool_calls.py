@@ -12,6 +12,8 @@ from weir_protocol.formats.arguments.parser import CallParser
 from weir_protocol.formats.arguments.parsers import parser_for
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.spans import Kind
+from weir_protocol.formats.values.json_text import call_digest, parsed
+from weir_protocol.formats.values.validation import SYNTAX
 
 _LAYOUT = re.compile(r"</\w+>|```json")
 
@@ -59,6 +61,7 @@ class ToolCalls(Stage):
             self._end_block()
         elif kind is Kind.CALL_START:
             self._report_unnamed()
+            self._leave_unended(broken=True)
             self._call = parser_for(self._syntax, self.context.tools.schemas)
             self._announced = self._left_out_members = False
         elif self._call:
@@ -73,6 +76,7 @@ class ToolCalls(Stage):
         elif self._unnamed:
             self.context.report("text_hidden", "call")
             self.next.push(Kind.BLOCK_OPEN, "")
+        self._leave_unended(broken=False)
         self.next.close(natural)
 
     def _fill(self, text: str) -> None:
@@ -83,7 +87,7 @@ class ToolCalls(Stage):
                 return
             # The brace too many closed the arguments early, and the members after it were arguments.
             self._left_out_members = False
-            self.next.push(Kind.KEY_START, "")
+            self._not_whole_after_all()
 
     def _report_unnamed(self) -> None:
         """A call with no name is passed on as text only if its whole block has none."""
@@ -103,7 +107,7 @@ class ToolCalls(Stage):
             return
         if kind is Kind.ORPHAN and self._ended_by_prose:
             self._ended_by_prose = False
-            self.next.push(Kind.KEY_START, "")
+            self._not_whole_after_all()
         self.next.push(kind, text, code)
 
     def _read(self, call: CallParser, kind: Kind, text: str, code: bool = False) -> None:
@@ -125,6 +129,36 @@ class ToolCalls(Stage):
                 for mend in call.mends:
                     self.context.report("call_mended", mend)
                 self.next.push(Kind.CALL_END, "")
+            self._check(call)
+
+    def _check(self, call: CallParser) -> None:
+        context, arguments = self.context, call.arguments
+        if not (tools := context.tools).callable:
+            return
+        if fault := tools.fault(call.name, arguments) if call.can_be_run() else SYNTAX:
+            context.report("call_invalid", fault)
+        elif tools.schema_of(call.name).unchecked:
+            context.report("schema_relaxed", tools.field_of(call.name))
+        if context.repeated_calls and call_digest(call.name, parsed(arguments)) in context.repeated_calls:
+            context.report("call_repeated", "")
+        context.end_call(valid=not fault)
+
+    def _leave_unended(self, broken: bool) -> None:
+        """A call that was cut off is not `broken`, and its reply's finish reason says enough."""
+        call, self._call = self._call, None
+        if not (call and self._announced and self.context.tools.callable):
+            return
+        if rest := call.take(last=True):
+            self.next.push(VALUE, rest)
+        if broken:
+            self.context.report("call_invalid", SYNTAX)
+        self.context.end_call(valid=False)
+
+    def _not_whole_after_all(self) -> None:
+        self.next.push(Kind.KEY_START, "")
+        if calls := self.context.calls:
+            self.context.report("call_invalid", SYNTAX)
+            calls[-1] = calls[-1]._replace(outcome="invalid")
 
     def _announce(self, call: CallParser) -> None:
         # Only now is the opener known to be a marker.
@@ -147,5 +181,6 @@ class ToolCalls(Stage):
         if text:
             self._filler.clear()
         self._report_filler()
-        self._in_block, self._unnamed, self._call = False, [], None
+        self._leave_unended(broken=True)
+        self._in_block, self._unnamed = False, []
         self.next.push(CONTENT if text else Kind.BLOCK_CLOSE, text)

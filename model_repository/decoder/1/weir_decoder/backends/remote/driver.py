@@ -32,7 +32,7 @@ class Driver:
         self._planner = Planner(choice)
         # Why the last submission ended. None if the next one is no resubmit, or has been counted.
         self._reason: ResubmitReason | None = None
-        self._resubmitted = False
+        self._resubmitted = self._limited = False
 
     def pause(self, paused: bool, gives_way: bool) -> None:
         self._paused, self.gives_way = paused, gives_way
@@ -61,12 +61,24 @@ class Driver:
         self._totals.running += 1
         try:
             while self._unfinished and await self._may_go_on():
-                if self._choice.unscored or not self._take_forced():
+                if self._turn.waiting:
+                    await self._resume()
+                elif self._choice.unscored or not self._take_forced():
                     await self._ask_engine()
                 else:
                     await asyncio.sleep(0)
         finally:
             self._totals.running -= 1
+
+    async def _resume(self) -> None:
+        ready, loop = asyncio.Event(), asyncio.get_running_loop()
+        self._turn.on_ready = lambda: loop.is_closed() or loop.call_soon_threadsafe(ready.set)
+        while not self._turn.ready:
+            await ready.wait()
+            ready.clear()
+        self._choice.resume()
+        self._planner.advance(overruled=True)
+        self._flush()
 
     async def _may_go_on(self) -> bool:
         """Waits out a pause, unless it is one in which to give way."""
@@ -85,7 +97,9 @@ class Driver:
         if self._choice.sampling.logprobs is not None and not turn.replaying:
             return False
         taken = 0
-        while taken < _FORCED_AT_ONCE and not turn.ending and (token := _forced(self._choice)) is not None:
+        while taken < _FORCED_AT_ONCE and not (turn.ending or turn.waiting):
+            if (token := _forced(self._choice)) is None:
+                break
             self._offer(token, None)
             taken += 1
         return taken > 0
@@ -93,8 +107,10 @@ class Driver:
     async def _ask_engine(self) -> None:
         if self._reason not in (None, "engine_lost", "paused"):
             if not self._resubmits_left:
-                self._choice.report("resubmit_limit")
-                self._turn.cut_short()
+                if not self._limited:
+                    self._choice.report("resubmit_limit")
+                self._limited = True
+                self._choice.cut_short()
                 return
             self._resubmits_left -= 1
         engine, draws = await self._route.engine(), self._choice.draws
@@ -142,16 +158,22 @@ class Driver:
                     return "paused"
                 if sample.cached_tokens and not self._resubmitted:
                     self._count_cached(sample.cached_tokens)
-                if not planner.allows(mask, sample.token):
-                    other = planner.refuse(sample, mask)
-                    if other and self._offer(other.token, other.score) == "rollback":
-                        return "rollback"
-                    return "refused" if mask.forced is None else "forced"
-                if (reason := self._offer(sample.token, sample.score)) or turn.ending:
-                    return reason
-                mask = turn.mask()
-                if not submission.banned <= mask.banned:
-                    return "resumed"
+                if planner.allows(mask, sample.token):
+                    reason = self._offer(sample.token, sample.score)
+                    if turn.ending or turn.waiting or reason == "rollback":
+                        return reason or "rollback"
+                    mask = turn.mask()
+                    # A rule may have refused it, and only now has put that in the mask.
+                    if reason and (not turn.refused or planner.allows(mask, sample.token)):
+                        return reason
+                    if not reason:
+                        if not submission.banned <= mask.banned:
+                            return "resumed"
+                        continue
+                other = planner.refuse(sample, mask)
+                if other and self._offer(other.token, other.score) == "rollback":
+                    return "rollback"
+                return "refused" if mask.forced is None else "forced"
         if len(turn.tokens) == start:
             raise EngineFault("it ended a request with no token")
         return "resumed"

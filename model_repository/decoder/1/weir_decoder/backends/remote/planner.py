@@ -60,7 +60,11 @@ class Planner:
     def plan(self, mask: Mask, limits: Capabilities) -> tuple[Submission, bool]:
         """The next submission, and whether it had to leave out tokens that the mask allows."""
         free = self._free(mask, limits)
-        if not (self._refused or mask.forced is not None or (self._overruled and mask.banned)):
+        if not (
+            self._refused
+            or mask.forced is not None
+            or (self._overruled and (mask.banned or self._choice.turn.refused))
+        ):
             return free, False
         allowed = self._with_suppressed(mask).table(self._choice.vocabulary.size)
         ids = np.flatnonzero(allowed)
@@ -113,7 +117,7 @@ class Planner:
             raise WeirError(f"the engine takes {most}", "logit_bias")
         logprobs = 0 if sampling.logprobs is None and turn.may_need_probability else sampling.logprobs
         # Where a refusal is likely, the alternatives save the request that would draw the token again.
-        if self._plain_greedy and (self._ever_refused or mask.allowed is not None):
+        if self._plain_greedy and (self._ever_refused or mask.allowed is not None or turn.constrained):
             logprobs = self._alternatives(limits)
         self._submissions += 1
         return Submission(

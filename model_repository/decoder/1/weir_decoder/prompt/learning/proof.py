@@ -7,7 +7,7 @@ from llguidance import LLTokenizer
 
 from weir_decoder.grammar.alphabet import byte_tokenizer
 from weir_decoder.grammar.checks import matcher_for
-from weir_decoder.grammar.syntax import GrammarSpec, ToolSpec
+from weir_decoder.grammar.syntax import GrammarSpec
 from weir_decoder.prompt.probes import KEYS, tool_for
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.parsers import read_calls
@@ -74,7 +74,7 @@ def _bytes() -> LLTokenizer:
 
 
 def _passes_grammar(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> bool:
-    spec = GrammarSpec(tools=tuple(ToolSpec(call.name, None) for call in calls), format=form, many_calls=True)
+    spec = GrammarSpec(tools=tuple(call.name for call in calls), format=form)
     try:
         matcher = matcher_for(spec, _bytes(), _WHITESPACE)
     except WeirError:

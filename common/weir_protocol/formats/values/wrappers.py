@@ -1,0 +1,44 @@
+"""Takes a call's arguments out of the one undeclared key, such as `arguments`, that a model put them in."""
+
+import re
+
+from weir_protocol.formats.values.json_text import as_compact_json, parsed
+from weir_protocol.formats.values.near_json import near_json
+from weir_protocol.formats.values.schema import Schema, undeclared_key
+
+_WRAPPERS = ("arguments", "args", "input", "kwargs", "parameters", "params")
+_FIRST_KEY = re.compile(r'\s{0,64}(?:\{\s{0,64}(?:"(\w*)(")?)?)?')
+
+
+class Unwrapper:
+    """Holds the arguments' JSON for as long as its first key may be such a one."""
+
+    def __init__(self) -> None:
+        # Nothing is held any more, so the rest need not pass through here.
+        self.done = False
+        self._held: list[str] = []
+        self._wrapped = False
+
+    def read(self, fragment: str, schema: Schema | None, ended: bool, mends: dict[str, None]) -> str:
+        self._held.append(fragment)
+        if not ended and (self._wrapped or self._may_be_wrapped(schema)):
+            return ""
+        self.done, text = True, "".join(self._held)
+        outer = parsed(text) if ended and schema and (self._wrapped or self._may_be_wrapped(schema)) else None
+        if schema and isinstance(outer, dict) and len(outer) == 1:
+            [inner] = outer.values()
+            inner = near_json(inner) if isinstance(inner, str) else inner
+            if isinstance(inner, dict) and not undeclared_key(inner, schema):
+                mends["wrapper"] = None
+                return as_compact_json(inner)
+        return text
+
+    def _may_be_wrapped(self, schema: Schema | None) -> bool:
+        text = "".join(self._held)
+        found = _FIRST_KEY.match(text)
+        assert found
+        key = found[1] or ""
+        if found[2]:
+            self._wrapped = bool(schema and key in _WRAPPERS and undeclared_key({key: None}, schema))
+            return self._wrapped
+        return bool(schema) and found.end() == len(text) and any(name.startswith(key) for name in _WRAPPERS)

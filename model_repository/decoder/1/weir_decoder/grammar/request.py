@@ -1,0 +1,126 @@
+"""The grammars that a request may need."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from weir_decoder.grammar.compiler import GrammarCompiler
+from weir_decoder.grammar.interface import CallGrammar, Grammar
+from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
+from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.grammar import OBJECT
+from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.values.validation import ToolSchema
+from weir_protocol.frames import ParserConfig
+from weir_protocol.options import Options
+
+T = TypeVar("T")
+
+
+class _AtOnce(Executor):
+    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(work(*args, **kwargs))
+        return future
+
+
+class RequestGrammars:
+    """The `Grammars` of each of a request's choices. Without `workers`, the caller's thread does the work.
+
+    It refuses a faulty answer's schema, and a strict tool's whose fault shows without compiling.
+    """
+
+    def __init__(
+        self,
+        compiler: GrammarCompiler,
+        options: Options,
+        config: ParserConfig | None,
+        workers: Executor | None = None,
+    ) -> None:
+        if options.continue_final_message and config and (options.constrains_answer or options.call_required):
+            raise WeirError("cannot go with response_format or a required call", "continue_final_message")
+        self._compiler, self._options, self._config = compiler, options, config
+        self._workers = workers or _AtOnce()
+        self._tools = DeclaredTools(options if config else Options())
+        for name, function in self._tools.enforced.items():
+            if function.strict and (
+                fault := _fault_in(msgspec.json.encode(function.parameters), options.cache_salt)
+            ):
+                raise WeirError(fault, self._tools.field_of(name))
+        self._answer = None
+        if options.constrains_answer and not (self._tools.callable and options.call_required):
+            answer, text = _answer_schema(options), options.structured_outputs
+            self._answer = compiler.compile(
+                replace(self._calls(), answer=answer, text=text), options.cache_salt
+            )
+        # What of the answer's schema is not enforced.
+        self.relaxed = self._answer.relaxed if self._answer else []
+
+    def for_answer(self) -> Grammar | None:
+        return self._matcher(self._answer) if self._answer else None
+
+    def for_turn(self) -> Future[CallGrammar]:
+        return self._workers.submit(self._compiled, self._calls())
+
+    def for_block(self, tool: str | None) -> Future[CallGrammar]:
+        return self._workers.submit(self._for_block, tool)
+
+    def _for_block(self, tool: str | None) -> CallGrammar:
+        spec = replace(self._calls(), in_block=True)
+        if tool is None:
+            return self._compiled(spec)
+        spec = replace(spec, tools=(tool,))
+        if tool not in self._tools.enforced:
+            return self._compiled(spec)
+        schema, field = self._tools.schema_of(tool).schema, self._tools.field_of(tool)
+        # llguidance cannot intersect a recursive reference with a type.
+        arguments = SourcedSchema(schema if "$ref" in schema else OBJECT | schema, field)
+        try:
+            return self._compiled(replace(spec, arguments=arguments))
+        except WeirError:
+            if self._tools.functions[tool].strict:
+                raise
+            return self._compiled(spec)._replace(relaxed=[field])
+
+    def _calls(self) -> GrammarSpec:
+        config = self._config or ParserConfig()
+        names = tuple(sorted(name.decode() for name in self._tools.callable))
+        return GrammarSpec(tools=names, format=config.chat_format, in_answer=config.starts_in_answer)
+
+    def _compiled(self, spec: GrammarSpec) -> CallGrammar:
+        compiled = self._compiler.compile(spec, self._options.cache_salt)
+        return CallGrammar(self._matcher(compiled), compiled.relaxed)
+
+    def _matcher(self, compiled: CompiledGrammar) -> Matcher:
+        return Matcher(compiled, self._compiler.alphabet, self._stops, self._workers)
+
+    @cached_property
+    def _stops(self) -> NDArray[np.int32]:
+        own = self._compiler.vocabulary.stops(raw=self._config is None)
+        return self._compiler.alphabet.mask_of([*own, *self._options.stop_token_ids])
+
+
+# An agent sends the same tools with every turn.
+@lru_cache(maxsize=256)
+def _fault_in(parameters: bytes, salt: str) -> str:
+    try:
+        ToolSchema(msgspec.json.decode(parameters), strict=True).check_well_formed()
+    except WeirError as error:
+        return error.message
+    return ""
+
+
+def _answer_schema(options: Options) -> SourcedSchema | None:
+    wanted = options.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_schema" and wanted.json_schema and wanted.json_schema.schema is not None:
+        return SourcedSchema(wanted.json_schema.schema, "response_format.json_schema.schema")
+    return SourcedSchema(OBJECT, "response_format")

@@ -1,0 +1,258 @@
+"""Lets the model write its calls freely, and has a faulty one written again under a grammar."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from weir_decoder.grammar.interface import CallGrammar, Grammar, Grammars
+from weir_decoder.rules.grammar import FollowGrammar
+from weir_decoder.rules.output import end_of
+from weir_decoder.rules.rule import UNLIMITED, Rewrite, RuleSetup, Verdict, Wait
+from weir_protocol.deltas import CALL_SCHEMA, CALL_SYNTAX, UNKNOWN_TOOL
+from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_protocol.formats.arguments.parser import CallParser
+from weir_protocol.formats.arguments.parsers import parser_for
+from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_protocol.formats.spans import Kind, Span
+from weir_protocol.formats.values.json_text import INVALID, has_repeated_key, in_open_string
+from weir_protocol.frames import ParserConfig
+
+# Tokens between looks at an open call. A look reads all of it, so a long call gets one more for each so
+# many bytes.
+_STRIDE, _BYTES_A_TOKEN = 8, 2048
+# A block in which no call has started after this many tokens has none.
+_LONGEST_LEAD = 32
+# Where a string's text goes on, in a call as Weir would write it.
+_HERE = "\U0010fffd"
+# A quote, and then what no JSON has after a string.
+_STRAY_QUOTE = re.compile(rb'(?<=[^\\])"(?= *[^\s,:\]}"]\Z)')
+
+
+class CheckCalls(FollowGrammar):
+    """It withholds a call, and releases it up to where it is sure to be completable.
+
+    That is after the name, inside a string and at the end. So a rewrite never touches what was sent.
+    """
+
+    reason = CALL_SYNTAX
+
+    def __init__(self, setup: RuleSetup, config: ParserConfig, grammars: Grammars) -> None:
+        super().__init__(setup)
+        self._calls, self._grammars, self._tools = config.chat_format.calls, grammars, self.output.tools
+        # How many of the output's `block_spans` have been read, and the index of the open call's first.
+        self._read = 0
+        self._call_at: int | None = None
+        self._parser: CallParser | None = None
+        # The offset after the block's opener, until the block has a call.
+        self._block_start: int | None = None
+        self._named = False
+        self._next_look = 0
+        # The open call as far as it was released, where that is inside a string.
+        self._released: dict[str, Any] | None = None
+        # The name, or all of the call, has been written again, which is done once.
+        self._renamed = self._rewritten = False
+
+    def awake(self) -> bool:
+        return True
+
+    def quiet_for(self) -> int:
+        if self.grammar or self.tracker.in_block:
+            return self._next_look - len(self.output.tokens) - 1 if self._named and not self.grammar else 0
+        return 0 if self.tracker.pending else UNLIMITED
+
+    def see(self) -> Verdict | None:
+        output, tracker, now = self.output, self.tracker, len(self.output.tokens)
+        self.feed()
+        if self._named and now < self._next_look and not output.markers:
+            return None
+        if verdict := self._check(output.block_spans[self._read :]):
+            return verdict
+        if self._parser:
+            return self._look(self._parser)
+        if not tracker.in_block:
+            self.grammar = self.grammar if tracker.pending else None
+            may_open = tracker.pending and (self._calls.closes_thinking or not tracker.thinking)
+            if not may_open:
+                self.withhold_from = None
+            elif self.withhold_from is None or output.markers:
+                self.withhold_from = now
+        elif self.withhold_from is None or (output.markers and self._block_start is None):
+            self.withhold_from = now
+        elif self._block_start is not None and now - self.withhold_from > _LONGEST_LEAD:
+            return self._fault(CALL_SYNTAX)
+        return None
+
+    def see_eos(self) -> Verdict | None:
+        last = self.tracker.spans_if_ended() if self.tracker.pending else []
+        if not (self.tracker.in_block or any(span.kind is Kind.BLOCK_OPEN for span in last)):
+            return None
+        # The turn ends here or is rewound, so the log may run ahead of the tracker.
+        spans, end = self.output.block_spans, len(self.output.text)
+        spans += last
+        if verdict := self._check(spans[self._read :]):
+            return verdict
+        whole = self._parser and self._parser.whole_without_closer()
+        kinds = [*[Kind.NAME_END, Kind.CALL_END] * bool(whole), Kind.BLOCK_CLOSE]
+        return self._check([Span(kind, b"", end) for kind in kinds])
+
+    def _check(self, spans: Sequence[Span]) -> Verdict | None:
+        for span in spans:
+            kind, parser, fault = span.kind, self._parser, None
+            if kind is Kind.BLOCK_OPEN:
+                self._block_start = end_of(span)
+            elif kind is Kind.CALL_START or kind is Kind.BLOCK_CLOSE:
+                # A call that never ended, or a block with none.
+                broken = parser or (kind is Kind.BLOCK_CLOSE and self._block_start is not None)
+                if broken and (verdict := self._fault(CALL_SYNTAX)):
+                    return verdict
+                if parser or kind is Kind.BLOCK_CLOSE:
+                    self._leave_call()
+                if kind is Kind.CALL_START:
+                    self._call_at, self._parser = (
+                        self._read,
+                        parser_for(self._calls.syntax, self._tools.schemas),
+                    )
+            elif parser:
+                parser.read_span(span)
+                if kind is Kind.CALL_END:
+                    fault = self._fault_of(parser)
+                if fault and (verdict := self._fault(fault)):
+                    return verdict
+                if kind is Kind.CALL_END:
+                    self._leave_call()
+            self._read += 1
+        return None
+
+    def _leave_call(self) -> None:
+        self._call_at = self._parser = self._block_start = self._released = self.grammar = None
+        self._named = self._renamed = self._rewritten = False
+
+    def _fault_of(self, call: CallParser) -> str | None:
+        """Of a call that has ended."""
+        if call.name.encode() not in self._tools.callable:
+            return UNKNOWN_TOOL if call.name else CALL_SYNTAX
+        if not call.can_be_run():
+            return CALL_SYNTAX
+        if call.name in self._tools.enforced and (
+            call.left_out_members
+            or has_repeated_key(call.arguments)
+            or self._tools.fault(call.name, call.arguments)
+        ):
+            return CALL_SCHEMA
+        return None
+
+    def _look(self, call: CallParser) -> Verdict | None:
+        """At a call that is still open: whether it has gone wrong already, or can be released so far."""
+        now = len(self.output.tokens)
+        if self.withhold_from is None:
+            self.withhold_from = now
+        if not call.name:
+            return None
+        if not self._named:
+            if call.name.encode() not in self._tools.callable and (verdict := self._fault(UNKNOWN_TOOL)):
+                return verdict
+            self._named, self._next_look = True, now + _STRIDE
+            # The grammar that chose the name must not decide how the arguments are written.
+            self.grammar = self.grammar if self._rewritten else None
+            if self._has_usual_head(call):
+                self.withhold_from = now
+            return None
+        arguments = call.arguments
+        self._next_look = now + _STRIDE + len(arguments) // _BYTES_A_TOKEN
+        so_far = in_open_string(arguments)
+        if so_far is INVALID and (verdict := self._fault(CALL_SYNTAX)):
+            return verdict
+        if self._rewritten and not self.grammar:
+            self.withhold_from = now
+        elif isinstance(so_far, dict) and not self.tracker.pending:
+            enforced = call.name in self._tools.enforced
+            if not (enforced and self._tools.schema_of(call.name).fault(so_far, unfinished=True)):
+                self.withhold_from, self._released = now, so_far
+        return None
+
+    def _has_usual_head(self, call: CallParser) -> bool:
+        """Whether the call starts as Weir would write it, so that a grammar is sure to take that start."""
+        usual = self._calls.syntax.write(ToolCall("", call.name, {})).encode()
+        written = self._lead(listed=False) + self.output.text[self._call_start() :]
+        return b"".join(usual.split()).startswith(b"".join(written.split()))
+
+    def _call_start(self) -> int:
+        assert self._call_at is not None
+        return self.output.block_spans[self._call_at].start
+
+    def _lead(self, listed: bool = True) -> bytes:
+        """What the grammar of a block takes before a call's first span."""
+        syntax = self._calls.syntax
+        opener = syntax.call_open if isinstance(syntax, JsonObject) else ""
+        return ("[" * (listed and self._calls.listed) + opener).encode()
+
+    def _fault(self, reason: str) -> Verdict | None:
+        """None if the call cannot be written again. Postprocess then reports it."""
+        name = self._parser.name if self._parser else ""
+        tool = name if name.encode() in self._tools.callable else None
+        if self.withhold_from is None or (self._rewritten if tool else self._renamed):
+            return None
+        return Wait(self._grammars.for_block(tool), partial(self._rewrite, tool, reason))
+
+    def _rewrite(self, tool: str | None, reason: str, compiled: CallGrammar) -> Rewrite:
+        index, output, grammar = self.withhold_from, self.output, compiled.grammar
+        assert index is not None
+        kept = output.offsets[index]
+        for start, lead in self._starts(tool, kept):
+            grammar.restart()
+            if grammar.advance(lead + output.text[start:kept]):
+                start = max(start, kept)
+                script = self._script_for(grammar, start, kept, reason)
+                return Rewrite(index, partial(self._insist, tool, reason, compiled, start, script))
+        return Rewrite(index, partial(self._insist, tool, reason, None, kept, b""))
+
+    def _starts(self, tool: str | None, kept: int) -> Iterator[tuple[int, bytes]]:
+        """Places from which the grammar might take the output, each with what it must be given first."""
+        if self._block_start is not None and not (self._parser and self._parser.name):
+            yield self._block_start, b""
+        if self._call_at is not None:
+            yield self._call_start(), self._lead()
+        if tool and self._released:
+            # What was released has a slip. The grammar gets the same arguments, without it.
+            usual = self._calls.syntax.write(ToolCall("0", tool, _going_on(self._released)))
+            yield kept, ("[" * self._calls.listed + usual.partition(_HERE)[0]).encode()
+
+    def _script_for(self, grammar: Grammar, start: int, kept: int, reason: str) -> bytes:
+        """The output from `kept` that stays as it is, and the backslash that a quote in a string lacks.
+
+        Under the mask alone that quote would end the string, and the call would look right.
+        """
+        text = bytes(self.output.text[start:])
+        if reason == CALL_SYNTAX and isinstance(self._calls.syntax, JsonObject | JsonArguments):
+            end = grammar.accepts(text) + 1
+            if end <= len(text) and (quote := _STRAY_QUOTE.search(b" " + text[:end])):
+                mended = text[: quote.start() - 1] + b'\\"'
+                if grammar.accepts(mended) == len(mended):
+                    return bytes(self.output.text[kept:start]) + mended
+        return bytes(self.output.text[kept:start])
+
+    def _insist(
+        self, tool: str | None, reason: str, compiled: CallGrammar | None, start: int, script: bytes
+    ) -> None:
+        self.reason, self._renamed, self._rewritten = reason, True, tool is not None
+        if compiled:
+            self.follow(compiled.grammar, start, script)
+            for keyword in compiled.relaxed:
+                self.output.report("schema_relaxed", keyword)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        # A parser changes in place, so it reads the open call again.
+        if self._call_at is not None:
+            self._parser = parser_for(self._calls.syntax, self._tools.schemas)
+            for span in self.output.block_spans[self._call_at + 1 : self._read]:
+                self._parser.read_span(span)
+
+
+def _going_on(value: Any) -> Any:
+    """The arguments so far, with a mark at the end of their last string."""
+    if isinstance(value, dict):
+        last = next(reversed(value))
+        return value | {last: _going_on(value[last])}
+    return [*value[:-1], _going_on(value[-1])] if isinstance(value, list) else value + _HERE
