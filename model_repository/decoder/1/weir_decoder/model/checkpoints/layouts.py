@@ -4,6 +4,7 @@ The formats' libraries give only dequantized weights, so the codes are unpacked 
 compare with those libraries.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,9 +13,8 @@ from torch import Tensor
 
 from weir_decoder.model.checkpoints.schemes import Scheme
 from weir_decoder.model.checkpoints.stored import E2M1, CheckpointError, Stored, UnsupportedError, bit_fields
-from weir_decoder.model.weight_forms import QuantizedWeight
+from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
 
-_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num(0)
 # The field of an AWQ word in which each of its eight outputs is.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -136,11 +136,19 @@ def _bytes(matrix: _Matrix) -> Stored:
         codes, spread = stored.view(torch.uint8), _spread(matrix, _scales(scales, expert), len(stored))
         spread = 1 / spread if matrix.scheme.divides else spread
         if stored.dtype != torch.int8:
-            return replace(matrix.integers(codes, 8, spread, 0, groups), table=_E4M3)
+            weight = replace(matrix.integers(codes, 8, spread, 0, groups), table=E4M3)
+            return replace(weight, fp8_inputs=matrix.scheme.fp8_inputs, input_scale=_input_scale(matrix))
         zero = _spread(matrix, zeros.dense().float() + 128, len(stored)) if zeros else 128
         return matrix.integers(codes ^ 128, 8, spread, zero, groups)
 
     return _quantized(matrix.codes.shape, read)
+
+
+def _input_scale(matrix: _Matrix) -> float | None:
+    """None leaves the scale to each row, also for an expert that calibration never reached."""
+    stated = matrix.find("input_scale") or matrix.find("activation_scale")
+    scale = float(stated.dense().float().max()) if stated else 0
+    return scale if 0 < scale < math.inf else None
 
 
 def _spread(matrix: _Matrix, scales: Tensor, outputs: int) -> Tensor:

@@ -36,6 +36,8 @@ class Scheme:
     symmetric: bool = False
     # A byte is divided by its scale.
     divides: bool = False
+    # It asks that the inputs of its FP8 matrices be rounded to FP8 too.
+    fp8_inputs: bool = False
     # By a pattern for their names, the modules that have a scheme of their own. The first match counts.
     overrides: tuple[tuple[re.Pattern[str], "Scheme"], ...] = ()
 
@@ -72,21 +74,23 @@ def _compressed_tensors(fields: Fields) -> Scheme:
     if fields.get("transform_config"):
         raise UnsupportedError("compressed-tensors' transforms")
     groups = [group for group in (fields.get("config_groups") or {}).values() if group.get("weights")]
-    kinds, sizes = set(), []
+    kinds, sizes, fp8_inputs = set(), [], True
     for group in groups:
         weights, layout = group["weights"], group.get("format") or fields.get("format")
         kinds.add(kind := f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}")
         if kind not in _COMPRESSED.get(str(layout), ()):
             raise UnsupportedError(f"{kind} weights in compressed-tensors' {layout} format")
+        if kind == "float8":
+            inputs = group.get("input_activations") or {}
+            fp8_inputs &= (inputs.get("type"), inputs.get("num_bits", 8)) == ("float", 8)
         sizes += [weights.get("group_size") or -1, *(weights.get("block_structure") or ())]
     needs = {
         "weight_zero_point": all(group["weights"].get("symmetric") is False for group in groups),
         "weight_g_idx": all(group["weights"].get("actorder") in ("group", True) for group in groups),
     }
     required = tuple(name for name, needed in needs.items() if needed)
-    return Scheme(
-        "compressed-tensors", " ".join(["compressed-tensors", *sorted(kinds)]), tuple(sizes), required
-    )
+    name = " ".join(["compressed-tensors", *sorted(kinds)])
+    return Scheme("compressed-tensors", name, tuple(sizes), required, fp8_inputs=fp8_inputs)
 
 
 def _fp8(fields: Fields) -> Scheme:
@@ -94,7 +98,9 @@ def _fp8(fields: Fields) -> Scheme:
         raise UnsupportedError(f"FP8 weights of the type {kind}")
     # GPTQModel's `weight_scale_inv` is an inverse. That of everyone else is not, despite its name.
     divides = fields.get("weight_scale_semantics") == "inverse"
-    return Scheme("fp8", "FP8", tuple(fields.get("weight_block_size") or ()), divides=divides)
+    fp8_inputs = fields.get("activation_scheme", "dynamic") in ("dynamic", "static")
+    sizes = tuple(fields.get("weight_block_size") or ())
+    return Scheme("fp8", "FP8", sizes, divides=divides, fp8_inputs=fp8_inputs)
 
 
 def _gptq(fields: Fields) -> Scheme:
@@ -121,7 +127,7 @@ def _awq(fields: Fields) -> Scheme:
 def _modelopt(fields: Fields) -> Scheme:
     if (algorithm := fields.get("quant_algo")) not in ("NVFP4", "W4A16_NVFP4", "FP8"):
         raise UnsupportedError(f"ModelOpt's {algorithm} scheme")
-    return Scheme("modelopt", f"ModelOpt {algorithm}")
+    return Scheme("modelopt", f"ModelOpt {algorithm}", fp8_inputs=algorithm == "FP8")
 
 
 _METHODS: dict[str, Callable[[Fields], Scheme]] = {
