@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
+from weir_protocol.formats.markdown import CodeState
 from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.spans import Kind
 
@@ -60,6 +61,21 @@ class Move(NamedTuple):
     otherwise: "Move | None" = None
     # An opener's closer, which is text too if the opener is only mentioned.
     closer: str = ""
+
+
+class Decision(NamedTuple):
+    """With no move, the marker is text."""
+
+    move: Move | None = None
+    # The marker's length, where it is not the one that was matched.
+    length: int = 0
+    # A span with no bytes before the text, which says that it may turn out to be a call.
+    notice: Kind | None = None
+    # Markdown's state before the marker, where a quoted call has thrown the tracker's off.
+    code: CodeState | None = None
+
+
+TEXT = Decision()
 
 
 class Mode:

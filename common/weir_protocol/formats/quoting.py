@@ -19,13 +19,13 @@ def bears_on_calls(move: Move) -> bool:
 
 
 def is_quoted(move: Move, place: Place, quotation: Quotation, output: bytearray, code: CodeState) -> bool:
-    if place is Place.QUOTED or code.fenced:
+    if code.fenced:
         return True
     if move.check is Check.ANSWER_CLOSER and move.to == "header":
         # A stray mark must not hide the end of a message, so the quotation has to be about markup.
         about_markup = quotation.start == len(output) or bool(_TAG.search(output, quotation.start))
         return bool(quotation.mark) and about_markup
-    if place is Place.OPEN_QUOTE or quotation.call:
+    if place in (Place.QUOTED, Place.OPEN_QUOTE) or quotation.call:
         return True
     # Nor may one on an earlier line hide a thought, a made-up result or a wrapper's end.
     lesser = move.check in (Check.OPENER, Check.ANSWER_CLOSER) and move.to != "header"

@@ -6,8 +6,8 @@ from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Undecided
 from weir_protocol.formats.markdown import LINE_START, CodeState
-from weir_protocol.formats.marker_checks import Decision, MarkerChecks
-from weir_protocol.formats.modes import Check, Mode, Move
+from weir_protocol.formats.marker_checks import MarkerChecks
+from weir_protocol.formats.modes import Check, Decision, Mode, Move
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
@@ -130,7 +130,7 @@ class Tracker:
         self._steady = (
             not self.pending
             and (not self._mode.prose or self._code.steady)
-            and not (self._names_start_lines and self._checks.at_line_start)
+            and not (self._names_start_lines and self._checks.prose.at_line_start)
         )
         return spans
 
@@ -139,9 +139,9 @@ class Tracker:
         mode, stop = self._mode, len(data)
         if mode is self._names_start_lines:
             if (
-                self._checks.at_line_start
+                self._checks.prose.at_line_start
                 and not self._code.inside
-                and self._checks.call_without_opener(data, start, natural_end, self._code)
+                and self._checks.prose.call_without_opener(data, start, natural_end, self._code)
             ):
                 if self._tags_follow:
                     self._move(IMPLIED_OPENER, b"", spans)
@@ -169,7 +169,7 @@ class Tracker:
 
     def _even_in_code(self) -> set[bytes]:
         # A fence that a quoted call has opened in a value is none.
-        fenced = self._code.fenced and not self._checks.in_quoted_call
+        fenced = self._code.fenced and not self._checks.prose.in_quoted_call
         return self._mode.even_in_fence if fenced else self._mode.even_inline
 
     def _meet(
@@ -185,7 +185,9 @@ class Tracker:
         elif self.in_call:
             decision = self._checks.in_value(move, marker, data, at, natural_end)
         else:
-            decision = self._checks.in_prose(move, marker, data, at, natural_end, self._code, self.thinking)
+            decision = self._checks.prose.decide(
+                move, marker, data, at, natural_end, self._code, self.thinking
+            )
         self._code = decision.code or self._code
         if decision.move:
             marker = data[at : at + decision.length] or marker

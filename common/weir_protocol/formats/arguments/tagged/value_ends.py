@@ -33,8 +33,6 @@ class OpenCall(NamedTuple):
     # The tags in the value's own text that wait for a closer, and whether it spells out a call.
     nested: int = 0
     quotes_call: bool = False
-    # Prose ended it and no closer did, so more of its arguments may follow.
-    interrupted: bool = False
     # The quotes in a literal's string, and how far into the output they have been counted.
     quotes: int = 0
     counted: int = 0
