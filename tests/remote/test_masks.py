@@ -153,6 +153,7 @@ def test_at_the_cap_on_resubmits_the_reply_ends_with_its_json_closed(connect, en
         "resubmit": 3,
         "resubmit_limit": 1,
         "json_closed": 1,
+        "overruled": 4,
     }
     assert weir.backend.stats().resubmits == {"refused": 3}
 
