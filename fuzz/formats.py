@@ -73,7 +73,6 @@ LEARNED: dict[str, ChatFormat] = {
             Literals(name_open="call:", brackets="{}", assign=":", quote='<|"|>', escapes=False),
             (("<|tool_call>", "<tool_call|>"),),
             closes_thinking=True,
-            sorted_keys=True,
         ),
         reasoning=("<|channel>thought\n", "<channel|>"),
     ),

@@ -32,7 +32,7 @@ class CallStarts:
         return name in self._tools.callable and ahead.at_eos()
 
     def recoverable_call(self, ahead: Lookahead) -> bool:
-        """Whether a call to a recoverable tool starts right here."""
+        """Whether what starts right here may be a call that the request allows."""
         return self._call(ahead, self._tools.callable, sure=False)
 
     def callable_call(self, ahead: Lookahead) -> bool:

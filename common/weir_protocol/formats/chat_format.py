@@ -47,7 +47,7 @@ class Calls(_Part, frozen=True):
     in_header: bool = False
     # An opener ends thinking, with no closer before it.
     closes_thinking: bool = False
-    # The model learned to write arguments in alphabetical order.
+    # Unused, since arguments may come in any order. Saved format files and dumps may have it.
     sorted_keys: bool = False
     # Ids as the template needs them: a pattern with the name and a count, or a number of letters and digits.
     id_form: Marker = ""

@@ -1,6 +1,5 @@
 """Runs the check that a marker's move asks for, and keeps what later checks need to know."""
 
-
 from weir_protocol.formats import prose_markers
 from weir_protocol.formats.arguments.literals.string_ends import StringEnds
 from weir_protocol.formats.arguments.literals.syntax import Literals
@@ -36,8 +35,6 @@ class MarkerChecks:
         self._stem = syntax.value_stem.encode() if isinstance(syntax, Tags) else b""
         self.prose = ProseChecks(config, tools, table, output, starts, self._headers)
         self._call = OpenCall()
-        # The lookahead of the last check.
-        self.ahead = Lookahead(b"", 0, 1, None)
 
     def save(self) -> tuple[ProseState, OpenCall]:
         return self.prose.save(), self._call
@@ -72,24 +69,24 @@ class MarkerChecks:
 
     def unmarked(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
         """Of bytes that are no marker, where the mode expects one."""
-        self.ahead = ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
         if move.check is Check.NEXT_CALL:
             return Decision(move if self._starts.body_follows(ahead) else move.otherwise)
         length = self._headers.length(ahead)
         return Decision(move, length) if length else Decision(move.otherwise)
 
     def recipient(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
-        self.ahead = ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
         return Decision(move if self._headers.is_call(ahead) else move.otherwise)
 
     def in_value(self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None) -> Decision:
         if move.check is Check.BARE_QUOTE:
-            self.ahead = Lookahead(data, at + len(marker), value_ends.LOOKAHEAD, natural_end)
-            return Decision(move if self._quote_ends(marker, self.ahead) else None)
+            ahead = Lookahead(data, at + len(marker), value_ends.LOOKAHEAD, natural_end)
+            return Decision(move if self._quote_ends(marker, ahead) else None)
         call, output, ends, check = self._call, self._output, self._ends, move.check
         assert ends
         closer = check is Check.VALUE_CLOSER
-        self.ahead = ahead = Lookahead(data, at + closer * len(marker), value_ends.LOOKAHEAD, natural_end)
+        ahead = Lookahead(data, at + closer * len(marker), value_ends.LOOKAHEAD, natural_end)
         if closer:
             if ends.closer_ends(call, output, ahead):
                 return Decision(move)

@@ -8,7 +8,7 @@ from weir_decoder.prompt.learning import known
 from weir_decoder.prompt.learning.bodies import Body, read_body
 from weir_decoder.prompt.learning.layout import Layout
 from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Arguments, Samples
-from weir_decoder.prompt.probes import KEYS, NAMES, VALUES
+from weir_decoder.prompt.probes import NAMES, VALUES
 from weir_protocol.formats.arguments.json.syntax import JsonObject
 from weir_protocol.formats.chat_format import Calls, Syntax
 from weir_protocol.formats.dialects import DIALECTS
@@ -69,7 +69,6 @@ class CallSamples:
         if listed:
             opener, closer = opener.rstrip()[:-1], closer[1:].strip()
         header, opener, in_header = self._header(opener)
-        both = self.text({KEYS[1]: VALUES[1], KEYS[0]: VALUES[0]})
         return Calls(
             body.framed(frame.call_open, frame.call_close),
             ((opener.rstrip() if in_header else opener.strip(), closer),),
@@ -80,7 +79,6 @@ class CallSamples:
             in_header=in_header,
             # A token of its own is no slip, so the model means it wherever it stands.
             closes_thinking=opener.strip() in self._samples.added and not self._layout.format.channels,
-            sorted_keys=both.find(KEYS[0]) < both.find(KEYS[1]),
         )
 
     def _around(self, body: Body) -> tuple[str, str | None, str]:
