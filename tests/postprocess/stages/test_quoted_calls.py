@@ -77,4 +77,4 @@ def test_a_call_that_is_cut_off_in_an_open_quotation_is_text():
     ],
 )
 def test_a_call_after_a_closed_quotation_streams(before):
-    assert shown([before, '<tool_call>{"name": "note", "arguments": {'], tools=TOOLS)[-1].endswith("note{")
+    assert shown([before, '<tool_call>{"name": "note", '], tools=TOOLS)[-1].endswith("note")
