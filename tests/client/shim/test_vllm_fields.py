@@ -194,6 +194,8 @@ def test_usage_can_come_with_every_chunk(web, path):
         {"allowed_token_ids": "5"},
         {"allowed_token_ids": []},
         {"truncate_prompt_tokens": "all"},
+        {"allowed_token_ids": [10**6]},
+        {"stop_token_ids": [10**6]},
         {"truncation_side": "middle"},
         {"include_reasoning": "never"},
         {"skip_special_tokens": []},
