@@ -112,7 +112,8 @@ def test_a_type_never_means_a_draft_model_or_another_companion(opened, hub_files
     hub_files |= {f"{head}-{kind}.gguf": whole for head in heads for kind in ("BF16", "F16")}
     hub_files["A-Model-With-A-Long-Name-F16.gguf"] = hub_files["M-MTP-Q5_0.gguf"] = hub_files["M-Q8_0.gguf"]
     draft = rewrite(FIXTURES / "llama.gguf", tmp_path / "draft", architecture="gemma4-assistant")
-    hub_files["MTP/M-BF16.gguf"] = draft.read_bytes()
+    places = ("MTP/M", "dflash/M", "eagle3/M", "mmproj/M", "M-EAGLE")
+    hub_files |= {f"{place}-BF16.gguf": draft.read_bytes() for place in places}
     *found, absent = opened("org/repo:F16", "org/repo:Q5_0", "org/repo:BF16")
     assert found == ["qwen3", "qwen3"]
     assert "no file of the type BF16" in absent

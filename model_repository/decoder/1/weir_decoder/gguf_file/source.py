@@ -28,8 +28,8 @@ _SAMPLING = {
 }
 # A repo keeps these beside its model, often in the same types: vision towers, drafts and calibration data.
 _COMPANION = re.compile(r"(^|/)(mtp|imatrix)[-_.][^/]*$|(mmproj|eagle3|dflash|dspark)[^/]*$", re.I)
-# Whole models have these in their names too.
-_DOUBTFUL = re.compile(r"mtp|imatrix|draft|assistant", re.I)
+# Whole models may have these in their names or folders too, so the header decides.
+_DOUBTFUL = re.compile(r"mtp|imatrix|draft|assistant|mmproj|eagle|dflash|dspark|speculat", re.I)
 _DRAFT_ARCHITECTURE = re.compile(r"clip|eagle|dflash|dspark|assistant|mtp")
 
 
