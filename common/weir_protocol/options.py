@@ -58,7 +58,7 @@ class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
     grammar: str = ""
 
 
-class RepetitionDetection(Struct, frozen=True):
+class RepetitionDetection(Struct, frozen=True, forbid_unknown_fields=True):
     max_pattern_size: Annotated[int, Meta(ge=0, le=1024)] = 0
     min_pattern_size: Count = 0
     min_count: Count = 0
@@ -165,8 +165,6 @@ class _Aliased(Struct):
 def read_options(fields: Mapping[str, object]) -> Options:
     """Options as clients write them: null is absent, and an unknown field is ignored."""
     given = with_usual_spelling(without_nulls(fields))
-    if given.get("allowed_token_ids") in ([], ()):
-        raise WeirError("allows no token; leave it out to allow all", "allowed_token_ids")
     aliased = checked(given, _Aliased)
     if aliased.max_completion_tokens is not None:
         given["max_tokens"] = aliased.max_completion_tokens
@@ -176,6 +174,7 @@ def read_options(fields: Mapping[str, object]) -> Options:
     if "guards" in given:
         given["guards"] = read_guards(given["guards"])
     options = checked(given, Options)
+    _check_usable(given, options)
     _check_together(options)
     return options
 
@@ -188,6 +187,22 @@ def read_guards(value: object) -> object:
         return checked(value, bool)
     except WeirError:
         raise WeirError('must be "safe", "eager", true or false', "guards") from None
+
+
+def _check_usable(given: dict[str, Any], options: Options) -> None:
+    """These have the right type, and would not do what the client meant."""
+    if given.get("allowed_token_ids") in ([], ()):
+        raise WeirError("allows no token; leave it out to allow all", "allowed_token_ids")
+    if "" in options.bad_words:
+        raise WeirError("has an empty string", "bad_words")
+    wanted = given.get("response_format")
+    wrapper = wanted.get("json_schema") if isinstance(wanted, dict) else None
+    if isinstance(wrapper, dict) and wrapper.get("schema") is None:
+        stray = without_nulls(wrapper).keys() - {*JsonSchema.__struct_fields__, "strict"}
+        if stray:
+            raise WeirError(
+                f"has {min(stray)!r}, but the schema belongs in `schema`", "response_format.json_schema"
+            )
 
 
 def _check_together(options: Options) -> None:

@@ -191,6 +191,9 @@ def test_usage_can_come_with_every_chunk(web, path):
     "fields",
     [
         {"bad_words": "ferry"},
+        {"bad_words": ["ferry", ""]},
+        {"repetition_detection": {"max_pattern": 4, "min_count": 3}},
+        {"response_format": {"type": "json_schema", "json_schema": {"type": "array"}}},
         {"allowed_token_ids": "5"},
         {"allowed_token_ids": []},
         {"truncate_prompt_tokens": "all"},
