@@ -86,7 +86,7 @@ def random_weight(scaling, outputs, inputs):
 def rounded(x, group, scale):
     """`x` as a product in FP8 sees it."""
     groups = pad(x.float(), (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 448
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20) * (1 / 448)
     scales = scales if scale is None else torch.full_like(scales, scale)
     codes = (groups * (1 / scales)).clamp(-448, 448).to(FP8)
     return (codes.float() * scales).flatten(-2)[..., : x.shape[-1]]

@@ -62,10 +62,11 @@ def _round_to_fp8(
     values = tl.load(x + row * INPUTS + column, inside & (row < rows), 0.0).to(tl.float32)
     if given is None:
         # A group of zeros must not divide by zero.
-        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) / LARGEST
+        scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) * (1 / LARGEST)
     else:
         scale = tl.zeros([GROUPS], tl.float32) + given
-    values *= (1 / scale)[:, None]
+    # A plain division is approximate, and inputs of 16 bits often lie just halfway between two codes.
+    values *= tl.div_rn(tl.full([GROUPS], 1, tl.float32), scale)[:, None]
     # Not `clamp`, which would turn a NaN into a limit.
     values = tl.where(values > LARGEST, LARGEST, tl.where(values < -LARGEST, -LARGEST, values))
     tl.store(codes + row * INPUTS + column, values.to(tl.float8e4nv), inside)
