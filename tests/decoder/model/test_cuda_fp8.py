@@ -1,6 +1,7 @@
 """Products in FP8: the kernels in the interpreter, and `torch._scaled_mm` emulated on the host."""
 
 import copy
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,11 +12,12 @@ from bench.host_device import HostDevice
 from tests.decoder.model import fp8_checks as checks
 from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import runner_logits
+from tests.decoder.model.checkpoints.writers.reference import FIXTURES
 from tests.decoder.model.few_programs import use_few_programs
 from weir_decoder.model.cuda import fp8_check
 from weir_decoder.model.cuda.fp8 import Fp8Matrix, Scaling, scalings_of_card
 from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.loading import plug_in
+from weir_decoder.model.loading import load_model, plug_in
 from weir_decoder.model.quantizers import quantized
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
@@ -118,6 +120,15 @@ def test_a_mixture_computes_its_experts_in_fp8_and_stays_close(card):
         runner_logits(start(model, card, fp8_products=each), batch, [2]) for each in (True, False)
     )
     assert 1e-3 < (rounded - weights_only).norm() / weights_only.norm() < 0.08
+
+
+def test_an_fp8_checkpoint_computes_in_fp8_and_stays_close_to_its_reference(card):
+    [run, *_] = json.loads((FIXTURES / "ct-fp8_dynamic.json").read_text())
+    card.free, settings = 2**26, EngineSettings(max_sequences=1, draft_tokens=0, cuda_graphs=False)
+    runner = CudaRunner(load_model(str(FIXTURES / "ct-fp8_dynamic")), settings, 128, 0, card)
+    [logits] = runner_logits(runner, [run["tokens"][:2]], [2])
+    assert set(card.products) == {"row"}
+    assert logits.amax(1).tolist() == pytest.approx(run["logits"][:2], rel=0.1)
 
 
 def test_a_card_that_misreads_the_scales_is_refused_at_start(card, monkeypatch):
