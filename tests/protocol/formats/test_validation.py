@@ -77,7 +77,10 @@ def test_references_that_double_at_each_level_end_the_check_and_it_says_so(keywo
         f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}", "minLength": m} for m in (0, 1)]} for n in range(60)
     }
     schema = ToolSchema(record(a={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d60": TEXT}})
-    assert (schema.fault({"a": 1}), schema.unchecked) == (None, True)
+    # Where all of them must hold, the first that fails settles it.
+    assert (schema.fault({"a": 1}), schema.unchecked) == (
+        ("type", False) if keyword == "allOf" else (None, True)
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, memb
 from weir_protocol.formats.values.schema import OF_OTHER_KEYS
 
 OBJECT: Schema = {"type": "object"}
-# Only llguidance's own JSON enforces these of an object.
-JSON_ONLY = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
+# Only JSON's grammar enforces these of an object.
+_JSON_ONLY = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
 _WRITABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
 
 # From a key's Lark, the value's schema and the tool's, to the member's rule. Empty if no value fits.
@@ -75,7 +75,7 @@ class KeyedGrammar(NamedGrammar):
 
     def _obstacle(self, branch: Branch) -> str:
         """What keeps this object from being written member by member, if anything."""
-        if keywords := [key for part in branch for key in JSON_ONLY if key in part]:
+        if keywords := [key for part in branch for key in _JSON_ONLY if key in part]:
             return f"{keywords[0]} at the top level"
         odd = [key for key in keys_of(branch) if not re.fullmatch(self._any_key, key)]
         return f"the argument name {odd[0]!r}" if odd else ""
@@ -85,24 +85,32 @@ class KeyedGrammar(NamedGrammar):
 
     def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
         """In any order."""
-        keys, members = keys_of(branch), {}
-        for key, required in keys.items():
-            members[key] = rule(self._key(key, required), member(branch, key), root)
-            if required and not members[key]:
+        required, optional = self._declared(branch, root, rule)
+        return self._lark.any_order(required, optional, self._other(branch, root, rule), self._separator)
+
+    def _declared(self, branch: Branch, root: Schema, rule: MemberRule) -> tuple[list[str], list[str]]:
+        """The rules for the required members, and for the optional ones."""
+        required: list[str] = []
+        optional: list[str] = []
+        for key, needed in keys_of(branch).items():
+            if one := rule(self._key(key, needed), member(branch, key), root):
+                (required if needed else optional).append(one)
+            elif needed:
                 raise WeirError(f"no value fits the required key {key[:80]!r}")
-        other = ""
+        return required, optional
+
+    def _other(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+        """The rule for a member that is not declared, if there may be one."""
         speaks_of_others = any(keyword in part for part in branch for keyword in OF_OTHER_KEYS)
-        if speaks_of_others or not (self._lark.closed and any(part.get("properties") for part in branch)):
-            key = f"/{self._any_key}/"
-            if keys:
-                key = f"({key} & ~{either([self._key(listed, False) for listed in keys])})"
-            other = rule(key, subschema(branch, lambda part: part.get("additionalProperties", True)), root)
-        return self._lark.any_order(
-            [members[key] for key in keys if keys[key]],
-            [members[key] for key in keys if members[key] and not keys[key]],
-            other,
-            self._separator,
-        )
+        if not speaks_of_others and self._lark.closed and any(part.get("properties") for part in branch):
+            return ""
+        key = f"/{self._any_key}/"
+        if keys := keys_of(branch):
+            key = f"({key} & ~{either([self._key(listed, False) for listed in keys])})"
+        return self._undeclared(key, branch, root, rule)
+
+    def _undeclared(self, key: str, branch: Branch, root: Schema, rule: MemberRule) -> str:
+        return rule(key, subschema(branch, lambda part: part.get("additionalProperties", True)), root)
 
 
 def keys_of(branch: Branch) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from weir_protocol.formats.grammar.schemas import (
     Branch,
     Schema,
     branches,
+    counts,
     is_inexact,
     listed,
     standalone,
@@ -61,8 +62,7 @@ class NestedGrammar(KeyedGrammar):
         return self.value(subschema(branch, lambda part: part.get("items", True)), root)
 
     def _repeated(self, item: str, branch: Branch) -> str:
-        least = max(int(part.get("minItems", 0)) for part in branch)
-        most = min((int(part["maxItems"]) for part in branch if "maxItems" in part), default=None)
+        least, most = counts(branch, "Items")
         if not item or most == 0:
             return '""'
         count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"

@@ -17,6 +17,7 @@ from weir_protocol.formats.values.wrappers import Unwrapper
 Schemas = Mapping[str, Schema | None]
 # A global is quicker to reach than an enum's member.
 VALUE = Kind.VALUE
+_MOST_WEIGHED = 32
 
 
 class CallParser:
@@ -103,6 +104,8 @@ class KeyedCallParser(CallParser):
         self._key = ""
         self._in_argument = False
         self._started = False
+        self._schema: ToolSchema | None = None
+        self._keys_weighed = 0
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         if kind is VALUE and self._value:
@@ -133,7 +136,10 @@ class KeyedCallParser(CallParser):
         schemas, root = self._schemas_of(self._key)
         if not schemas or "string" not in types_of(schemas, root):
             return end
-        schema, before = ToolSchema(root), self.arguments
+        self._schema = schema = self._schema or ToolSchema(root)
+        # An earlier argument may choose the schema's branch. Reading a great many again would take too long.
+        self._keys_weighed += 1
+        before = self.arguments if self._keys_weighed <= _MOST_WEIGHED else f"{{{quoted(self._key)}: "
         as_is, as_text = (
             schema.fault(parsed(f"{before}{value}}}"), unfinished=True) for value in (end, quoted(end))
         )

@@ -26,13 +26,13 @@ def raw_string(branch: Branch) -> str:
         if "minLength" in part or "maxLength" in part:
             limits.append(f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/")
         if "pattern" in part:
-            limits.append(_searched(part["pattern"]))
+            limits.append(searched(part["pattern"]))
         if "format" in part:
             limits.append(regex(FORMATS[part["format"]]))
     return " & ".join(limits) or ANY
 
 
-def _searched(pattern: str) -> str:
+def searched(pattern: str) -> str:
     """A schema's pattern may match anywhere, unless it is anchored."""
     bare = _NOT_AN_ANCHOR.sub("", pattern)
     return f"({'' if '^' in bare else ANY} {regex(pattern or '.?')} {'' if '$' in bare else ANY})"

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.grammar.string_formats import FORMATS
+from weir_protocol.formats.values.schema import key_matcher
 from weir_protocol.formats.values.spellings import in_current_draft
 
 Schema = dict[str, Any]
@@ -14,8 +15,8 @@ Schema = dict[str, Any]
 Branch = list[Schema]
 
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 # llguidance refuses these keywords even where they ask for nothing.
 _VACUOUS: tuple[tuple[str, object], ...] = (
@@ -37,9 +38,9 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         return schema
     copy = dict(schema)
     for key, value in schema.items():
-        if key in _NESTED:
+        if key in NESTED:
             copy[key] = rewritten(value, change)
-        elif key in _BY_NAME and isinstance(value, dict):
+        elif key in BY_NAME and isinstance(value, dict):
             copy[key] = {name: rewritten(item, change) for name, item in value.items()}
     return change(copy)
 
@@ -137,9 +138,22 @@ def subschema(branch: Branch, pick: Callable[[Schema], Any]) -> Schema:
 
 
 def member(branch: Branch, key: str) -> Schema:
-    return subschema(
-        branch, lambda part: part.get("properties", {}).get(key, part.get("additionalProperties", True))
-    )
+    def pick(part: Schema) -> Any:
+        found = [
+            each for pattern, each in part.get("patternProperties", {}).items() if key_matcher(pattern)(key)
+        ]
+        found += [part["properties"][key]] if key in part.get("properties", ()) else []
+        return (
+            {"allOf": found} if found[1:] else found[0] if found else part.get("additionalProperties", True)
+        )
+
+    return subschema(branch, pick)
+
+
+def counts(branch: Branch, of: str) -> tuple[int, int | None]:
+    """The least and the most `Items` or `Properties`."""
+    least = max(int(part.get(f"min{of}", 0)) for part in branch)
+    return least, min((int(part[f"max{of}"]) for part in branch if f"max{of}" in part), default=None)
 
 
 def is_inexact(value: object) -> bool:

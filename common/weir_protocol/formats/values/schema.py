@@ -9,6 +9,8 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MOST_PATTERNS = 16
+# Visits to parts of a schema in one search for an undeclared key, beyond a few for each value.
+_MOST_STEPS, _FREE_STEPS = 20_000, 16
 # The keywords that say something of keys that `properties` does not list.
 OF_OTHER_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames")
 _CONDITIONAL = ("then", "else")
@@ -43,14 +45,18 @@ def member_schemas(parents: list[Any], key: str, root: Schema) -> list[Any] | No
     )
     schemas = (
         [properties[key] for properties in declared if key in properties]
-        or [schema for pattern, schema in islice(patterns, _MOST_PATTERNS) if _matcher(pattern)(key)]
+        or [schema for pattern, schema in islice(patterns, _MOST_PATTERNS) if key_matcher(pattern)(key)]
         or [node["additionalProperties"] for node in objects if node.get("additionalProperties")]
     )
     return None if declared and not schemas else schemas
 
 
-def undeclared_key(arguments: dict[str, Any], root: Schema) -> bool:
-    """Whether an object has another key than those listed, where its schema says nothing of others."""
+def undeclared_key(arguments: dict[str, Any], root: Schema) -> bool | None:
+    """Whether an object has another key than those listed, where its schema says nothing of others.
+
+    None if that takes too long to find out.
+    """
+    steps = 0
     # Values that share their schemas go together, so a long array costs one look at the schema.
     groups: list[tuple[list[Any], list[Any]]] = [([arguments], [root])]
     while groups:
@@ -67,11 +73,17 @@ def undeclared_key(arguments: dict[str, Any], root: Schema) -> bool:
                     items.setdefault(min(at, len(by_position) - 1), []).append(item)
         if members and (listed := _only_keys(schemas, root)) and not listed.issuperset(members):
             return True
+        size = sum(1 for _ in islice(_branches(schemas, root), _FREE_STEPS, None))
+        steps += size + sum(map(len, by_position[_FREE_STEPS:]))
         for key, inner in members.items():
             if nested := [each for each in inner if isinstance(each, dict | list)]:
+                if (steps := steps + size) > _MOST_STEPS:
+                    return None
                 groups.append((nested, member_schemas(schemas, key, root) or []))
         for at, inner in items.items():
             if nested := [each for each in inner if isinstance(each, dict | list)]:
+                if steps > _MOST_STEPS:
+                    return None
                 groups.append((nested, by_position[at]))
     return False
 
@@ -112,7 +124,7 @@ def types_of(schemas: list[Any], root: Schema) -> frozenset[str]:
 
 
 @lru_cache(maxsize=256)
-def _matcher(pattern: str) -> Callable[[str], bool]:
+def key_matcher(pattern: str) -> Callable[[str], bool]:
     """Pydantic's engine takes linear time, where `re` could be made to hold up every stream."""
     # Imported here, so that the engine's GPU tests run on a machine without it.
     from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -142,8 +154,9 @@ def _target(reference: object, root: Schema) -> object:
     node: object = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+            node = node[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(node) else None
+        else:
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
     return node
 
 

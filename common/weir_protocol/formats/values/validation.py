@@ -25,7 +25,13 @@ _MORE_MAY_FIX = frozenset({"required", "minProperties", "minItems", "contains", 
 _KEYWORDS = {"oneOfNotValid": "oneOf", "oneOfMultipleValid": "oneOf", "falseSchema": "false"}
 # References can double the work at each level, so a check may follow only so many, and more for each byte.
 _REFERENCES, _REFERENCES_A_BYTE = 1000, 2
-_MOST_KEY_PATTERNS = 64
+# Each takes milliseconds to compile. A schema may have so many for keys, and a check may meet so many more.
+_MOST_PATTERNS = 64
+# Beside a keyword that combines schemas, each `unevaluated` one can double the work.
+_MOST_UNEVALUATED = 8
+_COMBINING = ("allOf", "anyOf", "oneOf", "if", "dependentSchemas")
+# All faults are listed only if the schema's bytes times the arguments' values are no more than this.
+_MOST_TO_LIST = 2_000_000
 _PATTERN_BYTES, _PATTERN_BACKTRACKS = 1 << 20, 10_000
 _METER, _PATTERN = "x-weir-meter", "x-weir-pattern"
 
@@ -40,7 +46,8 @@ class ToolSchema:
         self._given = parameters or ({"additionalProperties": False} if strict else {})
         self._strict = strict
         self._references_left = 0
-        self._key_patterns = 0
+        self._key_patterns = self._unevaluated = self._bytes = 0
+        self._patterns_met: set[str] = set()
         # A check has had to skip some or all of the schema.
         self.unchecked = False
 
@@ -61,16 +68,25 @@ class ToolSchema:
         """The keyword that fails. With `unfinished`, the last member at each depth may yet get more."""
         if not isinstance(arguments, dict):
             return SYNTAX
-        if undeclared_key(arguments, self.schema):
+        if undeclared := undeclared_key(arguments, self.schema):
             return "additionalProperties"
+        self.unchecked |= undeclared is None
         if isinstance(validator := self._validator, WeirError):
             self.unchecked = True
             return None
-        self._references_left = _REFERENCES + _REFERENCES_A_BYTE * len(msgspec.json.encode(arguments))
-        growing = _last_path(arguments) if unfinished else None
-        error = next((e for e in validator.iter_errors(arguments) if not _may_pass(e, growing)), None)
-        if error is None or self._references_left < 0:
-            self.unchecked |= self._references_left < 0
+        references = self._references_left = _REFERENCES + _REFERENCES_A_BYTE * len(
+            msgspec.json.encode(arguments)
+        )
+        self._patterns_met.clear()
+        error = _first_error(validator, arguments)
+        # The library finds all errors before it gives any, and each holds a copy of its part of the schema.
+        if error and unfinished and _may_pass(error, growing := _last_path(arguments)):
+            self._references_left = references
+            if self._bytes * _count(arguments) <= _MOST_TO_LIST:
+                error = next((e for e in validator.iter_errors(arguments) if not _may_pass(e, growing)), None)
+        gave_up = self._references_left < 0 or len(self._patterns_met) > _MOST_PATTERNS
+        self.unchecked |= gave_up
+        if error is None or gave_up:
             return None
         keyword = "pattern" if error.kind.name in ("custom", _PATTERN) else error.kind.name
         return _KEYWORDS.get(keyword, keyword)
@@ -81,11 +97,12 @@ class ToolSchema:
 
         try:
             text = msgspec.json.encode(self.schema)
-            schema = self.schema
-            if b'Ref"' in text or b'"$ref"' in text or b'"pattern' in text:
+            schema, self._bytes = self.schema, len(text)
+            if any(word in text for word in (b'Ref"', b'"$ref"', b'"pattern', b'"unevaluated')):
                 check_references(schema)
                 schema = json.loads(text, object_hook=self._bounded)
-            return _compiled(schema, {_METER: _keyword(self._follow_reference), _PATTERN: _keyword(_matches)})
+            own = {_METER: _keyword(self._follow_reference), _PATTERN: _keyword(self._matches)}
+            return _compiled(schema, own)
         except WeirError as error:
             return error
         except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError, ValueError) as error:
@@ -99,16 +116,28 @@ class ToolSchema:
             part[_PATTERN] = part.pop("pattern")
         self._key_patterns += isinstance(part.get("pattern"), str)
         self._key_patterns += len(keys) if isinstance(keys := part.get("patternProperties"), dict) else 0
-        if self._key_patterns > _MOST_KEY_PATTERNS:
-            raise WeirError(f"has over {_MOST_KEY_PATTERNS} patterns of keys or of untyped values")
+        if self._key_patterns > _MOST_PATTERNS:
+            raise WeirError(f"has over {_MOST_PATTERNS} patterns of keys or of untyped values")
         for key in ("$ref", "$dynamicRef"):
             if isinstance(part.get(key), str) and isinstance(others := part.get("allOf", []), list):
                 part["allOf"] = [*others, {"if": {_METER: True}, "then": {key: part.pop(key)}}]
+        for key in ("unevaluatedProperties", "unevaluatedItems"):
+            if key in part and not part.keys().isdisjoint(_COMBINING):
+                self._unevaluated += 1
+                if self._unevaluated > _MOST_UNEVALUATED:
+                    self.unchecked = True
+                    del part[key]
         return part
 
     def _follow_reference(self, _: object, value: object) -> bool:
         self._references_left -= 1
         return self._references_left >= 0
+
+    def _matches(self, pattern: str, value: object) -> bool:
+        if not isinstance(value, str):
+            return True
+        self._patterns_met.add(pattern)
+        return len(self._patterns_met) > _MOST_PATTERNS or _pattern(pattern).is_valid(value)
 
 
 def call_fault(parameters: Schema | None, arguments: object) -> str | None:
@@ -141,8 +170,23 @@ def _keyword(holds: Callable[[Any, object], bool]) -> Callable[[object, object, 
     return lambda parent, value, path: _Keyword(holds, value)
 
 
-def _matches(pattern: str, value: object) -> bool:
-    return not isinstance(value, str) or _pattern(pattern).is_valid(value)
+def _first_error(validator: "Validator", value: object) -> "ValidationError | None":
+    import jsonschema_rs
+
+    try:
+        validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        return error
+    return None
+
+
+def _count(value: object) -> int:
+    """Of the values in it."""
+    values = [value]
+    for each in values:
+        if isinstance(each, dict | list):
+            values += each.values() if isinstance(each, dict) else each
+    return len(values)
 
 
 @lru_cache(maxsize=256)
@@ -163,9 +207,9 @@ def _last_path(value: object) -> Path:
     return path
 
 
-def _may_pass(error: "ValidationError", growing: Path | None) -> bool:
+def _may_pass(error: "ValidationError", growing: Path) -> bool:
     """Whether more members could end this fault. `growing` leads to the last one so far."""
-    if growing is None or error.instance_path != growing[: len(error.instance_path)]:
+    if error.instance_path != growing[: len(error.instance_path)]:
         return False
     return error.kind.name in _MORE_MAY_FIX or any(
         all(_may_pass(each, growing) for each in errors) for errors in getattr(error.kind, "context", ())

@@ -1,15 +1,19 @@
 """The grammar of a JSON value. llguidance's own takes keys in one order only, and rounds large integers."""
 
 import json
+from functools import partial
 from typing import Any
 
-from weir_protocol.formats.arguments.grammar import JSON_ONLY, keys_of
+from weir_protocol.errors import WeirError
+from weir_protocol.formats.arguments.grammar import MemberRule, keys_of
 from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
 from weir_protocol.formats.arguments.syntax import NamedCall, as_json
 from weir_protocol.formats.grammar.lark import HINT, MOST_MEMBERS, Lark, either, literal
+from weir_protocol.formats.grammar.raw_strings import searched
 from weir_protocol.formats.grammar.schemas import (
     Branch,
     Schema,
+    counts,
     is_inexact,
     listed,
     rewritten,
@@ -59,9 +63,43 @@ class _SpelledOut(NestedGrammar):
         return f"{literal(chr(HINT))}? {spellings}" if required and self._lark.hints else spellings
 
     def _obstacle(self, branch: Branch) -> str:
-        if sum(keys_of(branch).values()) > MOST_MEMBERS:
+        keys = keys_of(branch)
+        if sum(keys.values()) > MOST_MEMBERS:
             return "too many required keys"
-        return next((keyword for part in branch for keyword in JSON_ONLY if keyword in part), "")
+        if sum(bool(part.get("patternProperties")) for part in branch) > 1:
+            return "patternProperties"
+        least, most = counts(branch, "Properties")
+        if not all(keys.values()) and (least > sum(keys.values()) or most is not None):
+            return "a count of keys"
+        return next((keyword for part in branch for keyword in ("enum", "const") if keyword in part), "")
+
+    def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+        (least, most), count = counts(branch, "Properties"), sum(keys_of(branch).values())
+        if least <= count and most is None:
+            return super()._members(branch, root, rule)
+        # To be counted, the undeclared members come last.
+        limits: Schema = {"minItems": max(least - count, 0)} | (
+            {} if most is None else {"maxItems": most - count}
+        )
+        if not (other := self._other(branch, root, rule)) and least > count:
+            raise WeirError("no object has enough keys")
+        if not count:
+            return self._repeated(other, [limits])
+        declared = self._lark.any_order(*self._declared(branch, root, rule), "", self._separator)
+        if not other or most == count:
+            return declared
+        return f"{declared} ({self._separator} {other}){{{limits['minItems']},{limits.get('maxItems', '')}}}"
+
+    def _undeclared(self, key: str, branch: Branch, root: Schema, rule: MemberRule) -> str:
+        """llguidance has made sure that no key matches two patterns."""
+        if not (patterns := [pattern for part in branch for pattern in part.get("patternProperties", ())]):
+            return super()._undeclared(key, branch, root, rule)
+        # A pattern would not see through an escape.
+        key, matching = rf"({key} & /[^\\]*/)", [rf'("\"" {searched(pattern)} "\"")' for pattern in patterns]
+        rules = [super()._undeclared(f"({key} & ~{either(matching)})", branch, root, rule)]
+        for pattern, keys in zip(patterns, matching, strict=True):
+            rules.append(rule(f"({key} & {keys})", subschema(branch, partial(_matched, pattern)), root))
+        return self._lark.rule(either(found)) if (found := list(filter(None, rules))) else ""
 
     def _member(self, key: str, schema: Schema, root: Schema) -> str:
         lark, value = self._lark, self.value(schema, root)
@@ -83,11 +121,10 @@ class _SpelledOut(NestedGrammar):
 
     def _tuple(self, branch: Branch, root: Schema) -> str:
         lark = self._lark
-        least = max(int(part.get("minItems", 0)) for part in branch)
-        most = min((int(part["maxItems"]) for part in branch if "maxItems" in part), default=None)
+        least, most = counts(branch, "Items")
         count = max(len(part.get("prefixItems", ())) for part in branch)
         count = count if most is None else min(count, most)
-        items = [self.value(subschema(branch, lambda part: _item(part, at)), root) for at in range(count + 1)]  # noqa: B023
+        items = [self.value(subschema(branch, partial(_item, at)), root) for at in range(count + 1)]
         limits: Schema = {"minItems": max(least - count, 1)} | (
             {} if most is None else {"maxItems": most - count}
         )
@@ -102,7 +139,11 @@ class _SpelledOut(NestedGrammar):
         return f'"[" {inside} {lark.gap} "]"'
 
 
-def _item(part: Schema, at: int) -> Any:
+def _matched(pattern: str, part: Schema) -> Any:
+    return part.get("patternProperties", {}).get(pattern, part.get("additionalProperties", True))
+
+
+def _item(at: int, part: Schema) -> Any:
     first = part.get("prefixItems", ())
     return first[at] if at < len(first) else part.get("items", True)
 

@@ -7,7 +7,9 @@ from weir_protocol.formats.arguments.literals.syntax import PYTHON_QUOTES, Liter
 from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, without
 from weir_protocol.formats.grammar.raw_strings import raw_string, words
-from weir_protocol.formats.grammar.schemas import Branch, Schema
+from weir_protocol.formats.grammar.schemas import Branch, Schema, listed
+
+_QUOTED_KEY = r"""/[^'"<\\\n]+/"""
 
 
 class LiteralsGrammar(NestedGrammar):
@@ -32,7 +34,7 @@ class LiteralsGrammar(NestedGrammar):
         )
 
     def _member(self, key: str, schema: Schema, root: Schema) -> str:
-        keys = self._quoted(key)
+        keys = self._quoted(key.replace(f"/{self._any_key}/", _QUOTED_KEY))
         if self._literals.delimiter:
             keys.append(key)
         elif key == f"/{self._any_key}/":
@@ -66,6 +68,7 @@ class LiteralsGrammar(NestedGrammar):
             text = text if text == ANY else f"({text} & {without(delimiter)})"
             return [f"{literal(delimiter)} {lark.until(text, literal(delimiter))}"]
         if argument and not syntax.escapes:
+            text = raw_string([_with_backslashes_doubled(part) for part in branch])
             return [lark.terminal(self._unescaped(quote, text)) for quote in PYTHON_QUOTES]
         # In single quotes, what needs no escape. The rest can be written as JSON.
         if text != ANY:
@@ -82,6 +85,15 @@ class LiteralsGrammar(NestedGrammar):
         ends = f",{self._literals.brackets[1]}"
         string = f"/{quote}([^{quote}]|{quote}+[^{quote}{ends}])*{quote}+/"
         return string if text == ANY else f"({literal(quote)} ({text}) {literal(quote)}) & {string}"
+
+
+def _with_backslashes_doubled(part: Schema) -> Schema:
+    """The parser reads Python's escapes in a string, unless a line break comes before the first."""
+    if (values := listed(part)) is None:
+        return part
+    texts = [value for value in values if isinstance(value, str)]
+    doubled = [text if "\n" in text.partition("\\")[0] else text.replace("\\", "\\\\") for text in texts]
+    return {key: value for key, value in part.items() if key != "const"} | {"enum": doubled}
 
 
 def _escaped(quote: str) -> str:

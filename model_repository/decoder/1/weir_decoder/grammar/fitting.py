@@ -10,6 +10,7 @@ from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.trial import TooCostly
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.json.values import needs_spelling_out
+from weir_protocol.formats.grammar.references import with_paths
 from weir_protocol.formats.grammar.relaxing import SOMETIMES_ENFORCED, relaxed
 from weir_protocol.formats.grammar.schemas import check_references, tidied
 
@@ -67,7 +68,7 @@ def _least_relaxed(spec: GrammarSpec, sourced: SourcedSchema, check: Check) -> F
 def _without(keywords: Collection[str], spec: GrammarSpec, sourced: SourcedSchema) -> Fitted:
     try:
         check_references(sourced.schema)
-        schema, dropped = relaxed(tidied(sourced.schema), keywords)
+        schema, dropped = relaxed(with_paths(tidied(sourced.schema)), keywords)
     except WeirError as error:
         raise WeirError(error.message, sourced.field) from None
     changed = replace(sourced, schema=schema)

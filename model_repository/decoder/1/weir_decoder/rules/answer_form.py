@@ -77,7 +77,7 @@ class AnswerForm(FollowGrammar):
                 # The closer stays withheld only if some of the answer has come with it.
                 if self._start == len(self.output.text) and not ended:
                     self.withhold_from = None
-            elif kind is Kind.THINK_OPEN and self._may_think():
+            elif kind is Kind.THINK_OPEN and not ended and self._may_think():
                 self._thinking, self.withhold_from = True, None
             elif self._thinking:
                 continue

@@ -52,6 +52,8 @@ class CheckCalls(FollowGrammar):
         self._released: dict[str, Any] | None = None
         # The name, or all of the call, has been written again, which is done once.
         self._renamed = self._rewritten = False
+        # Where that call, or its block, starts. A rewrite may go back further, into a call that is settled.
+        self._faulty_from = -1
 
     def awake(self) -> bool:
         return True
@@ -98,7 +100,7 @@ class CheckCalls(FollowGrammar):
 
     def _check(self, spans: Sequence[Span]) -> Verdict | None:
         for span in spans:
-            kind, parser, fault = span.kind, self._parser, None
+            kind, parser = span.kind, self._parser
             if kind is Kind.BLOCK_OPEN:
                 self._block_start = end_of(span)
             elif kind is Kind.CALL_START or kind is Kind.BLOCK_CLOSE:
@@ -116,17 +118,26 @@ class CheckCalls(FollowGrammar):
             elif parser:
                 parser.read_span(span)
                 if kind is Kind.CALL_END:
-                    fault = self._fault_of(parser)
-                if fault and (verdict := self._fault(fault)):
-                    return verdict
-                if kind is Kind.CALL_END:
+                    if (fault := self._fault_of(parser)) and (verdict := self._fault(fault)):
+                        return verdict
                     self._leave_call()
             self._read += 1
         return None
 
     def _leave_call(self) -> None:
-        self._call_at = self._parser = self._block_start = self._released = self.grammar = None
-        self._named = self._renamed = self._rewritten = False
+        if not self._settled():
+            self.grammar, self._renamed, self._rewritten = None, False, False
+        self._call_at = self._parser = self._block_start = self._released = None
+        self._named = False
+
+    def _settled(self) -> bool:
+        """Whether the open call or block, if any, is only read again on the way to a faulty one."""
+        return self._open_from() < self._faulty_from
+
+    def _open_from(self) -> int:
+        if self._block_start is not None:
+            return self._block_start
+        return -1 if self._call_at is None else self._call_start()
 
     def _fault_of(self, call: CallParser) -> str | None:
         """Of a call that has ended."""
@@ -154,7 +165,7 @@ class CheckCalls(FollowGrammar):
                 return verdict
             self._named, self._next_look = True, now + _STRIDE
             # The grammar that chose the name must not decide how the arguments are written.
-            self.grammar = self.grammar if self._rewritten else None
+            self.grammar = self.grammar if self._rewritten or self._settled() else None
             if self._has_usual_head(call):
                 self.withhold_from = now
             return None
@@ -163,7 +174,7 @@ class CheckCalls(FollowGrammar):
         so_far = in_open_string(arguments)
         if so_far is INVALID and (verdict := self._fault(CALL_SYNTAX)):
             return verdict
-        if self._rewritten and not self.grammar:
+        if self._rewritten and not self.grammar and not self._settled():
             self.withhold_from = now
         elif isinstance(so_far, dict) and not self.tracker.pending:
             enforced = call.name in self._tools.enforced
@@ -191,21 +202,21 @@ class CheckCalls(FollowGrammar):
         """None if the call cannot be written again. Postprocess then reports it."""
         name = self._parser.name if self._parser else ""
         tool = name if name.encode() in self._tools.callable else None
-        if self.withhold_from is None or (self._rewritten if tool else self._renamed):
+        if self.withhold_from is None or self._settled() or (self._rewritten if tool else self._renamed):
             return None
         return Wait(self._grammars.for_block(tool), partial(self._rewrite, tool, reason))
 
     def _rewrite(self, tool: str | None, reason: str, compiled: CallGrammar) -> Rewrite:
         index, output, grammar = self.withhold_from, self.output, compiled.grammar
         assert index is not None
-        kept = output.offsets[index]
+        kept, insist = output.offsets[index], partial(self._insist, tool, reason, self._open_from())
         for start, lead in self._starts(tool, kept):
             grammar.restart()
             if grammar.advance(lead + output.text[start:kept]):
                 start = max(start, kept)
                 script = self._script_for(grammar, start, kept, reason)
-                return Rewrite(index, partial(self._insist, tool, reason, compiled, start, script))
-        return Rewrite(index, partial(self._insist, tool, reason, None, kept, b""))
+                return Rewrite(index, partial(insist, compiled, start, script))
+        return Rewrite(index, partial(insist, None, kept, b""))
 
     def _starts(self, tool: str | None, kept: int) -> Iterator[tuple[int, bytes]]:
         """Places from which the grammar might take the output, each with what it must be given first."""
@@ -215,8 +226,9 @@ class CheckCalls(FollowGrammar):
             yield self._call_start(), self._lead()
         if tool and self._released:
             # What was released has a slip. The grammar gets the same arguments, without it.
-            usual = self._calls.syntax.write(ToolCall("0", tool, _going_on(self._released)))
-            yield kept, ("[" * self._calls.listed + usual.partition(_HERE)[0]).encode()
+            for arguments in self._released, _without_markup(self._released):
+                usual = self._calls.syntax.write(ToolCall("0", tool, _going_on(arguments)))
+                yield kept, ("[" * self._calls.listed + usual.partition(_HERE)[0]).encode()
 
     def _script_for(self, grammar: Grammar, start: int, kept: int, reason: str) -> bytes:
         """The output from `kept` that stays as it is, and the backslash that a quote in a string lacks.
@@ -233,9 +245,16 @@ class CheckCalls(FollowGrammar):
         return bytes(self.output.text[kept:start])
 
     def _insist(
-        self, tool: str | None, reason: str, compiled: CallGrammar | None, start: int, script: bytes
+        self,
+        tool: str | None,
+        reason: str,
+        since: int,
+        compiled: CallGrammar | None,
+        start: int,
+        script: bytes,
     ) -> None:
         self.reason, self._renamed, self._rewritten = reason, True, tool is not None
+        self._faulty_from = since
         if compiled:
             self.follow(compiled.grammar, start, script)
             for keyword in compiled.relaxed:
@@ -248,6 +267,15 @@ class CheckCalls(FollowGrammar):
             self._parser = parser_for(self._calls.syntax, self._tools.schemas)
             for span in self.output.block_spans[self._call_at + 1 : self._read]:
                 self._parser.read_span(span)
+
+
+def _without_markup(value: Any) -> Any:
+    """A grammar would end a raw string at a quote or a tag that the tracker has read as text."""
+    if isinstance(value, dict):
+        return {key: _without_markup(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_markup, value))
+    return re.sub("['\"<]", "_", value) if isinstance(value, str) else value
 
 
 def _going_on(value: Any) -> Any:
