@@ -1,6 +1,9 @@
 """Calls on a remote engine are checked as on a local one."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -44,14 +47,15 @@ def test_a_good_call_is_one_request(connect, engine, choice):
 
 
 @pytest.mark.parametrize("more", [{}, {"tool_choice": "required", "logprobs": 1}])
-def test_a_slip_gets_the_reply_that_the_rules_alone_give(connect, engine, more):
+def test_a_slip_gets_the_reply_that_the_rules_alone_give(connect, engine, stack, more):
     weir, options = connect(engine), {"tools": TOOLS, "max_tokens": 80, "temperature": 0} | more
-    overruled = 0
+    overruled, rules = 0, copy(weir.decoder)
+    weir.decoder.prepare = partial(rules.prepare, workers=stack.enter_context(ThreadPoolExecutor(1)))
     for seed in range(6):
         wish = wishing(
             weir, engine, GOOD, options, lambda parser, seed=seed: mutated(parser, GOOD, Random(seed))
         )
-        alone, remote = granted(weir.decoder, wish, options), weir.ask(QUESTION, **options)
+        alone, remote = granted(rules, wish, options), weir.ask(QUESTION, **options)
         assert wish.spelled(remote.sent) == wish.spelled(alone.tokens), wish.spelled(wish.wanted)
         notes = [(each.name, each.detail) for each in remote.reply.interventions if each.name != "resubmit"]
         assert set(notes) == {(each.name, each.detail) for each in alone.reply.interventions}

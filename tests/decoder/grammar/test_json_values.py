@@ -172,6 +172,7 @@ def holding(reference, **more):
         ),
         (holding("#/properties/q"), {"p": None, "q": None}),
         (PAIR | {"properties": {"a": {"enum": [f"v{n}" for n in range(3000)]}}}, {"a": "v2999", "b": None}),
+        ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}, 2**53 + 1),
         ({"oneOf": [PAIR, {"type": "null"}]}, AB),
         ({"type": "object", "additionalProperties": PAIR, "minProperties": 1, "maxProperties": 2}, {"a": AB}),
         ({"type": "object", "patternProperties": {"^a": PAIR}}, {"a": AB, "ab": AB}),

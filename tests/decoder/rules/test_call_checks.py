@@ -159,6 +159,8 @@ def test_after_its_name_is_put_right_the_arguments_are_free_again(words):
         '<tool_call>\nwrite(path="a")\n</tool_call>',
         "<tool_call>\n" + LONG,
         "<tool_call>",
+        *(f'<tool_call>\n{{"name": "write", {start}' + LONG for start in ("", '"', '"arguments":', '"a": "')),
+        '<tool_call>\n{"' + LONG,
         hermes('{"n": three, "text": "b"}'),
         hermes("[3]"),
         hermes('"{\\"n\\": 3, "'),
@@ -190,6 +192,11 @@ def test_a_slip_that_was_already_sent_does_not_keep_a_call_from_being_written_ag
         play_of(words, strict=True), start + '"}}</tool_call>', start + '", "path": "a"}}</tool_call>'
     )
     assert calls(reply) == [("write", {"text": "a raw\nnewline" + LONG, "path": "a"})]
+
+
+@pytest.mark.parametrize("start", ['{"name": "write", ', '{"name": "write", "arguments":', '{"'])
+def test_junk_in_a_call_is_stopped_before_it_runs_to_the_limit(words, start):
+    assert play_of(words).want("<tool_call>\n" + start).overrules(ramble(100))
 
 
 def test_a_strict_call_takes_each_key_once(words):

@@ -10,9 +10,12 @@ import pytest
 from tests.decoder.prompt.models import SMOL2
 from tests.decoder.rules.wishes import Later, Wish, granted, mutated
 from tests.formats.families import FAMILIES
-from tests.formats.models import Model, calls, family
+from tests.formats.models import ASK, Model, calls, family
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.rules import call_checks
+from weir_offline.pipeline import generate
+from weir_protocol.options import read_options
+from weir_protocol.request import Request
 
 TEXT = {"type": "string"}
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}, "tag": TEXT}, "required": ["x"]}
@@ -30,6 +33,7 @@ PARAMETERS = {
 CLOSED = PARAMETERS | {"additionalProperties": False}
 ANSWER = {"type": "json_schema", "json_schema": {"schema": PLACE}}
 TEXTS = ["b", "Café au lait", "The river rose over the old stone weir and ran on towards the mill pond below"]
+AWKWARD = ["", "4", "Say {it} [twice], (or) <b>not</b>: " * 9, "a\n\tb 😀", "It's `x", "Use <think> tags."]
 FAULTS = [{"mode": "append"}, {"n": 0}, {"size": 2}, {"places": [{"tag": "up"}]}, {"path": None}]
 
 
@@ -38,8 +42,8 @@ def model_of(name, base):
     return family(name) if base else Model(FAMILIES[name].template)
 
 
-def arguments_of(chance, faulty=False):
-    members = {"path": "a.txt", "text": chance.choice(TEXTS)}
+def arguments_of(chance, faulty=False, texts=TEXTS):
+    members = {"path": "a.txt", "text": chance.choice(texts)}
     optional = {"mode": "add", "n": 12, "places": [{"tag": "up", "x": 3}, {"x": -4}]}
     members |= {key: value for key, value in optional.items() if chance.random() < 0.4}
     members |= chance.choice(FAULTS) if faulty else {}
@@ -48,7 +52,7 @@ def arguments_of(chance, faulty=False):
     }
 
 
-def case(name, model, chance):
+def case(name, model, chance, texts=TEXTS):
     """A request's options, the calls that it should get, and a function that writes a turn."""
     strict = chance.random() < 0.5
     tools = [{"function": {"name": n, "parameters": PARAMETERS, "strict": strict}} for n in ("write", "wait")]
@@ -59,13 +63,14 @@ def case(name, model, chance):
     options |= chance.choice([{}, {"logprobs": 1}]) | chance.choice([{}, {}, {"guards": "eager"}])
     many = FAMILIES[name].parallel and options.get("tool_choice") != tools[0] and chance.random() < 0.3
     thought = chance.choice(["", "Let me see."]) if FAMILIES[name].reasoning[1] else ""
-    good = [(tool, arguments_of(chance)) for tool in ("write", "wait")[: 1 + many]]
+    good = [(tool, arguments_of(chance, texts=texts)) for tool in ("write", "wait")[: 1 + many]]
     return options, good, lambda made: model.turn("", thought, *made)
 
 
 def check_good(name, base, seed):
     model, chance = model_of(name, base), random.Random(f"{name} {seed}")
-    options, good, write = case(name, model, chance)
+    options, good, write = case(name, model, chance, TEXTS + AWKWARD)
+    del options["max_tokens"]
     wish = Wish(model.parser, model.parser.tokens_of(text := write(good)), text)
     result = granted(model.parser.decoder, wish, options, Later())
     assert calls(result.reply) == good, text
@@ -104,8 +109,20 @@ def check_slip(name, base, seed):
             assert jsonschema.Draft202012Validator(PLACE).is_valid(loaded(reply.content)), "no answer" + story
     assert len(result.outcomes) == len(reply.calls), "not counted" + story
     if overruled:
+        assert not reads_well(model, wanted, options), "a good call was overruled" + story
         later = granted(model.parser.decoder, wish, options, Later())
         assert (later.tokens, later.reply.interventions) == (result.tokens, reply.interventions), story
+
+
+def reads_well(model, tokens, options):
+    """Whether postprocess alone makes nothing but valid calls of this output."""
+    text = b"".join(model.vocabulary.texts[token] for token in tokens[:-1]).decode(errors="replace")
+    request = Request(
+        messages=ASK, options=read_options({"tools": options["tools"], "replay": {"text": text}})
+    )
+    reply = generate(model.parser.decoder, [request])[0].reply
+    clean = not reply.content and {each.name for each in reply.interventions} <= {"call_mended"}
+    return clean and reply.finish_reason == "tool_calls" and len(tokens) < options["max_tokens"] // 2
 
 
 def loaded(text):

@@ -4,11 +4,14 @@ import json
 
 import pytest
 
+from tests.client.shim.test_awkward_requests import with_result
 from tests.decoder.rules.play import replay
 from tests.decoder.rules.test_call_checks import GOOD, PARAMETERS, call, ended, hermes, noted, play_of
 from tests.decoder.rules.test_call_properties import model_of
 from tests.decoder.rules.wishes import Wish, granted
 from tests.formats.models import calls, tool
+from weir.shim import chat, messages, responses
+from weir.shim.api import ApiRequest
 from weir_protocol.formats.values.validation import ToolSchema
 
 
@@ -37,6 +40,14 @@ def test_a_wrapper_is_taken_off_in_any_style(name, strict):
     model, tools = model_of(name, ""), [tool(strict=strict, text={"type": "string"})]
     reply = model.read(model.turn("", "", ("note", {"arguments": {"text": "a"}})), tools=tools)
     assert (calls(reply), noted(reply)) == ([("note", {"text": "a"})], [("call_mended", "wrapper")])
+
+
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_call_with_no_name_beside_a_good_one_is_not_dropped_in_silence(single, at):
+    parts = [json.dumps({"name": "note", "arguments": {}})]
+    parts.insert(at, '{"arguments": {}}')
+    reply = replay(single, f"<tool_call>[{', '.join(parts)}]</tool_call>", tools=[tool()])
+    assert (calls(reply), noted(reply)) == ([("note", {})], [("text_hidden", "call")])
 
 
 def branch(kind, value):
@@ -115,18 +126,18 @@ def test_a_large_map_is_checked_to_its_end():
 
 
 def turns(*results, arguments='{"n": 3, "text": "a"}'):
-    messages = [{"role": "user", "content": "Go."}]
+    history = [{"role": "user", "content": "Go."}]
     for at, result in enumerate(results):
         made = {"id": f"c{at}", "type": "function", "function": {"name": "note", "arguments": arguments}}
-        messages += [
+        history += [
             {"role": "assistant", "content": None, "tool_calls": [made]},
             {"role": "tool", "tool_call_id": f"c{at}", "content": result},
         ]
-    return messages
+    return history
 
 
 @pytest.mark.parametrize(
-    ("messages", "repeated"),
+    ("history", "repeated"),
     [
         (turns("x", "x"), True),
         (turns("y", "x", "x"), True),
@@ -138,7 +149,20 @@ def turns(*results, arguments='{"n": 3, "text": "a"}'):
         ([*turns("x", "x"), {"role": "assistant", "content": "Done."}, *turns()], False),
     ],
 )
-def test_a_call_that_got_the_same_result_twice_running_is_marked(messages, repeated):
+def test_a_call_that_got_the_same_result_twice_running_is_marked(history, repeated):
     model, arguments = model_of("hermes", ""), {"text": "a", "n": 3}
-    reply = model.read(model.turn("", "", ("note", arguments)), messages, tools=[tool(text={}, n={})])
+    reply = model.read(model.turn("", "", ("note", arguments)), history, tools=[tool(text={}, n={})])
     assert (calls(reply), noted(reply)) == ([("note", arguments)], [("call_repeated", "")] * repeated)
+
+
+@pytest.mark.parametrize(
+    ("api", "path"),
+    [(chat, "/v1/chat/completions"), (messages, "/v1/messages"), (responses, "/v1/responses")],
+)
+@pytest.mark.parametrize("second", ["open", "shut"])
+def test_a_repeat_shows_in_the_history_of_each_api(api, path, second):
+    [(field, before)], [after] = with_result(path, "open").items(), with_result(path, second).values()
+    job = api.API.translate(ApiRequest({field: before + after[1:]}, "", "", {}, []))
+    model = model_of("hermes", "")
+    reply = model.read(model.turn("", "", ("look", {})), job.prompts[0], tools=[tool("look")])
+    assert noted(reply) == [("call_repeated", "")] * (second == "open")

@@ -56,6 +56,11 @@ class CallParser:
         """Whether the body is whole although the tracker has not seen it end."""
         return False
 
+    @property
+    def in_argument(self) -> bool:
+        """Whether a value of the arguments is under way, which may be held back until it ends."""
+        raise NotImplementedError
+
     def can_be_run(self) -> bool:
         """Whether the arguments of a call that has ended are a JSON object."""
         return True
@@ -102,7 +107,7 @@ class KeyedCallParser(CallParser):
         self._parts: list[str] = []
         self._value: Value | None = None
         self._key = ""
-        self._in_argument = False
+        self._in_argument = self._in_key = False
         self._started = False
         self._schema: ToolSchema | None = None
         self._keys_weighed = 0
@@ -117,17 +122,21 @@ class KeyedCallParser(CallParser):
             self.name = self._syntax.name_in(self.head, self._schemas)
         elif kind is Kind.KEY_START:
             self._parts.clear()
-            self._in_argument = True
+            self._in_argument, self._in_key = True, True
         elif kind is Kind.VALUE_START:
             self._key, self._value = self._argument("".join(self._parts).strip())
             self._json.append(f"{', ' if self._started else '{'}{quoted(self._key)}: ")
-            self._started = True
+            self._started, self._in_key = True, False
         elif kind is Kind.VALUE_END and self._value:
             self._json.append(self._as_the_schema_has_it(self._value.end(closed=bool(text))))
             self._in_argument = False
         elif kind is Kind.CALL_END:
             self._json.append("}" if self._started else "{}")
             self._ended = True
+
+    @property
+    def in_argument(self) -> bool:
+        return self._in_argument and not self._in_key
 
     def _as_the_schema_has_it(self, end: str) -> str:
         """Raw text such as `4` may be a string too, and is one where only that fits."""

@@ -35,6 +35,9 @@ def relaxed(schema: Schema, also: Collection[str] = ()) -> tuple[Schema, list[st
             # zod writes this for `undefined`.
             return False
         part = _with_keys_spelled_out(part, schema)
+        if is_inexact(only := part.get("minimum")) and only == part.get("maximum") and "const" not in part:
+            # Rounded inward, these bounds would cross.
+            part = {key: part[key] for key in part if key not in ("minimum", "maximum")} | {"const": only}
         dropped = [key for key in part if key in _NEVER_ENFORCED or key in also or _too_large(part, key)]
         found.update(dict.fromkeys(dropped))
         if "patternProperties" in dropped:

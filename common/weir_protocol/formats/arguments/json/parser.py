@@ -60,6 +60,11 @@ class JsonCallParser(CallParser):
         """Only the call's own last brace is missing."""
         return bool(self.name) and self._has_arguments and not self._in_value
 
+    @property
+    def in_argument(self) -> bool:
+        in_string = self._in_value and bool(self._parts) and self._parts[0].startswith('"')
+        return self._streaming or (in_string and self._key in self._arguments_keys)
+
     def can_be_run(self) -> bool:
         return isinstance(parsed(self.arguments), dict)
 

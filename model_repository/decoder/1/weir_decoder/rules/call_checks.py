@@ -19,10 +19,12 @@ from weir_protocol.formats.values.json_text import INVALID, has_repeated_key, in
 from weir_protocol.frames import ParserConfig
 
 # Tokens between looks at an open call. A look reads all of it, so a long call gets one more for each so
-# many bytes.
-_STRIDE, _BYTES_A_TOKEN = 8, 2048
+# many bytes, and for each so many values.
+_STRIDE, _BYTES_A_TOKEN, _VALUES_A_TOKEN = 8, 2048, 32
 # A block in which no call has started after this many tokens has none.
 _LONGEST_LEAD = 32
+# A call that has gone on for this many bytes outside its arguments has lost its way.
+_LONGEST_ASIDE = 256
 # Where a string's text goes on, in a call as Weir would write it.
 _HERE = "\U0010fffd"
 # A quote, and then what no JSON has after a string.
@@ -48,6 +50,8 @@ class CheckCalls(FollowGrammar):
         self._block_start: int | None = None
         self._named = False
         self._next_look = 0
+        # The offset by which the call had last got further, and its arguments' length then.
+        self._progress = 0, 0
         # The open call as far as it was released, where that is inside a string.
         self._released: dict[str, Any] | None = None
         # The name, or all of the call, has been written again, which is done once.
@@ -111,10 +115,8 @@ class CheckCalls(FollowGrammar):
                 if parser or kind is Kind.BLOCK_CLOSE:
                     self._leave_call()
                 if kind is Kind.CALL_START:
-                    self._call_at, self._parser = (
-                        self._read,
-                        parser_for(self._calls.syntax, self._tools.schemas),
-                    )
+                    self._call_at, self._progress = self._read, (span.start, 0)
+                    self._parser = parser_for(self._calls.syntax, self._tools.schemas)
             elif parser:
                 parser.read_span(span)
                 if kind is Kind.CALL_END:
@@ -159,7 +161,7 @@ class CheckCalls(FollowGrammar):
         if self.withhold_from is None:
             self.withhold_from = now
         if not call.name:
-            return None
+            return self._check_progress(call, 0)
         if not self._named:
             if call.name.encode() not in self._tools.callable and (verdict := self._fault(UNKNOWN_TOOL)):
                 return verdict
@@ -171,8 +173,13 @@ class CheckCalls(FollowGrammar):
             return None
         arguments = call.arguments
         self._next_look = now + _STRIDE + len(arguments) // _BYTES_A_TOKEN
+        self._next_look += arguments.count('",') // _VALUES_A_TOKEN
         so_far = in_open_string(arguments)
-        if so_far is INVALID and (verdict := self._fault(CALL_SYNTAX)):
+        if (
+            verdict := self._fault(CALL_SYNTAX)
+            if so_far is INVALID
+            else self._check_progress(call, len(arguments))
+        ):
             return verdict
         if self._rewritten and not self.grammar and not self._settled():
             self.withhold_from = now
@@ -181,6 +188,12 @@ class CheckCalls(FollowGrammar):
             if not (enforced and self._tools.schema_of(call.name).fault(so_far, unfinished=True)):
                 self.withhold_from, self._released = now, so_far
         return None
+
+    def _check_progress(self, call: CallParser, length: int) -> Verdict | None:
+        end = len(self.output.text)
+        if length != self._progress[1] or call.in_argument:
+            self._progress = end, length
+        return self._fault(CALL_SYNTAX) if end - self._progress[0] > _LONGEST_ASIDE else None
 
     def _has_usual_head(self, call: CallParser) -> bool:
         """Whether the call starts as Weir would write it, so that a grammar is sure to take that start."""

@@ -27,7 +27,7 @@ class ToolCalls(Stage):
         # The block's text, until it yields a name.
         self._unnamed: list[str] = []
         self._call: CallParser | None = None
-        self._announced = False
+        self._announced = self._had_nameless = False
         self._count = 0
         # What stood in the block outside names, keys and values.
         self._filler: list[str] = []
@@ -91,7 +91,9 @@ class ToolCalls(Stage):
 
     def _report_unnamed(self) -> None:
         """A call with no name is passed on as text only if its whole block has none."""
-        if self._call and not self._announced and not self._unnamed:
+        self._had_nameless |= bool(self._call) and not self._announced
+        if self._had_nameless and not self._unnamed:
+            self._had_nameless = False
             self.context.report("text_hidden", "call")
 
     def _report_filler(self) -> None:
@@ -165,6 +167,7 @@ class ToolCalls(Stage):
         if self._unnamed:
             self.next.push(Kind.BLOCK_OPEN, "")
         self._announced, self._unnamed = True, []
+        self._report_unnamed()
         self._count += 1
         # The decoder ends the turn after one call itself, unless it could not see that call.
         if self._count > 1 and not self.context.options.parallel_tool_calls:
@@ -181,6 +184,7 @@ class ToolCalls(Stage):
         if text:
             self._filler.clear()
         self._report_filler()
+        self._report_unnamed()
         self._leave_unended(broken=True)
-        self._in_block, self._unnamed = False, []
+        self._in_block, self._unnamed, self._had_nameless = False, [], False
         self.next.push(CONTENT if text else Kind.BLOCK_CLOSE, text)
