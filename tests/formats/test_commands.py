@@ -61,7 +61,9 @@ def test_a_bad_line_gets_an_error_and_the_next_is_read():
 
 def test_a_forbidden_token_is_named_and_the_output_is_still_read():
     [reply] = parsed(line(CALL, tools=[tool("nose")]))
-    assert re.fullmatch(r"token \d+, 't', is forbidden after ' to=functions\.no'", reply["masked"])
+    assert re.fullmatch(
+        r"token \d+, '<\|message\|>', is taken back after 'functions\.note.*'", reply["masked"]
+    )
     assert reply["message"]["tool_calls"][0]["function"]["name"] == "note"
 
 

@@ -16,6 +16,12 @@ from tests.release.surface import describe
 from weir_protocol.settings import from_environment
 
 RELEASED = json.loads(SNAPSHOT.read_text())
+# Each has its upgrade step in CHANGELOG.md.
+ANNOUNCED = (
+    "names > Options > fields > presence_penalty > default: was 0.0, is None",
+    "names > Options > fields > frequency_penalty > default: was 0.0, is None",
+    "settings > tool_call_cap > default: was 64, is 512",
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +32,7 @@ def today(server):
 @pytest.mark.parametrize("part", RELEASED)
 def test_nothing_released_is_gone_or_changed(today, part):
     assert RELEASED[part]
-    found = breaks(RELEASED[part], today[part], (part,))
+    found = [line for line in breaks(RELEASED[part], today[part], (part,)) if line not in ANNOUNCED]
     assert not found, "\n".join(found)
 
 

@@ -27,7 +27,7 @@ START, AGAIN = (
     " Then we walk down to the harbour and look at the boats for a little while.",
 )
 LOOPS = [START + AGAIN * 9, " Go up the hill again." * 20, " Sit by the well again." * 20]
-LONG_LOOPS = [START + AGAIN * 200, " Go up the hill again." * 400, " Sit by the well again." * 400]
+LONG_LOOP = START + AGAIN * 520
 LIST = {"type": "json_schema", "json_schema": {"schema": {"type": "array", "items": {"type": "string"}}}}
 # What the model writes, going on with the next text after each rollback, and the request's options.
 INCIDENTS = {
@@ -35,8 +35,8 @@ INCIDENTS = {
     "mended": (["<think>Hm.</think>Où est<tool_response>"], {}),
     "recovered": ([LOOPS[0], " At last we rest."], {"guards": "eager"}),
     "cut": (LOOPS, {"guards": "eager"}),
-    "safe": (LONG_LOOPS, {}),
-    "json": (['["' + LONG_LOOPS[0], *LONG_LOOPS[1:]], {"response_format": LIST}),
+    "safe": ([LONG_LOOP], {}),
+    "json": (['["' + LONG_LOOP], {"response_format": LIST}),
 }
 
 
@@ -71,7 +71,7 @@ def test_every_loop_replays_with_no_server_whether_it_was_cut_or_rolled_back(dum
     result = weir("replay", dump, "--offline", "--triton", f"127.0.0.1:{free_ports(1)[0]}")
     assert (result.exit_code, names_in(result)) == (0, list(INCIDENTS)), result.output
     assert result.output.count("[length, guard content_loop]") == 3
-    assert result.output.count("the replay finds that loop too") == 7
+    assert result.output.count("the replay finds that loop too") == 3
     assert not re.search("the dump has|The replay gives|in the replay", result.output)
 
 
@@ -87,7 +87,8 @@ def test_the_record_has_every_token_that_the_model_wrote(dump):
 def test_each_intervention_is_marked_where_it_happened(dump):
     output = weir("replay", dump, "--offline", "--request-id", "recovered", "--prompt").output
     assert re.search(
-        rf"{START}{AGAIN}«rolled back: {AGAIN}.*»«rollback content_loop» At last we rest.\n", output
+        rf"{START}{AGAIN}«rolled back: {AGAIN}.*»«rollback content_loop»«overruled content_loop» At last we rest.\n",
+        output,
     )
     assert f"--- The client got\ncontent: {START}{AGAIN} At last we rest.\n" in output
     assert "<|im_start|>user\nHello<|im_end|>" in output

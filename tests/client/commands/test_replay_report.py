@@ -30,7 +30,7 @@ def steered(narrow_server):
     with Client(narrow_server.grpc) as client:
         for name, options in STEERED.items():
             client.complete(HELLO, options, request_id=f"steered-{name}")
-    return {record["request"]["request_id"]: record for record in as_written(narrow_server.dump_file)}
+    return {record["request"].get("request_id"): record for record in as_written(narrow_server.dump_file)}
 
 
 @pytest.fixture
@@ -86,7 +86,9 @@ def test_parse_reads_a_records_tools_or_refuses_the_line(tiny_model, narrow_serv
     with Client(narrow_server.grpc) as client:
         client.complete(HELLO, replay(call("gauge", river="Wye"), tools=CHAT_TOOLS), request_id="to-parse")
     [record] = [
-        each for each in as_written(narrow_server.dump_file) if each["request"]["request_id"] == "to-parse"
+        each
+        for each in as_written(narrow_server.dump_file)
+        if each["request"].get("request_id") == "to-parse"
     ]
     stored = as_written(VERSION_2)
     abridged = next(each for each in stored if each["abridged"])

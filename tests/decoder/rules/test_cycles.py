@@ -141,7 +141,10 @@ def test_at_eager_a_loop_is_rolled_back_wherever_it_is_and_little_is_withheld(wo
         play.write(" Enough" + {"S": ".", "<": '"}}\n</tool_call>', "{": '", "b": 1}'}[start[0]]).stop().reply
     )
     assert "Enough" in (reply.content or calls(reply)[0][1]["text"])
-    assert [(each.name, each.token) for each in reply.interventions] == [("rollback", place)]
+    assert [(each.name, each.token) for each in reply.interventions] == [
+        ("rollback", place),
+        ("overruled", place),
+    ]
 
 
 def test_at_eager_a_json_answer_that_ends_in_a_loop_still_fits_its_schema(words):
@@ -155,7 +158,10 @@ def test_a_loop_in_thinking_closes_it(words):
     play = Play(words, parser_config=THINKING, settings=only_exact, **SAFE).write(PROSE * 152)
     assert play.turn.mask().forced is None
     reply = play.write(PROSE * 9).obey().write("Yes.").stop().reply
-    assert (reply.content, done(reply)) == ("Yes.", [("thinking_closed", "think_loop")])
+    assert (reply.content, done(reply)) == (
+        "Yes.",
+        [("thinking_closed", "think_loop"), ("overruled", "thinking_closed")],
+    )
 
 
 @pytest.mark.parametrize("options", [SHORT, EAGER])
