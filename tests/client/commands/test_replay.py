@@ -86,10 +86,8 @@ def test_the_record_has_every_token_that_the_model_wrote(dump):
 
 def test_each_intervention_is_marked_where_it_happened(dump):
     output = weir("replay", dump, "--offline", "--request-id", "recovered", "--prompt").output
-    assert re.search(
-        rf"{START}{AGAIN}«rolled back: {AGAIN}.*»«rollback content_loop»«overruled content_loop» At last we rest.\n",
-        output,
-    )
+    marks = "«rollback content_loop»«overruled content_loop»"
+    assert re.search(rf"{START}{AGAIN}«rolled back: {AGAIN}.*»{marks} At last we rest.\n", output)
     assert f"--- The client got\ncontent: {START}{AGAIN} At last we rest.\n" in output
     assert "<|im_start|>user\nHello<|im_end|>" in output
 
