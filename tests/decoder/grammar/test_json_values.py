@@ -173,6 +173,7 @@ def holding(reference, **more):
         (holding("#/properties/q"), {"p": None, "q": None}),
         (PAIR | {"properties": {"a": {"enum": [f"v{n}" for n in range(3000)]}}}, {"a": "v2999", "b": None}),
         ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 1}, 2**53 + 1),
+        (PAIR | {"$defs": {"unused": {"required": 1, "properties": None}}}, AB),
         ({"oneOf": [PAIR, {"type": "null"}]}, AB),
         ({"type": "object", "additionalProperties": PAIR, "minProperties": 1, "maxProperties": 2}, {"a": AB}),
         ({"type": "object", "patternProperties": {"^a": PAIR}}, {"a": AB, "ab": AB}),
@@ -180,3 +181,24 @@ def holding(reference, **more):
 )
 def test_schemas_as_libraries_write_them(schema, value):
     assert_agrees(schema, value, Random(0))
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "properties": {str(n): {"type": "integer"} for n in range(500)}},
+        {
+            "anyOf": [
+                {"type": "object", "properties": {key: {"const": n} for key in "789"}} for n in range(300)
+            ]
+        },
+    ],
+    ids=["keys", "alternatives"],
+)
+def test_a_wide_schema_can_be_followed(schema):
+    grammar, relaxed = grammar_of(schema)
+    assert (admits(grammar, {"9": 299, "7": 299}), admits(grammar, {"9": "a"}), relaxed) == (True, False, [])
+
+
+def test_keys_too_many_to_track_keep_their_order_and_the_reply_says_so():
+    assert grammar_of({"type": "object", "required": list(map(str, range(65)))})[1] == ["key_order"]

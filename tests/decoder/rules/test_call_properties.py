@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from tests.decoder.prompt.models import SMOL2
+from tests.decoder.rules.test_call_checks import PARAMETERS as SIMPLE
 from tests.decoder.rules.wishes import Later, Wish, granted, mutated
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, Model, calls, family
@@ -19,17 +20,8 @@ from weir_protocol.request import Request
 
 TEXT = {"type": "string"}
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}, "tag": TEXT}, "required": ["x"]}
-PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "path": TEXT,
-        "text": TEXT,
-        "mode": {"enum": ["add", "replace"]},
-        "n": {"type": "integer", "minimum": 1},
-        "places": {"type": "array", "items": PLACE},
-    },
-    "required": ["path", "text"],
-}
+MORE = {"n": {"type": "integer", "minimum": 1}, "places": {"type": "array", "items": PLACE}}
+PARAMETERS = SIMPLE | {"properties": SIMPLE["properties"] | MORE}
 CLOSED = PARAMETERS | {"additionalProperties": False}
 ANSWER = {"type": "json_schema", "json_schema": {"schema": PLACE}}
 TEXTS = ["b", "Café au lait", "The river rose over the old stone weir and ran on towards the mill pond below"]

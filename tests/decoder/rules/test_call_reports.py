@@ -95,6 +95,19 @@ def test_a_quoted_key_may_hold_a_colon_under_the_grammar(name, key):
     assert calls(result.reply) == [("note", {"m": {"a:b": 1, "k": 2}, "n": 1})]
 
 
+def test_a_length_too_great_for_a_raw_strings_grammar_does_not_fail_the_request():
+    model = model_of("lfm", "")
+    tools = [tool(strict=True, text={"type": "string", "maxLength": 2000}, n={"const": 1})]
+    bad, good = (model.turn("", "", ("note", {"text": "a", "n": n})) for n in (2, 1))
+    result = granted(
+        model.parser.decoder, Wish(model.parser, model.parser.tokens_of(bad), good), {"tools": tools}
+    )
+    assert (calls(result.reply), result.noted("schema_relaxed")) == (
+        [("note", {"text": "a", "n": 1})],
+        ["maxLength"],
+    )
+
+
 def nested(levels, wrap):
     return wrap(nested(levels - 1, wrap)) if levels else {}
 

@@ -22,6 +22,7 @@ SOMETIMES_ENFORCED = (
     ("multipleOf",),
     ("pattern",),
     _LOWER + _UPPER,
+    ("minLength", "maxLength"),
 )
 _INT64 = 2**63
 

@@ -1,6 +1,8 @@
 """The grammar of a JSON value. llguidance's own takes keys in one order only, and rounds large integers."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +23,9 @@ from weir_protocol.formats.grammar.schemas import (
     subschema,
 )
 
+# In any order, a mask takes some milliseconds for this many keys, and far longer for more.
+_MOST_KEYS = 512
+
 
 def json_value(lark: Lark, schema: Schema) -> str:
     return lark.json(schema) if lark.ordered else _SpelledOut(lark).value(schema, schema) or lark.json(schema)
@@ -28,16 +33,36 @@ def json_value(lark: Lark, schema: Schema) -> str:
 
 def needs_spelling_out(schema: Schema) -> bool:
     """Whether llguidance's own JSON may refuse a value that fits, or admit one that does not."""
+
+    def needs(part: Schema) -> bool:
+        return bool(part.keys() & {"properties", "required", "$ref"}) or any(
+            map(_is_awkward, listed(part) or ())
+        )
+
+    return _any_part(schema, needs)
+
+
+def has_too_many_keys(schema: Schema) -> bool:
+    """Whether some object's keys keep the schema's order all the same."""
+    # A definition that nothing refers to may be malformed.
+    with suppress(TypeError):
+        return _any_part(schema, lambda part: _too_many(keys_of([part])))
+    return False
+
+
+def _too_many(keys: dict[str, bool]) -> bool:
+    return sum(keys.values()) > MOST_MEMBERS or len(keys) > _MOST_KEYS
+
+
+def _any_part(schema: Schema, holds: Callable[[Schema], bool]) -> bool:
     found = []
 
     def look(part: Schema) -> Schema:
-        values = listed(part)
-        if part.keys() & {"properties", "required", "$ref"} or (values and any(map(_is_awkward, values))):
-            found.append(part)
+        found.append(holds(part))
         return part
 
     rewritten(schema, look)
-    return bool(found)
+    return any(found)
 
 
 def _is_awkward(value: object) -> bool:
@@ -64,8 +89,8 @@ class _SpelledOut(NestedGrammar):
 
     def _obstacle(self, branch: Branch) -> str:
         keys = keys_of(branch)
-        if sum(keys.values()) > MOST_MEMBERS:
-            return "too many required keys"
+        if _too_many(keys):
+            return "too many keys"
         if sum(bool(part.get("patternProperties")) for part in branch) > 1:
             return "patternProperties"
         least, most = counts(branch, "Properties")

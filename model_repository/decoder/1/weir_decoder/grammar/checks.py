@@ -10,11 +10,13 @@ from weir_protocol.formats.grammar.schemas import branches, types_of
 
 # llguidance points into the grammar's text, which the client never saw.
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
+# With keys in any order, the parser tracks some three items for each key that may come next.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
 
 
 def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
     text = grammar_text(spec, whitespace)
-    matcher = LLMatcher(tokenizer, text, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(tokenizer, text, log_level=0, limits=_LIMITS)
     # llguidance reports some limits only when it computes the first mask.
     matcher.compute_bitmask()
     if matcher.is_error():

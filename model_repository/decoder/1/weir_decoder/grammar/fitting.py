@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.trial import TooCostly
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.json.values import needs_spelling_out
+from weir_protocol.formats.arguments.json.values import has_too_many_keys, needs_spelling_out
 from weir_protocol.formats.grammar.references import with_paths
 from weir_protocol.formats.grammar.relaxing import SOMETIMES_ENFORCED, relaxed
 from weir_protocol.formats.grammar.schemas import check_references, tidied
@@ -40,7 +40,7 @@ def fitted(spec: GrammarSpec, check: Check) -> Fitted:
         return Fitted(spec, keywords)
     with suppress(WeirError, RecursionError):
         check(any_order := replace(spec, ordered=False))
-        return Fitted(any_order, keywords)
+        return Fitted(any_order, keywords + ["key_order"] * has_too_many_keys(spec.schema.schema))
     return Fitted(spec, [*keywords, "key_order"])
 
 
