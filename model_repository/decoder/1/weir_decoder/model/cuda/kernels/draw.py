@@ -20,7 +20,16 @@ def draw(logits: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
     tokens, peaks = logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows)
     width = min(8192, triton.next_power_of_2(size))
     blocks = max(2, triton.next_power_of_2(triton.cdiv(size, width)))
-    _draw[rows,](logits, controls, tokens, peaks, SIZE=size, WIDTH=width, BLOCKS=blocks, num_warps=16)
+    _draw[rows,](
+        *(logits, controls, tokens, peaks),
+        SIZE=size,
+        WIDTH=width,
+        BLOCKS=blocks,
+        num_warps=16,
+        # With fused multiply-adds, each thread rounds a sum of products in its own way. The threads could
+        # then take different turns in the bisection, and wait for one another at different barriers.
+        enable_fp_fusion=False,
+    )
     return tokens, peaks
 
 
