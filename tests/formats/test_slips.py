@@ -114,6 +114,8 @@ def test_python_with_no_marker_is_an_answer(name, output):
     [
         ("dsml", "tool_calls", "toolcalls"),
         ("dsml", "tool_calls", "tool"),
+        ("dsml", "<｜DSML｜tool_calls", "<tool_calls"),
+        ("minimax", "minimax:tool_call", "tool_call"),
         ("minimax", "tool_call", "toolcall"),
         ("hermes", "tool_call", "tool_calls"),
         ("qwen3_xml", "tool_call", "toolcall"),
@@ -159,3 +161,9 @@ def test_escapes_are_read_unless_the_string_shows_that_it_has_none(name, literal
 def test_a_long_escaped_string_streams():
     tokens = ["<|tool_call_start|>[note(text='", *[r"line\n"] * 60]
     assert shown(tokens, parser_config={"format": FORMATS["lfm"]}, tools=TOOLS)[-1] == r"line\n"
+
+
+@pytest.mark.parametrize("key", ["dc:title", "a,b", "a}b"])
+def test_a_quoted_argument_name_may_hold_punctuation(key):
+    got = read("gemma", f'<|tool_call>call:note{{n:1,<|"|>{key}<|"|>:<|"|>a<|"|>}}<tool_call|>')
+    assert (calls(got), got.finish_reason) == ([("note", {"n": 1, key: "a"})], "tool_calls")

@@ -1,20 +1,26 @@
 """Tags that a model writes in place of a block's own, such as `<toolcall>` for `<tool_call>`."""
 
 import re
+from collections.abc import Iterable
 from difflib import SequenceMatcher
 
 from weir_protocol.formats.arguments.syntax import NamedCall
 from weir_protocol.formats.chat_format import Calls
 from weir_protocol.formats.lookahead import Lookahead
 
-_NAMESPACE = re.compile(r"</?(?:\W?\w+[｜:|])?")
+_NAMESPACE = re.compile(r"(</?)(?:\W?\w+[｜:|])?")
 _REST_OF_TAG = re.compile(rb"[\w: -]{0,32}")
 # With no namespace, a tag waits for its check only if it starts with this many of the right letters.
 _LETTERS = 4
 _ALIKE = 0.6
 
 
-def stem_of(tag: str) -> str:
+def stems_of(tags: Iterable[str]) -> list[str]:
+    """A model may also leave a tag's namespace out."""
+    return [_stem_of(form) for tag in tags for form in (tag, _NAMESPACE.sub(r"\1", tag))]
+
+
+def _stem_of(tag: str) -> str:
     """The start that its misspellings share with it. None for a marker that is no XML tag."""
     if not (re.fullmatch(r"</?[^<>|][^<>]*>", tag) and (found := _NAMESPACE.match(tag))):
         return ""

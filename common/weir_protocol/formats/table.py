@@ -7,7 +7,7 @@ from weir_protocol.formats.blocks import Block, string_moves
 from weir_protocol.formats.chat_format import Calls, Channels, ChatFormat
 from weir_protocol.formats.headers import bare_recipients, channel_in
 from weir_protocol.formats.markers import SPACE, TAG, is_distinct, tags_in
-from weir_protocol.formats.misspellings import stem_of
+from weir_protocol.formats.misspellings import stems_of
 from weir_protocol.formats.modes import Check, Mode, Move, Table
 from weir_protocol.formats.spans import Kind
 
@@ -153,9 +153,7 @@ def _misspelt(calls: Calls) -> dict[str, Move]:
     """The opener that such a tag implies has no bytes, so the call is reported as mended."""
     opener = Move(Kind.LAYOUT, "block", then=Kind.BLOCK_OPEN, check=Check.MISSPELT_OPENER)
     closer = Move(Kind.MARKUP, "answer", check=Check.MISSPELT_CLOSER)
-    return dict.fromkeys(map(stem_of, _openers(calls)), opener) | dict.fromkeys(
-        map(stem_of, calls.closers), closer
-    )
+    return dict.fromkeys(stems_of(_openers(calls)), opener) | dict.fromkeys(stems_of(calls.closers), closer)
 
 
 def _answer(form: ChatFormat, inner: Pairs, steering: bool, json_answer: bool, tools: bool) -> Table:

@@ -138,6 +138,7 @@ class LiteralsParser(KeyedCallParser):
     def _argument(self, text: str) -> tuple[str, Value]:
         delimiter = self._literals.delimiter
         key = unquoted(text.removeprefix(delimiter).removesuffix(delimiter))
-        self._odd_key |= not _KEY.fullmatch(key)
+        whole = delimiter and text.strip() == f"{delimiter}{key}{delimiter}"
+        self._odd_key |= not (whole or _KEY.fullmatch(key))
         schemas, root = self._schemas_of(key)
         return key, _Literal(self._literals, schemas or [], root, self.mends)

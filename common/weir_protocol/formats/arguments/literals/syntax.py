@@ -62,6 +62,7 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
         broken, (opener, closer) = block.ends(), tuple(self.brackets)
         call_end = {closer: Move(Kind.CALL_END, "after call")}
         key = Move(None, "key", (Kind.KEY_START,))
+        quoted_key = {self.delimiter: Move(Kind.KEY, "quoted key", (Kind.KEY_START,))}
         quotes = [*PYTHON_QUOTES, self.delimiter]
         arguments_quotes = [*quotes, *(quote * 3 for quote in PYTHON_QUOTES if not self.delimiter)]
         strings = {quote: Move(Kind.LAYOUT, f"string {quote}") for quote in arguments_quotes}
@@ -79,11 +80,15 @@ class Literals(NamedCall, frozen=True, kw_only=True, tag="literals"):
         table = block.between_calls(self.name_start, "name", ",", [self.call_close]) | {
             "name": in_call(Kind.NAME, broken | {opener: Move(Kind.NAME_END, "call")}),
             "call": Mode(
-                Kind.FILLER, block.ends(Kind.CALL_END) | call_end, in_call=True, only=(SPACE + ",", key)
+                Kind.FILLER,
+                block.ends(Kind.CALL_END) | call_end | quoted_key,
+                in_call=True,
+                only=(SPACE + ",", key),
             ),
             "key": in_call(
                 Kind.KEY, broken | call_end | {self.assign: Move(Kind.VALUE_START, "before value")}
             ),
+            "quoted key": in_call(Kind.KEY, broken | {self.delimiter: Move(Kind.KEY, "key")}),
             "before value": Mode(Kind.FILLER, strings, in_call=True, only=(SPACE, Move(None, "value"))),
             "one quote": in_call(Kind.FILLER, one_quote),
             "value": in_call(Kind.VALUE, broken | value_ends | deeper),
