@@ -199,6 +199,24 @@ def test_junk_in_a_call_is_stopped_before_it_runs_to_the_limit(words, start):
     assert play_of(words).want("<tool_call>\n" + start).overrules(ramble(100))
 
 
+@pytest.mark.parametrize("key", ["mode", "n", "size"])
+def test_a_strict_string_that_can_no_longer_fit_is_stopped_before_it_ends(words, key):
+    start = f'<tool_call>{{"name": "write", "arguments": {{"{key}": "'
+    assert play_of(words, strict=True).want(start).overrules(LONG)
+
+
+def test_a_call_with_no_name_is_written_again_before_the_limit_cuts_it(words):
+    assert play_of(words, max_tokens=20).want('<tool_call>{"').overrules(LONG)
+
+
+def test_much_white_space_before_the_name_does_not_keep_a_call_from_being_written_again(words):
+    start = "<tool_call>{" + " " * 100 + '"name": "write", "arguments": {"path": "a"'
+    reply = ended(
+        play_of(words, strict=True), start + "}}</tool_call>", start + ', "text": "b"}}</tool_call>'
+    )
+    assert calls(reply) == [("write", {"path": "a", "text": "b"})]
+
+
 def test_a_strict_call_takes_each_key_once(words):
     good = hermes('{"path": "a", "text": "b"}')
     reply = ended(play_of(words, strict=True), good.replace('"text"', '"path": "c", "text"'), good)

@@ -5,13 +5,14 @@ import random
 from functools import cache
 
 import jsonschema
+import numpy as np
 import pytest
 
 from tests.decoder.prompt.models import SMOL2
 from tests.decoder.rules.test_call_checks import PARAMETERS as SIMPLE
 from tests.decoder.rules.wishes import Later, Wish, granted, mutated
 from tests.formats.families import FAMILIES
-from tests.formats.models import ASK, Model, calls, family
+from tests.formats.models import ASK, Model, calls, family, tool
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.rules import call_checks
 from weir_offline.pipeline import generate
@@ -184,3 +185,33 @@ def test_a_long_call_is_read_again_only_so_often(name, monkeypatch):
     reply, _ = model.generate(lambda turn: tokens[len(turn.tokens)], tools=tools, guards=False)
     assert calls(reply) == [("write", arguments)]
     assert 0 < sum(read) < 20 * len(tokens)
+
+
+class Babbler(Wish):
+    """Any token that its mask allows but an EOS, as random weights would draw them."""
+
+    def __init__(self, parser, seed):
+        super().__init__(parser, [], "")
+        self._chance = np.random.default_rng(seed)
+
+    def draw(self, tokens, mask):
+        allowed = mask.table(self.vocabulary.size)
+        allowed[list(self.vocabulary.eos)] &= mask.forced is not None
+        return int(self._chance.choice(np.flatnonzero(allowed)))
+
+
+def check_babble(name, base, seed):
+    model, size = model_of(name, base), {"enum": ["small", "large"]}
+    tools = [tool(each, True, size=size, on={"type": "boolean"}) for each in ("note", "note_all")]
+    options = {"tools": tools, "tool_choice": "required", "max_tokens": 1200, "reasoning_effort": "none"}
+    wish = Babbler(model.parser, seed)
+    result = granted(model.parser.decoder, wish, options, Later())
+    story = wish.spelled(result.tokens), result.reply.finish_reason, result.noted("call_invalid")
+    assert result.reply.finish_reason == "tool_calls", story
+    assert {tuple(sorted(arguments)) for _, arguments in calls(result.reply)} == {("on", "size")}, story
+    assert not result.noted("call_invalid"), story
+
+
+@pytest.mark.parametrize(("name", "base"), MODELS)
+def test_a_model_that_babbles_still_makes_a_required_call_that_fits(name, base):
+    check_babble(name, base, 0)

@@ -25,9 +25,10 @@ class JsonObjectGrammar(CallGrammar):
         syntax, gap = self._syntax, self._lark.gap
         name = self._member(syntax.name_key, either([literal(as_json(name)) for name in names]))
         arguments = self._member(syntax.arguments_key, arguments)
-        orders = [f'{name} {gap} "," {arguments}', f'{arguments} {gap} "," {name}'][
-            : 1 if self._name_first else 2
-        ]
+        orders = [f'{name} {gap} "," {arguments}']
+        # Where there is a choice, the name comes first, so that its tool's schema can follow.
+        if len(names) == 1 and not self._name_first:
+            orders.append(f'{arguments} {gap} "," {name}')
         leading = dict.fromkeys([*syntax.leading, *["type"] * self._name_first])
         before = " ".join(f'({self._member(key, _ID)} {gap} ",")?' for key in leading)
         after = " ".join(f'({gap} "," {self._member(key, _ID)})?' for key in syntax.trailing)

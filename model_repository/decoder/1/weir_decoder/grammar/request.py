@@ -74,9 +74,10 @@ class RequestGrammars:
 
     def _for_block(self, tool: str | None) -> CallGrammar:
         spec = replace(self._calls(), in_block=True)
-        if tool is None:
+        if tool is None and len(spec.tools) > 1:
             return self._compiled(spec)
-        spec = replace(spec, tools=(tool,))
+        tool = tool or spec.tools[0]
+        spec = replace(spec, tools=(tool,), followers=spec.tools)
         if tool not in self._tools.enforced:
             return self._compiled(spec)
         schema, field = self._tools.schema_of(tool).schema, self._tools.field_of(tool)

@@ -11,6 +11,7 @@ from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.arguments.grammars import grammar_for
 from weir_protocol.formats.arguments.json.syntax import JsonObject
 from weir_protocol.formats.arguments.json.values import json_value
+from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS
@@ -35,6 +36,8 @@ class GrammarSpec(Struct, frozen=True):
     format: ChatFormat = DIALECTS["hermes"]
     # With none, a call takes any.
     arguments: SourcedSchema | None = None
+    # The tools that a next call may name, where only that shows that this one has ended.
+    followers: tuple[str, ...] = ()
     # It starts after a block's opener.
     in_block: bool = False
     # The prompt has already opened the answer.
@@ -104,6 +107,7 @@ class _Block:
 
     def __init__(self, spec: GrammarSpec, lark: Lark) -> None:
         self._lark, self._names, self._in_answer = lark, spec.tools, spec.in_answer
+        self._followers = spec.followers or spec.tools
         self._form, self._calls = spec.format, spec.format.calls
         self._grammar = grammar_for(self._calls, lark)
         self._arguments = self._grammar.arguments(spec.arguments.schema if spec.arguments else OBJECT)
@@ -121,6 +125,15 @@ class _Block:
         lark, calls = self._lark, self._calls
         if calls.closers and isinstance(calls.syntax, Tags) and not calls.syntax.call_close:
             return f"{lark.spaced(either([*map(literal, calls.closers)]))} {ANY}"
+        if (
+            isinstance(syntax := calls.syntax, Literals)
+            and calls.listed
+            and not (syntax.escapes or syntax.delimiter)
+        ):
+            # Before anything else, a quote and a bracket would be more of the last string.
+            names = either([literal(name + syntax.brackets[0]) for name in self._followers])
+            end = lark.spaced(either([*map(literal, calls.closers)])) if calls.closers else r"/[ \t\r\n]/"
+            return f"({lark.spaced(literal(','), names)} {ANY} | {lark.spaced(literal(']'))} ({end} {ANY})?)"
         if not calls.closers or (calls.many_a_block and not calls.syntax.first_characters):
             return ANY
         markers = [*calls.closers, calls.separator.strip(), *calls.syntax.first_characters, ",", "]"]

@@ -39,6 +39,8 @@ class AnswerForm(FollowGrammar):
         self._bare_call: int | None = None
         self._next_look = 0
         self._called = self._done = False
+        # The answer's start has been written again.
+        self.insisted = False
         if config is None and self._answer:
             self.follow(self._answer, 0)
         self._withhold()
@@ -191,7 +193,7 @@ class AnswerForm(FollowGrammar):
         if self.tracker.thinking and self.tracker.in_code and not self.tracker.in_fence:
             # After a stray backtick, another in the answer would make a mention of the closer of thinking.
             start, marker = start + 1, marker + b"\n"
-        self._thinking, self._start = False, start
+        self._thinking, self._start, self.insisted = False, start, True
         self.follow(grammar, start, marker)
         self._done, self.withhold_from = not self.grammar, None
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from weir_decoder.grammar.interface import CallGrammar, Grammar, Grammars
+from weir_decoder.rules.answer_form import AnswerForm
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import UNLIMITED, Rewrite, RuleSetup, Verdict, Wait
@@ -25,6 +26,9 @@ _STRIDE, _BYTES_A_TOKEN, _VALUES_A_TOKEN = 8, 2048, 32
 _LONGEST_LEAD = 32
 # A call that has gone on for this many bytes outside its arguments has lost its way.
 _LONGEST_ASIDE = 256
+# By the keyword that an open call fails, the bytes withheld before it is given up. More text cannot meet the
+# first three, and a listed value is short. With any other keyword, the call's end decides.
+_PATIENCE = {"type": 0, "maxLength": 0, "additionalProperties": 0, "enum": 128, "const": 128}
 # Where a string's text goes on, in a call as Weir would write it.
 _HERE = "\U0010fffd"
 # A quote, and then what no JSON has after a string.
@@ -39,8 +43,11 @@ class CheckCalls(FollowGrammar):
 
     reason = CALL_SYNTAX
 
-    def __init__(self, setup: RuleSetup, config: ParserConfig, grammars: Grammars) -> None:
+    def __init__(
+        self, setup: RuleSetup, config: ParserConfig, grammars: Grammars, form: AnswerForm | None
+    ) -> None:
         super().__init__(setup)
+        self._form = form
         self._calls, self._grammars, self._tools = config.chat_format.calls, grammars, self.output.tools
         # How many of the output's `block_spans` have been read, and the index of the open call's first.
         self._read = 0
@@ -74,6 +81,8 @@ class CheckCalls(FollowGrammar):
             return None
         if verdict := self._check(output.block_spans[self._read :]):
             return verdict
+        if (reason := self._distrust) and tracker.in_block and (verdict := self._take_over(reason)):
+            return verdict
         if self._parser:
             return self._look(self._parser)
         if not tracker.in_block:
@@ -88,6 +97,17 @@ class CheckCalls(FollowGrammar):
         elif self._block_start is not None and now - self.withhold_from > _LONGEST_LEAD:
             return self._fault(CALL_SYNTAX)
         return None
+
+    @property
+    def _distrust(self) -> str:
+        """Why a model that had to be made to start its call gets a grammar for all of it, if it does."""
+        return self._form.reason if self._form and self._form.insisted else ""
+
+    def _take_over(self, reason: str) -> Verdict | None:
+        """With the grammar of the names, and then with the tool's. What was drawn since is judged again."""
+        is_open = self._parser or self._block_start is not None
+        can_return = self.withhold_from is not None and self.withhold_from < len(self.output.tokens)
+        return self._fault(reason) if is_open and can_return else None
 
     def see_eos(self) -> Verdict | None:
         last = self.tracker.spans_if_ended() if self.tracker.pending else []
@@ -161,11 +181,12 @@ class CheckCalls(FollowGrammar):
         if self.withhold_from is None:
             self.withhold_from = now
         if not call.name:
-            return self._check_progress(call, 0)
+            is_cut = now >= self.setup.max_tokens and self.withhold_from < now and not call.in_argument
+            return self._fault(CALL_SYNTAX) if is_cut else self._check_progress(call, 0)
         if not self._named:
             if call.name.encode() not in self._tools.callable and (verdict := self._fault(UNKNOWN_TOOL)):
                 return verdict
-            self._named, self._next_look = True, now + _STRIDE
+            self._named, self._next_look = True, now + (0 if self._distrust else _STRIDE)
             # The grammar that chose the name must not decide how the arguments are written.
             self.grammar = self.grammar if self._rewritten or self._settled() else None
             if self._has_usual_head(call):
@@ -185,8 +206,12 @@ class CheckCalls(FollowGrammar):
             self.withhold_from = now
         elif isinstance(so_far, dict) and not self.tracker.pending:
             enforced = call.name in self._tools.enforced
-            if not (enforced and self._tools.schema_of(call.name).fault(so_far, unfinished=True)):
+            if not (keyword := enforced and self._tools.schema_of(call.name).fault(so_far, unfinished=True)):
                 self.withhold_from, self._released = now, so_far
+            elif len(self.output.text) - self.output.offsets[self.withhold_from] > _PATIENCE.get(
+                keyword, UNLIMITED
+            ):
+                return self._fault(CALL_SCHEMA)
         return None
 
     def _check_progress(self, call: CallParser, length: int) -> Verdict | None:
@@ -237,6 +262,12 @@ class CheckCalls(FollowGrammar):
             yield self._block_start, b""
         if self._call_at is not None:
             yield self._call_start(), self._lead()
+        if tool and not self._released and self._call_start() < kept:
+            # The name was released, with more white space around it than a grammar takes.
+            yield (
+                kept,
+                self._lead() + re.sub(rb"(\s)\s+", rb"\1", self.output.text[self._call_start() : kept]),
+            )
         if tool and self._released:
             # What was released has a slip. The grammar gets the same arguments, without it.
             for arguments in self._released, _without_markup(self._released):

@@ -105,12 +105,6 @@ class Output:
     def in_letter(self) -> bool:
         return self._last_letters().endswith("\ufffd")
 
-    def in_word(self) -> bool:
-        if (end := self.text[-1:]).isascii():
-            return end.isalnum()
-        last = self._last_letters()[-1]
-        return last.isalnum() or last == "\ufffd"
-
     def _at_boundary(self) -> bool:
         return self.text[-1] in _ASCII_STOPS or bool(_BOUNDARY.search(self._last_letters()))
 

@@ -99,7 +99,7 @@ class Turn:
         ):
             self._form = AnswerForm(setup, parser_config, grammars)
         if grammars and parser_config and output.tools.callable and not options.replay:
-            calls = CheckCalls(setup, parser_config, grammars)
+            calls = CheckCalls(setup, parser_config, grammars, self._form)
         self._followers: list[FollowGrammar] = [rule for rule in (self._form, calls) if rule]
         self._budget = MaxTokens(setup, self._form, self._replay)
         self._rules = ordered_rules(setup, parser_config, self._form, calls, self._budget)
