@@ -78,6 +78,14 @@ class Decision(NamedTuple):
 TEXT = Decision()
 
 
+class Reading(NamedTuple):
+    """A token inside a value: its parts, each with whether it is a string's, and the state after it."""
+
+    parts: tuple[tuple[bytes, bool], ...]
+    mode: "Mode"
+    depth: int
+
+
 class Mode:
     """A place in the markup: the markers that count there, and the kind of all other bytes."""
 
@@ -114,6 +122,10 @@ class Mode:
         self.even_inline = self._starts_of(set(Check) if calls_in_code else ends)
         self._prefixes = {marker[:size] for marker in self.moves for size in range(1, len(marker))}
         self._longest = max(map(len, self.moves), default=0)
+        # With no check to run, what a token does here depends only on the depth of brackets. The tracker
+        # notes that for the tokens that it meets, since JSON has the same few again and again.
+        unchecked = in_call and kind is Kind.VALUE and not any(move.check for move in self.moves.values())
+        self.known: dict[tuple[bytes, int], Reading] | None = {} if unchecked else None
         # The markers that may be a part of a longer one.
         self._parts = {part for part in self.moves for whole in self.moves if part in whole[:-1]}
 

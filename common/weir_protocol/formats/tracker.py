@@ -7,7 +7,7 @@ from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Undecided
 from weir_protocol.formats.markdown import LINE_START, CodeState
 from weir_protocol.formats.marker_checks import MarkerChecks
-from weir_protocol.formats.modes import Check, Decision, Mode, Move
+from weir_protocol.formats.modes import Check, Decision, Mode, Move, Reading
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
@@ -16,7 +16,8 @@ from weir_protocol.options import Options
 NO_TOOLS = DeclaredTools(Options())
 
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.LAYOUT})
-_TEXT = (Kind.CONTENT, Kind.REASONING, Kind.VALUE)
+_TEXT = (Kind.CONTENT, Kind.REASONING)
+_MOST_KNOWN, _LONGEST_KNOWN = 512, 16
 _State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool]]
 
 
@@ -68,7 +69,7 @@ class Tracker:
         return self._steady and not self._mode.notable.search(data)
 
     def skip(self, data: bytes) -> bool:
-        """Take the bytes if they are `plain` reasoning, content or arguments, and make no span."""
+        """Take the bytes if they are `plain` reasoning or content, and make no span."""
         mode = self._mode
         if self._steady and mode.kind in _TEXT and not mode.notable.search(data):
             self._output += data
@@ -81,7 +82,37 @@ class Tracker:
             start = len(self._output)
             self._output += data
             return [Span(mode.kind, data, start, mode.quoted or self._code.form is not None)]
-        return self._read(data, None)
+        if mode.known is None or self.pending or not data:
+            return self._read(data, None)
+        return self.feed_value(data) or self._read_and_note(data, mode.known)
+
+    def feed_value(self, data: bytes) -> list[Span]:
+        """Like `feed`, for bytes that are known to stay inside a call's value. Any others are not taken."""
+        mode, output = self._mode, self._output
+        if mode.kind is not Kind.VALUE or not self._steady:
+            return []
+        if not mode.notable.search(data):
+            output += data
+            return [
+                Span(Kind.VALUE, data, len(output) - len(data), mode.quoted or self._code.form is not None)
+            ]
+        if not (reading := mode.known and mode.known.get((data, self._depth))):
+            return []
+        parts, self._mode, self._depth = reading
+        spans = []
+        for part, code in parts:
+            spans.append(Span(Kind.VALUE, part, len(output), code))
+            output += part
+        return spans
+
+    def _read_and_note(self, data: bytes, known: dict[tuple[bytes, int], Reading]) -> list[Span]:
+        key, spans = (data, self._depth), self._read(data, None)
+        stayed = self._mode.known is not None and all(span.kind is Kind.VALUE for span in spans)
+        if stayed and not self.pending and len(data) <= _LONGEST_KNOWN:
+            if len(known) >= _MOST_KNOWN:
+                known.clear()
+            known[key] = Reading(tuple((span.data, span.code) for span in spans), self._mode, self._depth)
+        return spans
 
     def flush(self, natural: bool = False) -> list[Span]:
         """The output has ended, `natural`ly if the model chose to end it."""

@@ -1,5 +1,7 @@
 """Which keyword a call's arguments fail."""
 
+import weakref
+
 import pytest
 
 from weir_protocol.errors import WeirError
@@ -96,3 +98,11 @@ def test_references_that_double_at_each_level_end_the_check_and_it_says_so(keywo
 def test_a_malformed_strict_schema_names_its_fault(schema, says):
     with pytest.raises(WeirError, match=says):
         ToolSchema(schema, strict=True).check_well_formed()
+
+
+def test_a_schema_is_freed_after_its_check():
+    schema = ToolSchema(REFERRING)
+    assert schema.fault({"p": {"city": 1}}) == "type"
+    left = weakref.ref(schema)
+    del schema
+    assert left() is None

@@ -38,6 +38,28 @@ _METER, _PATTERN = "x-weir-meter", "x-weir-pattern"
 Path = list[str | int]
 
 
+class _Meter:
+    """Bounds one check's work. It is apart from the validator, since a cycle through that is never freed."""
+
+    def __init__(self) -> None:
+        self.references_left = 0
+        self.patterns_met: set[str] = set()
+
+    @property
+    def spent(self) -> bool:
+        return self.references_left < 0 or len(self.patterns_met) > _MOST_PATTERNS
+
+    def follow_reference(self, _: object, value: object) -> bool:
+        self.references_left -= 1
+        return self.references_left >= 0
+
+    def matches(self, pattern: str, value: object) -> bool:
+        if not isinstance(value, str):
+            return True
+        self.patterns_met.add(pattern)
+        return len(self.patterns_met) > _MOST_PATTERNS or _pattern(pattern).is_valid(value)
+
+
 class ToolSchema:
     """A tool's parameters. Where they list properties and say nothing of others, others are a fault."""
 
@@ -45,9 +67,8 @@ class ToolSchema:
         # A strict tool with no parameters takes no arguments.
         self._given = parameters or ({"additionalProperties": False} if strict else {})
         self._strict = strict
-        self._references_left = 0
+        self._meter = _Meter()
         self._key_patterns = self._unevaluated = self._bytes = 0
-        self._patterns_met: set[str] = set()
         # A check has had to skip some or all of the schema.
         self.unchecked = False
 
@@ -74,19 +95,17 @@ class ToolSchema:
         if isinstance(validator := self._validator, WeirError):
             self.unchecked = True
             return None
-        references = self._references_left = _REFERENCES + _REFERENCES_A_BYTE * len(
-            msgspec.json.encode(arguments)
-        )
-        self._patterns_met.clear()
+        meter = self._meter
+        references = _REFERENCES + _REFERENCES_A_BYTE * len(msgspec.json.encode(arguments))
+        meter.references_left, meter.patterns_met = references, set()
         error = _first_error(validator, arguments)
         # The library finds all errors before it gives any, and each holds a copy of its part of the schema.
         if error and unfinished and _may_pass(error, growing := _last_path(arguments)):
-            self._references_left = references
+            meter.references_left = references
             if self._bytes * _count(arguments) <= _MOST_TO_LIST:
                 error = next((e for e in validator.iter_errors(arguments) if not _may_pass(e, growing)), None)
-        gave_up = self._references_left < 0 or len(self._patterns_met) > _MOST_PATTERNS
-        self.unchecked |= gave_up
-        if error is None or gave_up:
+        self.unchecked |= meter.spent
+        if error is None or meter.spent:
             return None
         keyword = "pattern" if error.kind.name in ("custom", _PATTERN) else error.kind.name
         return _KEYWORDS.get(keyword, keyword)
@@ -101,7 +120,7 @@ class ToolSchema:
             if any(word in text for word in (b'Ref"', b'"$ref"', b'"pattern', b'"unevaluated')):
                 check_references(schema)
                 schema = json.loads(text, object_hook=self._bounded)
-            own = {_METER: _keyword(self._follow_reference), _PATTERN: _keyword(self._matches)}
+            own = {_METER: _keyword(self._meter.follow_reference), _PATTERN: _keyword(self._meter.matches)}
             return _compiled(schema, own)
         except WeirError as error:
             return error
@@ -128,16 +147,6 @@ class ToolSchema:
                     self.unchecked = True
                     del part[key]
         return part
-
-    def _follow_reference(self, _: object, value: object) -> bool:
-        self._references_left -= 1
-        return self._references_left >= 0
-
-    def _matches(self, pattern: str, value: object) -> bool:
-        if not isinstance(value, str):
-            return True
-        self._patterns_met.add(pattern)
-        return len(self._patterns_met) > _MOST_PATTERNS or _pattern(pattern).is_valid(value)
 
 
 def call_fault(parameters: Schema | None, arguments: object) -> str | None:
@@ -176,7 +185,7 @@ def _first_error(validator: "Validator", value: object) -> "ValidationError | No
     try:
         validator.validate(value)
     except jsonschema_rs.ValidationError as error:
-        return error
+        return error.with_traceback(None)  # The traceback would tie the caller's frame to itself.
     return None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from weir_postprocess.delta_builder import DeltaBuilder
-from weir_postprocess.stage import CONTENT, REASONING, CallOutcome, StageContext, StopGeneration
+from weir_postprocess.stage import CONTENT, REASONING, VALUE, CallOutcome, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
 from weir_protocol.deltas import CALL_FAULTS, Delta, FinishReason, Intervention, Logprob, Usage
@@ -42,6 +42,10 @@ class ChoiceProcessor:
         self._builder = DeltaBuilder(self._context, index)
         self._stages = chain(CHAT if header.parser_config else RAW, self._context, self._builder)
         self._decode = Decode(self._stages)
+        # No stage reports or cuts inside a value of a call that is delivered, so its parts go on together.
+        self._joins_values = bool(tools.callable)
+        self._value: list[bytes] = []
+        self._value_is_code = False
         self._raw_bytes = 0
         self._reasoning_tokens = 0
         # Since a marker that waits for what follows it. If it opens thinking, they are reasoning tokens.
@@ -106,10 +110,12 @@ class ChoiceProcessor:
         limit = ending.offset if ending else sys.maxsize
         try:
             self._read_tokens(chunk.texts, limit)
+            self._send_value()
             if not ending:
                 return None, None
             if self._tracker:
                 self._send(self._tracker.flush(ending.cause in _NATURAL), limit)
+                self._send_value()
             self._stages.close(ending.cause in _NATURAL)
         except StopGeneration as cut:
             # The decoder ran ahead, and what it did there is no part of this reply.
@@ -153,10 +159,22 @@ class ChoiceProcessor:
 
     def _send(self, spans: list[Span], limit: int) -> None:
         for span in spans:
-            if span.start + len(span.data) <= limit:
-                self._decode.push(span.kind, span.data, span.code)
-            elif span.start < limit:
-                self._decode.push(span.kind, span.data[: limit - span.start], span.code)
+            data = span.data
+            if span.start + len(data) > limit and not (data := data[: max(limit - span.start, 0)]):
+                continue
+            joins = span.kind is VALUE and self._joins_values
+            if self._value and not (joins and span.code == self._value_is_code):
+                self._send_value()
+            if joins:
+                self._value.append(data)
+                self._value_is_code = span.code
+            else:
+                self._decode.push(span.kind, data, span.code)
+
+    def _send_value(self) -> None:
+        if self._value:
+            data, self._value = b"".join(self._value), []
+            self._decode.push(VALUE, data, self._value_is_code)
 
     def _finish(self, last: Delta, cause: Cause | None, stop: str | None) -> None:
         last.finish_reason = self._finish_reason(cause)

@@ -22,6 +22,8 @@ from weir_protocol.frames import ParserConfig
 # Tokens between looks at an open call. A look reads all of it, so a long call gets one more for each so
 # many bytes, and for each so many values.
 _STRIDE, _BYTES_A_TOKEN, _VALUES_A_TOKEN = 8, 2048, 32
+# Many calls have ended by then, and so need no look at all.
+_FIRST_STRIDE = 16
 # A block in which no call has started after this many tokens has none.
 _LONGEST_LEAD = 32
 # A call that has gone on for this many bytes outside its arguments has lost its way.
@@ -186,7 +188,7 @@ class CheckCalls(FollowGrammar):
         if not self._named:
             if call.name.encode() not in self._tools.callable and (verdict := self._fault(UNKNOWN_TOOL)):
                 return verdict
-            self._named, self._next_look = True, now + (0 if self._distrust else _STRIDE)
+            self._named, self._next_look = True, now + (0 if self._distrust else _FIRST_STRIDE)
             # The grammar that chose the name must not decide how the arguments are written.
             self.grammar = self.grammar if self._rewritten or self._settled() else None
             if self._has_usual_head(call):

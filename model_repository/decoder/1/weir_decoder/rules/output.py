@@ -67,12 +67,13 @@ class Output:
         self.boundary = bool(data) and data[-1] in _BOUNDARY_LAST_BYTES and self._at_boundary()
 
     def skip(self, token: int, data: bytes) -> bool:
-        """Add a token that no rule will see, if it is plain text. Of its fields only `boundary` is set."""
-        if not (self.raw or self.tracker.skip(data)):
+        """Add a token that no rule will see, if it is plain text or in a value. It sets only `boundary`."""
+        if self.tracker.in_call:
+            if not (spans := self.tracker.feed_value(data)):
+                return False
+            self.block_spans += spans
+        elif not (self.raw or self.tracker.skip(data)):
             return False
-        if self.tracker.in_block:
-            kind, code = self.tracker.plain_span
-            self.block_spans.append(Span(kind, data, len(self.text), code))
         self.tokens.append(token)
         self.text += data
         self.offsets.append(len(self.text))
