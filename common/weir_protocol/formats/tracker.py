@@ -22,6 +22,8 @@ _State = tuple[Mode, CodeState, int, int, Any, tuple[bytes, bool, bool]]
 
 
 class Tracker:
+    _mode: Mode
+
     def __init__(self, config: ParserConfig, tools: DeclaredTools = NO_TOOLS, in_block: bool = False) -> None:
         """With `in_block`, the output starts as if after a block's opener."""
         form = config.chat_format
