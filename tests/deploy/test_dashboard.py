@@ -44,7 +44,7 @@ def send_traffic(server):
     for more in (
         {"max_tokens": 200, "ignore_eos": True},
         {"response_format": {"type": "json_schema", "json_schema": {"name": "level", "schema": schema}}},
-        {"replay": {"text": "The water is high and rising. " * 300, "end": "eos"}},
+        {"replay": {"text": "The water is high and rising. " * 300, "end": "eos"}, "guards": "eager"},
     ):
         body = {"messages": messages, "temperature": 0} | more
         httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).raise_for_status()
