@@ -300,3 +300,24 @@ def test_a_call_whose_arguments_closed_early_is_not_run_with_half_of_them():
 def test_what_a_block_holds_beside_its_call_is_reported_as_hidden(dialect, inside):
     got = read(f"<tool_call>{inside}</tool_call>", dialect)
     assert [each.name for each in got.interventions] == ["text_hidden"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "mended"),
+    [
+        (r'{"text": "\bweir\w*\b\n", "n": 1}', "\\bweir\\w*\\b\n", True),
+        (r'{"text": "\alpha = \frac12", "n": 1}', r"\alpha = \frac12", True),
+        (json.dumps(r'{"text": "\bweir\w", "n": 1}'), r"\bweir\w", True),
+        (r'{"text": "a\bc\\w\f", "n": 1}', "a\bc\\w\f", False),
+        (r'{"before": "\w", "text": "a\b", "after": "\w"}', "a\b", True),
+    ],
+)
+def test_beside_a_lone_backslash_no_letter_becomes_a_control_character(arguments, text, mended):
+    got = read(f'<tool_call>{{"name": "note", "arguments": {arguments}}}</tool_call>')
+    [(_, delivered)] = calls(got)
+    assert (delivered["text"], mends(got)) == (text, {"near_json"} if mended else set())
+
+
+def test_a_string_that_waits_for_its_end_is_not_lost_at_max_tokens():
+    got = read(r'<tool_call>{"name": "note", "arguments": {"text": "a\bc', end="max_tokens")
+    assert got.calls[0].arguments == r'{"text": "a\bc'

@@ -19,11 +19,39 @@ _KNOWN_ESCAPES = frozenset("\"'\\/bfnrtux")
 _DEEPEST = 128
 _BACKSLASH = re.compile(r"""\\["\\/bfnrtu']?""")
 _AS_MEANT = {"\\": "\\\\", "\\'": "'"}
+# Beside a lone backslash, these start a regex's `\b` or LaTeX's `\frac`, and are no control characters.
+_DOUBTFUL = {"\\b": "\\\\b", "\\f": "\\\\f"}
 
 
-def with_escapes(text: str) -> str:
+def with_escapes(text: str, has_lone: bool = False) -> str:
     """Part of a JSON string, with its raw newlines and its lone backslashes escaped."""
-    return _BACKSLASH.sub(lambda found: _AS_MEANT.get(found[0], found[0]), text).translate(ESCAPES)
+    meant = _AS_MEANT | _DOUBTFUL if has_lone or "\\" in _BACKSLASH.findall(text) else _AS_MEANT
+    return _BACKSLASH.sub(lambda found: meant.get(found[0], found[0]), text).translate(ESCAPES)
+
+
+class StringMender:
+    """`with_escapes` for strings that arrive in parts. From a doubtful escape on, the text waits."""
+
+    def __init__(self) -> None:
+        self.held: list[str] = []
+        self.has_lone = self.mended = False
+
+    def read(self, text: str) -> str:
+        escapes = _BACKSLASH.findall(text)
+        self.has_lone |= "\\" in escapes
+        waits = not self.has_lone and (bool(self.held) or not _DOUBTFUL.keys().isdisjoint(escapes))
+        self.held.append(text)
+        return "" if waits else self._release()
+
+    def end(self) -> str:
+        rest, self.has_lone = self._release(), False
+        return rest
+
+    def _release(self) -> str:
+        text, self.held = "".join(self.held), []
+        escaped = with_escapes(text, self.has_lone)
+        self.mended |= escaped != text
+        return escaped
 
 
 def near_json(text: str) -> object:

@@ -6,7 +6,7 @@ from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObjec
 from weir_protocol.formats.arguments.parser import VALUE, CallParser, Schemas
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
-from weir_protocol.formats.values.near_json import PYTHON_WORDS, STRING, near_json, with_escapes
+from weir_protocol.formats.values.near_json import PYTHON_WORDS, STRING, StringMender, near_json, with_escapes
 
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
 _SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")
@@ -37,11 +37,38 @@ class JsonCallParser(CallParser):
         # The end of the streamed arguments, while it may be the start of a slip.
         self._unsure = ""
         self._has_arguments = False
+        self._string = StringMender()
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
+        string = self._string
+        if kind is VALUE and code:
+            if string.held or "\\" in text or not text.isprintable():
+                text = self._noted(string.read(text))
+            self._value(text, code)
+            return
+        if string.held or string.has_lone:
+            self._end_string()
         if kind is VALUE:
             self._value(text, code)
-        elif kind is Kind.KEY:
+        else:
+            self._markup(kind, text)
+
+    def take(self, last: bool = False) -> str:
+        if last:
+            self._end_string()
+        return super().take(last)
+
+    def _end_string(self) -> None:
+        if rest := self._noted(self._string.end()):
+            self._value(rest, code=True)
+
+    def _noted(self, text: str) -> str:
+        if self._string.mended:
+            self.mends["near_json"] = None
+        return text
+
+    def _markup(self, kind: Kind, text: str) -> None:
+        if kind is Kind.KEY:
             self._parts.append(text)
         elif kind is Kind.KEY_START:
             self._parts.clear()
@@ -74,11 +101,9 @@ class JsonCallParser(CallParser):
         return text
 
     def _value(self, text: str, code: bool) -> None:
-        if code and self._streaming and not self._parts and text.isprintable() and "\\" not in text:
+        if code and self._streaming and not self._parts:
             self._json.append(text)
             return
-        if code and (escaped := with_escapes(text)) != text:
-            text, self.mends["near_json"] = escaped, None
         if not (self._streaming or self._parts):
             text = text.lstrip()
             if text.startswith("{") and self._key in self._arguments_keys and not self._has_arguments:
@@ -138,10 +163,8 @@ class JsonArgumentsParser(JsonCallParser):
         self._syntax = syntax
         self._named = False
 
-    def read(self, kind: Kind, text: str, code: bool) -> None:
-        if kind is VALUE:
-            self._value(text, code)
-        elif kind is Kind.NAME:
+    def _markup(self, kind: Kind, text: str) -> None:
+        if kind is Kind.NAME:
             self._parts.append(text)
         elif kind is Kind.NAME_END and not self._named:
             self.head, self._named = self._joined(), True
