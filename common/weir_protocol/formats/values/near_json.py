@@ -32,9 +32,10 @@ def with_escapes(text: str, has_lone: bool = False) -> str:
 class StringMender:
     """`with_escapes` for strings that arrive in parts. From a doubtful escape on, the text waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, mends: dict[str, None]) -> None:
         self.held: list[str] = []
-        self.has_lone = self.mended = False
+        self.has_lone = False
+        self._mends = mends
 
     def read(self, text: str) -> str:
         escapes = _BACKSLASH.findall(text)
@@ -49,8 +50,8 @@ class StringMender:
 
     def _release(self) -> str:
         text, self.held = "".join(self.held), []
-        escaped = with_escapes(text, self.has_lone)
-        self.mended |= escaped != text
+        if (escaped := with_escapes(text, self.has_lone)) != text:
+            self._mends["near_json"] = None
         return escaped
 
 

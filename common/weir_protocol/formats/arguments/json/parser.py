@@ -37,13 +37,13 @@ class JsonCallParser(CallParser):
         # The end of the streamed arguments, while it may be the start of a slip.
         self._unsure = ""
         self._has_arguments = False
-        self._string = StringMender()
+        self._string = StringMender(self.mends)
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
         string = self._string
         if kind is VALUE and code:
             if string.held or "\\" in text or not text.isprintable():
-                text = self._noted(string.read(text))
+                text = string.read(text)
             self._value(text, code)
             return
         if string.held or string.has_lone:
@@ -59,13 +59,8 @@ class JsonCallParser(CallParser):
         return super().take(last)
 
     def _end_string(self) -> None:
-        if rest := self._noted(self._string.end()):
+        if rest := self._string.end():
             self._value(rest, code=True)
-
-    def _noted(self, text: str) -> str:
-        if self._string.mended:
-            self.mends["near_json"] = None
-        return text
 
     def _markup(self, kind: Kind, text: str) -> None:
         if kind is Kind.KEY:

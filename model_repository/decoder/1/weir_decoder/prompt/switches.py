@@ -32,9 +32,9 @@ def thinking_wanted(options: Options) -> bool | None:
 class Switches:
     def __init__(self, template: Template) -> None:
         self._template, source = template, template.source
-        self._names = set(re.findall(r"\w+", source))
+        self.names = set(re.findall(r"\w+", source))
         self._quoted = quoted_words(source)
-        modes = [pair for pair in _MODES if "thinking_mode" in self._names and pair[0] in self._quoted]
+        modes = [pair for pair in _MODES if "thinking_mode" in self.names and pair[0] in self._quoted]
         self._modes = next(
             (
                 pair
@@ -69,12 +69,12 @@ class Switches:
             return variables
         if effort:
             variables |= {name: _nearest(effort, words) for name, words in self.efforts.items()}
-        if budget and "thinking_budget" in self._names:
+        if budget and "thinking_budget" in self.names:
             variables["thinking_budget"] = budget
         flags = ["low_effort"] * (effort in ("minimal", "low")) + ["medium_effort"] * (
             effort in _EFFORTS[1:4]
         )
-        return variables | dict.fromkeys([flag for flag in flags if flag in self._names][:1], True)
+        return variables | dict.fromkeys([flag for flag in flags if flag in self.names][:1], True)
 
     def _on_off(self, on: bool) -> dict[str, Any]:
         variables: dict[str, Any] = dict.fromkeys(_ON_OFF, on)
@@ -82,13 +82,13 @@ class Switches:
             variables["thinking_mode"] = self._modes[not on]
         if not on:
             variables |= {name: "none" for name, words in self.efforts.items() if "none" in words}
-            variables |= {"thinking_budget": 0} if "thinking_budget" in self._names else {}
+            variables |= {"thinking_budget": 0} if "thinking_budget" in self.names else {}
         else:
             variables |= {name: _nearest("high", self.efforts[name]) for name in self._off_by_default}
         return variables
 
     def _accepted(self, name: str) -> list[str]:
-        if name not in self._names:
+        if name not in self.names:
             return []
         on = dict.fromkeys(_ON_OFF, True)
         prompts = {word: self._prompt(on | {name: word}) for word in (*_EFFORTS, _NO_EFFORT)}

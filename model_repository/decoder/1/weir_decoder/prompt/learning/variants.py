@@ -1,6 +1,5 @@
 """The format of a request whose template variables change how the model is to write."""
 
-import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -26,7 +25,7 @@ class Variants:
         self, samples: Samples, default: Variant, relearn: Callable[[Samples], Variant] | None
     ) -> None:
         self._samples, self._default, self._relearn = samples, default, relearn
-        self._names = set(re.findall(r"\w+", samples.source))
+        self._names = samples.switches.names
         self._for_options = lru_cache(_CACHED)(self._learn)
         # By the template's sample of a call, since most options leave that as it is.
         self._by_sample = {self._call_in(samples): default}
