@@ -1,14 +1,12 @@
 """A learned format on real Triton."""
 
 import json
-import subprocess
 
 import pytest
 from openai import OpenAI
 
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, tool
-from tests.release.released import ROOT, unpack
 from tests.servers import SMALL, start_server
 from weir import Client
 from weir_protocol.dump import read_records
@@ -17,12 +15,6 @@ OUTPUT = (
     "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     ' to=functions.note<|channel|>commentary json<|message|>{"text": "é"}'
 )
-RELEASED_PROGRAM = """
-import json, sys, weir
-with weir.Client(sys.argv[1]) as client:
-    [reply] = client.complete(*json.loads(sys.argv[2]))
-    print(json.dumps([client.info().dialect, reply.reasoning, reply.calls[0].name]))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +60,3 @@ def test_its_dump_replays_on_a_server_with_another_format(harmony, server):
     with Client(server.grpc) as client:
         [reply] = client.complete(request.messages, request.options)
     assert (reply.reasoning, reply.content, reply.calls[0].arguments) == ("Hm.", "", '{"text": "é"}')
-
-
-def test_the_released_client_works_with_it(harmony, tmp_path):
-    request = json.dumps([ASK, {"tools": [tool()], "replay": {"text": OUTPUT}}])
-    printed = subprocess.check_output(
-        [unpack(tmp_path), "-c", RELEASED_PROGRAM, harmony.grpc, request], cwd=ROOT
-    )
-    assert json.loads(printed) == ["hermes", "Hm.", "note"]

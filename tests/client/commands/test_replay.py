@@ -11,7 +11,7 @@ import pytest
 
 from tests.client.commands.test_commands import line, weir
 from tests.client.samples import HELLO
-from tests.release.released import HERE
+from tests.release.test_dump import HERE
 from tests.servers import WEIR, free_ports
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_offline.loading import offline_decoder
