@@ -18,9 +18,10 @@ from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.rules.cycles import LONGEST_PERIOD
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.playback import Playback, load_vocabulary
+from weir_protocol.formats.declared import Function
 from weir_protocol.frames import ParserConfig
 from weir_protocol.guards import GuardLevel
-from weir_protocol.options import Function, Options, Replay, ResponseFormat, Tool
+from weir_protocol.options import Options, Replay, ResponseFormat, Tool
 from weir_protocol.settings.rules import RuleSettings
 
 LEVELS: tuple[GuardLevel, ...] = get_args(GuardLevel)

@@ -12,8 +12,9 @@ from bench.pairs import row
 from bench.workload import TOKENIZERS
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.playback import Playback, load_vocabulary
+from weir_protocol.formats.declared import Function
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Function, Options, Tool
+from weir_protocol.options import Options, Tool
 
 ROUNDS = 4
 OPTIONS = Options(

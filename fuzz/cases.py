@@ -10,9 +10,10 @@ from msgspec import Struct
 from fuzz.formats import FORMATS
 from fuzz.writing import fragments
 from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.declared import Function
 from weir_protocol.frames import Cause, ParserConfig
 from weir_protocol.guards import GuardLevel
-from weir_protocol.options import Function, Options, Tool
+from weir_protocol.options import Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
 T = TypeVar("T")

@@ -19,12 +19,12 @@ from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.tagged import value_ends
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.chat_format import Syntax
-from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.declared import Function
 from weir_protocol.formats.markers import any_of
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Function, Options, Tool
+from weir_protocol.options import Options, Tool
 from weir_protocol.settings.stages import StageSettings
 
 _LAYOUT = (Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.LAYOUT)
@@ -32,7 +32,7 @@ _NOTE = Tool(function=Function("note", parameters={"properties": {"text": {"type
 
 
 def spans_hold_each_byte_once_however_cut_or_rolled_back(case: Case) -> None:
-    tools, natural = DeclaredTools(case.options), case.cause == "eos"
+    tools, natural = case.options.declared_tools(), case.cause == "eos"
     whole, tracker = Tracker(case.parser_config, tools), Tracker(case.parser_config, tools)
     spans: list[Span] = []
     for number, token in enumerate(case.tokens):
@@ -228,7 +228,7 @@ def _assert_nothing_hidden_silently(case: Case, reply: Delta) -> None:
     def letters(text: str) -> Counter[str]:
         return Counter(re.sub(r"[\s\ufffd]", "", text))
 
-    tracker = Tracker(case.parser_config, DeclaredTools(case.options))
+    tracker = Tracker(case.parser_config, case.options.declared_tools())
     spans = tracker.feed(case.output) + tracker.flush(case.cause in ("eos", "complete"))
     text = b"".join(span.data for span in spans if span.kind not in _LAYOUT).decode(errors="ignore")
     assert not letters(text) - letters(f"{reply.reasoning} {reply.content}")

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from weir_protocol.aliases import with_usual_spelling, without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.formats.chat_format import ChatFormat
+from weir_protocol.formats.declared import DeclaredTools, Function
 from weir_protocol.formats.dialects import DialectName
 from weir_protocol.guards import GuardLevel
 
@@ -18,13 +19,6 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
 TopCount = Annotated[int, Meta(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-class Function(Struct, frozen=True, omit_defaults=True):
-    name: Text
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
 
 
 class Tool(Struct, frozen=True, kw_only=True):
@@ -140,6 +134,11 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def callable_tools(self) -> tuple[Tool, ...]:
         return () if self.tool_choice == "none" else self.tools
+
+    def declared_tools(self) -> DeclaredTools:
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+        offered = [tool.function for tool in self.callable_tools if named in (None, tool.function.name)]
+        return DeclaredTools([tool.function for tool in self.tools], offered, self.call_required)
 
     @property
     def call_required(self) -> bool:

@@ -1,26 +1,39 @@
 """What the tracker, the rules and the stages know of the request's tools."""
 
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
 from weir_protocol.formats.tool_names import ToolNames
 from weir_protocol.formats.values.json_text import parsed
 from weir_protocol.formats.values.validation import ToolSchema
-from weir_protocol.options import NamedTool, Options
 
 # What stands for a keyword where a call names a tool that may not be called.
 _NAME = "name"
 
 
+class Function(Struct, frozen=True, omit_defaults=True):
+    name: Annotated[str, Meta(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
 class DeclaredTools:
-    def __init__(self, options: Options) -> None:
-        self.functions = {tool.function.name: tool.function for tool in options.tools}
+    def __init__(
+        self, declared: Iterable[Function] = (), offered: Iterable[Function] = (), required: bool = False
+    ) -> None:
+        """`offered` are those that this turn may call, and with `required` it must call one."""
+        self.functions = {function.name: function for function in declared}
         self.schemas = {name: function.parameters for name, function in self.functions.items()}
-        named = options.tool_choice.function.name if isinstance(options.tool_choice, NamedTool) else None
-        functions = [tool.function for tool in options.callable_tools if named in (None, tool.function.name)]
+        functions = list(offered)
         self.callable = ToolNames(function.name.encode() for function in functions)
         # The tools whose calls are written again if they fail their schemas.
         self.enforced = {
             function.name: function
             for function in functions
-            if function.strict or (options.call_required and function.parameters)
+            if function.strict or (required and function.parameters)
         }
         self._checked: dict[str, ToolSchema] = {}
 

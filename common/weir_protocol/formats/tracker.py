@@ -11,9 +11,8 @@ from weir_protocol.formats.modes import Check, Decision, Mode, Move, Reading
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Options
 
-NO_TOOLS = DeclaredTools(Options())
+NO_TOOLS = DeclaredTools()
 
 _PHASE_CHANGES = frozenset({Kind.THINK_OPEN, Kind.THINK_CLOSE, Kind.BLOCK_OPEN, Kind.LAYOUT})
 _TEXT = (Kind.CONTENT, Kind.REASONING)

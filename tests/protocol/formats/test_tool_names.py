@@ -1,9 +1,9 @@
 import pytest
 
-from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.declared import Function
 from weir_protocol.formats.recovery import has_name
 from weir_protocol.frames import ParserConfig
-from weir_protocol.options import Function, Options, Tool
+from weir_protocol.options import Options, Tool
 
 
 @pytest.mark.parametrize(
@@ -23,5 +23,5 @@ from weir_protocol.options import Function, Options, Tool
     ],
 )
 def test_only_a_call_that_names_a_tool_counts_as_one(dialect, call, named):
-    tools = DeclaredTools(Options(tools=(Tool(function=Function("ring twice")),)))
+    tools = Options(tools=(Tool(function=Function("ring twice")),)).declared_tools()
     assert has_name(call.encode(), ParserConfig(dialect), tools) is named

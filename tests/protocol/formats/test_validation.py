@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.values.validation import ToolSchema, call_fault
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -96,7 +96,7 @@ def test_references_that_double_at_each_level_end_the_check_and_it_says_so(keywo
     ],
 )
 def test_a_malformed_strict_schema_names_its_fault(schema, says):
-    with pytest.raises(WeirError, match=says):
+    with pytest.raises(SchemaError, match=says):
         ToolSchema(schema, strict=True).check_well_formed()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import NamedCall
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.lark import Lark, either, literal
 from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, member, subschema, types_of
 from weir_protocol.formats.values.schema import OF_OTHER_KEYS
@@ -66,7 +67,7 @@ class KeyedGrammar(NamedGrammar):
         shapes = [branch for branch in branches(schema, schema) if "object" in types_of(branch)]
         for branch in shapes:
             if obstacle := self._obstacle(branch):
-                raise WeirError(f"this model's format cannot write arguments with {obstacle}")
+                raise SchemaError(f"this model's format cannot write arguments with {obstacle}")
         return self._lark.rule(either([self._members(branch, schema, self._argument) for branch in shapes]))
 
     def _argument(self, key: str, schema: Schema, root: Schema) -> str:
@@ -96,7 +97,7 @@ class KeyedGrammar(NamedGrammar):
             if one := rule(self._key(key, needed), member(branch, key), root):
                 (required if needed else optional).append(one)
             elif needed:
-                raise WeirError(f"no value fits the required key {key[:80]!r}")
+                raise SchemaError(f"no value fits the required key {key[:80]!r}")
         return required, optional
 
     def _other(self, branch: Branch, root: Schema, rule: MemberRule) -> str:

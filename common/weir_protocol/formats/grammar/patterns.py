@@ -2,7 +2,7 @@
 
 import re
 
-from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 
 _TOKEN = re.compile(
     r"(?P<escape>\\[pPux]\{[^}]*\}|\\.)|(?P<set>\[(?:\\.|[^\]\\])*+\])|(?P<look>\(\?<?[=!])|\{\d+(?:,\d*)?\}|.",
@@ -47,7 +47,7 @@ def runnable(pattern: str) -> tuple[str, bool]:
     else:
         if not depth:
             return "".join(kept), relaxed
-    raise WeirError(f"the pattern {pattern[:80]!r} has a bracket that does not pair")
+    raise SchemaError(f"the pattern {pattern[:80]!r} has a bracket that does not pair")
 
 
 def _in_set(found: re.Match[str]) -> str:

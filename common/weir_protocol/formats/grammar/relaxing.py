@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.patterns import runnable
 from weir_protocol.formats.grammar.schemas import Schema, branches, is_inexact, listed, rewritten
 
@@ -57,7 +57,7 @@ def _with_keys_spelled_out(part: Schema, root: Schema) -> Schema:
     """A map whose keys are an enum is an object with those optional members, which can be enforced."""
     if "propertyNames" not in part or part.keys() & {"properties", "patternProperties"}:
         return part
-    with suppress(WeirError, LookupError, TypeError, ValueError):
+    with suppress(SchemaError, LookupError, TypeError, ValueError):
         [branch] = branches(part["propertyNames"], root)
         [keys] = filter(None, map(listed, branch))
         members = dict.fromkeys(map(str, keys), part.get("additionalProperties", True))

@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any, cast
 from urllib.parse import unquote
 
-from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.string_formats import FORMATS
 from weir_protocol.formats.values.schema import key_matcher
 from weir_protocol.formats.values.spellings import in_current_draft
@@ -76,7 +76,7 @@ def _tightenings(part: Schema) -> Schema:
 
 def check_references(schema: Schema) -> None:
     if _reference_depth(schema) > _MAX_REFERENCE_DEPTH:
-        raise WeirError("the schema refers to too many definitions; about 200 is the most")
+        raise SchemaError("the schema refers to too many definitions; about 200 is the most")
 
 
 def _reference_depth(schema: Schema) -> int:
@@ -126,7 +126,7 @@ def branches(schema: Schema | bool, root: Schema) -> list[Branch]:
     found: list[Branch] = [[]]
     for factor in factors:
         if len(found) * len(factor) > _MOST_BRANCHES:
-            raise WeirError(f"a value has more than {_MOST_BRANCHES} alternatives")
+            raise SchemaError(f"a value has more than {_MOST_BRANCHES} alternatives")
         found = [left + right for left, right in product(found, factor)]
     return found
 
@@ -180,7 +180,7 @@ def types_of(branch: Branch) -> list[str]:
 
 def resolve(reference: str, root: Schema) -> Any:
     if reference != "#" and not reference.startswith("#/"):
-        raise WeirError(f"the reference {reference!r} must be a path that starts with '#/'")
+        raise SchemaError(f"the reference {reference!r} must be a path that starts with '#/'")
     node: Any = root
     for step in reference.split("/")[1:]:
         name = unquote(step).replace("~1", "/").replace("~0", "~")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.patterns import runnable
 from weir_protocol.formats.grammar.schemas import check_references, rewritten
 from weir_protocol.formats.values.schema import Schema, types_of, undeclared_key
@@ -80,10 +80,10 @@ class ToolSchema:
         return schema
 
     def check_well_formed(self) -> None:
-        if isinstance(validator := self._validator, WeirError):
+        if isinstance(validator := self._validator, SchemaError):
             raise validator
         if "object" not in types_of([self.schema], self.schema):
-            raise WeirError("must describe an object")
+            raise SchemaError("must describe an object")
 
     def fault(self, arguments: object, unfinished: bool = False) -> str | None:
         """The keyword that fails. With `unfinished`, the last member at each depth may yet get more."""
@@ -92,7 +92,7 @@ class ToolSchema:
         if undeclared := undeclared_key(arguments, self.schema):
             return "additionalProperties"
         self.unchecked |= undeclared is None
-        if isinstance(validator := self._validator, WeirError):
+        if isinstance(validator := self._validator, SchemaError):
             self.unchecked = True
             return None
         meter = self._meter
@@ -111,7 +111,7 @@ class ToolSchema:
         return _KEYWORDS.get(keyword, keyword)
 
     @cached_property
-    def _validator(self) -> "Validator | WeirError":
+    def _validator(self) -> "Validator | SchemaError":
         import jsonschema_rs
 
         try:
@@ -122,10 +122,10 @@ class ToolSchema:
                 schema = json.loads(text, object_hook=self._bounded)
             own = {_METER: _keyword(self._meter.follow_reference), _PATTERN: _keyword(self._meter.matches)}
             return _compiled(schema, own)
-        except WeirError as error:
+        except SchemaError as error:
             return error
         except (jsonschema_rs.ValidationError, jsonschema_rs.ReferencingError, ValueError) as error:
-            return WeirError(f"is not a valid JSON schema: {str(error).partition(chr(10))[0][:300]}")
+            return SchemaError(f"is not a valid JSON schema: {str(error).partition(chr(10))[0][:300]}")
 
     def _bounded(self, part: Schema) -> Schema:
         """Each reference passes a meter, and a pattern is compiled only when a string meets it."""
@@ -136,7 +136,7 @@ class ToolSchema:
         self._key_patterns += isinstance(part.get("pattern"), str)
         self._key_patterns += len(keys) if isinstance(keys := part.get("patternProperties"), dict) else 0
         if self._key_patterns > _MOST_PATTERNS:
-            raise WeirError(f"has over {_MOST_PATTERNS} patterns of keys or of untyped values")
+            raise SchemaError(f"has over {_MOST_PATTERNS} patterns of keys or of untyped values")
         for key in ("$ref", "$dynamicRef"):
             if isinstance(part.get(key), str) and isinstance(others := part.get("allOf", []), list):
                 part["allOf"] = [*others, {"if": {_METER: True}, "then": {key: part.pop(key)}}]
@@ -203,7 +203,7 @@ def _pattern(pattern: str) -> "Validator":
     """As it is written, or else as the grammar reads it. One that neither can read matches anything."""
     with suppress(ValueError):
         return _compiled({"pattern": pattern})
-    with suppress(ValueError, WeirError):
+    with suppress(ValueError, SchemaError):
         return _compiled({"pattern": runnable(pattern)[0]})
     return _compiled({})
 

@@ -198,11 +198,8 @@ def _load_backend(settings: Settings) -> Backend:
 
 
 def _log_guard_level(settings: Settings) -> None:
-    if names := ", ".join(changed_eager_settings(settings)):
-        if settings.rules.guards == "eager":
-            log.warning("guards run at the level eager, which these settings tune: %s", names)
-        else:
-            log.warning("these settings tune only requests that ask for the guard level eager: %s", names)
+    if settings.rules.guards != "eager" and (names := ", ".join(changed_eager_settings(settings))):
+        log.warning("these settings tune only requests that ask for the guard level eager: %s", names)
 
 
 def _noted(name: InterventionName, details: list[str]) -> list[Intervention]:

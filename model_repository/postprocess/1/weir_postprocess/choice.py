@@ -9,7 +9,6 @@ from weir_postprocess.stage import CONTENT, REASONING, VALUE, CallOutcome, Stage
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
 from weir_protocol.deltas import CALL_FAULTS, Delta, FinishReason, Intervention, Logprob, Usage
-from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.frames import Cause, ParserConfig, StreamHeader, TokenChunk
@@ -29,7 +28,7 @@ class ChoiceProcessor:
         self._header = header
         self._index = index
         options = header.request.options
-        tools = DeclaredTools(options)
+        tools = options.declared_tools()
         self._context = StageContext(
             options,
             header.parser_config or ParserConfig(),

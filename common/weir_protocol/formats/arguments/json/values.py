@@ -6,10 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.grammar import MemberRule, keys_of
 from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
 from weir_protocol.formats.arguments.syntax import NamedCall, as_json
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.lark import HINT, MOST_MEMBERS, Lark, either, literal
 from weir_protocol.formats.grammar.raw_strings import searched
 from weir_protocol.formats.grammar.schemas import (
@@ -107,7 +107,7 @@ class _SpelledOut(NestedGrammar):
             {} if most is None else {"maxItems": most - count}
         )
         if not (other := self._other(branch, root, rule)) and least > count:
-            raise WeirError("no object has enough keys")
+            raise SchemaError("no object has enough keys")
         if not count:
             return self._repeated(other, [limits])
         declared = self._lark.any_order(*self._declared(branch, root, rule), "", self._separator)

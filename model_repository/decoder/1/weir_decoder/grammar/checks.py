@@ -6,6 +6,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
 from weir_protocol.errors import WeirError
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.schemas import branches, types_of
 
 # llguidance points into the grammar's text, which the client never saw.
@@ -36,7 +37,7 @@ def checked_matcher(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) 
 def _check_is_object(parameters: SourcedSchema) -> None:
     try:
         shapes = branches(parameters.schema, parameters.schema)
-    except WeirError as error:
-        raise WeirError(error.message, parameters.field) from None
+    except SchemaError as error:
+        raise WeirError(str(error), parameters.field) from None
     if not any(types_of(branch) == ["object"] for branch in shapes):
         raise WeirError("must describe an object", parameters.field)

@@ -10,6 +10,7 @@ from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.trial import TooCostly
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.json.values import has_too_many_keys, needs_spelling_out
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.references import with_paths
 from weir_protocol.formats.grammar.relaxing import SOMETIMES_ENFORCED, relaxed
 from weir_protocol.formats.grammar.schemas import check_references, tidied
@@ -69,7 +70,7 @@ def _without(keywords: Collection[str], spec: GrammarSpec, sourced: SourcedSchem
     try:
         check_references(sourced.schema)
         schema, dropped = relaxed(with_paths(tidied(sourced.schema)), keywords)
-    except WeirError as error:
-        raise WeirError(error.message, sourced.field) from None
+    except SchemaError as error:
+        raise WeirError(str(error), sourced.field) from None
     changed = replace(sourced, schema=schema)
     return Fitted(replace(spec, answer=changed) if spec.answer else replace(spec, arguments=changed), dropped)

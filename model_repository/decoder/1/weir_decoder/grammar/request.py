@@ -17,6 +17,7 @@ from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.grammar import OBJECT
 from weir_protocol.formats.declared import DeclaredTools
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.values.validation import ToolSchema
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
@@ -48,7 +49,7 @@ class RequestGrammars:
             raise WeirError("cannot go with response_format or a required call", "continue_final_message")
         self._compiler, self._options, self._config = compiler, options, config
         self._workers = workers or _AtOnce()
-        self._tools = DeclaredTools(options if config else Options())
+        self._tools = options.declared_tools() if config else DeclaredTools()
         for name, function in self._tools.enforced.items():
             if function.strict and (
                 fault := _fault_in(msgspec.json.encode(function.parameters), options.cache_salt)
@@ -113,8 +114,8 @@ class RequestGrammars:
 def _fault_in(parameters: bytes, salt: str) -> str:
     try:
         ToolSchema(msgspec.json.decode(parameters), strict=True).check_well_formed()
-    except WeirError as error:
-        return error.message
+    except SchemaError as error:
+        return str(error)
     return ""
 
 

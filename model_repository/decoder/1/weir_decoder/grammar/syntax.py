@@ -15,6 +15,7 @@ from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.dialects import DIALECTS
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, regex
 from weir_protocol.formats.grammar.schemas import Schema
 from weir_protocol.formats.markers import NAME, filled
@@ -69,8 +70,8 @@ def grammar_text(spec: GrammarSpec, whitespace: int) -> str:
         if spec.tools:
             block = _Block(spec, lark)
             options.append(block.after_opener(spec.tools) if spec.in_block else block.whole())
-    except WeirError as error:
-        raise WeirError(error.message, error.param or spec.field) from None
+    except SchemaError as error:
+        raise WeirError(str(error), spec.field) from None
     return lark.text(either(options))
 
 

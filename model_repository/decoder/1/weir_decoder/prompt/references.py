@@ -3,8 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
-from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.syntax import as_json
+from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.schemas import Schema, resolve, rewritten
 
 # Definitions that each use the next one twice would double at every step.
@@ -20,7 +20,7 @@ def inlined(root: Schema) -> Schema:
             nonlocal copies
             target = part.get("$ref")
             if isinstance(target, str) and target not in within and copies < _MOST_COPIES:
-                with suppress(WeirError, LookupError, TypeError, ValueError):
+                with suppress(SchemaError, LookupError, TypeError, ValueError):
                     definition = dict(resolve(target, root))
                     copies += 1
                     rest = {key: value for key, value in part.items() if key != "$ref"}

@@ -26,7 +26,6 @@ from weir_decoder.rules.rule import (
     Wait,
 )
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.frames import Cause, Discarded, Ending, ParserConfig
 from weir_protocol.guards import Guard
 from weir_protocol.options import Options
@@ -57,7 +56,7 @@ class Turn:
         room: int,
         grammars: Grammars | None,
     ) -> None:
-        self._output = output = Output(parser_config, DeclaredTools(options))
+        self._output = output = Output(parser_config, options.declared_tools())
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         stops = stop_tokens(options, vocabulary, raw=parser_config is None)
         setup = RuleSetup(

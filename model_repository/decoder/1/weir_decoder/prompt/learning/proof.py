@@ -13,7 +13,6 @@ from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.parsers import read_calls
 from weir_protocol.formats.arguments.syntax import ToolCall, as_json
 from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.tracker import Tracker
 from weir_protocol.formats.values.json_text import parsed
@@ -59,7 +58,7 @@ def _canonical(arguments: object) -> str:
 
 
 def _spans(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> list[Span]:
-    tools = DeclaredTools(read_options({"tools": [*map(tool_for, calls)]}))
+    tools = read_options({"tools": [*map(tool_for, calls)]}).declared_tools()
     tracker = Tracker(ParserConfig(format=form), tools)
     return [*tracker.feed(text.encode()), *tracker.flush(natural=True)]
 
