@@ -64,9 +64,7 @@ def test_the_first_given_token_that_a_mask_forbids_is_reported():
     assert playback.script.first_masked == 2
 
 
-@pytest.mark.parametrize(
-    ("chosen", "said"), [({"guards": "eager"}, "run at the level eager"), ({}, "only requests that ask")]
-)
-def test_a_changed_setting_of_the_eager_guards_is_named_at_start(caplog, chosen, said):
-    Decoder(read_settings({"model": SMOL, "loop_copies": 5, **chosen}), ScriptedBackend())
-    assert [said in line and "loop_copies" in line for line in caplog.messages if "eager" in line] == [True]
+@pytest.mark.parametrize(("level", "warnings"), [("eager", 0), ("safe", 1)])
+def test_a_changed_setting_of_the_eager_guards_is_named_where_it_has_no_effect(caplog, level, warnings):
+    Decoder(read_settings({"model": SMOL, "loop_copies": 5, "guards": level}), ScriptedBackend())
+    assert sum("level eager: loop_copies" in line for line in caplog.messages) == warnings
