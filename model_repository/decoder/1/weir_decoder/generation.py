@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 from weir_decoder.images.vision import PlacedImage
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
+from weir_decoder.sampling_params import SamplingParams, Score
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.deltas import Intervention, InterventionName, Logprob
 from weir_protocol.frames import Ending, TokenChunk
 
-# A token's logprob, then the likeliest tokens with theirs.
-Score = tuple[float, list[tuple[int, float]]]
 # The score of a token that was not sampled.
 CERTAIN: Score = (0.0, [])
 

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from weir_protocol.options import Options
 
+# A token's logprob, then the likeliest tokens with theirs.
+Score = tuple[float, list[tuple[int, float]]]
 # Below this, dividing by the temperature overflows and the draw is the argmax anyway.
 _GREEDY_BELOW = 1e-5
 _UNSET = Options()

@@ -3,6 +3,7 @@
 import logging
 import re
 from pathlib import Path
+from typing import cast
 
 import torch
 from msgspec.structs import replace
@@ -81,10 +82,12 @@ class LocalBackend(InProcessBackend):
             raise
         if any(isinstance(result, WeirError) for _, result in results):
             self._check_device()
-        for sequence, _ in results:
+        events: list[StepResult] = []
+        for sequence, result in results:
+            events.append((choice := cast(Generation, sequence.generation), result))
             if sequence.finished:
-                self._sequences.pop(sequence.generation, None)
-        return [(sequence.generation, result) for sequence, result in results]
+                self._sequences.pop(choice, None)
+        return events
 
     def defer(self, until: float) -> None:
         self._engine.needed_at = until

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
-from weir_decoder.generation import CERTAIN, Generation, Score
+from weir_decoder.generation import CERTAIN, Generation
+from weir_decoder.sampling_params import Score
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_runtime.clock import running_time

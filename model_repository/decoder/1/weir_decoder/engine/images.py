@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from weir_decoder.generation import Generation
+from weir_decoder.engine.interface import Generation
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
 from weir_decoder.model.vision.rows import Encoded, ImageRows
 
@@ -43,7 +43,7 @@ class SequenceImages:
             self.spans.append(_Span(start, start + image.length, image.shift, start + self.shift, image))
             self.shift += image.shift
             block, place = divmod(start, BLOCK_SIZE)
-            self.marks[block] = self.marks.get(block, b"") + bytes([place]) + placed.picture.digest
+            self.marks[block] = self.marks.get(block, b"") + bytes([place]) + placed.digest
 
     def chunk(self, start: int, rows: int, may_grow: bool) -> int:
         """The length nearest to `rows` of a chunk in which no token looks ahead beyond its end.

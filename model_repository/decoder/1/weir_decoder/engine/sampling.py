@@ -7,10 +7,9 @@ import torch
 from msgspec import Struct
 
 from weir_decoder.engine.logits import LogitsRow, adjust
-from weir_decoder.generation import Score
 from weir_decoder.model.runner import Floats, Runner
 from weir_decoder.model.transfer import CopyToHost, upload
-from weir_decoder.sampling_params import uniforms
+from weir_decoder.sampling_params import Score, uniforms
 
 
 class Sample(Struct, frozen=True, gc=False):

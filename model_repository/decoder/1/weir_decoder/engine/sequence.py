@@ -8,8 +8,9 @@ from torch import Tensor
 from weir_decoder.engine.blocks import BlockTable
 from weir_decoder.engine.drafts import Drafter
 from weir_decoder.engine.images import SequenceImages
+from weir_decoder.engine.interface import Generation
 from weir_decoder.engine.token_counts import TokenCounts
-from weir_decoder.generation import Generation, Score
+from weir_decoder.sampling_params import Score
 
 
 class KeptLogits(NamedTuple):

@@ -34,3 +34,7 @@ class PlacedImage(NamedTuple):
     picture: "Picture"
     # From `Vision.encode`.
     encoded: object = None
+
+    @property
+    def digest(self) -> bytes:
+        return self.picture.digest

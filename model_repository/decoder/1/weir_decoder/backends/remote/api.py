@@ -4,8 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from weir_decoder.generation import Score
-from weir_decoder.sampling_params import SamplingParams
+from weir_decoder.sampling_params import SamplingParams, Score
 
 
 class RemoteImage(NamedTuple):

@@ -9,8 +9,9 @@ from weir_decoder.backends.remote.api import Busy, EngineFault, Submission, Unre
 from weir_decoder.backends.remote.engine import Engine
 from weir_decoder.backends.remote.planner import Planner
 from weir_decoder.backends.remote.route import Route
-from weir_decoder.generation import Generation, Score
+from weir_decoder.generation import Generation
 from weir_decoder.rules.mask import Mask
+from weir_decoder.sampling_params import Score
 from weir_decoder.stats import ResubmitReason, Stats
 from weir_protocol.errors import WeirError
 from weir_runtime.clock import running_time

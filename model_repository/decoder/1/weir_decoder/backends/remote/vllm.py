@@ -23,7 +23,8 @@ from weir_decoder.backends.remote.api import (
     Unreachable,
     Unsupported,
 )
-from weir_decoder.generation import CERTAIN, Score
+from weir_decoder.generation import CERTAIN
+from weir_decoder.sampling_params import Score
 from weir_protocol.errors import WeirError
 
 T = TypeVar("T")

@@ -6,13 +6,12 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from weir_decoder.images.picture import Picture
 from weir_decoder.model.checkpoints.folder import FolderCheckpoint
 from weir_decoder.model.checkpoints.stored import UnsupportedError
 from weir_decoder.model.loading import Checkpoint
@@ -29,6 +28,17 @@ _CACHED_TOKENS = 1 << 20
 # Pixels wait between `expand` and `encode`. Those that do not fit are prepared again.
 _WAITING_BYTES = 1 << 28
 _ALIVE_PER_CACHE = 4
+
+
+class Picture(Protocol):
+    digest: bytes
+
+    @property
+    def image(self) -> Image.Image:
+        """In RGB. Raises `WeirError` if its file is broken."""
+
+
+P = TypeVar("P", bound=Picture)
 
 
 class Encoder:
@@ -56,7 +66,7 @@ class Encoder:
     def expand(self, picture: Picture) -> list[int]:
         return list(self._tokens(picture))
 
-    def missing(self, pictures: list[Picture]) -> list[Picture]:
+    def missing(self, pictures: list[P]) -> list[P]:
         missing = [each for each in pictures if each.digest not in self._cache]
         if missing and sum(list(self._alive.values())) > self._most_alive:
             raise WeirError("too many images are in use (image_cache_gb); try again", code="overloaded")
