@@ -11,7 +11,6 @@ from weir.shim.carrier import Carrier, Replies
 from weir.wire import Message, NotServing, Prompt, inputs_of, query
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
-from weir_runtime.clock import running_time
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -50,19 +49,20 @@ class Triton(AsyncClient):
                 await self._check()
 
     async def _check(self) -> None:
-        asked_at = running_time()
-        try:
-            async with asyncio.timeout(SILENCE_SECONDS):
-                await self.info()
-        except TimeoutError:
-            # Otherwise this machine was paused, and Triton has had no time to answer.
-            if running_time() - asked_at >= 0.9 * SILENCE_SECONDS:
-                message = f"Triton at {self._address} is not serving: no answer for {SILENCE_SECONDS} s"
-                self._fail_rpcs(WeirError(message, code="unavailable"))
-        except WeirError as error:
-            # A draining decoder also refuses the probe, but its streams continue.
-            if isinstance(error, NotServing):
-                self._fail_rpcs(error)
+        # Two tries, since a pause of this machine uses up one and gives Triton no time to answer.
+        for _ in range(2):
+            try:
+                async with asyncio.timeout(SILENCE_SECONDS / 2):
+                    await self.info()
+            except TimeoutError:
+                continue
+            except WeirError as error:
+                # A draining decoder also refuses the probe, but its streams continue.
+                if isinstance(error, NotServing):
+                    self._fail_rpcs(error)
+            return
+        message = f"Triton at {self._address} is not serving: no answer for {SILENCE_SECONDS} s"
+        self._fail_rpcs(WeirError(message, code="unavailable"))
 
     def _carrier_for(self, size: int, options: Options) -> Carrier:
         # A large one would hold up the other streams, and could fill /dev/shm and so break their carrier.

@@ -12,7 +12,6 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from weir.shim.server import Server
-from weir_runtime.clock import start_clock
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, STOP_SIGNALS, on_stop
 from weir_runtime.logs import start_logging
 from weir_runtime.resources import usable_cores
@@ -39,7 +38,6 @@ def serve(server: Server, sockets: list[socket.socket], workers: int) -> bool:
     if workers > 1:
         return _Pool(server, sockets).run(workers)
     on_stop(server.stop)
-    start_clock()
     server.run(sockets)
     return True
 
@@ -86,7 +84,6 @@ class _Pool:
         for each in STOP_SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         output = start_logging(number)
-        start_clock()
         try:
             self._server.run(self._sockets)
         except Exception:

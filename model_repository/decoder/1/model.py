@@ -13,7 +13,6 @@ from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReport
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import DECODER
-from weir_runtime.clock import start_clock
 from weir_runtime.folders import check_shared_memory, find_kernel_caches
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
 from weir_runtime.logs import start_logging
@@ -26,7 +25,6 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         restore_zone()
         start_logging()
-        start_clock()
         find_kernel_caches()
         self._families: list[Any] = []
         self._metrics: dict[tuple[str, str], Any] = {}

@@ -11,7 +11,6 @@ from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import CALL_OUTCOMES, GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import POSTPROCESS, strings
-from weir_runtime.clock import start_clock
 from weir_runtime.lifecycle import Watchdog
 from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines, start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
@@ -27,7 +26,6 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         restore_zone()
         start_logging()
-        start_clock()
         try:
             settings = model_settings(arguments, POSTPROCESS).server
             self._dump = dump = Dump(settings.dump) if settings.dump else None

@@ -56,7 +56,7 @@ class Backend(Protocol):
         """A chunk with an ending, or an error, is the last result of its choice."""
 
     def defer(self, until: float) -> None:
-        """Until this `running_time`, steps may keep back all but a choice's first and last tokens."""
+        """Until this `time.monotonic`, steps may keep back all but a choice's first and last tokens."""
 
     def stats(self) -> Stats: ...
 

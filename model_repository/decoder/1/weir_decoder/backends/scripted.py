@@ -1,6 +1,7 @@
 """A backend with no model, whose tokens are given in advance."""
 
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from weir_decoder.generation import CERTAIN, Generation
 from weir_decoder.sampling_params import Score
 from weir_decoder.stats import Stats
 from weir_protocol.errors import WeirError
-from weir_runtime.clock import running_time
 
 UNLIMITED = BackendInfo(vocab_size=None, context=sys.maxsize, defaults={})
 
@@ -52,7 +52,7 @@ class ScriptedBackend(InProcessBackend):
 
     def add(self, choices: list[Generation]) -> None:
         for choice in choices:
-            choice.started_at = running_time()
+            choice.started_at = time.monotonic()
             self.scripts[choice] = GivenTokens()
 
     def abort(self, choice: Generation) -> None:

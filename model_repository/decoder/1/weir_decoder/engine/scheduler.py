@@ -1,5 +1,6 @@
 """Chooses the sequences and tokens of the next step, and preempts when the cache is full."""
 
+import time
 from collections import deque
 from collections.abc import Container
 
@@ -7,7 +8,6 @@ from msgspec import Struct
 
 from weir_decoder.engine.blocks import PagedCache
 from weir_decoder.engine.sequence import Sequence
-from weir_runtime.clock import running_time
 
 # The prefill budget while prompt logprobs are wanted, since each token then needs a row of logits.
 _SCORED_ROWS = 256
@@ -123,7 +123,7 @@ class Scheduler:
                     return
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.generation.started_at = min(sequence.generation.started_at, running_time())
+            sequence.generation.started_at = min(sequence.generation.started_at, time.monotonic())
             if sequence.block_table.length < sequence.prompt_length - 1:
                 prefilling.add(sequence.generation.stream)
 

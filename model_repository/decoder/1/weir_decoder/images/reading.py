@@ -3,6 +3,7 @@
 import base64
 import binascii
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -14,7 +15,6 @@ from weir_decoder.images.vision import PlacedImage, Vision
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
-from weir_runtime.clock import running_time
 
 TEXT_ONLY = "the model reads only text"
 # A request's images together may have this many times `max_image_pixels`, which bounds the time to decode.
@@ -112,11 +112,11 @@ class ImageReader:
             raise WeirError("the image's URL must start with data:, http:// or https://")
         if not self._fetcher:
             raise WeirError("the server fetches no URLs (image_hosts), so send the image as base64")
-        began = running_time()
+        began = time.monotonic()
         try:
             return self._fetcher.fetch(url, budget.bytes, budget.seconds)
         finally:
-            budget.seconds -= running_time() - began
+            budget.seconds -= time.monotonic() - began
 
 
 class _Budget:

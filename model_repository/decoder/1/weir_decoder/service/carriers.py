@@ -3,6 +3,7 @@
 import hmac
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -14,7 +15,6 @@ from weir_decoder.service.unseen import Unseen
 from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission, log_token
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import Tensors, strings
-from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
 
@@ -87,7 +87,7 @@ class CarriedStream:
 class Carriers:
     """Only one thread may `flush`. `wake` asks it to."""
 
-    def __init__(self, wake: Callable[[], None], clock: Callable[[], float] = running_time) -> None:
+    def __init__(self, wake: Callable[[], None], clock: Callable[[], float] = time.monotonic) -> None:
         self._wake, self._clock = wake, clock
         self._lock = threading.Lock()
         self._carriers: dict[str, Carrier] = {}

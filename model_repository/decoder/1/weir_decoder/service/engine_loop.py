@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -15,7 +16,6 @@ from weir_decoder.service.sender import FrameSender, StreamResult
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.request import Request
-from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 
 log = logging.getLogger("weir")
@@ -124,7 +124,7 @@ class EngineLoop:
         self.decoder.backend.abort(choice)
 
     def _step(self) -> None:
-        self.health.stepping_since = running_time()
+        self.health.stepping_since = time.monotonic()
         self.decoder.backend.defer(self._sender.next_beat)
         try:
             results = self.decoder.backend.step()

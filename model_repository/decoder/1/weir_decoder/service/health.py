@@ -1,11 +1,11 @@
 """Tells a fault of one request from a fault of the engine, such as a GPU that has failed."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
-from weir_runtime.clock import running_time
 
 # The stream of the service's own request for one token. No client's has this name.
 PROBE = "probe"
@@ -35,7 +35,7 @@ class Health:
 
     def check(self) -> None:
         """Raises while the engine is broken, and probes it again, since a balancer sends it nothing."""
-        if (since := self.stepping_since) and running_time() - since > STUCK:
+        if (since := self.stepping_since) and time.monotonic() - since > STUCK:
             raise WeirError(f"the engine has been in one step for {STUCK:g} s", code="unavailable")
         if fault := self._fault:
             self._probe()

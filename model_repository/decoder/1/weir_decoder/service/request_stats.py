@@ -2,19 +2,19 @@
 
 import logging
 import math
+import time
 
 from weir_decoder.service.inputs import TritonRequest
 from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME, REQUESTS, MetricsReporter
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.frames import Frame
-from weir_runtime.clock import running_time
 
 log = logging.getLogger("weir.decoder")
 
 
 class RequestStats:
     def __init__(self, request: TritonRequest, metrics: MetricsReporter) -> None:
-        self.arrived = running_time()
+        self.arrived = time.monotonic()
         self._id = request.label
         self._quiet = request.logged_by_shim
         self._metrics = metrics
@@ -62,4 +62,4 @@ class RequestStats:
         if self._choices:
             cached = "" if self._cached_tokens is None else f" ({self._cached_tokens} cached)"
             outcome += f", {self._prompt_tokens} tokens in{cached}, {self._tokens} out"
-        log.info("request %r: %s, %.2f s", self._id, outcome, running_time() - self.arrived)
+        log.info("request %r: %s, %.2f s", self._id, outcome, time.monotonic() - self.arrived)

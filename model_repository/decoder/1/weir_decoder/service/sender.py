@@ -5,6 +5,7 @@ import logging
 import math
 import operator
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Frame, TokenChunk
 from weir_protocol.settings import Settings
 from weir_protocol.tensors import Tensors, strings
-from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.resources import usable_cores
 
@@ -77,7 +77,7 @@ class FrameSender:
         self,
         settings: Settings,
         report: Callable[[], None],
-        clock: Callable[[], float] = running_time,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings = settings.server
         self._timeout = settings.limits.request_timeout_s

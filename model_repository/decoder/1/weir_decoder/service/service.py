@@ -5,6 +5,7 @@ import logging
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,7 +26,6 @@ from weir_protocol.limits import check_size, read_json
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.tensors import DECODER, Tensors, strings
-from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.parameters import readable
 from weir_runtime.responder import Responder
@@ -204,7 +204,9 @@ class DecoderService:
         stats.start(len(choices), header.prompt_tokens)
         # The ensemble asks for `frame` alone, where a direct caller gets every output.
         acknowledged = "answer" not in request.outputs
-        stream = Stream(name, choices, self._loop, responder, stats, acknowledged, running_time(), self._name)
+        stream = Stream(
+            name, choices, self._loop, responder, stats, acknowledged, time.monotonic(), self._name
+        )
         with self._sender.registering(stream):
             responder.send(frame_tensors(Frame(name, 0, header=header, decoder=self._name)))
             # Admission control counts the request until the backend does.

@@ -2,13 +2,13 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 import msgspec
 
 from weir_protocol.frames import Control
 from weir_protocol.tensors import DECODER
-from weir_runtime.clock import running_time
 
 log = logging.getLogger("weir")
 
@@ -82,7 +82,7 @@ class BackChannel:
             if decoder in self._working and control.halts:
                 log.warning("a halt did not reach the decoder: %s", error)
             self._working.discard(decoder)
-            now = running_time()
+            now = time.monotonic()
             if now - self._failing_since.setdefault(decoder, now) < GIVE_UP:
                 self._put_back(decoder, control)
                 return

@@ -1,6 +1,7 @@
 """Routes each frame to its reply, and halts the decoder when nobody wants more."""
 
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import get_args
@@ -16,7 +17,6 @@ from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.guards import Guard
 from weir_protocol.tensors import DELTA_ONLY, Tensors
-from weir_runtime.clock import running_time
 from weir_runtime.logs import describe
 from weir_runtime.responder import Responder
 
@@ -39,7 +39,7 @@ class PostprocessService:
         channel: BackChannel,
         count: Callable[[str, str], None],
         dump: Dump | None,
-        clock: Callable[[], float] = running_time,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`count` adds one to a counter: `guard`, `intervention` or `outcome`, with its label."""
         self._channel = channel

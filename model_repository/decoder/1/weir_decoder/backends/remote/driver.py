@@ -1,6 +1,7 @@
 """Runs one choice on a remote engine: submit, judge each token, and resubmit where the rules differ."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import aclosing
@@ -14,7 +15,6 @@ from weir_decoder.rules.mask import Mask
 from weir_decoder.sampling_params import Score
 from weir_decoder.stats import ResubmitReason, Stats
 from weir_protocol.errors import WeirError
-from weir_runtime.clock import running_time
 
 # A long replay gives the other choices a turn after this many tokens.
 _FORCED_AT_ONCE = 64
@@ -48,7 +48,7 @@ class Driver:
             while self._unfinished:
                 await self._wait_while(lambda: self._paused)
                 async with slots:
-                    choice.started_at = min(choice.started_at, running_time())
+                    choice.started_at = min(choice.started_at, time.monotonic())
                     await self._run_in_slot()
         finally:
             self._route.release()
@@ -153,7 +153,7 @@ class Driver:
         turn, planner, start = self._turn, self._planner, len(self._turn.tokens)
         async with aclosing(engine.api.generate(engine.model, submission)) as samples:
             async for sample in samples:
-                engine.heard_at = running_time()
+                engine.heard_at = time.monotonic()
                 self._route.progressed()
                 if self._paused and not await self._may_go_on():
                     return "paused"

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, Unreachable
 from weir_decoder.backends.remote.model_card import ModelCard
 from weir_protocol.errors import WeirError
-from weir_runtime.clock import running_time
 
 log = logging.getLogger("weir")
 
@@ -31,7 +31,7 @@ class Engine:
         # The choices that it is computing.
         self.load = 0
         # When it last sent a token or passed a check.
-        self.heard_at = running_time()
+        self.heard_at = time.monotonic()
         self._card, self._changed = card, changed
         self._needed_context = 0
         self._requests: set[asyncio.Timeout] = set()
@@ -48,7 +48,7 @@ class Engine:
         if model.context < self._needed_context:
             raise WeirError(f"its context is {model.context}, and Weir's is {self._needed_context}")
         self.model, self.context = model.name, model.context
-        self.heard_at = running_time()
+        self.heard_at = time.monotonic()
         self.set_problem("")
 
     async def watch(self, context: int) -> None:
@@ -90,7 +90,7 @@ class Engine:
                 await self.api.check_health()
         except (EngineFault, WeirError, TimeoutError):
             return False
-        self.heard_at = running_time()
+        self.heard_at = time.monotonic()
         return True
 
     async def _check(self) -> None:
@@ -99,6 +99,6 @@ class Engine:
         except (EngineFault, WeirError) as error:
             self.set_problem(error.message if isinstance(error, WeirError) else str(error))
             # An engine that is shutting down, or is too busy for a check, may still be sending tokens.
-            if running_time() - self.heard_at >= SILENCE:
+            if time.monotonic() - self.heard_at >= SILENCE:
                 while self._requests:
                     self._requests.pop().reschedule(0)

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
+import time
 
 from weir_decoder.backends.remote.api import Busy, EngineFault, Unreachable
 from weir_decoder.backends.remote.engine import Engine
 from weir_decoder.backends.remote.placement import Placement
 from weir_decoder.generation import Generation
 from weir_protocol.errors import WeirError
-from weir_runtime.clock import running_time
 
 log = logging.getLogger("weir")
 
@@ -71,8 +71,8 @@ class Route:
             self._engine = None
 
     async def _back_off(self) -> None:
-        self._deadline = self._deadline or running_time() + self._wait
-        if running_time() >= self._deadline:
+        self._deadline = self._deadline or time.monotonic() + self._wait
+        if time.monotonic() >= self._deadline:
             problem = next((engine.problem for engine in self._engines if not engine.up), self._problem)
             waited = f"{self._wait:g} s (engine_wait_s)"
             raise WeirError(f"no engine could go on within {waited}: {problem}", code="unavailable")

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,6 @@ from transformers.pytorch_utils import Conv1D
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
 from weir_decoder.model.weight_forms import READERS, Reader, Weight, is_transposed
 from weir_protocol.errors import WeirError
-from weir_runtime.clock import running_time
 
 log = logging.getLogger("weir")
 
@@ -113,7 +113,7 @@ class _Progress:
     """Makes the readers, and logs how much of the model they have read."""
 
     def __init__(self, model: str) -> None:
-        self._model, self._logged = model, running_time()
+        self._model, self._logged = model, time.monotonic()
         self._sizes: dict[str, int] = {}
         self._read: dict[tuple[str, int | None], int] = {}
 
@@ -126,9 +126,9 @@ class _Progress:
             except Exception as error:
                 raise WeirError(f"cannot serve {self._model}: reading {key}: {error}", "model") from error
             self._read[key, expert] = math.prod(weight.shape)
-            if running_time() - self._logged > _PROGRESS_EVERY_S:
+            if time.monotonic() - self._logged > _PROGRESS_EVERY_S:
                 self._logged, done, total = (
-                    running_time(),
+                    time.monotonic(),
                     sum(self._read.values()),
                     sum(self._sizes.values()),
                 )
