@@ -156,13 +156,13 @@ def test_headers_without_end_are_cut_off(strict):
 
 
 def test_large_uploads_that_never_end_fill_only_their_own_room(strict, keyed):
-    head = f"POST {CHAT} HTTP/1.1\r\nx-api-key: {KEYS[0]}\r\ncontent-length: 100000\r\n\r\n".encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: a\r\nx-api-key: {KEYS[0]}\r\ncontent-length: 100000\r\n\r\n"
     large = body(CHAT, user="x" * 90_000)
 
     def full_after(count):
         for _ in range(count):
             link = socket.create_connection(("127.0.0.1", int(strict.url.rpartition(":")[2])))
-            stack.enter_context(link).sendall(head + b" " * 99_999)
+            stack.enter_context(link).sendall(head.encode() + b" " * 99_999)
         return keyed.post(CHAT, json=large).status_code == 429
 
     with ExitStack() as stack:

@@ -23,10 +23,9 @@ def shim(
     ] = "",
 ) -> None:
     """Serve the OpenAI and Anthropic APIs in front of a running Triton."""
-    # FastAPI is slow to import, and no other command needs it.
+    # These are slow to import, and no other command needs them.
     from weir.shim.app import create_app
-    from weir.shim.listener import listen
-    from weir.shim.server import Server
+    from weir.shim.server import Server, listen
     from weir.shim.workers import default_workers, serve
     from weir_runtime.logs import start_logging
     from weir_runtime.resources import raise_file_limit

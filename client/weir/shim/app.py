@@ -1,5 +1,6 @@
 """The routes, and what they share: the request id, the model's name, errors and the log."""
 
+import asyncio
 import logging
 import re
 import time
@@ -9,22 +10,15 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fastapi import FastAPI, Request, Response
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from weir.shim import chat, completions, extras, messages, responses
-from weir.shim.api import (
-    Api,
-    Json,
-    NotFound,
-    WrongMethod,
-    renamed,
-    status_of,
-    translated,
-)
+from weir.shim.api import Api, Json, NotFound, WrongMethod, renamed, status_of, translated
+from weir.shim.connection import Crowded
 from weir.shim.exchange import Events, generate, json_response, read_request
 from weir.shim.ignored import IgnoredFields
 from weir.shim.keys import check_key
@@ -57,25 +51,24 @@ def create_app(
     origins: Sequence[str] = (),
     model: str = CHAT,
     workers: int = 1,
-) -> FastAPI:
+) -> ASGIApp:
     """The shim for the Triton at `HOST:PORT`, which need not be up yet, with its `metrics` at another."""
 
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[Json]:
+    async def lifespan(_: Router) -> AsyncIterator[Json]:
         async with Triton(triton, model) as client:
+            watching = asyncio.create_task(client.watch())
             yield {
                 "client": client,
                 "models": Models(client),
                 "keys": keys,
                 "origins": Origins(origins),
-                # The server sets it, once it has its sockets.
-                "on_loopback": False,
                 "metrics": metrics or f"{triton.rpartition(':')[0]}:{_METRICS_PORT}",
                 "ignored_fields": IgnoredFields(),
                 "buffered_bytes": BufferedBytes(workers),
             }
+            watching.cancel()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
     routes: list[tuple[str, str, Handler, Api]] = [
         ("POST", "/v1/chat/completions", _generate, chat.API),
         ("POST", "/v1/completions", _generate, completions.API),
@@ -93,19 +86,12 @@ def create_app(
         ("GET", "/health", extras.health, chat.API),
         ("", "/v1/messages/{rest:path}", _no_route, messages.API),
     ]
-    app.router.routes += [
-        Route(path, _Endpoint(method, handler, api)) for method, path, handler, api in routes
-    ]
-    app.router.default = _Endpoint("", _no_route, chat.API)
-    if origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["*"],
-        )
-    return app
+    app = Router(
+        [Route(path, _Endpoint(method, handler, api)) for method, path, handler, api in routes],
+        default=_Endpoint("", _no_route, chat.API),
+        lifespan=lifespan,
+    )
+    return CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["*"]) if origins else app
 
 
 @dataclass
@@ -139,6 +125,7 @@ class _Endpoint:
 
     def _admit(self, request: Request) -> None:
         state = request.state
+        state.connections.check_room(state.connection)
         state.origins.check_origin(request.headers.get("origin"))
         # Probes name a host as they like, and learn nothing private.
         if state.on_loopback and not state.keys and self.handler is not extras.health:
@@ -153,6 +140,8 @@ class _Endpoint:
                     raise WeirError("must be at most 256 printable ASCII characters", "X-Request-Id")
                 request.state.id = given
             self._admit(request)
+            if request.method == "CONNECT":
+                raise WeirError("this server is no proxy")
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
                 raise WrongMethod(f"this route takes {self.method}, not {request.method}")
             await request.state.client.reconnect()
@@ -161,6 +150,8 @@ class _Endpoint:
             status = status_of(error)
             response = json_response(self.api.error_body(renamed(error, request.state.field_names)), status)
             response.headers.update({"allow": self.method} if status == 405 else _HEADERS.get(status, {}))
+            if isinstance(error, Crowded):
+                response.headers.update({"retry-after": "1", "connection": "close"})
             if status < 500 and status != 429:
                 response.headers["x-should-retry"] = "false"
             return response, error

@@ -1,92 +1,117 @@
-"""What uvicorn's fast parser lacks: bounds on the headers, offers of another protocol, and HTTP/1.0."""
+"""What uvicorn lacks: a deadline for the headers, and a limit on connections that keeps files free.
+
+Its `limit_concurrency` counts idle connections but never closes one, so they can still take every file.
+"""
 
 import asyncio
-import sys
-from functools import partial
+import logging
+import math
+import resource
+import time
 from typing import Any
 
-import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
-_HEADER_BYTES = 64 << 10
+from weir.shim.api import encode
+from weir_protocol.errors import WeirError
+
+log = logging.getLogger("weir.shim")
+
 _HEADER_SECONDS = 60
+# Files that clients cannot take. Half are for refusals, and half for the shim's own connections and imports.
+_SPARE_FILES = 128
+_WARN_EVERY_SECONDS = 60
+
+_REASON = "the server has too many open connections; try again"
+# In a form that OpenAI's and Anthropic's SDKs both read, since the request's path is not known yet.
+_BODY = encode(
+    {"type": "error", "error": {"type": "server_error", "code": "unavailable", "message": _REASON}}
+)
+_REFUSAL = (
+    b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
+    b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
+)
 
 
-class Connection(HttpToolsProtocol):
-    # Bytes received since the last body chunk or the end of the last headers.
-    _unparsed = 0
-    _timer: asyncio.TimerHandle
+class Crowded(WeirError):
+    """A request on a connection that there is no room for."""
+
+
+class Connections:
+    """The connections of one worker."""
+
+    def __init__(self) -> None:
+        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._spare = min(_SPARE_FILES, self._files // 4)
+        self._admitted: set[Connection] = set()
+        # Those that came past the limit, oldest first. Closing one before its request has been read would
+        # reset it, and its client might not get the refusal.
+        self._surplus: dict[Connection, None] = {}
+        self._warned_at = -math.inf
+
+    def add(self, connection: "Connection") -> None:
+        if len(self._admitted) < self._files - self._spare:
+            self._admitted.add(connection)
+            return
+        if time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning(
+                "new connections get 503: the limit of %d open files (ulimit -n) is near", self._files
+            )
+        self._surplus[connection] = None
+        if len(self._surplus) > self._spare // 2:
+            self._drop(next(iter(self._surplus)))
+
+    def remove(self, connection: "Connection") -> None:
+        self._admitted.discard(connection)
+        self._surplus.pop(connection, None)
+
+    def check_room(self, connection: "Connection") -> None:
+        if connection in self._surplus:
+            raise Crowded(_REASON, code="unavailable")
+
+    def _drop(self, connection: "Connection") -> None:
+        self.remove(connection)
+        if connection.idle and not connection.transport.is_closing():
+            connection.transport.write(_REFUSAL)
+        connection.transport.abort()
+
+
+class Connection(H11Protocol):
+    """A request finds it as `state.connection`."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def __init__(self, app_state: dict[str, Any], **others: Any) -> None:
+        self._all: Connections = app_state["connections"]
+        super().__init__(app_state=app_state | {"connection": self}, **others)
+
+    @property
+    def idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._timer = self.loop.call_later(_HEADER_SECONDS, transport.close)
+        self._all.add(self)
+        self._await_headers(True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
+        self._all.remove(self)
+        self._await_headers(False)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unparsed += len(data)
-        self._unset_keepalive_if_required()
-        while data:
-            data = self._parse(data)
-        if self._unparsed > _HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over the limit of {_HEADER_BYTES:,} bytes.")
-
-    def _parse(self, data: bytes) -> bytes:
-        """Returns what is still to be parsed."""
         try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as offer:
-            if head := self._head_without_upgrade():
-                self.parser = httptools.HttpRequestParser(self)
-                return head + data[offer.args[0] :]
-            self.send_400_response("This server is no proxy.")
-        except httptools.HttpParserError:
-            self.logger.warning("Invalid HTTP request received.")
-            self.send_400_response("Invalid HTTP request received.")
-        return b""
+            super().data_received(data)
+        except h11.LocalProtocolError:
+            # The bytes are not HTTP, and it is too late to answer them with a 400.
+            self.transport.close()
+        self._await_headers(self.idle)
 
-    def _head_without_upgrade(self) -> bytes | None:
-        """A server may ignore an offer such as HTTP/2, but the parser takes the body for the new protocol."""
-        lines = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
-        if len(lines) == len(self.headers):
-            return None
-        start = b"%b %b HTTP/%b" % (
-            self.parser.get_method(),
-            self.url,
-            self.parser.get_http_version().encode(),
-        )
-        return b"\r\n".join([start, *lines, b"", b""])
-
-    def on_message_begin(self) -> None:
-        self._timer.cancel()
-        self._timer = self.loop.call_later(_HEADER_SECONDS, self.transport.close)
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._timer.cancel()
-        self._unparsed = 0
-        if self.parser.should_upgrade():
-            return
-        super().on_headers_complete()
-        if self.scope["http_version"] == "1.0":
-            self.cycle.waiting_for_100_continue = False
-            self.cycle.send = partial(_send_unchunked, self.cycle)  # type: ignore[method-assign]
-
-    def on_message_complete(self) -> None:
-        if not self.parser.should_upgrade():
-            super().on_message_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._unparsed = 0
-        super().on_body(body)
-
-
-async def _send_unchunked(cycle: RequestResponseCycle, message: Any) -> None:
-    """HTTP/1.0 has no chunks: a stream ends where its connection does."""
-    if message["type"] == "http.response.start":
-        cycle.chunked_encoding, cycle.expected_content_length = False, sys.maxsize
-    elif not message.get("more_body"):
-        cycle.expected_content_length = len(message.get("body", b""))
-    await RequestResponseCycle.send(cycle, message)
+    def _await_headers(self, waiting: bool) -> None:
+        if waiting and not self._deadline:
+            self._deadline = asyncio.get_running_loop().call_later(_HEADER_SECONDS, self.transport.close)
+        elif self._deadline and not waiting:
+            self._deadline.cancel()
+            self._deadline = None

@@ -5,11 +5,10 @@ from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing, closing, suppress
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Request, Response
 from msgspec import Meta
 from msgspec.structs import replace
-from starlette.requests import ClientDisconnect
-from starlette.responses import StreamingResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from weir.shim.api import (

@@ -4,7 +4,8 @@ import asyncio
 import urllib.request
 from importlib.metadata import version
 
-from fastapi import Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from weir.shim import chat, messages
 from weir.shim.api import Api, required, translated

@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fastapi import Request, Response
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Send
 
 from weir_protocol.errors import WeirError
@@ -29,9 +29,7 @@ class Upload:
 
     def __init__(self, request: Request, buffered: BufferedBytes) -> None:
         self._headers = request.headers
-        self._closing = (
-            "close" in self._headers.get("connection", "").lower() or request.scope["http_version"] == "1.0"
-        )
+        self._version = request.scope["http_version"]
         self._chunks = request.stream()
         self._buffered = buffered
         self._counted = 0
@@ -58,11 +56,13 @@ class Upload:
         Closing on a client that is still sending would reset the connection before it reads the error.
         """
         self.release()
+        asked = self._headers.get("connection", "") + response.headers.get("connection", "")
+        closing = "close" in asked.lower() or self._version == "1.0"
         await send(
             {"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers}
         )
-        await send({"type": "http.response.body", "body": response.body, "more_body": self._closing})
-        if self._closing:
+        await send({"type": "http.response.body", "body": response.body, "more_body": closing})
+        if closing:
             with suppress(TimeoutError, ClientDisconnect):
                 async with asyncio.timeout(_READ_SECONDS):
                     async for _ in self._chunks:

@@ -1,6 +1,5 @@
 import json
 import socket
-import threading
 from http.client import HTTPResponse
 
 import anthropic
@@ -10,26 +9,18 @@ import pytest
 
 from tests.client.relay import Relay
 from tests.client.samples import ENDLESS, HELLO, assert_cancelled
+from tests.client.shim.threaded import shim_on_a_thread
 from tests.servers import free_ports, wait_for
 from weir.shim import exchange, triton
 from weir.shim.app import create_app
-from weir.shim.server import Server
 
 
 @pytest.fixture(scope="module")
 def relayed(server):
     """A shim in this process, whose way to Triton is closed until a test opens it."""
     [port] = free_ports(1)
-    shim = Server(create_app(f"127.0.0.1:{port}"), drain_seconds=0)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        # So that a client that stops reading is felt after kilobytes, not megabytes.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        thread = threading.Thread(target=shim.run, args=[[listener]], daemon=True)
-        thread.start()
-        wait_for(lambda: shim.started)
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}", Relay(port, server.grpc)
-        shim.stop()
-        thread.join(30)
+    with shim_on_a_thread(create_app(f"127.0.0.1:{port}")) as url:
+        yield url, Relay(port, server.grpc)
 
 
 @pytest.fixture
@@ -124,3 +115,36 @@ def test_a_client_that_stops_reading_loses_its_stream_and_is_told_so(connected, 
         response.begin()
         last = response.read().rpartition(b"data: ")[2]
     assert json.loads(last)["error"]["message"] == "the client stopped reading for 0.2 s"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"", b"GET /ver", b"GET /version HTTP/1.1\r\nHost: localhost\r\n\r\nGET /ver"],
+    ids=["silent", "first request", "second request"],
+)
+def test_a_client_that_never_finishes_its_headers_is_dropped(relayed, monkeypatch, start):
+    monkeypatch.setattr("weir.shim.connection._HEADER_SECONDS", 0.2)
+    with socket.create_connection(("127.0.0.1", httpx.URL(relayed[0]).port)) as connection:
+        connection.sendall(start)
+
+        def dropped():
+            try:
+                connection.sendall(b"x" if start else b"")
+                return connection.recv(1000, socket.MSG_DONTWAIT) == b""
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                return True
+
+        wait_for(dropped)
+
+
+def test_a_stream_outlasts_the_deadline_for_headers(connected, monkeypatch):
+    monkeypatch.setattr("weir.shim.connection._HEADER_SECONDS", 1)
+    monkeypatch.setattr(exchange, "PING_SECONDS", 0.5)
+    url, relay = connected
+    body = {"messages": HELLO, "stream": True, **ENDLESS}
+    with httpx.stream("POST", f"{url}/v1/chat/completions", json=body, timeout=60) as response:
+        relay.flowing.clear()
+        pings = (line for line in response.iter_lines() if line == ": ping")
+        assert [next(pings) for _ in range(3)] == [": ping"] * 3
