@@ -66,7 +66,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p weir -p weir_protocol -p weir_runtime -p weir_decoder -p weir_postprocess -p weir_offline \
-		-p bench -p fuzz -p loadtest
+		-p bench -p fuzz -p harness -p loadtest
 	@# The two adapters have the same module name, so each is checked alone.
 	$(BIN)/mypy model_repository/decoder/1/model.py
 	$(BIN)/mypy model_repository/postprocess/1/model.py

@@ -8,7 +8,6 @@ the other: its row's difference is the figure to read, and its ratio is on the l
 import itertools
 import json
 import re
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -19,12 +18,14 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, LlamaConfig
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from bench import servers
 from bench.pairs import interleave, ratio, row, spread
 from bench.pipeline import cpu_by_part
 from bench.servers import Endpoint
+from harness.models import ONE_LAYER, save_tiny_model
+from harness.servers import WEIR
 
 _MODEL = "ibm-granite/granite-4.0-350m"
 _QUESTION = [{"role": "user", "content": "Find two evening tickets for The Long River in San Jose, in IMAX."}]
@@ -103,11 +104,9 @@ class Models:
         self.tokens = len(text)
         self.prompt_lengths = {"text": _KEPT, "call": _KEPT + len(text)}
         common = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-        costless = AutoModelForCausalLM.from_config(LlamaConfig.from_dict(common | sizes))
-        for way, model in ("replayed", costless), ("sampled", _planted(common, text + call)):
-            model.save_pretrained(folder / way)
-            tokenizer.save_pretrained(folder / way)
+        save_tiny_model(folder / "replayed", tokenizer, **ONE_LAYER, bos_token_id=None)
+        _planted(common, text + call).save_pretrained(folder / "sampled")
+        tokenizer.save_pretrained(folder / "sampled")
 
     def as_text(self, tools: list[dict[str, Any]]) -> str:
         """The prompt with these tools, as a user could type it."""
@@ -155,16 +154,14 @@ def main(
         int, typer.Option(help="0 keeps Granite's, whose masks and logits cost more.")
     ] = 1024,
 ) -> None:
-    pythons = {"this one": sys.executable} | {
-        str(each): str(each / ".venv/bin/python") for each in checkout or ()
-    }
+    programs = {"this one": WEIR} | {str(each): each / ".venv/bin/weir" for each in checkout or ()}
     new_tools = (_tools(number, strict) for number in itertools.count(100_000))
     with ExitStack() as stack:
         model = Models(folder := Path(stack.enter_context(tempfile.TemporaryDirectory())), vocabulary)
         settings = {"draft_tokens": 0, "threads": 1, "allow_replay": True, "kv_cache_gb": 0.25}
         jobs = {}
-        for name, way in itertools.product(pythons, _WAYS):
-            server = stack.enter_context(servers.weir(str(folder / way), settings, pythons[name]))
+        for name, way in itertools.product(programs, _WAYS):
+            server = stack.enter_context(servers.weir(str(folder / way), settings, programs[name]))
             for kind in model.outputs:
                 job = partial(_cost, server, model, kind, way == "replayed", new_tools)
                 job(1, 0)
@@ -173,7 +170,7 @@ def main(
     print(f"The server's CPU for a request whose reply has {model.tokens} tokens, in µs:\n")
     row("checkout", "reply", "text", "call", "call over text", "the call's extra, by part")
     row(*["---"] * 6)
-    for name, way in itertools.product(pythons, _WAYS):
+    for name, way in itertools.product(programs, _WAYS):
         text, call = costs[f"{name} {way} text"], costs[f"{name} {way} call"]
         totals = [[each.total() for each in of] for of in (text, call)]
         extra = sum(call, Counter[str]()) - sum(text, Counter[str]())

@@ -14,11 +14,11 @@ from bench.local import BareEngine
 from bench.pairs import interleave, ratio, row, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round
+from harness import REAL_MIXTURE
 from weir_offline.pipeline import generate
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SETTINGS = {"draft_tokens": 0, "device": "cpu"}
 Server = Annotated[Path, typer.Option(help="llama.cpp's server, built natively.")]
 Gguf = Annotated[Path, typer.Option(help="The same model for llama.cpp.")]
@@ -28,7 +28,7 @@ app = typer.Typer()
 
 @app.command()
 def experts(
-    model: str = GRANITE, dense: str = "HuggingFaceTB/SmolLM2-360M-Instruct", pairs: int = 10
+    model: str = REAL_MIXTURE, dense: str = "HuggingFaceTB/SmolLM2-360M-Instruct", pairs: int = 10
 ) -> None:
     """One stream of a mixture, against a dense model with about as many active weights."""
     with servers.weir(model, SETTINGS) as ours, servers.weir(dense, SETTINGS) as other:

@@ -27,11 +27,11 @@ from bench.gpu_models import (
     SHAPES,
     Shape,
     active_bytes,
-    made_up_tokenizer,
     make_lazy,
     random_model,
     tiny,
 )
+from harness.models import made_up_tokenizer
 from weir_decoder.engine.engine import Engine, step_tokens
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
@@ -154,7 +154,7 @@ def main(argv: list[str] | None = None) -> None:
     shape = SHAPES[arguments.model]
     if arguments.rehearse:
         # Imported only here, since it patches the interpreter.
-        from bench.host_device import HostDevice
+        from harness.host_device import HostDevice
 
         shape = tiny(shape)
     gpu = HostDevice() if arguments.rehearse else CudaDevice()

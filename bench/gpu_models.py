@@ -4,9 +4,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from weir_decoder.model.weight_forms import READERS
 
@@ -68,16 +67,6 @@ _TINY = {
 def tiny(shape: Shape) -> Shape:
     sizes = _sizes(300, 64, 64, 1, 2, 1, 32) | _TINY[shape.kind] | {"max_position_embeddings": 256}
     return shape._replace(name=f"tiny {shape.kind}", sizes=sizes)
-
-
-def made_up_tokenizer(size: int) -> PreTrainedTokenizerFast:
-    """It has no merges, so each byte of a text is a token. Token 0 ends a turn."""
-    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    pieces += [f"w{number}" for number in range(size - len(pieces))]
-    backend = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
 
 def random_model(shape: Shape, device: torch.device, dtype: torch.dtype) -> Any:

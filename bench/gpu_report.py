@@ -31,7 +31,7 @@ PARTS = {
     "server": (3.5, "bench.gpu_server"),
     "transformers": (0.5, "bench.gpu --model dense --peers"),
 }
-_SERVER_NEEDS = ("weir", "pytriton", "aiohttp", "httpx", "psutil")
+_SERVER_NEEDS = ("weir", "pytriton", "aiohttp", "psutil")
 # For a part that is out of time to stop its servers and delete its files.
 _GRACE_SECONDS = 10
 # A test process takes up to 10 GiB of the GPU, and spends most of its time compiling on one core.

@@ -1,7 +1,6 @@
 """The whole server on one GPU, and then vLLM's, on the same random weights in the shape of Llama 3 8B."""
 
 import argparse
-import os
 import shutil
 import signal
 import string
@@ -17,14 +16,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from bench import servers
 from bench.gpu_loads import LOADS, REHEARSED_LOADS, Contender, Prompts, add_load_options, measure
-from bench.gpu_models import SHAPES, Shape, made_up_tokenizer, random_model, tiny
+from bench.gpu_models import SHAPES, Shape, random_model, tiny
+from harness.models import made_up_tokenizer
+from harness.servers import free_ports, spawn
+from harness.vllm_server import LOOPBACK
 
 _TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
-# vLLM's processes talk to one another on loopback, and to nobody else.
-_VLLM_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
 
 def save_checkpoint(shape: Shape, folder: str, device: torch.device) -> None:
@@ -45,11 +45,11 @@ def through_chat(endpoint: servers.Endpoint, shape: Shape, prompts: Prompts, tok
 
 @contextmanager
 def vllm(program: str, folder: str, flags: list[str]) -> Iterator[servers.Endpoint]:
-    [port] = servers.free_ports(1)
-    os.environ.update(_VLLM_ENVIRONMENT)
-    command = [program, "serve", folder, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with servers.started(command, port) as endpoint:
-        yield servers.peer(endpoint.url)
+    [port] = free_ports(1)
+    command = [program, "serve", folder, "--host", "127.0.0.1", "--port", port, *flags]
+    with spawn(command, port, LOOPBACK, cwd=Path.cwd()) as server:
+        server.wait_until_healthy()
+        yield servers.peer(server.url)
 
 
 def _out_of_time(*_: object) -> None:

@@ -10,33 +10,25 @@ from pathlib import Path
 import httpx
 import numpy as np
 import psutil
-import torch
 import typer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from bench import servers
 from bench.pairs import spread
 from bench.servers import Endpoint
 from bench.workload import Prompts, Round
+from harness.models import ONE_LAYER, save_tiny_model, small_tokenizer
 
 _TOKENS = 512
-
-
-def save_costless_model(model: str, folder: str, vocabulary: int = 1024) -> None:
-    """One tiny layer, with a small tokenizer like the model's."""
-    text = " ".join(message["content"] for message in Prompts(model).fresh(4000))
-    small = AutoTokenizer.from_pretrained(model).train_new_from_iterator([text], vocabulary)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = LlamaConfig.from_dict({"vocab_size": len(small), "eos_token_id": small.eos_token_id, **sizes})
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    small.save_pretrained(folder)
 
 
 @contextmanager
 def _costless_server(model: str, vocabulary: int) -> Iterator[Endpoint]:
     with tempfile.TemporaryDirectory() as folder:
-        save_costless_model(model, folder, vocabulary)
+        texts = [message["content"] for message in Prompts(model).fresh(4000)]
+        # With small weights every token is as likely, so the output has no loops for a guard to stop.
+        save_tiny_model(
+            Path(folder), small_tokenizer(texts, vocabulary, model), **ONE_LAYER, initializer_range=0.02
+        )
         with servers.weir(folder, {"draft_tokens": 0, "threads": 1, "allow_replay": True}) as server:
             yield server
 

@@ -1,22 +1,18 @@
 """Servers for a benchmark, on loopback, and the one client that drives them all."""
 
 import asyncio
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
-import httpx
 import msgspec
 import psutil
 
 from bench.workload import Messages, Round, StreamTiming
+from harness.servers import WEIR, as_flags, first_model, free_ports, spawn, start_server
 
 # Sent to a peer in place of `min_tokens`. Weir does not get it, since it turns the loop guards off.
 PEER_FIELDS = {"ignore_eos": True}
@@ -83,19 +79,15 @@ class Endpoint:
 
 def peer(url: str) -> Endpoint:
     """A server that is running already."""
-    return Endpoint(url, {"model": httpx.get(f"{url}/v1/models").json()["data"][0]["id"], **PEER_FIELDS})
+    return Endpoint(url, {"model": first_model(url), **PEER_FIELDS})
 
 
 @contextmanager
-def weir(model: str, settings: Mapping[str, object], python: str = sys.executable) -> Iterator[Endpoint]:
-    ports = free_ports(4)
-    command = [python, "-m", "weir", "serve", "--model", model]
-    for flag, port in zip(("port", "http-port", "grpc-port", "metrics-port"), ports, strict=True):
-        command += [f"--{flag}", str(port)]
-    with started(
-        [*command, *(f"--set={name}={value}" for name, value in settings.items())], ports[0]
-    ) as each:
-        yield each
+def weir(model: str, settings: Mapping[str, object], program: Path = WEIR) -> Iterator[Endpoint]:
+    """`program` may be the `weir` of another checkout."""
+    flags = "--model", model, *as_flags(settings)
+    with start_server(*flags, program=[program], cwd=Path.cwd()) as server:
+        yield Endpoint(server.url, {}, server.process.pid)
 
 
 @contextmanager
@@ -104,34 +96,7 @@ def llama_cpp(program: Path, gguf: Path, streams: int, context: int = 512) -> It
     flags = (
         f"--host 127.0.0.1 --port {port} --parallel {streams} --ctx-size {context * streams} --cache-ram 0"
     )
-    threads = str(psutil.cpu_count(logical=False))
-    with started([str(program), "--model", str(gguf), "--threads", threads, *flags.split()], port) as each:
-        yield Endpoint(each.url, PEER_FIELDS, each.pid)
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
-
-
-@contextmanager
-def started(command: list[str], port: int) -> Iterator[Endpoint]:
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            while not healthy(url):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{command[0]} did not start:\n{log.read()}")
-                time.sleep(0.5)
-            yield Endpoint(url, {}, process.pid)
-        finally:
-            process.terminate()
-
-
-def healthy(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health").is_success
-    return False
+    command = [program, "--model", gguf, "--threads", psutil.cpu_count(logical=False), *flags.split()]
+    with spawn(command, port, cwd=Path.cwd()) as server:
+        server.wait_until_healthy()
+        yield Endpoint(server.url, PEER_FIELDS, server.process.pid)

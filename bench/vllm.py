@@ -11,10 +11,11 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 
-from bench import servers, vllm_server
+from bench import servers
 from bench.pairs import interleave, interval, ratio, row, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round, StreamTiming
+from harness import vllm_server
 
 # Only vLLM's own chat route needs these.
 _CHAT_FLAGS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")

@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from fuzz.formats import FORMATS
-from fuzz.writing import fragments
+from harness.formats import FORMATS
+from harness.writing import cut, fragments
 from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.formats.declared import Function
 from weir_protocol.frames import Cause, ParserConfig
@@ -63,16 +62,6 @@ class Case(Struct, frozen=True):
     @property
     def tokens(self) -> list[bytes]:
         return cut(self.output, self.sizes)
-
-
-def cut(data: bytes, sizes: Sequence[int]) -> list[bytes]:
-    parts, start = [], 0
-    for size in cycle(sizes):
-        if start >= len(data):
-            break
-        parts.append(data[start : start + size])
-        start += size
-    return parts
 
 
 def read_case(data: bytes) -> Case:

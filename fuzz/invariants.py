@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from fuzz.cases import Case, read_case
-from fuzz.running import at_once, streamed, summary
-from fuzz.writing import QUOTINGS, markers, written
+from fuzz.running import at_once, streamed
+from harness.writing import QUOTINGS, markers, summary, written
 from weir_protocol.deltas import Delta, join
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.literals.syntax import Literals

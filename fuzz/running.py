@@ -17,12 +17,6 @@ def at_once(case: Case, tokens: Sequence[bytes]) -> list[Delta]:
     return postprocess(_header(case), one_chunk(tokens, _ending(case)))
 
 
-def summary(reply: Delta) -> tuple[object, ...]:
-    """All of a reply that does not depend on tokens or on chance."""
-    calls = [(call.index, call.name, call.arguments) for call in reply.calls]
-    return reply.reasoning, reply.content, calls, reply.finish_reason, reply.stop_reason, reply.guard
-
-
 def _header(case: Case) -> StreamHeader:
     return header_for(case.options, case.parser_config, Settings(stages=case.settings))
 

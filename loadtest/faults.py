@@ -11,6 +11,7 @@ from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -48,14 +49,14 @@ def schedule(count: int, remote: bool) -> list[tuple[int, Fault]]:
 
 
 def _kill(part: str, rig: Rig) -> None:
-    (victim := parts(rig.server.pid)[part]).kill()
+    (victim := parts(rig.server.process.pid)[part]).kill()
     while victim.is_running() and victim.status() != psutil.STATUS_ZOMBIE:
         time.sleep(0.05)
-    rig.wait_until_healthy()
+    rig.server.wait_until_healthy()
 
 
 def _pause(rig: Rig) -> None:
-    processes = rig.processes()
+    processes = rig.server.processes()
     for number, seconds in ((signal.SIGSTOP, _SECONDS), (signal.SIGCONT, 0)):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -137,14 +138,14 @@ def _http_1_0(rig: Rig) -> None:
 
 
 def _restart_engine(rig: Rig) -> None:
-    rig.engine.kill()
-    rig.engine.wait()
+    rig.engine.process.kill()
+    rig.engine.process.wait()
     rig.start_engine()
-    rig.wait_until_healthy()
+    rig.server.wait_until_healthy()
 
 
 def _connect(rig: Rig) -> socket.socket:
-    return socket.create_connection(("127.0.0.1", rig.port), timeout=50)
+    return socket.create_connection(("127.0.0.1", urlsplit(rig.server.url).port), timeout=50)
 
 
 _KILLS = [

@@ -16,11 +16,12 @@ from typing import Annotated
 import msgspec
 import typer
 
+from harness import ROOT
 from loadtest import memory
 from loadtest.cases import WrongReply
 from loadtest.faults import Fault, schedule
 from loadtest.report import LEFTOVERS, Injected, Result, Run, misses, table
-from loadtest.rig import ROOT, Rig
+from loadtest.rig import Rig
 from weir_runtime.resources import raise_file_limit
 
 _REMOTE_SHARE = 0.03
@@ -72,11 +73,11 @@ def _run(rig: Rig, count: int, faults: list[tuple[int, Fault]]) -> Run:
     injections: list[Future[Injected]] = []
     # One fault at a time.
     with ThreadPoolExecutor(1) as injector:
-        for result in swarm(rig.url, rig.grpc, count):
+        for result in swarm(rig.server.url, rig.server.grpc, count):
             run.results.append(result)
             if due and len(run.results) >= due[0][0]:
                 injections.append(injector.submit(_inject, rig, due.popleft()[1]))
-            if len(run.results) in sample_at and (sizes := memory.sample(rig.server.pid)):
+            if len(run.results) in sample_at and (sizes := memory.sample(rig.server.process.pid)):
                 run.memory[len(run.results)] = sizes
             if not len(run.results) % 10_000:
                 print(f"{len(run.results)} after {time.monotonic() - started:.0f} s", file=sys.stderr)

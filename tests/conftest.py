@@ -8,7 +8,7 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tests.tiny import save_tiny_model
+    from harness.models import save_tiny_model
 
     folder = tmp_path_factory.mktemp("tiny")
     save_tiny_model(folder)
@@ -19,7 +19,7 @@ def tiny_model(tmp_path_factory):
 def server(tiny_model):
     """Random weights, so a test says what the model writes with `replay`."""
     # Imported late, since the GPU tests run where no HTTP client is installed.
-    from tests.servers import SMALL, start_server
+    from harness.servers import SMALL, start_server
 
     names = ["--served-model-name", "tiny", "--served-model-name", "*"]
     with start_server("--model", tiny_model, "--allow-replay", *names, *SMALL) as server:
@@ -28,7 +28,8 @@ def server(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_server():
-    from tests.servers import REAL_MODEL, start_server
+    from harness import REAL_MODEL
+    from harness.servers import start_server
 
     with start_server("--model", REAL_MODEL, "--set", "kv_cache_gb=1") as server:
         yield server
@@ -37,7 +38,7 @@ def real_server():
 @pytest.fixture(scope="session")
 def narrow_server(tiny_model, tmp_path_factory):
     """Runs one sequence at a time, so the others wait, and dumps to `dump_file`."""
-    from tests.servers import SMALL, start_server
+    from harness.servers import SMALL, start_server
 
     folder = tmp_path_factory.mktemp("work")
     # Relative paths with accents must work, and a user's file must not stand in for a module.

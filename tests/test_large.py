@@ -8,9 +8,9 @@ import torch
 from openai import OpenAI
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.families import GRANITE
-from bench.formats import REAL_MODELS, finishes_two_calls
-from tests.servers import start_server
+from harness import REAL_MIXTURE
+from harness.agent_task import REAL_MODELS, finishes_two_calls
+from harness.servers import start_server
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Today's weather in a city.", "parameters": CITY}
@@ -64,8 +64,8 @@ def test_a_task_that_needs_two_calls_is_finished(model):
 @pytest.mark.large
 def test_a_real_mixture_of_experts_gives_the_greedy_tokens_of_transformers():
     texts = ["Explain what a weir is.", "Write a Python function that reverses a list.", "Was ist 17 mal 23?"]
-    tokenizer = AutoTokenizer.from_pretrained(GRANITE)
-    with start_server("--model", GRANITE) as server, ThreadPoolExecutor() as pool:
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MIXTURE)
+    with start_server("--model", REAL_MIXTURE) as server, ThreadPoolExecutor() as pool:
         client = OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         prompts = [tokenizer.encode(f"Question: {text}\nAnswer:") for text in texts]
 
@@ -74,7 +74,7 @@ def test_a_real_mixture_of_experts_gives_the_greedy_tokens_of_transformers():
             return reply.choices[0].text
 
         got = list(pool.map(complete, prompts))
-    reference = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(REAL_MIXTURE, dtype=torch.float32)
     for prompt, text in zip(prompts, got, strict=True):
         [expected] = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=32)
         assert text == tokenizer.decode(expected[len(prompt) :], skip_special_tokens=True)

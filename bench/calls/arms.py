@@ -12,8 +12,9 @@ from pathlib import Path
 import httpx
 from msgspec import Struct
 
-from bench import servers, vllm_server
+from bench import servers
 from bench.calls.question import Json, Question
+from harness import vllm_server
 
 # Each arm's title.
 ARMS = {"vllm": "vLLM", "weir": "Weir", "strict": "Weir, strict", "front": "Weir on vLLM"}

@@ -4,7 +4,7 @@ import json
 
 from pydantic import BaseModel, TypeAdapter
 
-from tests.servers import wait_for
+from harness.servers import wait_for
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "object", "properties": {"river": {"type": "string"}}, "required": ["river"]}

@@ -3,8 +3,8 @@ from contextlib import aclosing
 
 import pytest
 
+from harness.servers import free_ports, wait_for
 from tests.client.samples import CHAT_TOOLS, ENDLESS, HELLO, THOUGHT, TWO_CALLS, assert_cancelled, replay
-from tests.servers import free_ports, wait_for
 from weir import AsyncClient, Client, Options, WeirError, join
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import transformers
 
-from tests.remote.fake_vllm import fake_vllm, logits
+from harness.fake_vllm import fake_vllm, logits
 from tests.remote.offline import OfflineWeir, resubmits
 from weir_decoder import generation_config
 from weir_decoder.backends.local import LocalBackend

@@ -7,8 +7,8 @@ import re
 import httpx
 import pytest
 
+from harness.servers import wait_for
 from tests.deploy.programs import DEPLOY, start_prometheus
-from tests.servers import wait_for
 
 pytestmark = pytest.mark.deploy
 

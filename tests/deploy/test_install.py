@@ -9,9 +9,10 @@ from tempfile import TemporaryDirectory
 import httpx
 import pytest
 
+from harness import REAL_MODEL
+from harness.fake_vllm import fake_vllm
+from harness.servers import SMALL, free_ports, start_server
 from tests.deploy.programs import ROOT, listening
-from tests.remote.fake_vllm import fake_vllm
-from tests.servers import REAL_MODEL, SMALL, free_ports, start_server
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1800)]
 

@@ -12,8 +12,8 @@ import openai
 import psutil
 import pytest
 
+from harness.servers import SMALL, free_ports, launch, wait_for
 from tests.deploy.programs import DEPLOY, is_open, start_balancer, start_dns
-from tests.servers import SMALL, free_ports, launch, wait_for
 
 pytestmark = pytest.mark.deploy
 

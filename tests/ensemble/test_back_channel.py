@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from harness.servers import wait_for
 from tests.ensemble.calls import calling, infer
-from tests.servers import wait_for
 
 BUDGET = 8000
 ENDLESS = {"max_tokens": BUDGET, "ignore_eos": True}

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from tests.servers import free_ports, wait_for
+from harness.servers import free_ports, wait_for
 from weir.launcher.server import REPOSITORY
 from weir.launcher.wheel import find_wheel
 from weir_protocol.settings import from_environment, read_settings

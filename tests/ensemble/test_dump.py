@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from harness.servers import WEIR, wait_for
 from tests.ensemble.calls import infer
-from tests.servers import WEIR, wait_for
 from weir import Client, wire
 from weir_postprocess.service import dump as dump_module
 from weir_postprocess.service.dump import Dump, Trace, new_traces

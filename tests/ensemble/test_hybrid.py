@@ -5,15 +5,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from harness import REAL_MODEL
+from harness.servers import SMALL, start_server, wait_for
 from tests.decoder.engine.support import random_model
 from tests.hybrids import HYBRIDS
-from tests.servers import SMALL, start_server, wait_for
-from tests.tiny import SMOL
 
 
 def test_a_conversation_gets_the_models_own_tokens_and_resumes_from_its_last_turn(tmp_path):
     model, reference = random_model("qwen3_5_text", torch.float32, **HYBRIDS["qwen3_5_text"])
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     messages = [{"role": "user", "content": "Tell me about the weirs of the Thames, one by one. " * 6}]

@@ -2,8 +2,8 @@
 
 import httpx
 
+from harness.servers import wait_for
 from tests.decoder.engine.support import vocabulary
-from tests.servers import wait_for
 
 
 def test_a_rollback_is_counted_under_its_own_guard(server):

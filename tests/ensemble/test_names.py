@@ -12,7 +12,7 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from tests.servers import WEIR, Server, free_ports, wait_for
+from harness.servers import WEIR, Server, free_ports, wait_for
 from weir import Client, WeirError
 from weir.cli import app
 from weir.launcher.server import REPOSITORY

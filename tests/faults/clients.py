@@ -10,9 +10,9 @@ import openai
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from harness.servers import wait_for
 from tests.ensemble.calls import calling
 from tests.faults.rig import assert_idle, switched_on
-from tests.servers import wait_for
 from weir import Client
 
 MESSAGES = [{"role": "user", "content": "A private question"}]

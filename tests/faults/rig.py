@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from harness.servers import WEIR, Server, free_ports, launch, wait_for
 from tests.faults import plants
-from tests.servers import WEIR, Server, free_ports, launch, wait_for
 from weir.launcher.server import REPOSITORY
 
 # `weir`, on the repository that its first argument names.

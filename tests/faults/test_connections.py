@@ -9,9 +9,9 @@ from http.client import HTTPResponse
 import httpx
 import pytest
 
+from harness.servers import wait_for
 from tests.faults.clients import MESSAGES, health
 from tests.faults.rig import lone_shim
-from tests.servers import wait_for
 from weir_runtime.resources import raise_file_limit
 
 BODY = json.dumps({"messages": MESSAGES, "replay": {"text": "Fine."}}).encode()

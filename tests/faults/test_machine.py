@@ -11,9 +11,9 @@ import httpx
 import pytest
 from numba.core.caching import _CacheLocator
 
+from harness.servers import WEIR, launch, wait_for
 from tests.faults.clients import STEADY, begun, openai_stream, triton_grpc
 from tests.faults.rig import SETTINGS, Footprint
-from tests.servers import WEIR, launch, wait_for
 from weir.launcher.server import REPOSITORY
 from weir_protocol.dump import TornLine, read_numbered
 

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from harness.servers import wait_for
 from tests.faults.clients import (
     ENDLESS,
     STEADY,
@@ -18,7 +19,6 @@ from tests.faults.clients import (
     openai_whole,
 )
 from tests.faults.rig import Footprint, planted_server, switched_on
-from tests.servers import wait_for
 
 
 def pause(footprint, seconds, first):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from harness.servers import free_ports, launch, wait_for
 from tests.faults.clients import (
     ENDLESS,
     STEADY,
@@ -21,7 +22,6 @@ from tests.faults.clients import (
     triton_http,
 )
 from tests.faults.rig import SETTINGS, Footprint, lone_shim, planted_repository, planted_server, switched_on
-from tests.servers import free_ports, launch, wait_for
 from weir.launcher.wheel import find_wheel
 
 GONE = "not serving|UNAVAILABLE"

@@ -11,6 +11,7 @@ import httpx
 import pytest
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
+from harness.servers import wait_for
 from tests.faults import plants
 from tests.faults.clients import (
     ENDLESS,
@@ -23,7 +24,6 @@ from tests.faults.clients import (
     tokens,
 )
 from tests.faults.rig import assert_idle, switched_on
-from tests.servers import wait_for
 from weir import WeirError
 from weir.wire import EnsembleRequest
 

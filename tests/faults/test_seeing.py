@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 
+from harness.servers import wait_for
 from tests.ensemble.calls import calling, infer
 from tests.faults import plants
 from tests.faults.clients import ENDLESS, MESSAGES, STEADY, assert_fails, begun, openai_stream, triton_grpc
 from tests.faults.rig import assert_idle, switched_on
 from tests.faults.test_requests import FAULTS
-from tests.servers import wait_for
 
 HISTOGRAMS = ("queue_time", "time_to_first_token", "time_between_tokens")
 

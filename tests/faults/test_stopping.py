@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 
+from harness.servers import launch, wait_for
 from tests.faults.clients import (
     ENDLESS,
     STEADY,
@@ -21,7 +22,6 @@ from tests.faults.clients import (
     triton_grpc,
 )
 from tests.faults.rig import SETTINGS, Footprint, assert_idle, lone_shim, planted_server, switched_on
-from tests.servers import launch, wait_for
 from weir import Client
 
 SHORT = {**STEADY, "max_tokens": 60}

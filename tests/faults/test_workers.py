@@ -9,11 +9,11 @@ import httpx
 import psutil
 import pytest
 
+from harness.servers import free_ports, wait_for
 from tests.client.relay import Relay
 from tests.faults.clients import ENDLESS, STEADY, assert_fails, begun, health, openai_stream, openai_whole
 from tests.faults.rig import assert_idle, lone_shim, switched_on
 from tests.faults.test_connections import connect, post, response_on
-from tests.servers import free_ports, wait_for
 from weir.shim import workers
 
 

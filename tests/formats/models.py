@@ -5,7 +5,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from bench.round_trip import QUESTION, save_tokenizer, turn_of
+from harness.round_trip import QUESTION, save_tokenizer, turn_of
 from tests.decoder.prompt.models import SMOL2
 from tests.formats.families import FAMILIES
 from weir_decoder.backends.scripted import ScriptedBackend

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from harness.servers import WEIR
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, folder_for, tool
 from tests.formats.test_learning import UNREADABLE
-from tests.servers import WEIR
 from weir.cli import app
 
 HARMONY = FAMILIES["harmony"].template

@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from bench.round_trip import misread
+from harness.round_trip import misread
 from tests.decoder.grammar.test_answers import assert_fits, record, text
 from tests.decoder.grammar.test_calls import PARAMETERS
 from tests.formats.families import FAMILIES

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.round_trip import misread
+from harness.round_trip import misread
 from tests.formats import families
 from tests.formats.families import FAMILIES, JSON, NAME, Family, say
 from tests.formats.models import ASK, Model, calls, folder_for, tool

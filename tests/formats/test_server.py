@@ -5,9 +5,9 @@ import json
 import pytest
 from openai import OpenAI
 
+from harness.servers import SMALL, start_server
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, tool
-from tests.servers import SMALL, start_server
 from weir import Client
 from weir_protocol.dump import read_records
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fuzz.formats import FORMATS
+from harness.formats import FORMATS
 from tests.postprocess.replies import TOOLS, calls, reply, shown, written
 
 NOTE = [("note", {"text": "a"})]

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from weir_decoder.model.cuda.device import CudaDevice
 
 

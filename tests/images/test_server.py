@@ -15,9 +15,9 @@ from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from harness.servers import SMALL, start_server, wait_for
 from tests.images.host import image_host
 from tests.images.support import called, data_url, encoded, image, png, saved, text, user
-from tests.servers import SMALL, start_server, wait_for
 from weir import Client
 from weir_offline.replaying import Replayer
 from weir_protocol.dump import read_numbered

@@ -1,8 +1,8 @@
 import httpx
 import pytest
 
+from harness.servers import SMALL, launch, wait_for
 from tests.limits.asking import KEYS, LIMITS
-from tests.servers import SMALL, launch, wait_for
 
 
 @pytest.fixture(scope="package")

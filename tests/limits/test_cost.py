@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.servers import wait_for
 from tests.decoder.prompt.models import SMOL2, prompter, small_prompter
 from tests.limits.asking import CHAT, COMPLETIONS, MESSAGES, ROUTES, answering, body, refusal, said, tools
-from tests.servers import wait_for
 from weir import WeirError
 from weir_protocol.request import Request
 

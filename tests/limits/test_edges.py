@@ -11,6 +11,7 @@ import anthropic
 import openai
 import pytest
 
+from harness.servers import wait_for
 from tests.ensemble.calls import calling, infer
 from tests.limits.asking import (
     CHAT,
@@ -27,7 +28,6 @@ from tests.limits.asking import (
     tools,
     triton_refusal,
 )
-from tests.servers import wait_for
 
 
 def of_bytes(size):

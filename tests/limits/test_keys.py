@@ -7,8 +7,8 @@ import httpx
 import openai
 import pytest
 
+from harness.servers import free_ports, wait_for
 from tests.limits.asking import CHAT, KEYS, MESSAGES, ROUTES, body, refusal
-from tests.servers import free_ports, wait_for
 
 WRONG = "sk-wrong-77aa"
 

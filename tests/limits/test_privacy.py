@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from harness.servers import wait_for
 from tests.ensemble.calls import calling, infer
 from tests.limits.asking import (
     CHAT,
@@ -21,7 +22,6 @@ from tests.limits.asking import (
     tools,
     triton_refusal,
 )
-from tests.servers import wait_for
 from weir.shim.api import Forbidden
 from weir.shim.origins import Origins
 from weir_protocol.carriers import Orders, Submission

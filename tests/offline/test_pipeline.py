@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.tiny import SMOL
+from harness import REAL_MODEL
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
 from weir_offline.pipeline import Pipeline, generate
@@ -18,7 +18,7 @@ TOOLS = [{"type": "function", "function": {"name": "clock"}}]
 
 @pytest.fixture(scope="module")
 def decoder():
-    return Decoder(read_settings({"model": SMOL, "allow_replay": True}), ScriptedBackend())
+    return Decoder(read_settings({"model": REAL_MODEL, "allow_replay": True}), ScriptedBackend())
 
 
 def request(text, **options):
@@ -58,7 +58,7 @@ def test_what_needs_a_model_is_refused_by_name(decoder):
 
 
 def test_the_first_given_token_that_a_mask_forbids_is_reported():
-    words = load_vocabulary(SMOL)
+    words = load_vocabulary(REAL_MODEL)
     playback = Playback(words, Options(min_tokens=5), ParserConfig())
     list(playback.steps([*words.encode("one two"), words.main_eos, *words.encode(" three")]))
     assert playback.script.first_masked == 2
@@ -66,5 +66,5 @@ def test_the_first_given_token_that_a_mask_forbids_is_reported():
 
 @pytest.mark.parametrize(("level", "warnings"), [("eager", 0), ("safe", 1)])
 def test_a_changed_setting_of_the_eager_guards_is_named_where_it_has_no_effect(caplog, level, warnings):
-    Decoder(read_settings({"model": SMOL, "loop_copies": 5, "guards": level}), ScriptedBackend())
+    Decoder(read_settings({"model": REAL_MODEL, "loop_copies": 5, "guards": level}), ScriptedBackend())
     assert sum("level eager: loop_copies" in line for line in caplog.messages) == warnings

@@ -2,8 +2,8 @@
 
 import json
 
-from fuzz.running import summary
-from fuzz.writing import written as written
+from harness.writing import summary
+from harness.writing import written as written
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
 from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fuzz.cases import cut
+from harness.writing import cut
 from tests.postprocess.outputs import cuts, dialects
 from tests.postprocess.replies import TOOLS, calls, shown, stream, tool, written
 from weir_protocol.deltas import join

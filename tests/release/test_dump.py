@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.servers import WEIR
+from harness.servers import WEIR
 from weir import Client
 from weir_decoder.prompt.learning.learn import read_format
 from weir_offline.parsing import OutputParser

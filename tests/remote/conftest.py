@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from tests.remote.fake_vllm import fake_vllm
+from harness.fake_vllm import fake_vllm
 from tests.remote.offline import OfflineWeir
 from weir_decoder.backends.remote import engine as engine_module
 from weir_decoder.backends.remote import model_card

@@ -2,7 +2,7 @@
 
 import time
 
-from tests.servers import REAL_MODEL
+from harness import REAL_MODEL
 from weir_decoder.decoder import Decoder
 from weir_offline.pipeline import Pipeline
 from weir_protocol.options import read_options

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bench.round_trip import QUESTION
+from harness.round_trip import QUESTION
 from tests.decoder.rules.wishes import Wish, granted, mutated
 from tests.formats.models import calls, tool
 from tests.remote.offline import json_answer, resubmits

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.remote.fake_vllm import error
+from harness.fake_vllm import error
+from harness.servers import wait_for
 from tests.remote.offline import resubmits
-from tests.servers import wait_for
 from weir_decoder.backends.remote import engine as engine_module
 from weir_protocol.errors import WeirError
 

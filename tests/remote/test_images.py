@@ -4,6 +4,7 @@ import shutil
 import pytest
 from PIL import Image
 
+from harness.fake_vllm import encode, logits, tokenizer
 from tests.decoder.prompt.models import SMOL2
 from tests.formats.models import folder_for
 from tests.images.support import (
@@ -18,7 +19,6 @@ from tests.images.support import (
     text,
     user,
 )
-from tests.remote.fake_vllm import encode, logits, tokenizer
 from tests.remote.offline import resubmits
 from weir_decoder.images.picture import Picture
 from weir_decoder.images.reading import _inline_data

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tests.remote.fake_vllm import encode, logits, tokenizer
+from harness.fake_vllm import encode, logits, tokenizer
 from tests.remote.offline import json_answer, resubmits
 from weir_protocol.errors import WeirError
 

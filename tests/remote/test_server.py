@@ -5,8 +5,9 @@ import httpx
 import openai
 import pytest
 
-from tests.remote.fake_vllm import error, fake_vllm
-from tests.servers import REAL_MODEL, launch, start_server, wait_for
+from harness import REAL_MODEL
+from harness.fake_vllm import error, fake_vllm
+from harness.servers import launch, start_server, wait_for
 
 KEY = "engine-key-7f3a"
 HELLO = {"model": REAL_MODEL, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 10}

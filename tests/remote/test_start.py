@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.remote.fake_vllm import tokenizer
-from tests.servers import REAL_MODEL
+from harness import REAL_MODEL
+from harness.fake_vllm import tokenizer
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import read_settings
 

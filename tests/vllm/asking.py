@@ -5,7 +5,7 @@ import re
 import httpx
 import openai
 
-from tests.servers import REAL_MODEL
+from harness import REAL_MODEL
 
 KEY = "engine-key-7f3a"
 

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from bench import vllm_server
-from tests.servers import REAL_MODEL, start_server
+from harness import REAL_MODEL, vllm_server
+from harness.servers import start_server
 from tests.vllm.asking import KEY
 
 

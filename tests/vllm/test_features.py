@@ -8,9 +8,10 @@ import jsonschema
 import openai
 import pytest
 
-from tests.remote.fake_vllm import encode
+from harness import REAL_MODEL
+from harness.fake_vllm import encode
+from harness.servers import WEIR, wait_for
 from tests.remote.offline import json_answer
-from tests.servers import REAL_MODEL, WEIR, wait_for
 from tests.vllm.asking import chat, client, done, engine_metric
 from weir_decoder.decoder import Decoder
 from weir_offline.pipeline import generate

@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench import vllm_server
+from harness import vllm_server
+from harness.servers import start_server
 from tests.images.support import called, image, text, user
 from tests.images.test_server import FILE, MODEL, QUESTION
-from tests.servers import start_server
 from tests.vllm.asking import client, done
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]

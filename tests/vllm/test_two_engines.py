@@ -5,8 +5,9 @@ from contextlib import closing
 import httpx
 import pytest
 
+from harness import REAL_MODEL
+from harness.servers import start_server, wait_for
 from tests.remote.offline import OfflineWeir
-from tests.servers import REAL_MODEL, start_server, wait_for
 from tests.vllm.asking import KEY, chat, done, engine_metric
 from weir_protocol.errors import WeirError
 

@@ -6,8 +6,8 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
+from harness.servers import free_ports
 from tests.client.samples import CHAT_TOOLS, HELLO, THOUGHT, TWO_CALLS
-from tests.servers import free_ports
 from weir.cli import app
 from weir_protocol.dump import DumpRecord
 from weir_protocol.frames import ParserConfig

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.servers import WEIR, wait_for
+from harness.servers import WEIR, wait_for
 from weir_protocol.dump import read_records
 
 BLOCK = "  def f():\n\treturn 1\n\n/exit\nWhy?"

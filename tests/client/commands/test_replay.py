@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import pytest
 
+from harness.servers import WEIR, free_ports
 from tests.client.commands.test_commands import line, weir
 from tests.client.samples import HELLO
 from tests.release.test_dump import HERE
-from tests.servers import WEIR, free_ports
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_offline.loading import offline_decoder
 from weir_postprocess.service.dump import Dump

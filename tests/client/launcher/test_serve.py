@@ -14,8 +14,8 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from harness.servers import free_ports, launch
 from tests.faults.rig import Footprint
-from tests.servers import free_ports, launch
 from weir.cli import app
 from weir.launcher.addresses import Addresses
 

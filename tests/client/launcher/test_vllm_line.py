@@ -10,7 +10,7 @@ import httpx
 import pytest
 from typer.testing import CliRunner
 
-from tests.servers import start_server, wait_for
+from harness.servers import start_server, wait_for
 from weir import Client
 from weir.cli import app
 from weir.commands import serve

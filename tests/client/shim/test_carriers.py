@@ -14,9 +14,9 @@ import pytest
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
+from harness.servers import wait_for
 from tests.client.samples import ENDLESS, HELLO, events, replay
 from tests.ensemble.calls import infer
-from tests.servers import wait_for
 from weir.shim.carrier import Carrier
 from weir.wire import cut_short, failure
 from weir_decoder.service.carriers import Carriers

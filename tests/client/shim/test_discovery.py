@@ -4,8 +4,8 @@ import pytest
 from anthropic.types import ModelInfo as AnthropicModel
 from openai.types import Model
 
+from harness.servers import wait_for
 from tests.client.samples import HELLO, replay, strictly
-from tests.servers import wait_for
 
 ROUTES = {
     "chat/completions": {"messages": HELLO},

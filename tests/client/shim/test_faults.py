@@ -7,10 +7,10 @@ import httpx
 import openai
 import pytest
 
+from harness.servers import free_ports, wait_for
 from tests.client.relay import Relay
 from tests.client.samples import ENDLESS, HELLO, assert_cancelled
 from tests.client.shim.threaded import shim_on_a_thread
-from tests.servers import free_ports, wait_for
 from weir.shim import exchange, triton
 from weir.shim.app import create_app
 

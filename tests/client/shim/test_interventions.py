@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from harness.servers import wait_for
 from tests.client.shim.test_discovery import ROUTES
 from tests.ensemble.calls import infer
-from tests.servers import wait_for
 
 HELLO = [{"role": "user", "content": "Hi"}]
 STRAY = {"replay": {"text": "Left,</think> then right."}}

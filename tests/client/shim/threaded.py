@@ -4,7 +4,7 @@ import socket
 import threading
 from contextlib import contextmanager
 
-from tests.servers import wait_for
+from harness.servers import wait_for
 from weir.shim.server import Server, listen
 
 

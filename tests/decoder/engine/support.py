@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from tests.tiny import SMOL
+from harness import REAL_MODEL
 from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
@@ -47,7 +47,7 @@ TINY = {
 
 @functools.cache
 def vocabulary():
-    return Vocabulary(AutoTokenizer.from_pretrained(SMOL), TINY["vocab_size"], [EOS])
+    return Vocabulary(AutoTokenizer.from_pretrained(REAL_MODEL), TINY["vocab_size"], [EOS])
 
 
 def random_model(kind, dtype, **fields):

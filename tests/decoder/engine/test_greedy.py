@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from harness import REAL_MODEL
 from tests.decoder.engine.support import Rig, prompt, run, sequence, tiny, vocabulary
-from tests.tiny import SMOL
 from weir_decoder.model.loading import load_model
 
 WINDOW = {"sliding_window": 21}
@@ -23,7 +23,7 @@ MODELS = {
     "gpt-oss-stock": lambda: Rig(*tiny("gpt_oss", **EXPERTS, **MIXED), fused=False),
     "gpt2": lambda: Rig(*tiny("gpt2", vocab_size=49159)),
     "smollm2-135m": lambda: Rig(
-        load_model(SMOL), AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
+        load_model(REAL_MODEL), AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype="float32")
     ),
 }
 TEXT = (

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.engine import test_hybrids, test_windows
 from tests.decoder.engine.support import FEW, TINY, prompt, run, sequence
 from tests.decoder.engine.test_hybrids import assert_idle, rows_computed

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from tests.decoder.model.few_programs import use_few_programs
 from weir_decoder.model.cuda.attention_plan import NARROW_ROWS, SHARED_TOKENS

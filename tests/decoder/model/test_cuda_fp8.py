@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.model import fp8_checks as checks
 from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import runner_logits

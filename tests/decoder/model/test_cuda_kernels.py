@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from weir_decoder.model.cuda.runner import CudaRunner
 from weir_decoder.model.flat_pass import LayerShape

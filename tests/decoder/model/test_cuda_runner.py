@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from bench.gpu import made_up_vocabulary
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
+from harness.models import made_up_tokenizer
 from tests.decoder.model.architectures import own_logits, prompts, tiny
 from tests.decoder.model.batches import batch_of, runner_logits
 from tests.decoder.model.checkpoints.writers.reference import FIXTURES
@@ -29,6 +29,7 @@ from weir_decoder.model.loading import load_model, plug_in
 from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
+from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings
@@ -284,7 +285,7 @@ def test_the_engine_decodes_greedily_while_it_runs_one_step_ahead():
     settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=3)
     engine = Engine(cuda.CudaRunner(plug_in(model), settings, 128, 3, HostDevice()), settings, 128)
     engine.overlap = True
-    vocabulary, options = made_up_vocabulary(300), Options(max_tokens=3, ignore_eos=True)
+    vocabulary, options = Vocabulary(made_up_tokenizer(300), 300, [0]), Options(max_tokens=3, ignore_eos=True)
     turns = [Turn(options, None, vocabulary, RuleSettings(), 100, None) for _ in batch]
     engine.add(
         [

@@ -9,7 +9,7 @@ import triton
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 from triton.runtime import KernelInterface, OutOfResources
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.model import kernel_checks as checks
 from tests.decoder.model import warm_up
 from weir_decoder.model.cuda.kernels import chunked_delta

@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import torch
 
+from harness.servers import wait_for
 from tests.decoder.service.test_sender import Client
-from tests.servers import wait_for
 from weir_decoder.decoder import Decoder
 from weir_decoder.service import health
 from weir_decoder.service.inputs import TritonRequest

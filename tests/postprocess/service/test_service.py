@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
+from harness.servers import wait_for
 from tests.decoder.service.test_sender import Client
-from tests.servers import wait_for
 from weir_postprocess.service import backchannel
 from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.service import FORGET, PostprocessService

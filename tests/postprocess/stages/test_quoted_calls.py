@@ -2,8 +2,8 @@
 
 import pytest
 
-from fuzz.formats import FORMATS
-from fuzz.writing import QUOTINGS
+from harness.formats import FORMATS
+from harness.writing import QUOTINGS
 from tests.postprocess.replies import TOOLS, calls, reply, shown, stream, written
 from weir_protocol.deltas import join
 

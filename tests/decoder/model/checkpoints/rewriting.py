@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from transformers import AutoTokenizer
 
-from tests.tiny import SMOL
+from harness import REAL_MODEL
 
 
 def rewrite(source, target, architecture=None, fields=None, tensors=None, **options):
@@ -36,7 +36,7 @@ def rewrite(source, target, architecture=None, fields=None, tensors=None, **opti
 
 def smol_vocabulary():
     """The fields in which llama.cpp's converter stores SmolLM2's tokenizer."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     added, ids = tokenizer.added_tokens_decoder, range(len(tokenizer))
     fields = {

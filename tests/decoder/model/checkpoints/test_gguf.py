@@ -11,11 +11,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from harness import REAL_MODEL
+from harness.servers import SMALL, start_server
 from tests.decoder.model.checkpoints.filling import filled
 from tests.decoder.model.checkpoints.rewriting import rewrite, smol_vocabulary
 from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from tests.servers import SMALL, start_server
-from tests.tiny import SMOL
 from weir_decoder.checkpoint import generation_defaults
 from weir_decoder.model.loading import load_model
 from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
@@ -40,7 +40,7 @@ def chat_file(tmp_path_factory):
 
 
 def test_the_files_tokenizer_and_template_are_those_of_its_model(chat_file):
-    ours, theirs = load_tokenizer(chat_file), AutoTokenizer.from_pretrained(SMOL)
+    ours, theirs = load_tokenizer(chat_file), AutoTokenizer.from_pretrained(REAL_MODEL)
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     assert ours.decode(ours.encode(TEXT)) == TEXT
     assert ours.apply_chat_template(CHAT)["input_ids"] == theirs.apply_chat_template(CHAT)["input_ids"]
@@ -101,7 +101,7 @@ def test_weir_serve_needs_only_the_file(chat_file):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         reply = client.chat.completions.create(model=name, messages=CHAT, max_tokens=4)
         assert "GGUF F16/Q8_0 weights" in server.log
-    prompt = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(CHAT, add_generation_prompt=True)
+    prompt = AutoTokenizer.from_pretrained(REAL_MODEL).apply_chat_template(CHAT, add_generation_prompt=True)
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt["input_ids"]), 4)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.host_device import HostDevice
+from harness.host_device import HostDevice
 from tests.decoder.engine.support import run
 from tests.decoder.model.few_programs import use_few_programs
 from tests.decoder.model.vision.checkpoints import picture, seeing

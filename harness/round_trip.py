@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from harness.models import byte_tokenizer
 from weir_decoder.prompt.builder import PromptBuilder
 from weir_decoder.prompt.call_ids import with_ids
 from weir_decoder.prompt.chat import Chat
@@ -39,15 +40,7 @@ _EOS = "<|eos|>"
 
 def save_tokenizer(folder: Path, template: str, base: str = "") -> None:
     """One with this template and its control tokens, on the vocabulary of the model `base` or on bytes."""
-    if base:
-        backend = Tokenizer.from_file(hf_hub_download(base, "tokenizer.json"))
-    else:
-        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-        backend = Tokenizer(models.BPE({letter: token for token, letter in enumerate(alphabet)}, []))
-        backend.pre_tokenizer, backend.decoder = (
-            pre_tokenizers.ByteLevel(add_prefix_space=False),
-            decoders.ByteLevel(),
-        )
+    backend = Tokenizer.from_file(hf_hub_download(base, "tokenizer.json")) if base else byte_tokenizer()
     backend.add_special_tokens(sorted(set(_CONTROL.findall(template.replace('\\"', '"')))))
     tokens = {"bos_token": "<|bos|>", "eos_token": _EOS}
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **tokens).save_pretrained(

@@ -1,49 +1,34 @@
 """vLLM's CPU build on loopback, from the venv that `make install-vllm` builds.
 
-`python -m bench.vllm_server MODEL` runs one until Ctrl-C.
+`python -m harness.vllm_server MODEL` runs one until Ctrl-C.
 """
 
 import os
 import signal
-import subprocess
-import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
-import psutil
 import typer
 
-from bench.servers import free_ports, healthy
+from harness import ROOT
+from harness.servers import Server, free_ports, spawn
 
-_VENV = Path(__file__).parents[1] / ".venv-vllm"
+# vLLM's processes talk to one another on loopback, and to nobody else.
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+_VENV = ROOT / ".venv-vllm"
 _FLAGS = "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16"
 _ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "LD_PRELOAD": str(_VENV / "lib" / "libiomp5.so"),
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_NO_USAGE_STATS": "1",
+    **LOOPBACK,
 }
-_START_SECONDS = 900
 
 
-@dataclass
-class VllmServer:
-    url: str
-    process: subprocess.Popen[bytes]
-    log_file: Path
-
+class VllmServer(Server):
     def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while not healthy(self.url):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"vLLM did not start:\n{self.log_file.read_text()}")
-            time.sleep(0.5)
+        self.wait_until_healthy()
 
     @contextmanager
     def on_its_own_core(self) -> Iterator[None]:
@@ -54,8 +39,7 @@ class VllmServer:
         cores = os.sched_getaffinity(0)
         own = {min(cores)}
         rest = cores - own or own
-        root = psutil.Process(self.process.pid)
-        for process in (root, *root.children(recursive=True)):
+        for process in self.processes():
             for thread in process.threads():
                 os.sched_setaffinity(thread.id, own if "Worker" in process.name() else rest)
         os.sched_setaffinity(0, rest)
@@ -78,15 +62,8 @@ def launch(model: str, flags: Sequence[str] = (), port: int = 0, threads: int = 
     port = port or free_ports(1)[0]
     command = [str(_VENV / "bin" / "python"), "-m", "vllm.entrypoints.launchers.api_server.entry"]
     command += ["--model", model, "--port", str(port), *_FLAGS.split(), *flags]
-    environment = os.environ | _ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        (log_file := Path(folder, "log")).open("w") as log,
-        subprocess.Popen(
-            command, cwd=folder, env=environment, stdout=log, stderr=log, process_group=0
-        ) as process,
-    ):
-        server = VllmServer(f"http://127.0.0.1:{port}", process, log_file)
+    with spawn(command, port, _ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}, process_group=0) as spawned:
+        server = VllmServer(**vars(spawned))
         try:
             yield server
         finally:

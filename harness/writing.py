@@ -1,11 +1,13 @@
-"""What models write: calls in each format, and the dictionary that outputs are made from."""
+"""What models write: calls in each format, the dictionary that outputs are made from, and their tokens."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import cycle
 
-from fuzz.formats import FORMATS
+from harness.formats import FORMATS
+from weir_protocol.deltas import Delta
 from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.formats.markers import filled, tags_in
@@ -103,6 +105,22 @@ def written(dialect: str, name: str = "note", arguments: Mapping[str, object] | 
     )
     invoke = f'<｜DSML｜invoke name="{name}">\n{body}</｜DSML｜invoke>'
     return f"<｜DSML｜tool_calls>\n{invoke}\n</｜DSML｜tool_calls>"
+
+
+def cut(data: bytes, sizes: Sequence[int]) -> list[bytes]:
+    parts, start = [], 0
+    for size in cycle(sizes):
+        if start >= len(data):
+            break
+        parts.append(data[start : start + size])
+        start += size
+    return parts
+
+
+def summary(reply: Delta) -> tuple[object, ...]:
+    """All of a reply that does not depend on tokens or on chance."""
+    calls = [(call.index, call.name, call.arguments) for call in reply.calls]
+    return reply.reasoning, reply.content, calls, reply.finish_reason, reply.stop_reason, reply.guard
 
 
 def _framed(value: object) -> str:

@@ -3,30 +3,48 @@
 import asyncio
 import json
 import threading
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from aiohttp import web
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
 
-from tests.servers import REAL_MODEL, free_ports
-from weir_decoder.prompt.tokenizer import load_tokenizer
+from harness import REAL_MODEL
+from harness.servers import free_ports
+
+Json = dict[str, Any]
+Logits = NDArray[np.float64]
+Fault = tuple[int | None, Json | None]
 
 # The most allowed or biased ids that a GPU worker takes.
 WORKER_LIMIT = 1024
 
 
 @cache
-def tokenizer(name=REAL_MODEL):
+def tokenizer(name: str = REAL_MODEL) -> Any:
+    # Late, since transformers takes seconds to import and the soak restarts its mock.
+    from weir_decoder.prompt.tokenizer import load_tokenizer
+
     return load_tokenizer(name)
 
 
-def encode(text):
-    return tokenizer().encode(text, add_special_tokens=False)
+@cache
+def plain_tokenizer(name: str) -> Tokenizer:
+    file = Path(name, "tokenizer.json")
+    return Tokenizer.from_file(str(file)) if file.exists() else tokenizer(name).backend_tokenizer
 
 
-def logits(odds, rest=-60.0):
+def encode(text: str) -> list[int]:
+    return list(tokenizer().encode(text, add_special_tokens=False))
+
+
+def logits(odds: Mapping[Any, float], rest: float = -60.0) -> Logits:
     """Logits with these probabilities, by token or by its text."""
     row = np.full(len(tokenizer()), rest)
     for token, probability in odds.items():
@@ -35,20 +53,22 @@ def logits(odds, rest=-60.0):
     return row
 
 
-def counting(context):
+def counting(context: list[int]) -> Logits:
     """A model whose every token is one above the last, so that a lost or repeated one shows."""
     return logits({context[-1] + 1: 1})
 
 
-def error(status, message, param=None):
+def error(status: int, message: str, param: str | None = None) -> Json:
     return {"error": {"message": message, "type": "Error", "param": param, "code": status}}
 
 
 class FakeVllm:
     """`model` gives the logits that follow a context. A test may change any attribute at any time."""
 
-    def __init__(self, **attributes):
-        self.model = counting
+    def __init__(self, loop: asyncio.AbstractEventLoop, **attributes: Any) -> None:
+        self.model: Callable[[list[int]], Logits] = counting
+        # It takes the likeliest token at any temperature.
+        self.greedy = False
         self.name = self.source = self.tokenizer_name = REAL_MODEL
         self.context = 2048
         self.key = ""
@@ -57,33 +77,34 @@ class FakeVllm:
         self.queue_full = False
         # --enable-scale-out, and the tokens for a chat, which only a model with images is asked for.
         self.scale_out = False
-        self.tokenize = None
-        self.seconds_a_token = 0
+        self.tokenize: Callable[[list[Json]], list[int]] = lambda _: []
+        self.seconds_a_token = 0.0
         # It keeps its connections open, and answers on none.
         self.frozen = False
         # Each fails one request: (None, error) with its status, (n, error) after n tokens, and (n, None) by
         # dropping the connection.
-        self.faults = deque()
+        self.faults: deque[Fault] = deque()
+        self.requests: MutableSequence[Json] = []
+        [self.port] = free_ports(1)
         vars(self).update(attributes)
-        self.requests = []
         self.running = 0
         # Requests that would have ended a GPU worker.
-        self.oversized = []
-        [self._port] = free_ports(1)
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.oversized: list[Json] = []
+        self.url = f"http://127.0.0.1:{self.port}"
         self._chance = np.random.default_rng(0)
-        self._loop = self._runner = None
+        self._loop = loop
+        self._runner: web.AppRunner | None = None
 
-    def start(self):
+    def start(self) -> None:
         self._run(self._start())
 
-    def kill(self):
+    def kill(self) -> None:
         self._run(self._kill())
 
-    def _run(self, work):
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result(30)
 
-    async def _start(self):
+    async def _start(self) -> None:
         app = web.Application(middlewares=[self._gate], client_max_size=1 << 26)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
@@ -93,57 +114,59 @@ class FakeVllm:
         app.router.add_post("/inference/v1/generate", self._inference)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", self._port, backlog=1024).start()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=1024).start()
 
-    async def _kill(self):
+    async def _kill(self) -> None:
         if runner := self._runner:
             self._runner = None
             await runner.cleanup()
 
-    async def _thawed(self):
+    async def _thawed(self) -> None:
         while self.frozen:
             await asyncio.sleep(0.02)
 
     @web.middleware
-    async def _gate(self, request, handler):
+    async def _gate(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
         await self._thawed()
         keyed = self.key and request.path.startswith("/v1")
         if keyed and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 
-    async def _health(self, _):
+    async def _health(self, _: web.Request) -> web.StreamResponse:
         return web.Response()
 
-    async def _models(self, _):
+    async def _models(self, _: web.Request) -> web.StreamResponse:
         card = {"id": self.name, "root": self.source, "max_model_len": self.context}
         return web.json_response({"data": [card]})
 
-    async def _detokenize(self, request):
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         tokens = (await request.json())["tokens"]
-        return web.json_response({"prompt": tokenizer(self.tokenizer_name).decode(tokens)})
+        return web.json_response({"prompt": plain_tokenizer(self.tokenizer_name).decode(tokens, False)})
 
-    async def _tokenize(self, request):
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         return web.json_response({"tokens": self.tokenize((await request.json())["messages"])})
 
-    async def _completions(self, request):
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
         return await self._complete(request, await request.json())
 
-    async def _inference(self, request):
+    async def _inference(self, request: web.Request) -> web.StreamResponse:
         if not self.scale_out:
             return web.json_response(error(403, "Scale-out endpoints are disabled."), status=403)
         if "token_ids" not in (body := await request.json()):
             return web.json_response(error(400, "token_ids is required"), status=400)
         return await self._complete(request, body | body["sampling_params"] | {"prompt": body["token_ids"]})
 
-    async def _complete(self, request, body):
+    async def _complete(self, request: web.Request, body: Json) -> web.StreamResponse:
         self.requests.append(body)
         if max(len(body["allowed_token_ids"] or ()), len(body["logit_bias"] or ())) > WORKER_LIMIT:
             self.oversized.append(body)
         # After a failure, Weir tests the engine with this prompt. A test's next fault is not meant for it.
-        faults = [] if body["prompt"] == [0] else self.faults
+        faults = None if body["prompt"] == [0] else self.faults
         after, failure = self._refusal(body) or (faults.popleft() if faults else (-1, None))
-        if after is None:
+        if after is None and failure:
             return web.json_response(failure, status=failure["error"]["code"])
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
@@ -152,7 +175,7 @@ class FakeVllm:
             for count, event in enumerate(self._generate(body)):
                 await asyncio.sleep(self.seconds_a_token)
                 await self._thawed()
-                if count == after and not failure:
+                if count == after and not failure and request.transport:
                     request.transport.close()
                     return response
                 await response.write(f"data: {json.dumps(failure if count == after else event)}\n\n".encode())
@@ -165,7 +188,7 @@ class FakeVllm:
             self.running -= 1
         return response
 
-    def _refusal(self, body):
+    def _refusal(self, body: Json) -> Fault | None:
         if self.queue_full:
             return None, error(503, "Queue full")
         if self.speculates and body["logit_bias"]:
@@ -174,14 +197,15 @@ class FakeVllm:
             return 0, error(400, "More logprobs than are allowed.", "logprobs")
         return None
 
-    def _generate(self, body):
-        output, finish = [], None
+    def _generate(self, body: Json) -> Iterator[Json]:
+        output: list[int] = []
+        finish = None
         while not finish:
             raw = self.model(body["prompt"] + output)
             output.append(token := self._sample(raw.copy(), body, output))
             if token in body["stop_token_ids"] or len(output) == body["max_tokens"]:
                 finish = "stop" if token in body["stop_token_ids"] else "length"
-            choice = {"token_ids": [token], "finish_reason": finish}
+            choice: Json = {"token_ids": [token], "finish_reason": finish}
             if body["logprobs"] is not None:
                 logprobs = raw - np.logaddexp.reduce(raw)
                 ranked = [token, *np.argsort(-raw, kind="stable")[: body["logprobs"]]]
@@ -201,25 +225,25 @@ class FakeVllm:
                     }
             yield {"choices": [choice]}
 
-    def _sample(self, row, body, output):
+    def _sample(self, row: Logits, body: Json, output: list[int]) -> int:
         if allowed := body["allowed_token_ids"]:
             row[np.isin(np.arange(len(row)), allowed, invert=True)] = -np.inf
         for token, bias in (body["logit_bias"] or {}).items():
-            row[int(token)] += np.clip(bias, -100, 100)
+            row[int(token)] += min(max(bias, -100), 100)
         if len(output) < body["min_tokens"]:
             row[body["stop_token_ids"]] = -np.inf
-        for token in set(output):
-            row[token] -= output.count(token) * body["frequency_penalty"] + body["presence_penalty"]
-        if not body["temperature"]:
+        if body["frequency_penalty"] or body["presence_penalty"]:
+            for token, count in Counter(output).items():
+                row[token] -= count * body["frequency_penalty"] + body["presence_penalty"]
+        if self.greedy or not body["temperature"]:
             return int(row.argmax())
         weights = np.exp((row - row.max()) / body["temperature"]).cumsum()
         return int(weights.searchsorted(self._chance.random() * weights[-1], side="right"))
 
 
 @contextmanager
-def fake_vllm(**attributes):
-    fake = FakeVllm(**attributes)
-    fake._loop = loop = asyncio.new_event_loop()
+def fake_vllm(**attributes: Any) -> Iterator[FakeVllm]:
+    fake = FakeVllm(loop := asyncio.new_event_loop(), **attributes)
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     fake.start()
