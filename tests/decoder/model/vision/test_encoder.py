@@ -102,3 +102,10 @@ def test_new_pictures_wait_while_requests_hold_many_times_the_cache():
         encoder.missing([picture(5)])
     held.clear()
     assert encoder.missing([picture(4), picture(5)]) == [picture(5)]
+
+
+def test_mistrals_image_has_a_token_for_each_merged_patch_and_one_after_each_row():
+    """The expected tokens are from transformers' own processor, which needs torchvision."""
+    encoder, row = seeing("mistral3").encoder, ["<image>"] * 3
+    tokens = encoder._processor.tokenizer.convert_ids_to_tokens(encoder.expand(picture(1, 20, 13)))
+    assert tokens == [*row, "[IMG_BREAK]", *row, "[IMG_END]"]

@@ -1,8 +1,6 @@
 """A checkpoint's own processor, for images alone. It needs no torchvision."""
 
-import importlib
 import inspect
-import sys
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, ProcessorMixin
@@ -12,8 +10,28 @@ from transformers.models.auto.processing_auto import (  # type: ignore[attr-defi
     processor_class_from_name,
 )
 
-# SmolVLM's needs another package, for its videos.
-_SAME_ON_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}
+
+class _MistralProcessor(ProcessorMixin):
+    """transformers has Mistral's image processor on PIL, but the processor around it only on torchvision."""
+
+    def __init__(
+        self,
+        image_processor: Any,
+        tokenizer: Any,
+        patch_size: int = 16,
+        spatial_merge_size: int = 1,
+        image_token: str = "[IMG]",
+        image_break_token: str = "[IMG_BREAK]",
+        image_end_token: str = "[IMG_END]",
+    ) -> None:
+        super().__init__(image_processor, tokenizer)  # type: ignore[no-untyped-call]
+        # The side of the square that becomes one token. An image is resized to a whole number of those.
+        self._side = image_processor.patch_size = patch_size * spatial_merge_size
+        self.image_token, self._row_end, self._last_row_end = image_token, image_break_token, image_end_token
+
+    def replace_image_token(self, image_inputs: dict[str, Any], image_idx: int, **_: Any) -> str:
+        rows, columns = (int(pixels) // self._side for pixels in image_inputs["image_sizes"][image_idx])
+        return self._row_end.join([self.image_token * columns] * rows) + self._last_row_end
 
 
 def load_processor(name: str, revision: str, config: PreTrainedConfig) -> Any:
@@ -30,14 +48,7 @@ def load_processor(name: str, revision: str, config: PreTrainedConfig) -> Any:
 
 
 def _processor_class(name: str) -> Any:
-    if name != "PixtralProcessor":
-        return processor_class_from_name(_SAME_ON_IMAGES.get(name, name))
-    # It imports one function from its torchvision module, and its PIL module has the same one.
-    package = "transformers.models.pixtral"
-    alias, pil = f"{package}.image_processing_pixtral", f"{package}.image_processing_pil_pixtral"
-    sys.modules.setdefault(alias, importlib.import_module(pil))
-    try:
-        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
-    finally:
-        if sys.modules[alias] is sys.modules[pil]:
-            del sys.modules[alias]
+    if name == "PixtralProcessor":
+        return _MistralProcessor
+    # SmolVLM's needs another package for its videos, and does the same as Idefics3's with images.
+    return processor_class_from_name("Idefics3Processor" if name == "SmolVLMProcessor" else name)
