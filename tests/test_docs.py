@@ -1,5 +1,6 @@
-"""The README's examples run, and the docs agree with the code. Running this rewrites the settings page."""
+"""The examples run, and the docs agree with the code. Running this rewrites the settings' tables."""
 
+import json
 import re
 import subprocess
 import typing
@@ -8,23 +9,30 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from weir_protocol.settings import GROUPS
+from weir_protocol.settings import EAGER, GROUPS
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text()
 SETTINGS = ROOT / "docs" / "settings.md"
+FIRST_HEADING = "The ones to start with"
+FIRST = [
+    *("model", "served_model_name", "device", "quantize", "max_model_len", "kv_cache_gb", "max_sequences"),
+    *("engine_url", "api_key", "guards", "default_chat_template_kwargs", "dump"),
+]
 
 
 def settings_page():
-    lines = [
-        "# Settings",
-        "",
-        "Give one as `--set name=value`, as the variable `WEIR_NAME`, or as a parameter in `config.pbtxt`;",
-        "[Deployment](deployment.md#settings) says which wins.",
-    ]
+    """The page's own introduction, and then each setting in one table."""
+    fields = {field.name: field for kind in GROUPS.values() for field in msgspec.structs.fields(kind)}
+    eager = list(filter(EAGER.fullmatch, fields))
+    sections = {FIRST_HEADING: FIRST}
     for group, kind in GROUPS.items():
-        lines += ["", f"## {group.title()}", "", "| name | default | meaning |", "| --- | --- | --- |"]
-        for field in msgspec.structs.fields(kind):
+        sections[group.title()] = [name for name in kind.__struct_fields__ if name not in FIRST + eager]
+    sections["Only at `eager`"] = eager
+    lines = [SETTINGS.read_text().partition(f"\n\n## {FIRST_HEADING}")[0]]
+    for heading, names in sections.items():
+        lines += ["", f"## {heading}", "", "| name | default | meaning |", "| --- | --- | --- |"]
+        for field in map(fields.__getitem__, names):
             default = msgspec.json.encode(field.default).decode().strip('"').removeprefix("null")
             meaning = typing.get_args(field.type)[-1].description
             lines.append(f"| `{field.name}` | {default and f'`{default}`'} | {meaning} |")
@@ -47,11 +55,20 @@ def test_the_readmes_curl_example_streams_to_its_end(real_server):
     assert reply.split()[-1] == "[DONE]"
 
 
-@pytest.mark.parametrize("module", ["openai", "tritonclient"])
-def test_the_readmes_python_examples_print_an_answer(real_server, capsys, module):
-    [example] = [code for code in re.findall(r"```python\n(.*?)```", README, re.DOTALL) if module in code]
+@pytest.mark.parametrize("start", ["from openai", "import tritonclient", "from anthropic", "from weir"])
+def test_each_clients_example_prints_an_answer(real_server, capsys, start):
+    pages = README + (ROOT / "docs" / "api.md").read_text() + (ROOT / "docs" / "sdk.md").read_text()
+    [example] = [code for code in re.findall(r"```python\n(.*?)```", pages, re.DOTALL) if start in code]
     exec(pointed_at(real_server, example), {})
     assert capsys.readouterr().out.strip()
+
+
+def test_the_example_of_a_strict_tool_gets_a_call_that_fits(real_server):
+    [example] = re.findall(r"```sh\n(curl.*?)```", (ROOT / "docs" / "calls.md").read_text(), re.DOTALL)
+    command = example.replace("http://127.0.0.1:9000", real_server.url)
+    command = command.replace('"max_tokens"', '"temperature": 0, "max_tokens"')
+    [choice] = json.loads(subprocess.check_output(["sh", "-c", command]))["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"gate": 3}
 
 
 def test_the_offline_example_runs_with_no_server(capsys):
@@ -62,7 +79,7 @@ def test_the_offline_example_runs_with_no_server(capsys):
 
 def test_every_link_leads_somewhere():
     broken = []
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             if not target.exists() or (anchor and anchor not in anchors(target)):

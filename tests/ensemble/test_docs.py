@@ -1,4 +1,4 @@
-"""The examples of docs/triton.md, and the tables of tensors and metrics."""
+"""The example of docs/triton.md, and the tables of tensors and metrics."""
 
 import re
 import shlex
@@ -21,11 +21,6 @@ def test_the_curl_example_streams_to_a_finish(server):
     *_, url, _, body = shlex.split(example("sh"))
     reply = httpx.post(url.replace("http://127.0.0.1:8000", server.http), content=body, timeout=60)
     assert re.search('"finish_reason":"(stop|length)"', reply.text)
-
-
-def test_the_tritonclient_example_prints_text(server, capsys):
-    exec(example("python").replace("127.0.0.1:8001", server.grpc), {})
-    assert capsys.readouterr().out
 
 
 def test_every_tensor_and_metric_is_listed():

@@ -19,7 +19,7 @@ PREFIX = "WEIR_"
 # Kubernetes sets these for a Service whose name starts with "weir".
 _SERVICE_LINK = re.compile(r"WEIR_(\w+_)?(SERVICE_(HOST|PORT)\w*|PORT(_\d+_(TCP|UDP|SCTP)\w*)?)")
 # The names of the settings that tune the guards of the level `eager`.
-_EAGER = re.compile(
+EAGER = re.compile(
     "(?!loop_data_share)(loop|fuzzy|think_loop|confident|line_loop|semantic_loop)_.*"
     "|cycle_calls|tool_reopen_cap|repeated_call_wait|inter_tool_prose|think_leak_openers"
 )
@@ -66,5 +66,5 @@ def changed_eager_settings(settings: Settings) -> list[str]:
         field.name
         for group in (settings.rules, settings.stages)
         for field in msgspec.structs.fields(group)
-        if _EAGER.fullmatch(field.name) and getattr(group, field.name) != field.default
+        if EAGER.fullmatch(field.name) and getattr(group, field.name) != field.default
     ]
