@@ -1,7 +1,7 @@
 """The blocking and the asyncio client, which differ only in how they wait."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
 from typing import Any, Self
 
@@ -33,21 +33,12 @@ class Client:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> Generator[Delta, None, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(
-            EnsembleRequest(prompt, options, stream=True, request_id=request_id, model=self._ensemble.name)
-        )
+        return self._generate(self._ensemble.request(prompt, options, request_id, stream=True))
 
     def complete(self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = "") -> list[Delta]:
         """The whole reply: one delta per choice, in order."""
-        return _choices(
-            list(
-                self._generate(
-                    EnsembleRequest(
-                        prompt, options, stream=False, request_id=request_id, model=self._ensemble.name
-                    )
-                )
-            )
-        )
+        ensemble_request = self._ensemble.request(prompt, options, request_id, stream=False)
+        return _choices(list(self._generate(ensemble_request)))
 
     def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
         """The prompt as the model would see it."""
@@ -115,17 +106,13 @@ class AsyncClient:
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> AsyncGenerator[Delta, None]:
         """The reply as it is generated. Closing the generator cancels the request."""
-        return self._generate(
-            EnsembleRequest(prompt, options, stream=True, request_id=request_id, model=self._ensemble.name)
-        )
+        return self._generate(self._ensemble.request(prompt, options, request_id, stream=True))
 
     async def complete(
         self, prompt: Prompt, options: AnyOptions = None, *, request_id: str = ""
     ) -> list[Delta]:
         """The whole reply: one delta per choice, in order."""
-        ensemble_request = EnsembleRequest(
-            prompt, options, stream=False, request_id=request_id, model=self._ensemble.name
-        )
+        ensemble_request = self._ensemble.request(prompt, options, request_id, stream=False)
         return _choices([delta async for delta in self._generate(ensemble_request)])
 
     async def tokenize(self, prompt: Prompt, options: AnyOptions = None) -> Tokenized:
@@ -155,7 +142,7 @@ class AsyncClient:
         await self.close()
 
     async def _generate(self, ensemble_request: EnsembleRequest) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._responses(ensemble_request.request)) as responses:
+        async with aclosing(self._exchange(iter([ensemble_request.request]))) as responses:
             async for response in responses:
                 for delta in ensemble_request.read(response):
                     yield delta
@@ -167,10 +154,12 @@ class AsyncClient:
                 self._ensemble.direct(request, await rpc)
             except grpc.RpcError as error:
                 self._ensemble.check_unread_config(error, self._address)
-        return _answer([response async for response in self._responses(request)])
+        return _answer([response async for response in self._exchange(iter([request]))])
 
-    async def _responses(self, request: Message) -> AsyncGenerator[Message, None]:
-        with self._tracked(self._stub.ModelStreamInfer(iter([request]))) as rpc:
+    async def _exchange(
+        self, requests: Iterator[Message] | AsyncIterator[Message]
+    ) -> AsyncGenerator[Message, None]:
+        with self._tracked(self._stub.ModelStreamInfer(requests)) as rpc:
             async for response in rpc:
                 yield response
 

@@ -53,6 +53,11 @@ class Ensemble:
         self.ready_request: Message = service_pb2.ModelReadyRequest(name=name)
         self.config_request: Message = service_pb2.ModelConfigRequest(name=name)
 
+    def request(
+        self, prompt: Prompt, options: AnyOptions, request_id: str, stream: bool
+    ) -> "EnsembleRequest":
+        return EnsembleRequest(prompt, options, stream=stream, request_id=request_id, model=self.name)
+
     def direct(self, request: Message, config_response: Message) -> None:
         """Point a request for `decoder` or `postprocess` at the model that has that role here."""
         for step in config_response.config.ensemble_scheduling.step:

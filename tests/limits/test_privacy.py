@@ -22,7 +22,7 @@ from tests.limits.asking import (
     tools,
     triton_refusal,
 )
-from weir.shim.api import Forbidden
+from weir.shim.api import Refusal
 from weir.shim.origins import Origins
 from weir_protocol.carriers import Orders, Submission
 from weir_protocol.frames import Frame, ParserConfig, StreamHeader, TokenChunk
@@ -108,7 +108,7 @@ def test_an_allowed_origin_is_also_a_host_that_a_proxy_may_name():
     )
     origins.check_host("a.example:443")
     origins.check_host("[fd00::1]")
-    with pytest.raises(Forbidden, match="--allowed-origins"):
+    with pytest.raises(Refusal, match="--allowed-origins"):
         origins.check_host("b.example")
 
 

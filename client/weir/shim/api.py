@@ -77,28 +77,15 @@ class Api(NamedTuple):
     ping: bytes = b": ping\n\n"
 
 
-class NotFound(WeirError):
-    """An unknown model or route."""
+class Refusal(WeirError):
+    """An error of the shim's own, whose status does not follow from its code."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, **headers: str) -> None:
+        super().__init__(message, param, "unavailable" if status == 503 else "invalid_request")
+        self.status = status
+        self.headers = {name.replace("_", "-"): value for name, value in headers.items()}
 
 
-class WrongMethod(WeirError):
-    """A route that exists, asked with a method that it does not take."""
-
-
-class Unauthorized(WeirError):
-    """A missing or wrong API key."""
-
-
-class Forbidden(WeirError):
-    """A request from a web page that may not call."""
-
-
-_STATUS_BY_TYPE: dict[type[WeirError], int] = {
-    Unauthorized: 401,
-    Forbidden: 403,
-    NotFound: 404,
-    WrongMethod: 405,
-}
 _STATUS_BY_CODE = {
     "too_large": 413,
     "overloaded": 429,
@@ -134,7 +121,7 @@ def _keyed_salt(key: str, salt: str) -> str:
 
 
 def status_of(error: WeirError) -> int:
-    return _STATUS_BY_TYPE.get(type(error)) or _STATUS_BY_CODE.get(error.code, 400)
+    return error.status if isinstance(error, Refusal) else _STATUS_BY_CODE.get(error.code, 400)
 
 
 def renamed(error: WeirError, field_names: Mapping[str, str]) -> WeirError:

@@ -17,8 +17,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from weir.shim import chat, completions, extras, messages, responses
-from weir.shim.api import Api, Json, NotFound, WrongMethod, renamed, status_of, translated
-from weir.shim.connection import Crowded
+from weir.shim.api import Api, Json, Refusal, renamed, status_of, translated
 from weir.shim.exchange import Events, generate, json_response, read_request
 from weir.shim.ignored import IgnoredFields
 from weir.shim.keys import check_key
@@ -35,7 +34,7 @@ Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_HEADERS = {429: {"retry-after": "1"}}
 # Health checks and Prometheus carry no API key.
 _KEYLESS = (extras.health, extras.metrics)
 _METRICS_PORT = 8002
@@ -143,15 +142,13 @@ class _Endpoint:
             if request.method == "CONNECT":
                 raise WeirError("this server is no proxy")
             if self.method not in ("", "GET" if request.method == "HEAD" else request.method):
-                raise WrongMethod(f"this route takes {self.method}, not {request.method}")
+                raise Refusal(405, f"this route takes {self.method}, not {request.method}", allow=self.method)
             await request.state.client.reconnect()
             return await self.handler(request, self.api), None
         except WeirError as error:
             status = status_of(error)
             response = json_response(self.api.error_body(renamed(error, request.state.field_names)), status)
-            response.headers.update({"allow": self.method} if status == 405 else _HEADERS.get(status, {}))
-            if isinstance(error, Crowded):
-                response.headers.update({"retry-after": "1", "connection": "close"})
+            response.headers.update(error.headers if isinstance(error, Refusal) else _HEADERS.get(status, {}))
             if status < 500 and status != 429:
                 response.headers["x-should-retry"] = "false"
             return response, error
@@ -198,4 +195,4 @@ async def _show_model(request: Request, _: Api) -> Response:
 
 
 async def _no_route(request: Request, _: Api) -> Response:
-    raise NotFound(f"no such route: {request.method} {request.scope['path']}; the APIs are under /v1")
+    raise Refusal(404, f"no such route: {request.method} {request.scope['path']}; the APIs are under /v1")

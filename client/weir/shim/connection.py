@@ -13,8 +13,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from weir.shim.api import encode
-from weir_protocol.errors import WeirError
+from weir.shim.api import Refusal, encode
 
 log = logging.getLogger("weir.shim")
 
@@ -32,10 +31,6 @@ _REFUSAL = (
     b"HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\nretry-after: 1\r\n"
     b"connection: close\r\ncontent-length: %d\r\n\r\n%b" % (len(_BODY), _BODY)
 )
-
-
-class Crowded(WeirError):
-    """A request on a connection that there is no room for."""
 
 
 class Connections:
@@ -69,7 +64,7 @@ class Connections:
 
     def check_room(self, connection: "Connection") -> None:
         if connection in self._surplus:
-            raise Crowded(_REASON, code="unavailable")
+            raise Refusal(503, _REASON, retry_after="1", connection="close")
 
     def _drop(self, connection: "Connection") -> None:
         self.remove(connection)

@@ -3,7 +3,9 @@
 import hmac
 from collections.abc import Mapping, Sequence
 
-from weir.shim.api import Unauthorized
+from weir.shim.api import Refusal
+
+_MISSING = "no API key was given; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
 
 
 def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
@@ -12,9 +14,7 @@ def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> str:
         return ""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     given = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    if not any(given):
-        raise Unauthorized("no API key was given; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`")
     for each in given:
         if any(hmac.compare_digest(each.encode(), key.encode()) for key in keys):
             return each
-    raise Unauthorized("the API key is not valid")
+    raise Refusal(401, "the API key is not valid" if any(given) else _MISSING, www_authenticate="Bearer")

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from weir.client import AsyncClient
-from weir.shim.api import Json, NotFound
+from weir.shim.api import Json, Refusal
 from weir_protocol.request import ModelInfo
 from weir_protocol.settings.limits import LimitSettings
 
@@ -43,7 +43,7 @@ class Models:
     async def _fetch(self, name: str = "") -> ModelInfo:
         info = self._info = await self._client.info()
         if not _serves(info, name):
-            raise NotFound(f"{name!r} does not exist; this server has {', '.join(info.names)}", "model")
+            raise Refusal(404, f"{name!r} does not exist; this server has {', '.join(info.names)}", "model")
         return info
 
     def _card(self, name: str, info: ModelInfo) -> Json:

@@ -8,7 +8,7 @@ from typing import ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from weir.shim.api import ApiRequest, Json, NotFound, data, status_of
+from weir.shim.api import ApiRequest, Json, data, status_of
 from weir_protocol.aliases import GUIDED
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.errors import WeirError, checked
@@ -29,7 +29,7 @@ class StreamOptions(Struct):
 
 def error_body(error: WeirError) -> Json:
     status, code = status_of(error), str(error.code)
-    if isinstance(error, NotFound) and error.param == "model":
+    if status == 404 and error.param == "model":
         code = "model_not_found"
     return {
         "error": {

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from weir.shim.api import Forbidden
+from weir.shim.api import Refusal
 
 _ANY = "*"
 _ADVICE = "to allow it, add its origin to --allowed-origins"
@@ -19,7 +19,7 @@ class Origins:
 
     def check_origin(self, origin: str | None) -> None:
         if origin is not None and not self._allowed & {origin, _ANY}:
-            raise Forbidden(f"pages from {origin!r} may not call this server; {_ADVICE}", "Origin")
+            raise Refusal(403, f"pages from {origin!r} may not call this server; {_ADVICE}", "Origin")
 
     def check_host(self, host: str | None) -> None:
         """A page whose name was made to resolve to this machine is of the same origin, but keeps its name."""
@@ -27,7 +27,7 @@ class Origins:
             return
         name = _host_of(host)
         if not (name in self._hosts or name.endswith(".localhost") or _is_local_address(name)):
-            raise Forbidden(f"{host!r} is not a name of this machine; {_ADVICE}, or set --api-key", "Host")
+            raise Refusal(403, f"{host!r} is not a name of this machine; {_ADVICE}, or set --api-key", "Host")
 
 
 def _host_of(address: str) -> str:

@@ -1,14 +1,13 @@
 """The shim's connection to Triton."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 
 import grpc
 
 from weir.client import AsyncClient
 from weir.shim.carrier import Carrier, Replies
-from weir.wire import Message, NotServing, Prompt, inputs_of, query
+from weir.wire import NotServing, Prompt, inputs_of, query
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 
@@ -71,8 +70,3 @@ class Triton(AsyncClient):
         if not (self._carrier and self._carrier.open):
             self._carrier = Carrier(self._ensemble.name, self._exchange)
         return self._carrier
-
-    async def _exchange(self, requests: AsyncIterator[Message]) -> AsyncGenerator[Message, None]:
-        with self._tracked(self._stub.ModelStreamInfer(requests)) as rpc:
-            async for response in rpc:
-                yield response
