@@ -8,6 +8,7 @@ from weir_protocol.formats.grammar.schemas import (
     Branch,
     Schema,
     branches,
+    common_values,
     counts,
     is_inexact,
     listed,
@@ -38,19 +39,16 @@ class NestedGrammar(KeyedGrammar):
         raise NotImplementedError
 
     def _json(self, branch: Branch, kind: str, root: Schema) -> str:
-        lists = [values for values in map(listed, branch) if values is not None]
-        if kind == "integer" and any(is_inexact(value) for values in lists for value in values):
-            common = [
-                value for value in lists[0] if type(value) is int and all(value in each for each in lists)
-            ]
-            return either([literal(str(value)) for value in common])
+        if kind == "integer" and any(is_inexact(value) for part in branch for value in listed(part) or ()):
+            return either([literal(str(value)) for value in common_values(branch, kind)])
         return self._lark.json(standalone({"allOf": [*branch, {"type": kind}]}, root))
 
     def _bracketed(self, branch: Branch, kind: str, root: Schema, member: MemberRule) -> str:
         """A list or an object in JSON's brackets, or any other value as JSON."""
         lark = self._lark
         if kind == "array" and (item := self._item(branch, root)) is not None:
-            return f'"[" {self._repeated(item and lark.rule(lark.spaced(item)), branch)} {lark.gap} "]"'
+            items = self._repeated(item and lark.rule(lark.spaced(item)), *counts(branch, "Items"))
+            return f'"[" {items} {lark.gap} "]"'
         if kind == "object" and not self._obstacle(branch):
             return f'"{{" {self._members(branch, root, member)} {lark.gap} "}}"'
         return self._json(branch, kind, root)
@@ -61,8 +59,7 @@ class NestedGrammar(KeyedGrammar):
             return None
         return self.value(subschema(branch, lambda part: part.get("items", True)), root)
 
-    def _repeated(self, item: str, branch: Branch) -> str:
-        least, most = counts(branch, "Items")
+    def _repeated(self, item: str, least: int, most: int | None) -> str:
         if not item or most == 0:
             return '""'
         count = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"

@@ -8,7 +8,7 @@ from weir_protocol.formats.arguments.elements.syntax import Elements
 from weir_protocol.formats.arguments.syntax import NamedCall
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.values.json_text import parsed, quoted
+from weir_protocol.formats.values.json_text import compact_json, parsed
 from weir_protocol.formats.values.schema import Schema, member_schemas, types_of
 from weir_protocol.formats.values.validation import ToolSchema
 from weir_protocol.formats.values.wrappers import Unwrapper
@@ -125,7 +125,7 @@ class KeyedCallParser(CallParser):
             self._in_argument, self._in_key = True, True
         elif kind is Kind.VALUE_START:
             self._key, self._value = self._argument("".join(self._parts).strip())
-            self._json.append(f"{', ' if self._started else '{'}{quoted(self._key)}: ")
+            self._json.append(f"{', ' if self._started else '{'}{compact_json(self._key)}: ")
             self._started, self._in_key = True, False
         elif kind is Kind.VALUE_END and self._value:
             self._json.append(self._as_the_schema_has_it(self._value.end(closed=bool(text))))
@@ -148,11 +148,11 @@ class KeyedCallParser(CallParser):
         self._schema = schema = self._schema or ToolSchema(root)
         # An earlier argument may choose the schema's branch. Reading a great many again would take too long.
         self._keys_weighed += 1
-        before = self.arguments if self._keys_weighed <= _MOST_WEIGHED else f"{{{quoted(self._key)}: "
+        before = self.arguments if self._keys_weighed <= _MOST_WEIGHED else f"{{{compact_json(self._key)}: "
         as_is, as_text = (
-            schema.fault(parsed(f"{before}{value}}}"), unfinished=True) for value in (end, quoted(end))
+            schema.fault(parsed(f"{before}{value}}}"), unfinished=True) for value in (end, compact_json(end))
         )
-        return quoted(end) if as_is and not as_text else end
+        return compact_json(end) if as_is and not as_text else end
 
     def _argument(self, text: str) -> tuple[str, Value]:
         """The key that this text spells, and the parser for its value."""

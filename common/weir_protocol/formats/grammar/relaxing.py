@@ -7,7 +7,7 @@ from typing import Any
 
 from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.patterns import runnable
-from weir_protocol.formats.grammar.schemas import Schema, branches, is_inexact, listed, rewritten
+from weir_protocol.formats.grammar.schemas import Schema, branches, is_inexact, listed, rewritten, without
 
 _NEVER_ENFORCED = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
@@ -38,7 +38,7 @@ def relaxed(schema: Schema, also: Collection[str] = ()) -> tuple[Schema, list[st
         part = _with_keys_spelled_out(part, schema)
         if is_inexact(only := part.get("minimum")) and only == part.get("maximum") and "const" not in part:
             # Rounded inward, these bounds would cross.
-            part = {key: part[key] for key in part if key not in ("minimum", "maximum")} | {"const": only}
+            part = without(part, "minimum", "maximum") | {"const": only}
         dropped = [key for key in part if key in _NEVER_ENFORCED or key in also or _too_large(part, key)]
         found.update(dict.fromkeys(dropped))
         if "patternProperties" in dropped:
@@ -61,8 +61,7 @@ def _with_keys_spelled_out(part: Schema, root: Schema) -> Schema:
         [branch] = branches(part["propertyNames"], root)
         [keys] = filter(None, map(listed, branch))
         members = dict.fromkeys(map(str, keys), part.get("additionalProperties", True))
-        rest = {key: value for key, value in part.items() if key != "propertyNames"}
-        return rest | {"properties": members, "additionalProperties": False}
+        return without(part, "propertyNames") | {"properties": members, "additionalProperties": False}
     return part
 
 

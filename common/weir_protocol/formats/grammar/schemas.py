@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from itertools import product
 from typing import Any, cast
-from urllib.parse import unquote
 
 from weir_protocol.formats.errors import SchemaError
 from weir_protocol.formats.grammar.string_formats import FORMATS
-from weir_protocol.formats.values.schema import key_matcher
+from weir_protocol.formats.values.schema import key_matcher, resolve, type_name
 from weir_protocol.formats.values.spellings import in_current_draft
 
 Schema = dict[str, Any]
@@ -23,14 +22,13 @@ _VACUOUS: tuple[tuple[str, object], ...] = (
     ("uniqueItems", False),
     ("propertyNames", {"type": "string"}),
 )
-_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _MOST_BRANCHES = 1024
 # llguidance follows references recursively, and overflows its stack somewhere past 1,000 levels.
 _MAX_REFERENCE_DEPTH = 1000
 _NUDGE = 1e-7
 
 
-def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+def rewritten(schema: Any, change: Callable[[Schema], object]) -> Any:
     """A copy with `change` applied to every subschema."""
     if isinstance(schema, list):
         return [rewritten(item, change) for item in schema]
@@ -43,6 +41,16 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
         elif key in BY_NAME and isinstance(value, dict):
             copy[key] = {name: rewritten(item, change) for name, item in value.items()}
     return change(copy)
+
+
+def subschemas(schema: Schema) -> list[Schema]:
+    found: list[Schema] = []
+    rewritten(schema, found.append)
+    return found
+
+
+def without(part: Schema, *keywords: str) -> Schema:
+    return {key: value for key, value in part.items() if key not in keywords}
 
 
 def tidied(schema: Schema) -> Schema:
@@ -109,16 +117,17 @@ def standalone(part: Schema, root: Schema) -> Schema:
     moved: Schema = rewritten(part, repoint)
     if not references:
         return moved
-    whole = {key: value for key, value in root.items() if key != "$id"}
-    return moved | {"$defs": {"root": rewritten(whole, repoint)}}
+    return moved | {"$defs": {"root": rewritten(without(root, "$id"), repoint)}}
 
 
 def branches(schema: Schema | bool, root: Schema) -> list[Branch]:
     if isinstance(schema, bool):
         return [[]] if schema else []
-    factors = [[[{key: value for key, value in schema.items() if key not in _COMBINING}]]]
+    factors = [[[without(schema, *_COMBINING)]]]
     if "$ref" in schema:
-        factors.append(branches(resolve(schema["$ref"], root), root))
+        if (target := resolve(schema["$ref"], root)) is None:
+            raise SchemaError(f"the reference {schema['$ref']!r} is no path to a part of the schema")
+        factors.append(branches(target, root))
     factors += [branches(part, root) for part in schema.get("allOf", ())]
     for key in ("anyOf", "oneOf"):
         if key in schema:
@@ -166,6 +175,12 @@ def listed(part: Schema) -> list[Any] | None:
     return [part["const"]] if "const" in part else part.get("enum")
 
 
+def common_values(branch: Branch, kind: str) -> list[Any]:
+    """Those of this type that every part which lists values has."""
+    first, *others = [values for values in map(listed, branch) if values is not None] or [[]]
+    return [value for value in first if type_name(value) == kind and all(value in each for each in others)]
+
+
 def types_of(branch: Branch) -> list[str]:
     """The types that a branch allows. `number` comes with `integer`."""
     allowed = set(TYPES)
@@ -174,15 +189,5 @@ def types_of(branch: Branch) -> list[str]:
         named = {named} if isinstance(named, str) else set(named)
         allowed &= named | ({"integer"} if "number" in named else set())
         if (values := listed(part)) is not None:
-            allowed &= {_TYPE_OF.get(type(value), "null") for value in values}
+            allowed &= set(map(type_name, values))
     return [name for name in TYPES if name in allowed]
-
-
-def resolve(reference: str, root: Schema) -> Any:
-    if reference != "#" and not reference.startswith("#/"):
-        raise SchemaError(f"the reference {reference!r} must be a path that starts with '#/'")
-    node: Any = root
-    for step in reference.split("/")[1:]:
-        name = unquote(step).replace("~1", "/").replace("~0", "~")
-        node = node[int(name)] if isinstance(node, list) else node[name]
-    return node

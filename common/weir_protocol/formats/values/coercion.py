@@ -3,7 +3,14 @@
 from typing import Any
 
 from weir_protocol.formats.values.json_text import INVALID, parsed
-from weir_protocol.formats.values.schema import Schema, item_schemas, member_schemas, type_name, types_of
+from weir_protocol.formats.values.schema import (
+    Schema,
+    item_schemas,
+    member_schemas,
+    places_below,
+    type_name,
+    types_of,
+)
 
 _DEEPEST = 32
 
@@ -19,20 +26,12 @@ def coerced(values: list[Any], schemas: list[Any], root: Schema, depth: int = 0)
         return values
     types = types_of(schemas, root)
     values = [_unquoted(value, types) if isinstance(value, str) else value for value in values]
-    # The places of the values one level down, by the key or position that selects their schemas.
-    members: dict[str, list[tuple[Any, Any]]] = {}
-    items: dict[int, list[tuple[Any, Any]]] = {}
     by_position = item_schemas(schemas, root)
-    for value in values:
-        if isinstance(value, dict):
-            for key in value:
-                members.setdefault(key, []).append((value, key))
-        elif isinstance(value, list):
-            for at in range(len(value)):
-                items.setdefault(min(at, len(by_position) - 1), []).append((value, at))
-    groups = [(places, member_schemas(schemas, key, root) or []) for key, places in members.items()]
-    for places, inner in groups + [(places, by_position[at]) for at, places in items.items()]:
-        results = coerced([parent[key] for parent, key in places], inner, root, depth + 1)
+    for selector, places in places_below(values, len(by_position) - 1).items():
+        inner = (
+            member_schemas(schemas, selector, root) if isinstance(selector, str) else by_position[selector]
+        )
+        results = coerced([parent[key] for parent, key in places], inner or [], root, depth + 1)
         for (parent, key), result in zip(places, results, strict=True):
             parent[key] = result
     return values

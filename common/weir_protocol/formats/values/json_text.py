@@ -18,11 +18,7 @@ def parsed(text: str) -> object:
         return INVALID
 
 
-def quoted(text: str) -> str:
-    return msgspec.json.encode(text).decode()
-
-
-def as_compact_json(value: object) -> str:
+def compact_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 

@@ -3,10 +3,10 @@
 import json
 import re
 
-from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
+from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
 
 # No JSON reader accepts real newlines and tabs in strings.
-ESCAPES = {code: quoted(chr(code))[1:-1] for code in range(0x20)}
+ESCAPES = {code: compact_json(chr(code))[1:-1] for code in range(0x20)}
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 # In either kind of quotes. One that never closes matches too, or a search would start again inside it.

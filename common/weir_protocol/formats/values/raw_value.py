@@ -3,7 +3,7 @@
 from typing import Any
 
 from weir_protocol.formats.values.coercion import coerced, fits
-from weir_protocol.formats.values.json_text import INVALID, as_compact_json, parsed, quoted
+from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
 from weir_protocol.formats.values.near_json import near_json
 from weir_protocol.formats.values.schema import STRING, Schema
 
@@ -41,20 +41,20 @@ class ValueParser:
         if self._framed is not False:
             text = self._unframed(text)
         if self._streaming or not text:
-            return quoted(text)[1:-1]
+            return compact_json(text)[1:-1]
         self._parts.append(text)
         if "string" not in self._types or self._may_be_other():
             return ""
         self._streaming = True
-        return quoted("".join(self._parts))[:-1]
+        return compact_json("".join(self._parts))[:-1]
 
     def end(self, closed: bool) -> str:
         """Without its own closer, a last newline belongs to the call's layout."""
         newline = self._newline if closed and not self._framed else ""
         if self._streaming:
-            return quoted(newline)[1:]
+            return compact_json(newline)[1:]
         text = "".join(self._parts) + newline
-        return self._converted(text.strip()) or quoted(text)
+        return self._converted(text.strip()) or compact_json(text)
 
     def _unframed(self, text: str) -> str:
         if self._at_start and text.startswith("\n"):
@@ -79,7 +79,7 @@ class ValueParser:
         value = parsed(spelled)
         if value is INVALID and not may_be_string and text.startswith(("{", "[", "(", "'")):
             value = near_json(text)
-            spelled = "" if value is INVALID else as_compact_json(value)
+            spelled = "" if value is INVALID else compact_json(value)
         if value is INVALID:
             return None
         if isinstance(value, float) and value.is_integer() and "number" not in self._types:
@@ -87,9 +87,9 @@ class ValueParser:
         elif spelled != text:
             self._mends["near_json"] = None
         if isinstance(value, str | list | dict) and not (may_be_string and isinstance(value, str)):
-            before = as_compact_json(value)
+            before = compact_json(value)
             [value] = coerced([value], self._schemas, self._root)
-            if (after := as_compact_json(value)) != before:
+            if (after := compact_json(value)) != before:
                 spelled, self._mends["quoted_value"] = after, None
         # Where no string is allowed, null or a quoted string cannot be meant as raw text.
         if fits(value, self._types - STRING) or (not may_be_string and isinstance(value, str | None)):

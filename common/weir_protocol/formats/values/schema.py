@@ -61,31 +61,29 @@ def undeclared_key(arguments: dict[str, Any], root: Schema) -> bool | None:
     groups: list[tuple[list[Any], list[Any]]] = [([arguments], [root])]
     while groups:
         values, schemas = groups.pop()
-        members: dict[str, list[Any]] = {}
-        items: dict[int, list[Any]] = {}
         by_position = item_schemas(schemas, root) if any(isinstance(v, list) for v in values) else []
-        for value in values:
-            if isinstance(value, dict):
-                for key, member in value.items():
-                    members.setdefault(key, []).append(member)
-            else:
-                for at, item in enumerate(value):
-                    items.setdefault(min(at, len(by_position) - 1), []).append(item)
+        places = places_below(values, len(by_position) - 1)
+        members = [key for key in places if isinstance(key, str)]
         if members and (listed := _only_keys(schemas, root)) and not listed.issuperset(members):
             return True
         size = sum(1 for _ in islice(_branches(schemas, root), _FREE_STEPS, None))
         steps += size + sum(map(len, by_position[_FREE_STEPS:]))
-        for key, inner in members.items():
-            if nested := [each for each in inner if isinstance(each, dict | list)]:
-                if (steps := steps + size) > _MOST_STEPS:
+        for key, inner in places.items():
+            if nested := [parent[at] for parent, at in inner if isinstance(parent[at], dict | list)]:
+                if (steps := steps + size * isinstance(key, str)) > _MOST_STEPS:
                     return None
-                groups.append((nested, member_schemas(schemas, key, root) or []))
-        for at, inner in items.items():
-            if nested := [each for each in inner if isinstance(each, dict | list)]:
-                if steps > _MOST_STEPS:
-                    return None
-                groups.append((nested, by_position[at]))
+                below = member_schemas(schemas, key, root) if isinstance(key, str) else by_position[key]
+                groups.append((nested, below or []))
     return False
+
+
+def places_below(values: list[Any], last: int) -> dict[str | int, list[tuple[Any, Any]]]:
+    """Of the values one level down, by the key, or the position up to `last`, that selects their schemas."""
+    places: dict[str | int, list[tuple[Any, Any]]] = {}
+    for value in values:
+        for at in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            places.setdefault(at if isinstance(at, str) else min(at, last), []).append((value, at))
+    return places
 
 
 def _only_keys(schemas: list[Any], root: Schema) -> set[str]:
@@ -143,13 +141,14 @@ def _branches(schemas: list[Any], root: Schema) -> Iterator[Schema]:
         if isinstance(node, dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            stack.append(_target(node.get("$ref"), root))
+            stack.append(resolve(node.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf", *_CONDITIONAL):
                 stack.extend(_listed(node.get(keyword)))
 
 
-def _target(reference: object, root: Schema) -> object:
-    if not isinstance(reference, str) or not reference.startswith("#"):
+def resolve(reference: object, root: Schema) -> Any:
+    """What a path such as `#/$defs/a` leads to, or None."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     node: object = root
     for step in unquote(reference).split("/")[1:]:

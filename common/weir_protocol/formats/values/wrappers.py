@@ -2,7 +2,7 @@
 
 import re
 
-from weir_protocol.formats.values.json_text import as_compact_json, parsed
+from weir_protocol.formats.values.json_text import compact_json, parsed
 from weir_protocol.formats.values.near_json import near_json
 from weir_protocol.formats.values.schema import Schema, undeclared_key
 
@@ -30,7 +30,7 @@ class Unwrapper:
             inner = near_json(inner) if isinstance(inner, str) else inner
             if isinstance(inner, dict) and not undeclared_key(inner, schema):
                 mends["wrapper"] = None
-                return as_compact_json(inner)
+                return compact_json(inner)
         return text
 
     def _may_be_wrapped(self, schema: Schema | None) -> bool:

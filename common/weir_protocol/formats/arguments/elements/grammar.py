@@ -5,7 +5,7 @@ from weir_protocol.formats.arguments.grammar import key_before
 from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
 from weir_protocol.formats.grammar.lark import Lark, either, literal, without
 from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
-from weir_protocol.formats.grammar.schemas import Branch, Schema
+from weir_protocol.formats.grammar.schemas import Branch, Schema, counts
 
 
 class ElementsGrammar(NestedGrammar):
@@ -44,7 +44,7 @@ class ElementsGrammar(NestedGrammar):
 
     def _content(self, branch: Branch, kind: str, root: Schema) -> str:
         if kind == "array" and (item := self._item(branch, root)) is not None:
-            return self._repeated(self._element(literal(self._elements.item), item), branch)
+            return self._repeated(self._element(literal(self._elements.item), item), *counts(branch, "Items"))
         if kind == "object" and not self._obstacle(branch):
             return self._members(branch, root, self._member)
         return self._json(branch, kind, root)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from weir_protocol.formats.arguments.elements.syntax import Elements
 from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_protocol.formats.values.json_text import quoted
+from weir_protocol.formats.values.json_text import compact_json
 from weir_protocol.formats.values.raw_value import ValueParser
 from weir_protocol.formats.values.schema import Schema, item_schemas, member_schemas, types_of
 
@@ -63,7 +63,7 @@ class _Tree:
             items = (self._json(item, by_position[min(at, last)]) for at, item in enumerate(children))
             return f"[{', '.join(items)}]"
         members = (
-            f"{quoted(child.key)}: {self._json(child, member_schemas(schemas, child.key, root) or [])}"
+            f"{compact_json(child.key)}: {self._json(child, member_schemas(schemas, child.key, root) or [])}"
             for child in children
         )
         return f"{{{', '.join(members)}}}"

@@ -5,7 +5,7 @@ import re
 from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_protocol.formats.arguments.parser import VALUE, CallParser, Schemas
 from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.json_text import INVALID, parsed, quoted
+from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
 from weir_protocol.formats.values.near_json import PYTHON_WORDS, STRING, StringMender, near_json, with_escapes
 
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
@@ -18,7 +18,7 @@ def _mended(token: re.Match[str]) -> str:
     if token[0][0] not in "\"'":
         return PYTHON_WORDS.get(token[0], "")
     if isinstance(value := near_json(token[0]), str):
-        return quoted(value)
+        return compact_json(value)
     return with_escapes(token[0]) if token[0][0] == '"' else token[0]
 
 

@@ -1,7 +1,6 @@
 """The grammar of a JSON value. llguidance's own takes keys in one order only, and rounds large integers."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -15,12 +14,13 @@ from weir_protocol.formats.grammar.raw_strings import searched
 from weir_protocol.formats.grammar.schemas import (
     Branch,
     Schema,
+    common_values,
     counts,
     is_inexact,
     listed,
-    rewritten,
     standalone,
     subschema,
+    subschemas,
 )
 
 # In any order, a mask takes some milliseconds for this many keys, and far longer for more.
@@ -33,36 +33,22 @@ def json_value(lark: Lark, schema: Schema) -> str:
 
 def needs_spelling_out(schema: Schema) -> bool:
     """Whether llguidance's own JSON may refuse a value that fits, or admit one that does not."""
-
-    def needs(part: Schema) -> bool:
-        return bool(part.keys() & {"properties", "required", "$ref"}) or any(
-            map(_is_awkward, listed(part) or ())
-        )
-
-    return _any_part(schema, needs)
+    return any(
+        part.keys() & {"properties", "required", "$ref"} or any(map(_is_awkward, listed(part) or ()))
+        for part in subschemas(schema)
+    )
 
 
 def has_too_many_keys(schema: Schema) -> bool:
     """Whether some object's keys keep the schema's order all the same."""
     # A definition that nothing refers to may be malformed.
     with suppress(TypeError):
-        return _any_part(schema, lambda part: _too_many(keys_of([part])))
+        return any(_too_many(keys_of([part])) for part in subschemas(schema))
     return False
 
 
 def _too_many(keys: dict[str, bool]) -> bool:
     return sum(keys.values()) > MOST_MEMBERS or len(keys) > _MOST_KEYS
-
-
-def _any_part(schema: Schema, holds: Callable[[Schema], bool]) -> bool:
-    found = []
-
-    def look(part: Schema) -> Schema:
-        found.append(holds(part))
-        return part
-
-    rewritten(schema, look)
-    return any(found)
 
 
 def _is_awkward(value: object) -> bool:
@@ -103,17 +89,15 @@ class _SpelledOut(NestedGrammar):
         if least <= count and most is None:
             return super()._members(branch, root, rule)
         # To be counted, the undeclared members come last.
-        limits: Schema = {"minItems": max(least - count, 0)} | (
-            {} if most is None else {"maxItems": most - count}
-        )
-        if not (other := self._other(branch, root, rule)) and least > count:
+        least, most = max(least - count, 0), None if most is None else most - count
+        if not (other := self._other(branch, root, rule)) and least:
             raise SchemaError("no object has enough keys")
         if not count:
-            return self._repeated(other, [limits])
+            return self._repeated(other, least, most)
         declared = self._lark.any_order(*self._declared(branch, root, rule), "", self._separator)
-        if not other or most == count:
+        if not other or most == 0:
             return declared
-        return f"{declared} ({self._separator} {other}){{{limits['minItems']},{limits.get('maxItems', '')}}}"
+        return f"{declared} ({self._separator} {other}){{{least},{most or ''}}}"
 
     def _undeclared(self, key: str, branch: Branch, root: Schema, rule: MemberRule) -> str:
         """llguidance has made sure that no key matches two patterns."""
@@ -134,13 +118,9 @@ class _SpelledOut(NestedGrammar):
         return [self._form(branch, kind, root) for branch, kind in options]
 
     def _form(self, branch: Branch, kind: str, root: Schema) -> str:
-        lists = [values for values in map(listed, branch) if values is not None]
-        if lists and kind in ("array", "object"):
-            wanted = list if kind == "array" else dict
-            common = [v for v in lists[0] if isinstance(v, wanted) and all(v in each for each in lists)]
-            if common:
-                return either([self.value(_only(value), root) for value in common])
-        elif kind == "array" and any("prefixItems" in part for part in branch):
+        if kind in ("array", "object") and (common := common_values(branch, kind)):
+            return either([self.value(_only(value), root) for value in common])
+        if kind == "array" and any("prefixItems" in part for part in branch) and not any(map(listed, branch)):
             return self._tuple(branch, root)
         return self._bracketed(branch, kind, root, self._member)
 
@@ -150,12 +130,8 @@ class _SpelledOut(NestedGrammar):
         count = max(len(part.get("prefixItems", ())) for part in branch)
         count = count if most is None else min(count, most)
         items = [self.value(subschema(branch, partial(_item, at)), root) for at in range(count + 1)]
-        limits: Schema = {"minItems": max(least - count, 1)} | (
-            {} if most is None else {"maxItems": most - count}
-        )
-        rest = (
-            self._repeated(lark.rule(lark.spaced(items[-1])), [limits]) if items[-1] and most != count else ""
-        )
+        more = max(least - count, 1), most and most - count
+        rest = self._repeated(lark.rule(lark.spaced(items[-1])), *more) if items[-1] and most != count else ""
         # From the last position to the first: what may stand there and after it.
         for at in reversed(range(count)):
             after = rest and f"({self._separator} {rest}){'' if at + 1 < least else '?'}"

@@ -10,7 +10,7 @@ from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Val
 from weir_protocol.formats.arguments.syntax import as_json
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.tool_names import unquoted
-from weir_protocol.formats.values.json_text import INVALID, quoted
+from weir_protocol.formats.values.json_text import INVALID, compact_json
 from weir_protocol.formats.values.near_json import STRING as QUOTED
 from weir_protocol.formats.values.near_json import near_json
 from weir_protocol.formats.values.raw_value import ValueParser
@@ -72,7 +72,7 @@ class _Literal:
         value = near_json(self._with_json_strings(text))
         if value is INVALID:
             self._mends["near_json"] = None
-            return quoted(text.strip())
+            return compact_json(text.strip())
         parser = self._parser(ANY - STRING)
         return parser.read(as_json(value)) + parser.end(closed)
 
@@ -112,8 +112,10 @@ class _Literal:
     def _with_json_strings(self, text: str) -> str:
         def rewritten(token: re.Match[str]) -> str:
             if token["key"]:
-                return quoted(token["key"].strip()) + ":"
-            return quoted(_ESCAPE.sub(_character, token[0][1:-1]) if token["raw"] is None else token["raw"])
+                return compact_json(token["key"].strip()) + ":"
+            return compact_json(
+                _ESCAPE.sub(_character, token[0][1:-1]) if token["raw"] is None else token["raw"]
+            )
 
         delimiter = re.escape(self._syntax.delimiter) or "(?!)"
         return re.sub(f"{delimiter}(?P<raw>.*?){delimiter}|{QUOTED}|{_BARE_KEY}", rewritten, text, flags=re.S)

@@ -17,7 +17,7 @@ from weir_decoder.grammar.trial import TrialCompiler
 from weir_decoder.vocabulary import Vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.grammar.schemas import Schema, rewritten
+from weir_protocol.formats.grammar.schemas import subschemas
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
@@ -70,14 +70,8 @@ class GrammarCompiler:
         """With the grammar of the answer alone, since a call is never completed."""
         assert spec.answer
         alphabet, limit = self.alphabet, self._settings.closing_bytes
-        patterns: dict[str, None] = {}
-
-        def collect(part: Schema) -> Schema:
-            if isinstance(pattern := part.get("pattern"), str):
-                patterns[shortest_form(pattern)] = None
-            return part
-
-        rewritten(spec.answer.schema, collect)
+        written = [part.get("pattern") for part in subschemas(spec.answer.schema)]
+        patterns = dict.fromkeys(shortest_form(each) for each in written if isinstance(each, str))
         plain = JsonCloser(alphabet.writable, limit)
         samples = []
         deadline = time.thread_time() + _SAMPLING_SECONDS

@@ -15,7 +15,7 @@ from weir_decoder.prompt.references import inlined
 from weir_decoder.prompt.schema_probes import Fate, Path, SchemaProbes
 from weir_decoder.prompt.template import Template
 from weir_protocol.formats.arguments.syntax import as_json
-from weir_protocol.formats.grammar.schemas import Schema, rewritten
+from weir_protocol.formats.grammar.schemas import Schema, rewritten, without
 from weir_protocol.options import Tool
 
 # Appended to a tool's name, to find it in the template's output.
@@ -146,13 +146,13 @@ def _plainer(part: Schema) -> Schema:
     """The same meaning, one step nearer to the keywords that every template knows."""
     for keyword in ("anyOf", "oneOf", "allOf"):
         only, nullable = _sole(part.get(keyword), {"type": "null"})
-        if isinstance(only, dict) and (merged := _merged(_without(part, keyword), only)) is not None:
+        if isinstance(only, dict) and (merged := _merged(without(part, keyword), only)) is not None:
             return merged | nullable
     only, nullable = _sole(part.get("type"), "null")
     if isinstance(only, str):
         return part | {"type": only} | nullable
     if "const" in part and "enum" not in part:
-        return _without(part, "const") | {"enum": [part["const"]]}
+        return without(part, "const") | {"enum": [part["const"]]}
     if "type" not in part:
         if isinstance(values := part.get("enum"), list) and all(isinstance(each, str) for each in values):
             return part | {"type": "string"}
@@ -176,13 +176,9 @@ def _merged(outer: Schema, inner: Schema) -> Schema | None:
     return inner | outer | ({"description": " ".join(texts)} if texts else {})
 
 
-def _without(part: Schema, *keywords: str) -> Schema:
-    return {key: value for key, value in part.items() if key not in keywords}
-
-
 def _noted(description: str, label: str, lost: Schema) -> str:
     return (
-        f"{description} ({label}: {as_json(rewritten(lost, lambda part: _without(part, *_LABELS)))})".lstrip()
+        f"{description} ({label}: {as_json(rewritten(lost, lambda part: without(part, *_LABELS)))})".lstrip()
     )
 
 
