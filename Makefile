@@ -45,9 +45,9 @@ test: install
 test-deploy: install
 	$(BIN)/pytest -n 2 --dist loadfile -m deploy tests/deploy $(ARGS)
 
-# Needs user namespaces. Most of its time is spent waiting.
+# Long faults, short soaks and a rehearsal of the GPU benchmark. Needs user namespaces.
 test-machine: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest tests/bench $(ARGS)
 
 test-formats: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/decoder/model $(ARGS)

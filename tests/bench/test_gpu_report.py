@@ -36,6 +36,7 @@ def other_modules():
     return [module for module, names in owners.items() if brought.isdisjoint(map(canonicalize_name, names))]
 
 
+@pytest.mark.machine
 def test_the_gpu_tests_and_benchmark_need_only_the_listed_packages(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     # Only some releases of the hub's client bring pydantic.

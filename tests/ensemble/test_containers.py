@@ -1,15 +1,20 @@
 """The compose file's command lines, run on the wheel's Triton with no container around them."""
 
+import fnmatch
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
 import httpx
 import yaml
+from packaging.version import Version
 
 from harness.servers import free_ports, wait_for
 from weir.launcher.server import REPOSITORY
@@ -18,6 +23,7 @@ from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.settings.server import ServerSettings
 
 ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 SERVICES = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
 
 
@@ -41,12 +47,30 @@ def test_the_image_runs_the_same_command_as_the_compose_file():
     assert json.loads(command) == SERVICES["triton"]["command"]
 
 
-def test_the_image_pins_the_libraries_that_compute():
-    assert "--constraint /tmp/weir/constraints.txt" in (ROOT / "Dockerfile").read_text()
-    assert "!constraints.txt" in (ROOT / ".dockerignore").read_text().split()
-    assert {"torch", "transformers"} <= set(
-        re.findall(r"(?m)^(.+)==", (ROOT / "constraints.txt").read_text())
-    )
+def is_copied(path):
+    """Whether `COPY .` takes it. In .dockerignore, the last rule that matches it or its folder decides."""
+    rules = re.findall(r"(?m)^(!?)([^#\n]+)", (ROOT / ".dockerignore").read_text())
+    places = [str(place) for place in (Path(path), *Path(path).parents[:-1])]
+    kept = [bool(keep) for keep, pattern in rules if fnmatch.filter(places, pattern)]
+    return (ROOT / path).exists() and kept[-1]
+
+
+def test_the_image_gets_every_file_of_the_wheel():
+    wheel = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]
+    needed = ["pyproject.toml", PROJECT["project"]["readme"], *wheel["packages"], *wheel["force-include"]]
+    assert [path for path in needed if not is_copied(path)] == []
+    assert not is_copied("tests")
+
+
+def test_the_image_installs_the_versions_that_the_tests_ran_on():
+    steps = re.sub(r"(?m)^ *#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text())
+    [context] = re.findall(r"(?m)^COPY \. (\S+)", steps)
+    [install] = [shlex.split(each) for each in re.findall(r"pip install [^&;\n]*", steps)]
+    constraints = Path(install[install.index("--constraint") + 1]).relative_to(context)
+    assert is_copied(constraints)
+    pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)", (ROOT / constraints).read_text()))
+    for name in ("torch", "transformers", "numba", "llguidance", "uvicorn"):
+        assert pins[name] == Version(metadata.version(name)).public, name
 
 
 def test_the_vllm_profile_serves_one_model_and_gives_only_vllm_a_gpu():

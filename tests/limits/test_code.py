@@ -2,24 +2,24 @@
 
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.decoder.prompt.models import chat, small_prompter
 from tests.limits.asking import said
 from weir import WeirError
 from weir_decoder.model.loading import load_model
-from weir_decoder.prompt.builder import PromptBuilder
-from weir_protocol.settings import read_settings
+from weir_decoder.prompt.tokenizer import load_tokenizer
 
 
 @pytest.fixture
 def checkpoint(tiny_model, tmp_path, monkeypatch):
     """Its code would leave the file `ran`, and whoever is asked whether to trust it says yes."""
     monkeypatch.setattr("builtins.input", lambda *_: "y")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "custom_generate").mkdir()
     for name in ("own.py", "custom_generate/generate.py"):
@@ -45,11 +45,17 @@ def test_an_architecture_that_needs_its_own_code_is_refused(checkpoint):
 
 
 def test_a_tokenizers_own_code_does_not_run(checkpoint):
+    # transformers asks whether to trust it only if it has no class of its own for the model.
+    amend(checkpoint / "config.json", model_type="novel")
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
     amend(checkpoint / "tokenizer_config.json", **own, trust_remote_code=True)
-    with suppress(WeirError):
-        PromptBuilder(read_settings({"model": str(checkpoint)}), 49152, [])
+    with pytest.raises(WeirError, match="tokenizer"):
+        load_tokenizer(str(checkpoint))
     assert not (checkpoint / "ran").exists()
+    # The same files do run it for a caller that takes no care.
+    with pytest.raises(AttributeError, match="Own"):
+        AutoTokenizer.from_pretrained(checkpoint)
+    assert (checkpoint / "ran").exists()
 
 
 def test_pickled_weights_that_would_run_code_are_refused(checkpoint):

@@ -172,8 +172,11 @@ def test_a_stream_is_unchanged_by_others_with_its_id_and_by_made_up_inner_calls(
         with calling(server, **asked | {"sampling_parameters": {"ignore_eos": True}}) as twin:
             next(iter(twin))
         for model, inputs in made_up_calls("same"):
-            with suppress(InferenceServerException):
-                assert "river" not in str(infer(server, model, request_id="same", **inputs))
+            try:
+                seen = infer(server, model, request_id="same", **inputs)
+            except InferenceServerException as error:
+                seen = error
+            assert "river" not in str(seen)
         rest = list(replies)
     assert text + "".join(reply["text_output"][0] for reply in rest) == " ".join(["river"] * 3000)
     assert rest[-1]["finish_reason"] == ["length"]

@@ -32,11 +32,12 @@ def good_run(count, leaking=None, leak=1000):
     return Run([Result(number, "sampled", "chat", "right") for number in range(count)], memory)
 
 
+@pytest.mark.machine
 @pytest.mark.parametrize(
     ("flags", "under"),
     [
         (["--count", 150, "--backend", "local", "--no-faults"], ["nohup"]),
-        pytest.param(["--count", 600, "--backend", "remote"], [], marks=pytest.mark.machine),
+        (["--count", 600, "--backend", "remote"], []),
     ],
 )
 def test_a_short_soak_passes_with_a_fifth_abandoned(flags, under):
@@ -51,6 +52,7 @@ def test_a_short_soak_passes_with_a_fifth_abandoned(flags, under):
     assert ("the engine restarts" in finished.stdout) == ("remote" in flags)
 
 
+@pytest.mark.machine
 def test_a_shim_that_never_answers_is_reported_as_hung(server):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         run = Run(

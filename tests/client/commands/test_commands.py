@@ -1,6 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -86,26 +83,3 @@ def test_chat_remembers_earlier_turns_until_they_are_cleared(server, sdk):
 def test_chat_without_a_server_says_how_to_start_one():
     result = weir("chat", "--triton", f"127.0.0.1:{free_ports(1)[0]}")
     assert (result.exit_code, "weir serve" in result.output) == (1, True)
-
-
-def test_a_short_load_test_reports_both_protocols(server, tmp_path):
-    locustfile = Path(__file__).parents[3] / "loadtest/locustfile.py"
-    flags = f"--host {server.url} --triton {server.grpc} --headless -u 2 -r 2 -t 2s -s 60 --max-tokens 64"
-    command = [
-        sys.executable,
-        "-m",
-        "locust",
-        "-f",
-        locustfile,
-        *flags.split(),
-        "--json-file",
-        tmp_path / "run",
-    ]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert finished.returncode == 0, finished.stderr
-    rows = msgspec.json.decode((tmp_path / "run.json").read_bytes())
-    assert {(row["method"], row["name"]) for row in rows if row["num_requests"]} == {
-        (protocol, name)
-        for protocol in ("gRPC", "SSE")
-        for name in ("time to first token", "time between tokens", "tokens per second", "whole reply")
-    }

@@ -190,6 +190,8 @@ _values = st.recursive(
 def test_no_body_breaks_a_translation(fields):
     routes = {CHAT: chat, TEXT: completions, RESPONSES: responses, MESSAGES: messages}
     for route, module in routes.items():
+        # Else every body could be refused for what `good` lacks, and none would reach the translation.
+        assert module.API.translate(ApiRequest(good(route), "tiny", "id", {}, [])).prompts
         with contextlib.suppress(WeirError):
             assert module.API.translate(
                 ApiRequest(without_nulls(good(route) | fields), "tiny", "id", {}, [])

@@ -94,6 +94,7 @@ def test_results_follow_the_order_of_their_calls():
 
 
 def test_tools_that_may_not_be_called_are_not_offered():
+    assert "weather" in chat(prompter(SMOL3), [QUESTION], tools=[WEATHER]).text
     assert "weather" not in chat(prompter(SMOL3), [QUESTION], tools=[WEATHER], tool_choice="none").text
 
 

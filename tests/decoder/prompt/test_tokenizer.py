@@ -5,6 +5,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+import sentencepiece
 import transformers
 from packaging.version import Version
 from transformers.integrations.mistral import convert_tekken_tokenizer
@@ -112,7 +113,6 @@ def test_tekken_loads_without_torch(tmp_path):
 
 @pytest.mark.parametrize("version", ["v3", "v7"])
 def test_sentencepiece_keeps_its_ids_and_control_tokens(tmp_path, version):
-    sentencepiece = pytest.importorskip("sentencepiece")
     file = tmp_path / f"tokenizer.model.{version}"
     with file.open("wb") as writer:
         sentencepiece.SentencePieceTrainer.train(
