@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from weir_protocol.carriers import CARRIER, Orders
+from weir_protocol.carriers import CARRIER, Update
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
@@ -127,10 +127,10 @@ def inputs_of(prompt: Prompt, options: Options) -> dict[str, bytes]:
     return inputs | {"sampling_parameters": _json(options, "sampling_parameters")}
 
 
-def carrier_request(model: str, orders: Orders) -> Message:
+def carrier_request(model: str, update: Update) -> Message:
     request = _request(model, "delta", "")
     request.parameters[CARRIER].bool_param = True
-    _add_text(request, "sampling_parameters", msgspec.msgpack.encode(orders))
+    _add_text(request, "sampling_parameters", msgspec.msgpack.encode(update))
     return request
 
 

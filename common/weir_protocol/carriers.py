@@ -1,11 +1,11 @@
-"""Many streams in one Triton request. The shim sends `Orders`, and gets `Bundle`s back."""
+"""Many streams in one Triton request. The shim sends `Update`s, and gets `Bundle`s back."""
 
 import os
 from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
-# A request parameter of the ensemble. With it, `sampling_parameters` holds `Orders` as MessagePack.
+# A request parameter of the ensemble. With it, `sampling_parameters` holds an `Update` as MessagePack.
 CARRIER = "carrier"
 # A variable with a secret that `weir serve` gives to both Triton and its shim, which share a log. Anyone may
 # open a carrier, so only this shows that its requests are logged already.
@@ -15,7 +15,7 @@ NOTHING = Raw(b"null")
 
 
 class Submission(Struct, array_like=True):
-    """A request for a streamed reply. `inputs` has the ensemble's tensors, without their framing."""
+    """A request for a streamed reply. `inputs` has the ensemble's tensors, as bytes."""
 
     # Its number among the carrier's streams.
     stream: int
@@ -23,7 +23,7 @@ class Submission(Struct, array_like=True):
     inputs: dict[str, bytes]
 
 
-class Orders(Struct):
+class Update(Struct):
     """Each is a new request to the ensemble, which takes over from the carrier's last one.
 
     Triton keeps every response of a gRPC request until that request ends, so none may last long.
@@ -31,8 +31,7 @@ class Orders(Struct):
 
     # Random, since whoever knows it can read the carrier's streams.
     carrier: Annotated[str, Meta(min_length=32, max_length=64)]
-    # The number of bundles that the shim has read.
-    seen: int = 0
+    bundles_read: int = 0
     submissions: list[Submission] = []
     cancels: list[int] = []
     # True for a stream whose client has fallen behind, and False once it has caught up.
@@ -58,6 +57,11 @@ class Bundle(Struct, omit_defaults=True):
     entries: list[Entry]
     # Its requests have their lines in this server's log from the shim.
     logged_by_shim: bool = False
+
+
+def is_carrier(parameters: str) -> bool:
+    """Whether a request's parameters say so. Triton writes them as compact JSON, and they may be long."""
+    return f'"{CARRIER}":true' in parameters
 
 
 def log_token() -> str:

@@ -38,7 +38,8 @@ class WeirError(Exception):
 
     def written(self) -> str:
         """The form that travels in a Triton error."""
-        return f"[{self.code} {self.param}] {self.message}" if self.param else f"[{self.code}] {self.message}"
+        head = f"{self.code} {self.param}" if self.param else self.code
+        return f"[{head}] {self.message}".encode(errors="replace").decode()
 
     @classmethod
     def read(cls, text: str) -> Self:

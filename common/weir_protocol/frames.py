@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct
 
 from weir_protocol.deltas import Intervention, Logprob
 from weir_protocol.formats.chat_format import ChatFormat
@@ -67,7 +67,7 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
 
     request: Request
     # None for a raw prompt, whose output has no markup.
-    parser_config: ParserConfig | None = field(name="framing")
+    parser_config: ParserConfig | None
     settings: StageSettings
     prompt_tokens: int
     # The prompt's text, where the request asks for `echo`.
@@ -82,11 +82,6 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     origin: Origin | None = None
     # The `call_digest` of each call that the last two turns both made, with the same result.
     repeated_calls: frozenset[str] = frozenset()
-
-    @property
-    def framing(self) -> ParserConfig | None:
-        """The released name of `parser_config`."""
-        return self.parser_config
 
     def as_sent(self) -> Request:
         return msgspec.json.decode(self.sent, type=Request | None) or self.request
@@ -110,7 +105,7 @@ class TokenChunk(Struct, array_like=True):
 
 
 class Frame(Struct, array_like=True):
-    """Frames count from 0, which has the header. One with no chunks is a heartbeat."""
+    """Frames count from 0, which has the header. A later one with no chunks is a heartbeat."""
 
     # Bounded, since a made-up one comes back in a halt.
     stream: Annotated[str, Meta(max_length=64)]
@@ -122,23 +117,13 @@ class Frame(Struct, array_like=True):
     # The Triton model that sent it, which is where its halts and acknowledgements go.
     decoder: str = ""
 
-    @property
-    def pieces(self) -> list[TokenChunk]:
-        """The released name of `chunks`."""
-        return self.chunks
-
-    @property
-    def opening(self) -> StreamHeader | None:
-        """The released name of `header`."""
-        return self.header
-
 
 class Control(Struct, array_like=True):
     """The back channel's message."""
 
     # A stream with one of its choices, or with None for all of them.
     halts: list[tuple[str, int | None]] = []
-    # The number of the last frame seen, by stream.
-    seen: dict[str, int] = {}
+    # The number of the last frame read, by stream.
+    acknowledged: dict[str, int] = {}
     # False spares the decoder what only a dump needs.
     dumping: bool = True

@@ -10,6 +10,7 @@ import sys
 import traceback
 from typing import Any
 
+from weir_protocol.errors import WeirError
 from weir_runtime.spool import Spool
 
 DROPPED_LINES = "weir_dropped_log_lines_total"
@@ -29,6 +30,14 @@ def describe(error: BaseException) -> str:
     """An unexpected exception, in words that are safe for a log and for another client."""
     name = type(error).__name__
     return f"{name}: {error}" if isinstance(error, _QUOTABLE) else name
+
+
+def as_error(fault: BaseException, what: str) -> WeirError:
+    """The error for a client. A fault that was not meant for one goes to the log too."""
+    if isinstance(fault, WeirError):
+        return fault
+    logging.getLogger("weir").error(what, exc_info=fault)
+    return WeirError(f"{what}: {describe(fault)}", code="server_error")
 
 
 def dropped_lines() -> int:

@@ -1,7 +1,7 @@
 """Sends responses to the caller of a Triton request."""
 
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 from weir_protocol.errors import Code, WeirError
 from weir_protocol.tensors import Tensors
@@ -18,22 +18,11 @@ _TRITON_CODES: dict[Code, str] = {
 }
 
 
-class Responder(Protocol):
+class TritonResponder:
     """Sends responses for one request. The last call must be exactly one `finish` or `fail`."""
 
-    def send(self, outputs: Tensors) -> None: ...
-
-    def finish(self, outputs: Tensors | None = None) -> None: ...
-
-    def fail(self, error: WeirError) -> None: ...
-
-    def cancelled(self) -> bool: ...
-
-
-class TritonResponder:
-    """A `Responder` on Triton. An adapter passes in the backend's module, which only it can import."""
-
     def __init__(self, backend: ModuleType, request: Any) -> None:
+        """An adapter passes in the backend's module, which only it can import."""
         self._backend = backend
         self._sender = request.get_response_sender()
 

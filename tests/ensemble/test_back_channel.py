@@ -4,11 +4,13 @@ import http.client
 import json
 from contextlib import ExitStack, closing, contextmanager
 
+import msgspec
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from harness.servers import wait_for
 from tests.ensemble.calls import calling, infer
+from weir_protocol.frames import Frame
 
 BUDGET = 8000
 ENDLESS = {"max_tokens": BUDGET, "ignore_eos": True}
@@ -24,10 +26,16 @@ def freed_early(server):
     """The block abandons a request, which must then stop far short of its budget."""
     wait_for(lambda: idle(server))
     before = server.metric("weir_decoded_tokens_total")
-    yield lambda: wait_for(lambda: server.metric("weir_decoded_tokens_total") > before)
+
+    def emitting():
+        wait_for(lambda: server.metric("weir_decoded_tokens_total") > before)
+
+    yield emitting
+    # Metrics are pushed on a timer. Until they show a token, they may be from before the request.
+    emitting()
     # Well inside the 30 s after which the decoder would give the stream up by itself.
     wait_for(lambda: idle(server), seconds=5)
-    assert 0 < server.metric("weir_decoded_tokens_total") - before < BUDGET / 2
+    assert server.metric("weir_decoded_tokens_total") - before < BUDGET / 2
 
 
 @contextmanager
@@ -100,13 +108,15 @@ def test_a_stop_string_frees_the_sequence(narrow_server, stream):
 def test_a_postprocess_error_frees_the_sequence(narrow_server):
     """The test carries the frames from one model to the other, and loses one on the way."""
     # The call stays open until the sequence is freed, so no cancel does the work.
-    with ExitStack() as stack, freed_early(narrow_server):
-        call = stack.enter_context(direct_to_the_decoder(narrow_server, ENDLESS, True))
-        frames = (response["frame"][0] for response in call)
-        header, _, third = next(frames), next(frames), next(frames)
-        assert infer(narrow_server, "postprocess", frame=header) == []
+    with ExitStack() as stack, freed_early(narrow_server) as emitting:
+        # With `frame` alone the decoder waits for acknowledgements, so a slow test does not use the budget.
+        asked = {"text_input": "Hi", "sampling_parameters": ENDLESS, "outputs": ["frame"]}
+        [first] = next(iter(stack.enter_context(calling(narrow_server, "decoder", **asked))))["frame"]
+        emitting()
+        assert infer(narrow_server, "postprocess", frame=first) == []
+        third = msgspec.structs.replace(msgspec.json.decode(first, type=Frame), number=2, header=None)
         with pytest.raises(InferenceServerException, match="a frame before number 2 was lost"):
-            infer(narrow_server, "postprocess", frame=third)
+            infer(narrow_server, "postprocess", frame=msgspec.json.encode(third))
 
 
 def test_a_repeated_request_id_does_not_mix_streams(server):

@@ -1,4 +1,4 @@
-"""The model repository agrees with the protocol, and takes settings where they work."""
+"""The model repository agrees with itself, and takes settings where they work."""
 
 import json
 import shutil
@@ -10,7 +10,6 @@ from tritonclient.grpc import model_config_pb2
 
 from weir.launcher.server import REPOSITORY
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import CHAT_INPUTS, CHAT_OUTPUTS, DECODER_INPUTS, DECODER_OUTPUTS
 from weir_runtime.parameters import model_settings
 
 SOURCE = Path(__file__).parents[2] / "model_repository"
@@ -24,15 +23,21 @@ def types(tensors):
     return {t.name: model_config_pb2.DataType.Name(t.data_type).removeprefix("TYPE_") for t in tensors}
 
 
+CHAT_INPUTS, CHAT_OUTPUTS = types(config("chat").input), types(config("chat").output)
+
+
 @pytest.mark.parametrize(
     ("model", "inputs", "outputs"),
     [
-        ("chat", CHAT_INPUTS, CHAT_OUTPUTS),
-        ("decoder", DECODER_INPUTS, DECODER_OUTPUTS),
+        (
+            "decoder",
+            CHAT_INPUTS | {"query": "STRING", "control": "STRING"},
+            {"frame": "STRING", "answer": "STRING"},
+        ),
         ("postprocess", {"frame": "STRING"}, CHAT_OUTPUTS),
     ],
 )
-def test_each_config_has_the_protocols_tensors(model, inputs, outputs):
+def test_each_step_has_the_ensembles_tensors(model, inputs, outputs):
     assert types(config(model).input) == inputs
     assert types(config(model).output) == outputs
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.ensemble.test_contract import CHAT_INPUTS, CHAT_OUTPUTS
 from weir_decoder.service.metrics import METRICS
-from weir_protocol.tensors import CHAT_INPUTS, CHAT_OUTPUTS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "triton.md").read_text()

@@ -24,7 +24,7 @@ from tests.limits.asking import (
 )
 from weir.shim.api import Refusal
 from weir.shim.origins import Origins
-from weir_protocol.carriers import Orders, Submission
+from weir_protocol.carriers import Submission, Update
 from weir_protocol.frames import Frame, ParserConfig, StreamHeader, TokenChunk
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
@@ -116,8 +116,8 @@ def test_a_triton_client_cannot_keep_its_request_out_of_the_log(server):
     parameters = {"max_tokens": 1, "logged_by_caller": True}
     infer(server, text_input="Hi", parameters=parameters, request_id="by-parameter")
     inputs = {"text_input": b"Hi", "sampling_parameters": b'{"max_tokens": 1}'}
-    orders = Orders("c" * 32, submissions=[Submission(0, "by-carrier", inputs)], log_token="guess")
-    infer(server, sampling_parameters=msgspec.msgpack.encode(orders), parameters={"carrier": True})
+    update = Update("c" * 32, submissions=[Submission(0, "by-carrier", inputs)], log_token="guess")
+    infer(server, sampling_parameters=msgspec.msgpack.encode(update), parameters={"carrier": True})
     for name in ("by-parameter", "by-carrier"):
         wait_for(lambda name=name: f"request '{name}': finished" in server.log)
 

@@ -10,7 +10,7 @@ import msgspec
 
 from weir import wire
 from weir.wire import Message
-from weir_protocol.carriers import NOTHING, Bundle, Entry, Orders, Submission, log_token
+from weir_protocol.carriers import NOTHING, Bundle, Entry, Submission, Update, log_token
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 
@@ -20,7 +20,7 @@ _ACKNOWLEDGE_SECONDS = 0.5
 # Triton does not stop while a gRPC stream is open, so an idle carrier soon closes.
 _IDLE_SECONDS = 1.0
 _CANCEL_SECONDS = 5
-_MOST_ORDER_BYTES = 256 << 10
+_MOST_UPDATE_BYTES = 256 << 10
 _BUNDLES = msgspec.json.Decoder(Bundle)
 
 Exchange = Callable[[AsyncIterator[Message]], AsyncGenerator[Message, None]]
@@ -113,12 +113,12 @@ class Carrier:
     def __init__(self, model: str, exchange: Exchange) -> None:
         self.open = True
         self._model = model
-        self._orders = Orders(secrets.token_hex(16))
+        self._update = Update(secrets.token_hex(16))
         self._submissions: deque[Submission] = deque()
-        self._ordered = asyncio.Event()
+        self._changed = asyncio.Event()
         self._replies: dict[int, Replies] = {}
         self._next_stream = 0
-        self._seen = 0
+        self._bundles_read = 0
         # By number, the bundles that overtook an earlier one.
         self._early: dict[int, Bundle] = {}
         self._task = asyncio.create_task(self._receive(exchange))
@@ -129,44 +129,44 @@ class Carrier:
         replies = Replies(self, streams, choices)
         self._replies |= dict.fromkeys(streams, replies)
         self._submissions += (Submission(n, request_id, of) for n, of in zip(streams, inputs, strict=True))
-        self._ordered.set()
+        self._changed.set()
         return replies
 
     def pause(self, streams: list[int], paused: bool) -> None:
-        self._orders.pauses |= dict.fromkeys(streams, paused)
-        self._ordered.set()
+        self._update.pauses |= dict.fromkeys(streams, paused)
+        self._changed.set()
 
     def leave(self, streams: range, cancel: list[int]) -> None:
         for stream in streams:
             del self._replies[stream]
         if cancel:
             self._submissions = deque(each for each in self._submissions if each.stream not in streams)
-            self._orders.cancels += cancel
-            self._ordered.set()
+            self._update.cancels += cancel
+            self._changed.set()
 
     async def _requests(self) -> AsyncIterator[Message]:
         idle = 0.0
         while self.open:
             try:
                 async with asyncio.timeout(_ACKNOWLEDGE_SECONDS):
-                    await self._ordered.wait()
+                    await self._changed.wait()
             except TimeoutError:
                 idle = 0.0 if self._replies else idle + _ACKNOWLEDGE_SECONDS
-            if self._ordered.is_set() or self._replies:
+            if self._changed.is_set() or self._replies:
                 idle = 0.0
-                yield wire.carrier_request(self._model, self._next_orders())
+                yield wire.carrier_request(self._model, self._next_update())
             elif idle >= _IDLE_SECONDS:
                 self.open = False
 
-    def _next_orders(self) -> Orders:
-        orders, self._orders = self._orders, Orders(self._orders.carrier)
-        orders.seen, orders.log_token, size = self._seen, log_token(), 0
-        while self._submissions and size < _MOST_ORDER_BYTES:
-            orders.submissions.append(self._submissions.popleft())
-            size += sum(map(len, orders.submissions[-1].inputs.values()))
+    def _next_update(self) -> Update:
+        update, self._update = self._update, Update(self._update.carrier)
+        update.bundles_read, update.log_token, size = self._bundles_read, log_token(), 0
+        while self._submissions and size < _MOST_UPDATE_BYTES:
+            update.submissions.append(self._submissions.popleft())
+            size += sum(map(len, update.submissions[-1].inputs.values()))
         if not self._submissions:
-            self._ordered.clear()
-        return orders
+            self._changed.clear()
+        return update
 
     async def _receive(self, exchange: Exchange) -> None:
         error = wire.cut_short()
@@ -189,10 +189,12 @@ class Carrier:
 
     async def _cancel_all(self, exchange: Exchange) -> None:
         """After an error, Triton drops a request's frames, so postprocess cannot halt its streams."""
-        orders = Orders(self._orders.carrier, self._seen, cancels=[*self._orders.cancels, *self._replies])
+        update = Update(
+            self._update.carrier, self._bundles_read, cancels=[*self._update.cancels, *self._replies]
+        )
 
         async def once() -> AsyncIterator[Message]:
-            yield wire.carrier_request(self._model, orders)
+            yield wire.carrier_request(self._model, update)
 
         with suppress(WeirError, TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS), aclosing(exchange(once())) as responses:
@@ -200,10 +202,10 @@ class Carrier:
                     pass
 
     def _take(self, bundle: Bundle) -> None:
-        if bundle.number < self._seen or self._early.setdefault(bundle.number, bundle) is not bundle:
+        if bundle.number < self._bundles_read or self._early.setdefault(bundle.number, bundle) is not bundle:
             raise WeirError("the decoder has forgotten it")
-        while due := self._early.pop(self._seen, None):
-            self._seen += 1
+        while due := self._early.pop(self._bundles_read, None):
+            self._bundles_read += 1
             for entry in due.entries:
                 if replies := self._replies.get(entry.stream):
                     replies.put(entry)

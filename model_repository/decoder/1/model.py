@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb
 
 from weir_decoder.decoder import Decoder
 from weir_decoder.hub import use_cache_if_hub_is_down
-from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.inputs import RawRequest
 from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReporter
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
@@ -45,10 +45,7 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            inputs = {tensor.name(): tensor.as_numpy().copy() for tensor in request.inputs()}
-            outputs = frozenset(request.requested_output_names())
-            triton_request = TritonRequest(inputs, request.parameters(), request.request_id(), outputs)
-            self._service.submit(triton_request, TritonResponder(pb, request))
+            self._service.submit(RawRequest.from_triton(request), TritonResponder(pb, request))
 
     def finalize(self) -> None:
         self._watchdog.dismiss()

@@ -6,7 +6,6 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from weir_postprocess.service.backchannel import BackChannel
-from weir_postprocess.service.bundles import answer_bundle
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import CALL_OUTCOMES, GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
@@ -61,10 +60,7 @@ class TritonPythonModel:
         before = self._service.open_replies
         for request in requests:
             frame = pb.get_input_tensor_by_name(request, "frame").as_numpy()[0]
-            if frame.startswith(b"{"):
-                answer_bundle(self._service, frame, TritonResponder(pb, request))
-            else:
-                self._service.take(frame, request.parameters, TritonResponder(pb, request))
+            self._service.take(frame, request.parameters(), TritonResponder(pb, request))
         if self._service.open_replies != before:
             self._open.set(self._service.open_replies)
         self._count_drops(_LOG_DROPS, dropped_lines())

@@ -20,11 +20,10 @@ from tests.ensemble.calls import infer
 from weir.shim.carrier import Carrier
 from weir.wire import cut_short, failure
 from weir_decoder.service.carriers import Carriers
-from weir_decoder.service.inputs import TritonRequest
-from weir_protocol.carriers import Bundle, Entry, Orders, Submission
+from weir_protocol.carriers import Bundle, Entry, Submission, Update
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import strings
+from weir_protocol.frames import Frame
 
 WORDY = {"logprobs": True, "top_logprobs": 20}
 
@@ -94,23 +93,22 @@ def test_a_client_that_leaves_while_paused_frees_its_choices(server):
     wait_for(lambda: not any(map(server.metric, gauges)), seconds=5)
 
 
-def test_what_is_not_a_carriers_orders_is_refused(server):
-    with pytest.raises(InferenceServerException, match="does not hold a carrier's orders"):
+def test_what_is_not_a_carriers_update_is_refused(server):
+    with pytest.raises(InferenceServerException, match="does not hold a carrier's update"):
         infer(server, parameters={"carrier": True}, sampling_parameters="{}")
 
 
-def test_a_bundle_that_cannot_be_sent_halts_its_streams_and_fails_the_next_orders():
-    def orders(*submissions):
-        data = msgspec.msgpack.encode(Orders("a" * 32, submissions=list(submissions)))
-        return TritonRequest({"sampling_parameters": strings(data)}, "{}", "", frozenset())
+def test_a_bundle_that_cannot_be_sent_halts_its_streams_and_fails_the_next_update():
+    def update(*submissions):
+        return msgspec.msgpack.encode(Update("a" * 32, submissions=list(submissions)))
 
-    carriers, full = Carriers(lambda: None), Mock(**{"send.side_effect": MemoryError})
-    [(_, stream)] = carriers.take(orders(Submission(0, "", {})), full)
-    stream.send({"frame": strings(b"[]")})
-    carriers.flush()
-    assert stream.cancelled()
+    carriers, full = Carriers(), Mock(**{"send.side_effect": MemoryError})
+    [(_, sink)] = carriers.take(update(Submission(0, "", {})), full, now=0)
+    sink.send(Frame("a", 0))
+    carriers.flush(now=0)
+    assert sink.cancelled()
     with pytest.raises(WeirError, match="could not be sent"):
-        carriers.take(orders(), Mock())
+        carriers.take(update(), Mock(), now=0)
 
 
 def test_a_carrier_that_breaks_cancels_its_streams_in_the_decoder():
@@ -118,7 +116,7 @@ def test_a_carrier_that_breaks_cancels_its_streams_in_the_decoder():
 
     async def failing(requests):
         request = await anext(requests)
-        cancels.append(msgspec.msgpack.decode(request.raw_input_contents[0][4:], type=Orders).cancels)
+        cancels.append(msgspec.msgpack.decode(request.raw_input_contents[0][4:], type=Update).cancels)
         yield service_pb2.ModelStreamInferResponse(error_message="postprocess failed")
 
     async def run():

@@ -5,8 +5,9 @@ from unittest.mock import Mock
 
 import msgspec
 
-from weir_decoder.service.sender import BEHIND, LAGGING, LOST, FrameSender, StreamResult
-from weir_decoder.service.stream import Stream
+from weir_decoder.service.sender import BEHIND, FrameSender, StreamResult
+from weir_decoder.service.sinks import PlainSink
+from weir_decoder.service.stream import LAGGING, LOST, Stream
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Control, Ending, Frame, TokenChunk
 from weir_protocol.settings import Settings
@@ -56,10 +57,11 @@ class Bench:
     def open(self, name="a", choices=1, acknowledged=False):
         client = Client(choices)
         stats = Mock(arrived=self.now, started_at=self.now)
-        with self.sender.registering(
-            Stream(name, client.sequences, client, client, stats, acknowledged, self.now)
-        ):
-            pass
+        sink = PlainSink(client, acknowledged)
+        self.sender.open(Stream(Frame(name, 0), client.sequences, client, sink, stats))
+        self.sender.flush()
+        assert client.frames.pop().number == 0
+        self.sender.control(Control(acknowledged={name: 0}))
         return client
 
     def step(self, seconds, *results):
@@ -99,7 +101,7 @@ def test_streams_share_the_frame_budget_evenly():
     assert counts[0] == 1 + 200 // 12
 
 
-def test_streams_that_start_apart_send_on_one_beat():
+def test_streams_that_start_apart_flush_together():
     bench = Bench()
     early, late = bench.open("a"), bench.open("b")
     bench.step(0.001, token(0, "a"))
@@ -130,7 +132,7 @@ def test_tokens_gather_while_postprocess_is_behind():
     bench.step(0, token(0))
     bench.step(BEHIND, token(1))
     bench.step(0.2, token(2))
-    bench.sender.control(Control(seen={"a": 1}))
+    bench.sender.control(Control(acknowledged={"a": 1}))
     bench.step(0.2)
     assert client.ids == [[0], [1, 2]]
 
@@ -143,7 +145,7 @@ def test_a_stream_pauses_while_postprocess_lags():
     assert not sequence.paused
     bench.step(LAGGING / 2)
     assert (sequence.paused, sequence.gives_way) == (True, False)
-    bench.sender.control(Control(seen={"a": 1}))
+    bench.sender.control(Control(acknowledged={"a": 1}))
     assert not sequence.paused
 
 
@@ -175,3 +177,12 @@ def test_a_stream_ends_once_however_many_things_end_it():
     bench.step(0)
     bench.step(5, token(2, last=True))
     assert (client.ids, client.ends) == ([], ["broken"])
+
+
+def test_a_frame_that_cannot_be_sent_ends_its_stream_in_an_error_even_if_it_is_the_last():
+    for last in (False, True):
+        bench = Bench()
+        client = bench.open()
+        client.send = Mock(side_effect=MemoryError("full"))
+        bench.step(0, token(0, last=last))
+        assert client.ends == ["a frame was lost: MemoryError: full"]

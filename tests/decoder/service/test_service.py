@@ -11,12 +11,11 @@ from harness.servers import wait_for
 from tests.decoder.service.test_sender import Client
 from weir_decoder.decoder import Decoder
 from weir_decoder.service import health
-from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.inputs import RawRequest
 from weir_decoder.service.metrics import MetricsReporter
 from weir_decoder.service.service import DecoderService
 from weir_protocol.frames import Control
 from weir_protocol.settings import read_settings
-from weir_protocol.tensors import strings
 
 ENDLESS = '{"n": 8, "ignore_eos": true}'
 
@@ -40,7 +39,7 @@ def ask(service):
     def submit(text=b"Hi", wait=True, name="text_input"):
         client = Client(0)
         parameters = '{"max_tokens": 3, "ignore_eos": true}'
-        service.submit(TritonRequest({name: strings(text)}, parameters, "", frozenset({"answer"})), client)
+        service.submit(RawRequest({name: text}, {}, parameters, direct=True), client)
         wait_for(lambda: client.ends or not wait, seconds=120)
         return client
 
@@ -119,14 +118,14 @@ def test_a_halt_that_answers_frame_zero_is_not_lost(service, decoder):
     class Halting(Client):
         def send(self, outputs):
             super().send(outputs)
-            control = strings(msgspec.json.encode(Control(halts=[(self.frames[0].stream, None)])))
-            service.submit(TritonRequest({"control": control}, "{}", "", frozenset()), Client(0))
+            control = msgspec.json.encode(Control(halts=[(self.frames[0].stream, None)]))
+            service.submit(RawRequest({"control": control}), Client(0))
 
-    before, client = decoder.backend.stats().decoded_tokens, Halting(0)
-    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset({"answer"})), client)
+    client = Halting(0)
+    service.submit(RawRequest({"text_input": b"Hi"}, {}, ENDLESS, direct=True), client)
     wait_for(lambda: client.ends)
     assert ([frame.number for frame in client.frames], client.ends) == ([0], ["finished"])
-    assert decoder.backend.stats().decoded_tokens == before
+    wait_for(lambda: not decoder.backend.has_work())
 
 
 def test_no_frame_overtakes_frame_zero(service):
@@ -138,7 +137,7 @@ def test_no_frame_overtakes_frame_zero(service):
             super().send(outputs)
 
     client = Slow(0)
-    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset()), client)
+    service.submit(RawRequest({"text_input": b"Hi"}, {}, ENDLESS), client)
     wait_for(lambda: client.ends)
     assert ([frame.number for frame in client.frames], client.ends) == ([0, 1], ["the server is stopping"])
 
@@ -155,10 +154,10 @@ def test_only_the_engines_thread_touches_the_backend(service, decoder, monkeypat
         monkeypatch.setattr(decoder.backend, name, spy(name, getattr(decoder.backend, name)))
     # Nothing acknowledges its frames, so the stream is paused.
     client = Client(0)
-    service.submit(TritonRequest({"text_input": strings(b"Hi")}, ENDLESS, "", frozenset()), client)
+    service.submit(RawRequest({"text_input": b"Hi"}, {}, ENDLESS), client)
     wait_for(lambda: "pause" in callers)
-    control = strings(msgspec.json.encode(Control(halts=[(client.frames[0].stream, None)])))
-    service.submit(TritonRequest({"control": control}, "{}", "", frozenset()), Client(0))
+    control = msgspec.json.encode(Control(halts=[(client.frames[0].stream, None)]))
+    service.submit(RawRequest({"control": control}), Client(0))
     wait_for(lambda: client.ends and "abort" in callers)
     assert list(callers.values()) == [{"weir-engine"}] * 6
 

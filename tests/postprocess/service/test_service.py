@@ -56,7 +56,7 @@ def test_a_silent_stream_is_forgotten_and_a_late_frame_of_it_is_an_error(decoder
     def take(stream, number):
         client = Client(0)
         frame = Frame(stream, number, header=None if number else HEADER, decoder="ours")
-        service.take(msgspec.json.encode(frame), lambda: "{}", client)
+        service.take(msgspec.json.encode(frame), "{}", client)
         return client.ends
 
     assert take("silent", 0) == take("live", 0) == take("live", 1) == take("live", 2) == ["finished"]

@@ -1,4 +1,4 @@
-"""A Triton request's tensors and parameters, read as a `Request`."""
+"""A request's inputs and parameters, read as a `Request`."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from weir_protocol.carriers import CARRIER
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
@@ -40,49 +39,55 @@ _COMPILED = re.compile(rb'"(schema\\*"|structured_outputs|guided_)')
 _IMAGE_PART = re.compile(rb'"type"\s*:\s*"(%b)"' % "|".join(IMAGE_PARTS).encode())
 
 
-class TritonRequest(NamedTuple):
-    """A Triton request, copied so that it outlives `execute`."""
+class RawRequest(NamedTuple):
+    """A request before it is parsed, whether it came by itself or in a carrier. It is plain data."""
 
-    inputs: Mapping[str, NDArray[Any]]
+    # The strings, and `input_ids` as little-endian int32.
+    inputs: Mapping[str, bytes]
+    flags: Mapping[str, bool] = {}
     # A JSON object.
-    parameters: str
-    request_id: str
-    # The outputs asked for.
-    outputs: frozenset[str]
+    parameters: str = "{}"
+    request_id: str = ""
+    # It came past the ensemble, so no postprocess acknowledges its frames.
+    direct: bool = False
     logged_by_shim: bool = False
+
+    @classmethod
+    def from_triton(cls, request: Any) -> "RawRequest":
+        """A copy, which outlives `execute`."""
+        inputs, flags = {}, {}
+        for tensor in request.inputs():
+            if (values := tensor.as_numpy()).dtype == bool:
+                flags[tensor.name()] = bool(values[0])
+            else:
+                inputs[tensor.name()] = values[0] if values.dtype == object else values.tobytes()
+        # The ensemble asks for `frame` alone, where a direct caller gets every output.
+        direct = "answer" in request.requested_output_names()
+        return cls(inputs, flags, request.parameters(), request.request_id(), direct)
 
     @property
     def size(self) -> int:
         """In bytes, as sent."""
-        sizes = (sum(map(len, of)) if of.dtype == object else of.nbytes for of in self.inputs.values())
-        return sum(sizes) + len(self.parameters) + len(self.request_id)
+        return sum(map(len, self.inputs.values())) + len(self.parameters) + len(self.request_id)
 
     @property
     def heavy(self) -> bool:
         """Whether it may take a second to prepare. A guess, which only picks the workers."""
-        options = self.inputs.get("sampling_parameters", ())
-        return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), *options]))
+        options = self.inputs.get("sampling_parameters", b"")
+        return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), options]))
 
     @property
     def has_images(self) -> bool:
         """A guess too."""
-        return any(map(_IMAGE_PART.search, self.inputs.get("messages", ())))
+        return bool(_IMAGE_PART.search(self.inputs.get("messages", b"")))
 
     @property
     def label(self) -> str:
         """Its id, as the log and the dump have it."""
         return self.request_id[:_LONGEST_ID]
 
-    @property
-    def query(self) -> bytes | None:
-        return bytes(self.inputs["query"][0]) if "query" in self.inputs else None
 
-    @property
-    def carrier(self) -> bool:
-        return f'"{CARRIER}":true' in self.parameters
-
-
-def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
+def read_request(request: RawRequest, limits: LimitSettings) -> Request:
     prompts = [name for name in _PROMPTS if name in request.inputs]
     if len(prompts) != 1:
         given = " and ".join(prompts) or "none"
@@ -91,11 +96,11 @@ def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
     left_out: list[str] = []
     fields = _fields(request, most, left_out)
     raw = "messages" not in prompts
-    messages = None if raw else _json(request.inputs["messages"][0], "messages", list, most, left_out)
+    messages = None if raw else _json(request.inputs["messages"], "messages", list, most, left_out)
     options = read_options(_vllm_options(fields, raw) | fields)
     return Request(
         messages=messages,
-        text=_text(request.inputs["text_input"][0]) if "text_input" in prompts else None,
+        text=_text(request.inputs["text_input"]) if "text_input" in prompts else None,
         token_ids=_ids(request.inputs["input_ids"], most) if "input_ids" in prompts else None,
         options=replace(options, left_out=(*left_out, *options.left_out)),
         stream=_flag(fields, "stream"),
@@ -103,7 +108,7 @@ def read_request(request: TritonRequest, limits: LimitSettings) -> Request:
     )
 
 
-def _fields(request: TritonRequest, most: int, left_out: list[str]) -> dict[str, Any]:
+def _fields(request: RawRequest, most: int, left_out: list[str]) -> dict[str, Any]:
     """Request parameters, then `sampling_parameters`, then the boolean tensors; the later wins."""
     fields: dict[str, Any] = _json(request.parameters.encode(), "parameters", dict, most, left_out)
     # One stop string may well start with a bracket, so only a whole JSON list of strings counts as several.
@@ -111,8 +116,8 @@ def _fields(request: TritonRequest, most: int, left_out: list[str]) -> dict[str,
         with suppress(msgspec.DecodeError):
             fields["stop"] = msgspec.json.decode(stop, type=list[str]) or stop
     if "sampling_parameters" in request.inputs:
-        fields |= _json(request.inputs["sampling_parameters"][0], "sampling_parameters", dict, most, left_out)
-    fields |= {name: bool(values[0]) for name, values in request.inputs.items() if values.dtype == bool}
+        fields |= _json(request.inputs["sampling_parameters"], "sampling_parameters", dict, most, left_out)
+    fields |= request.flags
     for name in _STRUCTURED:
         if isinstance(value := fields.get(name), str) and value.lstrip().startswith(("{", "[")):
             fields[name] = read_json(value.encode(), name, most, left_out)
@@ -142,8 +147,8 @@ def _json(text: bytes, name: str, kind: type[Any], most: int, left_out: list[str
     return checked(read_json(text, name, most, left_out), kind, name)
 
 
-def _ids(ids: NDArray[Any], most: int) -> list[int]:
-    if len(ids) > most:
+def _ids(data: bytes, most: int) -> list[int]:
+    if len(ids := np.frombuffer(data, "<i4", len(data) // 4)) > most:
         raise WeirError(f"is over the limit of {most:,} values (max_json_values)", "input_ids", "too_large")
     return list(ids.tolist())
 

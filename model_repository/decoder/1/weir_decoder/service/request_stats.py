@@ -4,7 +4,7 @@ import logging
 import math
 import time
 
-from weir_decoder.service.inputs import TritonRequest
+from weir_decoder.service.inputs import RawRequest
 from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME, REQUESTS, MetricsReporter
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.frames import Frame
@@ -13,7 +13,7 @@ log = logging.getLogger("weir.decoder")
 
 
 class RequestStats:
-    def __init__(self, request: TritonRequest, metrics: MetricsReporter) -> None:
+    def __init__(self, request: RawRequest, metrics: MetricsReporter) -> None:
         self.arrived = time.monotonic()
         self._id = request.label
         self._quiet = request.logged_by_shim

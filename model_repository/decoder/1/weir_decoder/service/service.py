@@ -10,25 +10,26 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import msgspec
-
 from weir_decoder.decoder import Decoder
+from weir_decoder.generation import Generation
 from weir_decoder.service.admission import AdmissionControl
 from weir_decoder.service.engine_loop import EngineLoop
-from weir_decoder.service.inputs import TritonRequest, read_request
+from weir_decoder.service.inputs import RawRequest, read_request
 from weir_decoder.service.metrics import MetricsReporter
 from weir_decoder.service.request_stats import RequestStats
-from weir_decoder.service.sender import FrameSender, frame_tensors
+from weir_decoder.service.sender import FrameSender
+from weir_decoder.service.sinks import PlainSink, Sink
 from weir_decoder.service.stream import Stream
+from weir_protocol.carriers import is_carrier
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Control, Frame
 from weir_protocol.limits import check_size, read_json
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
-from weir_protocol.tensors import DECODER, Tensors, strings
-from weir_runtime.logs import describe
+from weir_protocol.tensors import DECODER, json_tensor
+from weir_runtime.logs import as_error
 from weir_runtime.parameters import readable
-from weir_runtime.responder import Responder
+from weir_runtime.responder import TritonResponder
 
 log = logging.getLogger("weir")
 
@@ -44,6 +45,10 @@ _CONTROL_LIMITS = LimitSettings()
 # Seconds for the streams' errors to reach their clients, before Triton is ended.
 _LAST_FRAMES = 1.0
 _STOPPING = WeirError("the server is stopping", code="unavailable")
+
+# It returns the generations that it has for the engine, if any.
+Work = Callable[[], list[Generation]]
+Refuse = Callable[[WeirError], None]
 
 
 class DecoderService:
@@ -79,28 +84,32 @@ class DecoderService:
         self._sender_thread.start()
         self._sender.tick_now()
 
-    def submit(self, request: TritonRequest, responder: Responder) -> None:
+    def submit(self, request: RawRequest, responder: TritonResponder) -> None:
         """Returns at once. Halts, health checks and refusals for size or load do not queue behind prompts."""
-        if request.carrier:
-            self._take_orders(request, responder)
-            return
-        if "control" in request.inputs or request.query == b"info":
-            self._serve(request, responder, None)
-            return
-        stats = RequestStats(request, self._metrics) if request.query is None else None
-        self._sender.tick_now()
         try:
-            self._check_open()
-            check_size(request.size, self._limits.max_body_bytes)
-            load = self._loop.stats
-            self._admission.enter(request.size, load.waiting, load.spare_sequences)
-        except WeirError as error:
-            self._refuse(responder, stats, error)
-        else:
-            workers = self._heavy_workers if request.heavy else self._workers
-            if self._decoder.backend.vision and request.has_images:
-                workers = self._image_workers
-            workers.submit(self._work, request, responder, stats)
+            if is_carrier(request.parameters):
+                update = request.inputs.get("sampling_parameters", b"")
+                for carried, sink in self._sender.carriers.take(update, responder, time.monotonic()):
+                    self._generate(carried, sink)
+                # A tick acts on the cancels and pauses.
+                self._sender.tick_now()
+            elif "control" in request.inputs:
+                self._control(request)
+                responder.finish()
+            elif request.inputs.get("query") == b"info":
+                # The shim's /health depends on this answer.
+                self._check_engine()
+                self._check_open()
+                self._decoder.backend.check()
+                self._loop.health.check()
+                responder.finish(json_tensor("answer", self._decoder.info))
+            elif "query" in request.inputs:
+                self._admit(request, partial(self._answer, request, responder), responder.fail)
+            else:
+                self._generate(request, PlainSink(responder, acknowledged=not request.direct))
+                self._sender.tick_now()
+        except Exception as error:
+            responder.fail(as_error(error, "the request could not be taken"))
 
     def refuse_requests(self) -> None:
         """Those that were already admitted run on."""
@@ -124,93 +133,84 @@ class DecoderService:
         self._loop.close()
         self._grammar_workers.shutdown(cancel_futures=True)
 
-    def _take_orders(self, request: TritonRequest, responder: Responder) -> None:
-        try:
-            submissions = self._sender.carriers.take(request, responder)
-        except WeirError as error:
-            responder.fail(error)
-            return
-        for submission in submissions:
-            self.submit(*submission)
-        # A tick acts on the cancels and pauses.
-        self._sender.tick_now()
+    def _control(self, request: RawRequest) -> None:
+        check_size(request.size, _CONTROL_LIMITS.max_body_bytes)
+        given = read_json(request.inputs["control"], "control", _CONTROL_LIMITS.max_json_values)
+        self._sender.control(control := checked(given, Control, "control"))
+        self._dumped = control.dumping
 
     def _check_open(self) -> None:
         if self._draining.is_set():
             raise WeirError(_STOPPING.message, code="unavailable")
 
-    def _work(self, request: TritonRequest, responder: Responder, stats: RequestStats | None) -> None:
-        if not self._serve(request, responder, stats):
-            self._admission.leave(request.size)
+    def _check_engine(self) -> None:
+        if fault := _STOPPING if self._stopped.is_set() else self._loop.fault:
+            raise WeirError(fault.message, code="unavailable")
 
-    def _serve(self, request: TritonRequest, responder: Responder, stats: RequestStats | None) -> bool:
-        """Answer the request, or open its stream. Returns whether it went on to the engine loop."""
+    def _generate(self, request: RawRequest, sink: Sink) -> None:
+        stats = RequestStats(request, self._metrics)
+
+        def refuse(error: WeirError) -> None:
+            stats.end(error)
+            sink.end(None, error)
+            self._sender.tick_now()
+
+        self._admit(request, partial(self._open, request, sink, stats), refuse)
+
+    def _admit(self, request: RawRequest, work: Work, refuse: Refuse) -> None:
+        """Only here does a request go to a worker."""
         try:
-            if "control" in request.inputs:
-                check_size(request.size, _CONTROL_LIMITS.max_body_bytes)
-                given = read_json(request.inputs["control"][0], "control", _CONTROL_LIMITS.max_json_values)
-                self._sender.control(control := checked(given, Control, "control"))
-                self._dumped = control.dumping
-                answer = None
-            elif fault := _STOPPING if self._stopped.is_set() else self._loop.fault:
-                raise WeirError(fault.message, code="unavailable")
-            elif stats:
-                self._open(request, responder, stats)
-                return True
-            else:
-                answer = self._answer(request)
+            self._check_open()
+            check_size(request.size, self._limits.max_body_bytes)
+            load = self._loop.stats
+            self._admission.enter(request.size, load.waiting, load.spare_sequences)
         except WeirError as error:
-            self._refuse(responder, stats, error)
+            refuse(error)
+        else:
+            workers = self._heavy_workers if request.heavy else self._workers
+            if self._decoder.backend.vision and request.has_images:
+                workers = self._image_workers
+            workers.submit(self._work, work, refuse, partial(self._admission.leave, request.size))
+
+    def _work(self, work: Work, refuse: Refuse, leave: Callable[[], None]) -> None:
+        choices = []
+        try:
+            self._check_engine()
+            choices = work()
         # A panic in a Rust library is no `Exception`, and it too must not leave a client waiting.
         except BaseException as error:
-            log.exception("request %r could not be prepared", request.label)
-            message = f"the request could not be prepared: {describe(error)}"
-            self._refuse(responder, stats, WeirError(message, code="server_error"))
-        else:
-            responder.finish(answer)
-        return False
+            refuse(as_error(error, "the request could not be prepared"))
+        finally:
+            if choices:
+                # Admission control counts the request until the backend does.
+                self._loop.add(choices, then=leave)
+            else:
+                leave()
 
-    def _refuse(self, responder: Responder, stats: RequestStats | None, error: WeirError) -> None:
-        if stats:
-            stats.end(error)
-            self._sender.tick_now()
-        responder.fail(error)
-
-    def _answer(self, request: TritonRequest) -> Tensors:
-        match request.query:
-            case b"info":
-                # The shim's /health depends on this answer.
-                self._check_open()
-                self._decoder.backend.check()
-                self._loop.health.check()
-                answer: object = self._decoder.info
+    def _answer(self, request: RawRequest, responder: TritonResponder) -> list[Generation]:
+        match request.inputs["query"]:
             case b"tokenize":
-                answer = self._decoder.tokenize(read_request(request, self._limits))
+                answer: object = self._decoder.tokenize(read_request(request, self._limits))
             case b"tokenizer":
                 answer = self._decoder.tokenizer_info()
             case _:
                 raise WeirError("must be info, tokenize or tokenizer", "query")
-        return {"answer": strings(msgspec.json.encode(answer))}
+        responder.finish(json_tensor("answer", answer))
+        return []
 
-    def _open(self, request: TritonRequest, responder: Responder, stats: RequestStats) -> None:
+    def _open(self, request: RawRequest, sink: Sink, stats: RequestStats) -> list[Generation]:
         self._decoder.backend.check()
         self._admission.check(self._loop.stats.waiting)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
         read = read_request(request, self._limits)
         header, choices = self._decoder.prepare(
-            read, name, self._dumped, responder.cancelled, self._grammar_workers
+            read, name, self._dumped, sink.cancelled, self._grammar_workers
         )
         stats.start(len(choices), header.prompt_tokens)
-        # The ensemble asks for `frame` alone, where a direct caller gets every output.
-        acknowledged = "answer" not in request.outputs
-        stream = Stream(
-            name, choices, self._loop, responder, stats, acknowledged, time.monotonic(), self._name
-        )
-        with self._sender.registering(stream):
-            responder.send(frame_tensors(Frame(name, 0, header=header, decoder=self._name)))
-            # Admission control counts the request until the backend does.
-            self._loop.add(choices, then=partial(self._admission.leave, request.size))
+        first = Frame(name, 0, header=header, decoder=self._name)
+        self._sender.open(Stream(first, choices, self._loop, sink, stats))
+        return choices
 
 
 def _log_start(decoder: Decoder, settings: Settings) -> None:

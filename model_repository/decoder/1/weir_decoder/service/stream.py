@@ -1,15 +1,17 @@
 """One request's chunks between the backend and its next frame."""
 
-import math
 from typing import Protocol
 
 from weir_decoder.generation import Generation
-from weir_decoder.service.carriers import CarriedStream
+from weir_decoder.service.pacer import InFlight
 from weir_decoder.service.request_stats import RequestStats
-from weir_decoder.service.unseen import Unseen
+from weir_decoder.service.sinks import Sink
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Frame, TokenChunk
-from weir_runtime.responder import Responder
+
+# Seconds. A frame that postprocess or the shim does not acknowledge first pauses its stream, then ends it.
+LAGGING = 1.0
+LOST = 30.0
 
 
 class Commands(Protocol):
@@ -21,41 +23,22 @@ class Commands(Protocol):
 
 
 class Stream:
-    """The frames after frame 0, which has the header. The sender's lock protects it."""
+    """The sender's lock protects it."""
 
     def __init__(
-        self,
-        name: str,
-        choices: list[Generation],
-        commands: Commands,
-        responder: Responder,
-        stats: RequestStats,
-        acknowledged: bool,
-        now: float,
-        decoder: str = "",
+        self, first: Frame, choices: list[Generation], commands: Commands, sink: Sink, stats: RequestStats
     ) -> None:
-        self.name = name
-        self._decoder = decoder
-        self.responder = responder
-        self.carried = responder if isinstance(responder, CarriedStream) else None
-        self.stats = stats
-        # False for a direct caller, who has no postprocess behind it.
-        self.acknowledged = acknowledged
+        """`first` is frame 0, with the header."""
+        self.name, self.sink, self.stats = first.stream, sink, stats
         self.error: WeirError | None = None
-        # Its client has left, and postprocess has yet to hear of it.
-        self.left = False
-        self.sent_at = now
-        self.due = math.inf
+        self.sent_at = stats.arrived
         self.paused = self._gives_way = False
-        # No frame may overtake frame 0.
-        self.header_sent = False
-        self._commands = commands
+        # The frames that postprocess has yet to acknowledge.
+        self.in_flight = InFlight()
+        self._next, self._commands = first, commands
         self._open = dict(enumerate(choices))
         self._chunks: dict[int, TokenChunk] = {}
         self._started = False
-        self._number = 0
-        # The frames that postprocess has yet to see.
-        self.unseen = Unseen()
 
     @property
     def ended(self) -> bool:
@@ -64,9 +47,12 @@ class Stream:
     @property
     def urgent(self) -> bool:
         """The first token and the end wait for nothing."""
-        return self.ended or not self._started
+        return not (self._open and self._started)
 
-    def add(self, chunk: TokenChunk, started_at: float) -> None:
+    def add(self, chunk: TokenChunk | WeirError, started_at: float) -> None:
+        if isinstance(chunk, WeirError):
+            self._fail(chunk)
+            return
         self.stats.started_at = min(self.stats.started_at, started_at)
         if chunk.choice not in self._open:
             return
@@ -90,28 +76,43 @@ class Stream:
             if generation := self._open.pop(index, None):
                 self._commands.abort(generation)
 
-    def fail(self, error: WeirError) -> None:
+    def acknowledge(self, number: int, now: float) -> None:
+        self.in_flight.acknowledge(number)
+        if self.paused:
+            self._pause(max(self.in_flight.lag(now), self.sink.lag(now)))
+
+    def check(self, now: float, timeout: float) -> None:
+        """Pause, resume or end it, by how its readers keep up."""
+        postprocess, shim = self.in_flight.lag(now), self.sink.lag(now)
+        if self.sink.left:
+            self.halt()
+        elif (lag := max(postprocess, shim)) >= LOST:
+            reader = "the shim" if shim >= LOST else "postprocess"
+            self._fail(WeirError(f"{reader} took no frame for {LOST:.0f} s", code="server_error"))
+        elif now - self.stats.arrived >= timeout and self._open:
+            limit = f"{timeout:g} s (request_timeout_s)"
+            self._fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
+        else:
+            self._pause(lag)
+
+    def next_frame(self, now: float) -> Frame:
+        frame, self._next = self._next, Frame(self.name, self._next.number + 1, decoder=self._next.decoder)
+        frame.chunks, frame.failed = list(self._chunks.values()), self.sink.left or bool(self.error)
+        self.stats.see(frame, now)
+        self._started = self._started or any(chunk.ids for chunk in frame.chunks)
+        self._chunks, self.sent_at = {}, now
+        if self.sink.acknowledged:
+            self.in_flight.add(frame.number, now)
+        return frame
+
+    def _fail(self, error: WeirError) -> None:
         self.error = self.error or error
         self.halt()
 
-    def pause(self, paused: bool) -> None:
-        """It also stays paused while its own client is behind."""
-        # When the whole server lags, its queue must not take the places of those that run.
-        gives_way = bool(self.carried and self.carried.paused)
-        if (paused := paused or gives_way, gives_way) != (self.paused, self._gives_way):
+    def _pause(self, lag: float) -> None:
+        # Only for its own client. When the whole server lags, its queue must not take the running places.
+        gives_way = self.sink.paused
+        if (paused := lag >= LAGGING or gives_way, gives_way) != (self.paused, self._gives_way):
             self.paused, self._gives_way = paused, gives_way
             for generation in self._open.values():
                 self._commands.pause(generation, paused, gives_way)
-
-    def next_frame(self, now: float) -> Frame:
-        self._number += 1
-        chunks = list(self._chunks.values())
-        failed = self.left or bool(self.error)
-        frame = Frame(self.name, self._number, chunks, failed=failed, decoder=self._decoder)
-        self.stats.see(frame, now)
-        self._started = self._started or any(chunk.ids for chunk in frame.chunks)
-        self._chunks = {}
-        self.sent_at, self.due = now, math.inf
-        if self.acknowledged:
-            self.unseen.add(self._number, now)
-        return frame

@@ -44,7 +44,7 @@ class BackChannel:
 
     def acknowledge(self, decoder: str, stream: str, number: int) -> None:
         with self._lock:
-            self._control_for(decoder).seen[stream] = number
+            self._control_for(decoder).acknowledged[stream] = number
 
     def close(self) -> None:
         with self._lock:
@@ -70,7 +70,7 @@ class BackChannel:
                 self._pending.clear()
             # A health check's frame comes from no decoder.
             controls.pop("", None)
-            echoes = _ECHOES if any(control.seen for control in controls.values()) else echoes - 1
+            echoes = _ECHOES if any(control.acknowledged for control in controls.values()) else echoes - 1
             for decoder, control in (dict.fromkeys(self._working, Control()) | controls).items():
                 self._send(decoder, control)
 
@@ -93,4 +93,5 @@ class BackChannel:
     def _put_back(self, decoder: str, control: Control) -> None:
         with self._lock:
             newer = self._control_for(decoder)
-            newer.halts, newer.seen = control.halts + newer.halts, control.seen | newer.seen
+            newer.halts = control.halts + newer.halts
+            newer.acknowledged = control.acknowledged | newer.acknowledged

@@ -41,7 +41,7 @@ class Group:
     name: str = ""
     # The request's bytes have been counted toward the buffer.
     buffered: bool = False
-    # The `DumpFile.edition` that has a whole record of this group.
+    # The number from `DumpFile.open` of the file that has a whole record of this group.
     written_to: int | None = None
 
 
@@ -100,13 +100,13 @@ class Dump:
 
     def _append(self, record: DumpRecord, abridged: bytes, group: Group) -> None:
         try:
-            edition = self._file.open()
-            known = group.name and group.written_to == edition
+            file_number = self._file.open()
+            known = group.name and group.written_to == file_number
             self._file.append(abridged if known else msgspec.json.encode(record))
         except Exception as error:
             self._warn(describe(error))
             raise
-        group.written_to = edition
+        group.written_to = file_number
 
     def _count_drop(self) -> None:
         self.dropped += 1

@@ -14,7 +14,7 @@ class DumpFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor: int | None = None
-        self._edition = self._size = 0
+        self._number = self._size = 0
         try:
             self._reopen(os.O_NONBLOCK)
         except OSError as error:
@@ -26,7 +26,7 @@ class DumpFile:
         """Call it before each `append`. The number changes whenever earlier lines may be gone."""
         if not self._unchanged():
             self._reopen()
-        return self._edition
+        return self._number
 
     def append(self, line: bytes) -> None:
         assert self._descriptor is not None
@@ -56,7 +56,7 @@ class DumpFile:
             self._close()
             raise OSError(error.errno, "other users can read it, and its mode cannot be changed") from None
         os.set_blocking(self._descriptor, True)
-        self._edition, self._size = self._edition + 1, 0
+        self._number, self._size = self._number + 1, 0
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

@@ -8,11 +8,7 @@ from numpy.typing import NDArray
 
 from weir_protocol.deltas import Delta, Logprob, join
 from weir_protocol.frames import StreamHeader
-from weir_protocol.tensors import Tensors, strings
-
-
-def delta_tensor(deltas: list[Delta]) -> Tensors:
-    return {"delta": strings(msgspec.json.encode(deltas))}
+from weir_protocol.tensors import Tensors, json_tensor, strings
 
 
 class PlainTensors:
@@ -28,7 +24,7 @@ class PlainTensors:
         for delta in deltas:
             choices[delta.index].append(delta)
         rows = [join(choice) for choice in choices]
-        return {**self._always(rows), **self._on_request(rows), **delta_tensor(deltas)}
+        return {**self._always(rows), **self._on_request(rows), **json_tensor("delta", deltas)}
 
     def _always(self, rows: list[Delta]) -> Tensors:
         return {

@@ -5,11 +5,10 @@ from msgspec.structs import replace
 
 from weir_postprocess.choice import ChoiceProcessor
 from weir_postprocess.service.dump import Dump, new_traces
-from weir_postprocess.service.outputs import PlainTensors, delta_tensor
+from weir_postprocess.service.outputs import PlainTensors
 from weir_postprocess.stage import CallOutcome
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
-from weir_protocol.tensors import Tensors
 
 
 class RequestState:
@@ -18,13 +17,14 @@ class RequestState:
     ) -> None:
         self.decoder = decoder
         self.logged_by_shim = logged_by_shim
-        # Only the dump needs the prompt, which may be megabytes.
-        self.header = header = header if dump else replace(header, sent=Raw(b"null"), origin=None)
+        # Only the dump needs the prompt, which may be megabytes. A copy lets go of the bundle around it.
+        sent, origin = (header.sent.copy(), header.origin) if dump else (Raw(b"null"), None)
+        self.header = header = replace(header, sent=sent, origin=origin)
         self.next_number = 0
         # Of the choice that finished last.
         self.call_outcomes: list[CallOutcome] = []
         self._dump = dump
-        self._render = delta_tensor if delta_only else PlainTensors(header).render
+        self.tensors = None if delta_only else PlainTensors(header)
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
         # A blocking reply's deltas.
         self._held: list[list[Delta]] = [[] for _ in self._open]
@@ -49,7 +49,7 @@ class RequestState:
             self._close(chunk.choice)
         return deltas
 
-    def responses(self, frame: Frame, deltas: list[Delta]) -> list[Tensors]:
+    def responses(self, frame: Frame, deltas: list[Delta]) -> list[list[Delta]]:
         """What the client gets for a frame that gave these deltas."""
         request = self.header.request
         if not request.stream:
@@ -58,7 +58,7 @@ class RequestState:
             deltas = [join(held) for held in self._held] if self.finished else []
         announced = frame.number == 0 and request.options.announce
         batches = [[Delta(usage=Usage(self.header.prompt_tokens))] if announced else [], deltas]
-        return [self._render(batch) for batch in batches if batch]
+        return list(filter(None, batches))
 
     def abandon(self) -> None:
         """The choices still open go to the dump too: the output that broke a stage is the one to replay."""

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import get_args
+from typing import TypeVar, get_args
 
 import msgspec
 
@@ -12,13 +12,14 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.request_state import RequestState
 from weir_postprocess.stage import CallOutcome
+from weir_protocol.carriers import NOTHING, Bundle, Entry, is_carrier
 from weir_protocol.deltas import Delta, InterventionName, summarize
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.guards import Guard
-from weir_protocol.tensors import DELTA_ONLY, Tensors
-from weir_runtime.logs import describe
-from weir_runtime.responder import Responder
+from weir_protocol.tensors import DELTA_ONLY, json_tensor
+from weir_runtime.logs import as_error
+from weir_runtime.responder import TritonResponder
 
 log = logging.getLogger("weir")
 
@@ -31,6 +32,9 @@ FORGET = 120.0
 # Tokens and their bytes in a frame. Only a made-up one has more, and it would hold up every stream.
 _MOST_IN_A_FRAME = 2 << 20
 _FRAMES = msgspec.json.Decoder(Frame)
+_BUNDLES = msgspec.json.Decoder(Bundle)
+
+T = TypeVar("T")
 
 
 class PostprocessService:
@@ -54,45 +58,63 @@ class PostprocessService:
     def open_replies(self) -> int:
         return len(self._states)
 
-    def take(
-        self, data: bytes, parameters: Callable[[], str], responder: Responder, logged_by_shim: bool = False
-    ) -> None:
-        """Answer one frame. `parameters` gives the client's request parameters, as JSON."""
+    def take(self, data: bytes, parameters: str, responder: TritonResponder) -> None:
+        """Answer a frame, or a carrier's bundle. `parameters` are those of the client's request, as JSON."""
+        frame = None
         try:
-            frame = _FRAMES.decode(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            responder.fail(WeirError(f"not a frame: {error}", "frame"))
-            return
-        try:
-            responses = self._answer(frame, parameters, responder, logged_by_shim)
+            if is_carrier(parameters):
+                bundle, cancelled = _read(_BUNDLES, data), responder.cancelled()
+                entries = [e for each in bundle.entries for e in self._take_entry(each, bundle, cancelled)]
+                # Even with no entries, since the shim waits for every number.
+                responses = [json_tensor("delta", Bundle(bundle.number, entries))]
+            else:
+                frame = _read(_FRAMES, data)
+                asked = msgspec.json.decode(parameters) if frame.header else {}
+                state = self._state(frame, checked(asked.get(DELTA_ONLY, False), bool, DELTA_ONLY), False)
+                batches, plain = self._answer(state, frame, responder.cancelled()), state and state.tensors
+                responses = [plain.render(of) if plain else json_tensor("delta", of) for of in batches]
             for response in responses[:-1]:
                 responder.send(response)
-        except WeirError as error:
-            self._abandon(frame.decoder, frame.stream)
-            responder.fail(error)
-        except Exception as error:
-            log.exception("postprocess failed")
-            self._abandon(frame.decoder, frame.stream)
-            responder.fail(WeirError(f"postprocess failed: {describe(error)}", code="server_error"))
+        except Exception as fault:
+            responder.fail(self._failure(frame, fault))
         else:
             responder.finish(responses[-1] if responses else None)
 
-    def _answer(
-        self, frame: Frame, parameters: Callable[[], str], responder: Responder, logged_by_shim: bool
-    ) -> list[Tensors]:
-        known = self._hear(frame.stream)
-        if frame.header and not known:
-            given = msgspec.json.decode(parameters())
-            delta_only = checked(given.get(DELTA_ONLY, False), bool, DELTA_ONLY)
-            self._states[frame.stream] = RequestState(
-                frame.decoder, frame.header, delta_only, self._dump, logged_by_shim
-            )
-        state = self._states.get(frame.stream)
-        if (known and state is None) or frame.failed or responder.cancelled():
+    def _take_entry(self, entry: Entry, bundle: Bundle, cancelled: bool) -> list[Entry]:
+        """Each frame is decoded apart, so that a fault in one touches no other stream."""
+        frame, answers = None, []
+        try:
+            if entry.data != NOTHING:
+                frame = _read(_FRAMES, entry.data)
+                batches = self._answer(self._state(frame, True, bundle.logged_by_shim), frame, cancelled)
+                answers = [Entry(entry.stream, msgspec.Raw(msgspec.json.encode(of))) for of in batches]
+        except Exception as fault:
+            return [Entry(entry.stream, error=self._failure(frame, fault).written(), last=True)]
+        return [*answers, Entry(entry.stream, error=entry.error, last=True)] if entry.last else answers
+
+    def _failure(self, frame: Frame | None, fault: Exception) -> WeirError:
+        if frame:
+            self._abandon(frame.decoder, frame.stream)
+        return as_error(fault, "postprocess failed")
+
+    def _state(self, frame: Frame, delta_only: bool, logged_by_shim: bool) -> RequestState | None:
+        """None for a stream that is over."""
+        if not self._hear(frame.stream):
+            if frame.header:
+                self._states[frame.stream] = RequestState(
+                    frame.decoder, frame.header, delta_only, self._dump, logged_by_shim
+                )
+            elif not frame.failed:
+                raise _lost(frame)
+        return self._states.get(frame.stream)
+
+    def _answer(self, state: RequestState | None, frame: Frame, cancelled: bool) -> list[list[Delta]]:
+        """The deltas of each response."""
+        if state is None or frame.failed or cancelled:
             self._abandon(frame.decoder, frame.stream)
             return []
-        if state is None or frame.number != state.next_number:
-            raise WeirError(f"a frame before number {frame.number} was lost", code="server_error")
+        if frame.number != state.next_number:
+            raise _lost(frame)
         state.next_number += 1
         self._channel.acknowledge(frame.decoder, frame.stream, frame.number)
         return state.responses(frame, self._feed(state, frame))
@@ -141,3 +163,14 @@ class PostprocessService:
         self._channel.halt(decoder, stream)
         if state := self._states.pop(stream, None):
             state.abandon()
+
+
+def _read(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
+    try:
+        return decoder.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise WeirError(f"not a frame: {error}", "frame") from None
+
+
+def _lost(frame: Frame) -> WeirError:
+    return WeirError(f"a frame before number {frame.number} was lost", code="server_error")
