@@ -45,8 +45,6 @@ def test_an_architecture_that_needs_its_own_code_is_refused(checkpoint):
 
 
 def test_a_tokenizers_own_code_does_not_run(checkpoint):
-    # transformers asks whether to trust it only if it has no class of its own for the model.
-    amend(checkpoint / "config.json", model_type="novel")
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
     amend(checkpoint / "tokenizer_config.json", **own, trust_remote_code=True)
     with pytest.raises(WeirError, match="tokenizer"):
