@@ -2,11 +2,14 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM3-3B
 # More flags for the target's own command, such as ARGS="--quantize int8".
 ARGS ?=
+# Another checkout's .venv/bin/weir, for a benchmark to measure in the same run.
+PEER ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 VLLM_INSTALLED := .venv-vllm/.installed
 BFCL := build/bfcl
+BESIDE := $(if $(PEER),--peer '$(PEER)')
 PIP := $(BIN)/python -m pip install --constraint constraints.txt
 # The GPU targets install nothing, since a borrowed machine may have no network.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -86,7 +89,7 @@ soak: install
 	$(BIN)/python -m loadtest.soak $(ARGS)
 
 bench: bench-pipeline
-	$(BIN)/python -m bench.speed $(ARGS)
+	$(BIN)/python -m bench.speed $(BESIDE) $(ARGS)
 
 bench-quality: install
 	$(BIN)/python -m bench.quality $(ARGS)
@@ -95,7 +98,7 @@ bench-features: install
 	$(BIN)/python -m bench.features $(ARGS)
 
 bench-pipeline: install
-	$(BIN)/python -m bench.pipeline
+	$(BIN)/python -m bench.pipeline $(BESIDE)
 
 bench-families: install
 	$(BIN)/python -m bench.families $(ARGS)

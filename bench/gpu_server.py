@@ -49,7 +49,7 @@ def vllm(program: str, folder: str, flags: list[str]) -> Iterator[servers.Endpoi
     command = [program, "serve", folder, "--host", "127.0.0.1", "--port", port, *flags]
     with spawn(command, port, LOOPBACK, cwd=Path.cwd()) as server:
         server.wait_until_healthy()
-        yield servers.peer(server.url)
+        yield servers.running(server.url)
 
 
 def _out_of_time(*_: object) -> None:

@@ -36,3 +36,15 @@ def interval(values: Sequence[float], digits: int) -> str:
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def beside_row(title: str, values: Mapping[str, Sequence[float]], digits: int = 1) -> None:
+    """A measure of one side or two, and then the first one's over the second's."""
+    sides = list(values.values())
+    row(title, *(spread(each, digits) for each in sides), *(ratio(sides[0], each) for each in sides[1:]))
+
+
+def beside_heading(names: Sequence[str]) -> None:
+    cells = ["measure", *names, *(f"{names[0]} ÷ {name}" for name in names[1:])]
+    row(*cells)
+    row(*["---"] * len(cells))

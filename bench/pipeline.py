@@ -2,10 +2,12 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import numpy as np
@@ -13,24 +15,28 @@ import psutil
 import typer
 
 from bench import servers
-from bench.pairs import spread
+from bench.pairs import beside_heading, beside_row, interleave, row
 from bench.servers import Endpoint
-from bench.workload import Prompts, Round
+from bench.workload import Messages, Prompts
+from harness import REAL_MODEL
 from harness.models import ONE_LAYER, save_tiny_model, small_tokenizer
 
 _TOKENS = 512
+Sides = dict[str, Endpoint]
 
 
 @contextmanager
-def _costless_server(model: str, vocabulary: int) -> Iterator[Endpoint]:
+def _costless_servers(model: str, vocabulary: int, peer: Path | None) -> Iterator[Sides]:
     with tempfile.TemporaryDirectory() as folder:
         texts = [message["content"] for message in Prompts(model).fresh(4000)]
         # With small weights every token is as likely, so the output has no loops for a guard to stop.
         save_tiny_model(
             Path(folder), small_tokenizer(texts, vocabulary, model), **ONE_LAYER, initializer_range=0.02
         )
-        with servers.weir(folder, {"draft_tokens": 0, "threads": 1, "allow_replay": True}) as server:
-            yield server
+        with servers.beside_peer(
+            folder, {"draft_tokens": 0, "threads": 1, "allow_replay": True}, peer
+        ) as sides:
+            yield sides
 
 
 def cpu_by_part(server: Endpoint) -> Counter[str]:
@@ -53,32 +59,45 @@ def _part_of(process: psutil.Process) -> str:
     return "shim"
 
 
-def measure(server: Endpoint, streams: int, rounds: int, **fields: object) -> str:
+class Measured(NamedTuple):
+    rate: float
+    gap_ms: float
+    # Microseconds a token.
+    cpu: dict[str, float]
+
+
+def _round(server: Endpoint, batch: list[Messages], fields: dict[str, object], _number: int) -> Measured:
+    before = cpu_by_part(server)
+    done = server(batch, _TOKENS, **fields)
+    used, tokens = cpu_by_part(server) - before, sum(stream.tokens for stream in done.streams)
+    gap = np.percentile(np.concatenate([np.diff(stream.chunks) for stream in done.streams]), 99)
+    return Measured(done.rate, float(gap) * 1e3, {part: time / tokens for part, time in used.items()})
+
+
+def measure(way: str, sides: Sides, streams: int, rounds: int, **fields: object) -> None:
     batch = [[{"role": "user", "content": f"Go on, {number}."}] for number in range(streams)]
-    server(batch[:8], 16, **fields)
-    results: list[Round] = []
-    costs, parts = [], Counter[str]()
-    for _ in range(rounds):
-        before = cpu_by_part(server)
-        results.append(server(batch, _TOKENS, **fields))
-        parts += (used := cpu_by_part(server) - before)
-        costs.append(used.total() / sum(stream.tokens for stream in results[-1].streams))
-    gaps = [np.percentile(np.concatenate([np.diff(s.chunks) for s in of.streams]), 99) for of in results]
-    shares = ", ".join(f"{part} {used / parts.total():.0%}" for part, used in parts.most_common())
-    return (
-        f"{spread([each.rate for each in results], 0)} tokens/s; "
-        f"p99 gap {spread([gap * 1e3 for gap in gaps], 0)} ms; "
-        f"the server's CPU {spread(costs)} µs a token ({shares})"
-    )
+    for server in sides.values():
+        server(batch[:8], 16, **fields)
+    results = interleave({name: partial(_round, each, batch, fields) for name, each in sides.items()}, rounds)
+
+    def show(title: str, value: Callable[[Measured], float], digits: int) -> None:
+        values = {name: list(map(value, of)) for name, of in results.items()}
+        beside_row(f"{streams} streams, {way}: {title}", values, digits)
+
+    show("tokens/s", lambda each: each.rate, 0)
+    show("p99 gap, ms", lambda each: each.gap_ms, 0)
+    show("the server's CPU, µs a token", lambda each: sum(each.cpu.values()), 1)
+    row("of that CPU", *map(_shares, results.values()))
 
 
-def first_token(server: Endpoint, requests: int = 100) -> str:
+def _shares(rounds: list[Measured]) -> str:
+    parts = sum((Counter(each.cpu) for each in rounds), Counter[str]())
+    return ", ".join(f"{part} {used / parts.total():.0%}" for part, used in parts.most_common())
+
+
+def first_token_ms(server: Endpoint, _number: int) -> float:
     question = [{"role": "user", "content": "Go on."}]
-    times = [
-        server([question], 8, replay={"text": "Yes, it goes on and on."}).first_token * 1e3
-        for _ in range(requests)
-    ]
-    return f"{spread(times)} ms"
+    return server([question], 8, replay={"text": "Yes, it goes on and on."}).first_token * 1e3
 
 
 def logprobs_memory(server: Endpoint, stream: bool) -> str:
@@ -95,19 +114,25 @@ def logprobs_memory(server: Endpoint, stream: bool) -> str:
         reply = pool.submit(httpx.post, f"{server.url}/v1/chat/completions", json=body, timeout=600)
         while wait([reply], 0.02).not_done:
             peak = max(peak, resident())
-    reply.result().raise_for_status()
-    return f"{(peak - before) / 128 / _TOKENS / 1e3:.1f} KB a token"
+    if reply.result().is_error:
+        return f"refused: {reply.result().json()['error']['message']}"
+    return f"{(peak - before) / 128 / _TOKENS / 1e3:.1f}"
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", streams: int = 256, rounds: int = 5) -> None:
-    with _costless_server(model, 1024) as server:
-        print(f"{streams} streams, sampled:", measure(server, streams, rounds, temperature=1), flush=True)
-        print("128 choices with 20 logprobs, streamed:", logprobs_memory(server, stream=True))
-        print("128 choices with 20 logprobs, blocking:", logprobs_memory(server, stream=False), flush=True)
+def main(
+    model: str = REAL_MODEL, streams: int = 256, rounds: int = 7, peer: servers.PeerProgram = None
+) -> None:
+    with _costless_servers(model, 1024, peer) as sides:
+        beside_heading(list(sides))
+        measure("sampled", sides, streams, rounds, temperature=1)
+        for way, stream in ("streamed", True), ("blocking", False):
+            sizes = (logprobs_memory(server, stream) for server in sides.values())
+            row(f"128 choices with 20 logprobs, {way}: KB a token", *sizes)
     replay = {"text": Prompts(model).fresh(_TOKENS + 64)[-1]["content"]}
-    with _costless_server(model, 512) as server:
-        print(f"{streams} streams, replayed:", measure(server, streams, rounds, replay=replay))
-        print("one stream's first token:", first_token(server))
+    with _costless_servers(model, 512, peer) as sides:
+        measure("replayed", sides, streams, rounds, replay=replay)
+        jobs = {name: partial(first_token_ms, server) for name, server in sides.items()}
+        beside_row("one stream's first token, ms", interleave(jobs, 100))
 
 
 if __name__ == "__main__":

@@ -3,19 +3,27 @@
 import asyncio
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import aiohttp
 import msgspec
 import psutil
+import typer
 
 from bench.workload import Messages, Round, StreamTiming
 from harness.servers import WEIR, as_flags, first_model, free_ports, spawn, start_server
 
 # Sent to a peer in place of `min_tokens`. Weir does not get it, since it turns the loop guards off.
 PEER_FIELDS = {"ignore_eos": True}
+PeerProgram = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="Another checkout's .venv/bin/weir, to measure in the same run."
+    ),
+]
 
 
 @dataclass
@@ -77,7 +85,7 @@ class Endpoint:
         return stream
 
 
-def peer(url: str) -> Endpoint:
+def running(url: str) -> Endpoint:
     """A server that is running already."""
     return Endpoint(url, {"model": first_model(url), **PEER_FIELDS})
 
@@ -88,6 +96,16 @@ def weir(model: str, settings: Mapping[str, object], program: Path = WEIR) -> It
     flags = "--model", model, *as_flags(settings)
     with start_server(*flags, program=[program], cwd=Path.cwd()) as server:
         yield Endpoint(server.url, {}, server.process.pid)
+
+
+@contextmanager
+def beside_peer(
+    model: str, settings: Mapping[str, object], peer: Path | None
+) -> Iterator[dict[str, Endpoint]]:
+    """This checkout's server, and then the peer's if there is one."""
+    programs = {"Weir": WEIR} | ({"peer": peer} if peer else {})
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(weir(model, settings, each)) for name, each in programs.items()}
 
 
 @contextmanager

@@ -40,6 +40,7 @@ def main(
     gguf: Annotated[Path | None, typer.Option(help="The same model for llama.cpp.")] = None,
     same_file: Annotated[bool, typer.Option(help="Weir serves the GGUF file too.")] = False,
     url: Annotated[list[str] | None, typer.Option(help="Any other OpenAI-style server that runs.")] = None,
+    peer: servers.PeerProgram = None,
     generate: Annotated[bool, typer.Option(help="Measure transformers' generate.")] = True,
     engine: Annotated[bool, typer.Option(help="Measure Weir's engine without its server.")] = True,
     plot: Path | None = None,
@@ -55,14 +56,16 @@ def main(
     prompts, bandwidths = Prompts(model), list[float]()
     results: dict[int, Results] = {}
     with ExitStack() as stack:
-        contenders: dict[str, Contender] = {"Weir": stack.enter_context(servers.weir(served, settings))}
+        contenders: dict[str, Contender] = {
+            **stack.enter_context(servers.beside_peer(served, settings, peer))
+        }
         for other in others:
             contenders[f"Weir, {other}"] = stack.enter_context(
                 servers.weir(served, settings | {"quantize": other})
             )
         if llama_server and gguf:
             contenders["llama.cpp"] = stack.enter_context(servers.llama_cpp(llama_server, gguf, max(counts)))
-        contenders |= {each: servers.peer(each) for each in url or ()}
+        contenders |= {each: servers.running(each) for each in url or ()}
         if engine:
             contenders["bare engine"] = BareEngine(served, settings)
         if generate:

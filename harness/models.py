@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
 
 from harness import REAL_MODEL
 
@@ -29,6 +30,7 @@ def save_tiny_model(folder: Path, tokenizer: Any = None, **changes: Any) -> Path
         tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = LlamaConfig.from_dict({"vocab_size": len(tokenizer), **tokens, **_TINY, **changes})
+    disable_progress_bar()
     torch.manual_seed(0)
     model: Any = LlamaForCausalLM(config)
     model.to(torch.bfloat16).save_pretrained(folder)
