@@ -63,7 +63,7 @@ def lone_shim(grpc, folder, before=":", **settings):
     """`before` is a command for the shell that starts it."""
     [port] = free_ports(1)
     environment = os.environ | {f"WEIR_{name.upper()}": str(value) for name, value in settings.items()}
-    with (log_file := Path(folder, "shim.log")).open("w") as log:
+    with (log_file := Path(folder, "shim.log")).open("a") as log:
         command = [
             "sh",
             "-c",

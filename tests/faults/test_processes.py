@@ -1,14 +1,11 @@
 """A process dies or sticks with streams under way."""
 
-import os
-import secrets
-import subprocess
 from contextlib import contextmanager
 
 import httpx
 import pytest
 
-from harness.servers import free_ports, launch, wait_for
+from harness.servers import launch, wait_for
 from tests.faults.clients import (
     ENDLESS,
     STEADY,
@@ -21,8 +18,8 @@ from tests.faults.clients import (
     triton_grpc,
     triton_http,
 )
-from tests.faults.rig import SETTINGS, Footprint, lone_shim, planted_repository, planted_server, switched_on
-from weir.launcher.wheel import find_wheel
+from tests.faults.container import plain_triton
+from tests.faults.rig import SETTINGS, Footprint, lone_shim, planted_server, switched_on
 
 GONE = "not serving|UNAVAILABLE"
 
@@ -45,7 +42,8 @@ def test_weir_serve_starts_a_dead_triton_again_but_not_for_ever(tiny_model):
         wait_for(lambda: health(server) == 200, seconds=300, every=0.5)
         assert list(openai_whole(server, {"max_tokens": 1}))
         assert not footprint.files
-        assert "the process of decoder died; starting Triton again (1 of 5)" in server.log
+        assert "the process of decoder died, so Triton is ended" in server.log
+        assert "Triton died; starting Triton again (1 of 5)" in server.log
 
         next(each for each in Footprint(server.process).processes if "shim" in each.cmdline()).kill()
         wait_for(lambda: "the shim died; starting the shim again (2 of 5)" in server.log)
@@ -86,25 +84,12 @@ def test_health_is_503_while_postprocess_is_stuck(planted):
 
 def test_a_lone_shim_outlives_its_tritons(tiny_model, tmp_path):
     """Plain `tritonserver`, as in a container, with no launcher to watch it."""
-    wheel = find_wheel()
-    wheel.link_backend(tmp_path)
-    http, grpc = free_ports(2)
     (tmp_path / "slow").touch()
-    command = [
-        wheel.binary,
-        f"--model-repository={planted_repository(tmp_path)}",
-        f"--backend-directory={tmp_path}",
-        f"--backend-config=python,shm-region-prefix-name=weir_{secrets.token_hex(6)}_",
-        *("--http-address=127.0.0.1", f"--http-port={http}"),
-        *("--grpc-address=127.0.0.1", f"--grpc-port={grpc}"),
-        *("--metrics-address=127.0.0.1", f"--metrics-port={free_ports(1)[0]}"),
-        *("--disable-auto-complete-config", "--log-info=false"),
-    ]
-    environment = wheel.environment(os.environ | SETTINGS | {"WEIR_MODEL": str(tiny_model)})
+    start, grpc = plain_triton(tiny_model, tmp_path)
 
     @contextmanager
     def doomed_triton(shim):
-        with subprocess.Popen(command, env=environment) as triton:
+        with start() as triton:
             try:
                 wait_for(lambda: health(shim) == 200, seconds=300, every=0.5)
                 footprint, replies = Footprint(triton), under_way(shim)
@@ -118,7 +103,7 @@ def test_a_lone_shim_outlives_its_tritons(tiny_model, tmp_path):
         assert health(shim) == 503
         assert_fails(openai_whole(shim, STEADY), "503.*not serving")
 
-    with lone_shim(f"127.0.0.1:{grpc}", tmp_path) as shim:
+    with lone_shim(grpc, tmp_path) as shim:
         with doomed_triton(shim) as first:
             first.models["postprocess"].kill()
         with doomed_triton(shim) as second:

@@ -1,25 +1,24 @@
-"""Starts Triton and the shim, with their flags and their environment."""
+"""Starts Triton and the shim, with their environment."""
 
+import ctypes
 import os
 import secrets
+import signal
+import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from weir.launcher.addresses import Addresses
-from weir.launcher.children import Child
 from weir.launcher.supervisor import Supervisor
 from weir.launcher.triton import Triton
-from weir.launcher.wheel import find_wheel
 from weir_protocol.carriers import LOG_TOKEN
-from weir_protocol.errors import WeirError
 from weir_protocol.settings import PREFIX
-from weir_runtime.patience import patient
 from weir_runtime.resources import raise_file_limit
 
+_PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the configs and adapters inside the package. An editable install uses the checkout's.
 REPOSITORY = _PACKAGE / "model_repository"
@@ -32,32 +31,19 @@ def running(
     addresses: Addresses, settings: Mapping[str, str], repository: Path = REPOSITORY
 ) -> Iterator[Supervisor]:
     """Start a server on `checked` addresses. On exit, its processes and temporary files are removed."""
-    wheel = find_wheel()
-    environment = _environment(settings) | {LOG_TOKEN: secrets.token_hex(16)}
+    # This Triton serves nobody else, and is started again only when it exits.
+    environment = _environment({**settings, "kill_stuck_triton": "true"}) | {LOG_TOKEN: secrets.token_hex(16)}
     keyless = {name: value for name, value in environment.items() if name != f"{PREFIX}API_KEY"}
     raise_file_limit()
-    # Triton's Python imports from its working folder first, so that must not be the user's.
-    with _temporary_folder() as folder:
-        command = [str(wheel.binary), *_triton_flags(addresses, repository, folder)]
-
-        def start_triton() -> Triton:
-            # Afresh each time, since a machine that cleans up old temporary files may have removed them.
-            wheel.link_backend(Path(folder))
-            return Triton(command, patient(wheel.environment(keyless), Path(folder)), folder, addresses)
-
-        start_shim = partial(Child, _shim_command(addresses), environment, folder, drains=True)
-        supervisor = Supervisor(addresses, start_triton, start_shim)
-        try:
-            yield supervisor
-        finally:
-            supervisor.stop()
-
-
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    supervisor = Supervisor(
+        addresses,
+        partial(Triton, addresses, keyless, repository),
+        partial(_start_shim, addresses, environment),
+    )
     try:
-        return tempfile.TemporaryDirectory(prefix="weir-")
-    except OSError as error:
-        raise WeirError(f"must name a folder that can be written: {error.strerror}", "TMPDIR") from None
+        yield supervisor
+    finally:
+        supervisor.stop()
 
 
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
@@ -72,28 +58,15 @@ def _environment(settings: Mapping[str, str]) -> dict[str, str]:
     return environment
 
 
-def _triton_flags(addresses: Addresses, repository: Path, backends: str) -> list[str]:
-    return [
-        f"--model-repository={repository.absolute()}",
-        f"--backend-directory={backends}",
-        f"--http-address={addresses.triton_host}",
-        f"--grpc-address={addresses.triton_host}",
-        f"--metrics-address={addresses.host}",
-        f"--http-port={addresses.http_port}",
-        f"--grpc-port={addresses.grpc_port}",
-        f"--metrics-port={addresses.metrics_port}",
-        "--disable-auto-complete-config",
-        "--pinned-memory-pool-byte-size=0",
-        "--exit-timeout-secs=3",
-        # Without these two, Triton writes directly to stderr and bypasses its log.
-        "--allow-gpu-metrics=false",
-        "--exit-on-error=false",
-        # The launcher reads the log from stdout, which leaves stderr to the models' own output.
-        "--log-file=/dev/stdout",
-        "--log-info=false",
-    ]
-
-
-def _shim_command(addresses: Addresses) -> list[str]:
+def _start_shim(addresses: Addresses, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
     flags = ["--triton", addresses.grpc, "--host", addresses.host, "--port", str(addresses.port)]
-    return [sys.executable, "-m", "weir", "shim", *flags, "--metrics", addresses.metrics]
+    prctl = ctypes.CDLL(None).prctl
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "weir", "shim", *flags, "--metrics", addresses.metrics],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        # Shields it from Ctrl-C.
+        start_new_session=True,
+        # It drains if the launcher is killed. This takes no lock, so other threads cannot block it.
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+    )

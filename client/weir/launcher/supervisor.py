@@ -1,23 +1,24 @@
-"""Keeps Triton and the shim running, and drains them."""
+"""Starts Triton or the shim again when it exits, as a container's restart policy would, and drains them."""
 
 import json
 import logging
+import os
 import re
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from subprocess import Popen, TimeoutExpired
 
 from weir.launcher.addresses import Addresses
-from weir.launcher.children import GRACE_SECONDS, Child
-from weir.launcher.triton import Triton, ask
+from weir.launcher.triton import GRACE_SECONDS, Triton, ask
 from weir_protocol.errors import WeirError
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
+from weir_runtime.watchdog import PAUSE_SECONDS
 
 log = logging.getLogger("weir.serve")
 
-POLL = 0.1
-# While Triton loads, a check reads the table of all processes.
-_CHECK_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _MOST_RESTARTS = 5
 # Serving this long with no fault clears the count of restarts.
 _STABLE_SECONDS = 600
@@ -28,7 +29,7 @@ _OPEN = re.compile(rb"^weir_open_streams [1-9]", re.MULTILINE)
 
 class Supervisor:
     def __init__(
-        self, addresses: Addresses, start_triton: Callable[[], Triton], start_shim: Callable[[], Child]
+        self, addresses: Addresses, start_triton: Callable[[], Triton], start_shim: Callable[[], Popen[bytes]]
     ) -> None:
         self._addresses = addresses
         self._start_triton, self._start_shim = start_triton, start_shim
@@ -37,10 +38,15 @@ class Supervisor:
 
     def wait_until_ready(self, keys: list[str], until: Callable[[], bool]) -> str | None:
         """Returns the model's name, once the shim has reached Triton. A first start is not tried again."""
-        headers = {"x-api-key": keys[0]} if keys else {}
+        headers, paused = {"x-api-key": keys[0]} if keys else {}, False
         while not until():
-            self._triton.check()
-            if (code := self._shim.process.poll()) is not None:
+            if fault := self._triton_fault():
+                # Triton takes a pause for the death of a model that is loading.
+                if not paused:
+                    raise WeirError(fault)
+                log.error("the machine paused while Triton loaded; starting Triton again")
+                self._triton, paused = self._start_triton(), False
+            if (code := self._shim.poll()) is not None:
                 raise WeirError(f"the shim did not start (exit status {code})")
             if self._triton.serving:
                 status, models = ask(self._addresses.shim, "/v1/models", headers)
@@ -48,46 +54,48 @@ class Supervisor:
                     return str(json.loads(models)["data"][0]["id"])
                 if status not in (None, 503):
                     raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
-            time.sleep(_CHECK_SECONDS)
+            paused |= _sleep()
         return None
 
     def watch(self, until: Callable[[], bool]) -> None:
-        """Block until `until()` is true, and start again whichever part fails. Raises after too many."""
+        """Block until `until()` is true, and start again whichever part exits. Raises after too many."""
         last_fault = time.monotonic()
         while not until():
             loading = not self._triton.serving
-            if self._restart_what_failed() or loading:
+            if self._restart_what_exited() or loading:
                 last_fault = time.monotonic()
-            elif time.monotonic() - last_fault > _STABLE_SECONDS:
-                self._restarts = 0
             if loading and self._triton.serving:
                 log.info("Triton is serving again")
-            time.sleep(_CHECK_SECONDS)
+            # The count is for a server that keeps failing by itself, which a pause is no sign of.
+            if _sleep() or time.monotonic() - last_fault > _STABLE_SECONDS:
+                self._restarts = 0
 
     def drain(self, seconds: float, hurry: Callable[[], bool]) -> None:
         """Refuse new requests and give the open ones `seconds` to finish. The rest end in an error."""
         if not self._triton.serving:
             self._triton.stop()
         self._triton.tell_decoder(REFUSE_REQUESTS)
-        self._shim.process.terminate()
+        self._shim.terminate()
         deadline = time.monotonic() + seconds
         while not self._idle() and time.monotonic() < deadline and not hurry():
             if self._triton.serving and (fault := self._triton_fault()):
                 raise WeirError(f"{fault}, so the server has stopped")
-            time.sleep(POLL)
+            _sleep()
         self._end_streams()
 
     def stop(self) -> None:
-        self._shim.process.terminate()
-        self._triton.stop(GRACE_SECONDS)
-        self._shim.stop(GRACE_SECONDS)
+        self._shim.terminate()
+        self._triton.stop()
+        with suppress(TimeoutExpired):
+            self._shim.wait(GRACE_SECONDS)
+        self._kill_shim()
 
-    def _restart_what_failed(self) -> bool:
+    def _restart_what_exited(self) -> bool:
         if fault := self._triton_fault():
             self._count_restart(fault, "Triton")
             self._triton = self._start_triton()
-        elif self._shim.process.poll() is not None:
-            self._shim.stop()
+        elif self._shim.poll() is not None:
+            self._kill_shim()
             self._count_restart("the shim died", "the shim")
             self._shim = self._start_shim()
         else:
@@ -98,10 +106,15 @@ class Supervisor:
         try:
             self._triton.check()
         except WeirError as fault:
-            # Otherwise Triton, and so its clients, would wait forever for a dead process.
             self._triton.stop()
             return str(fault)
         return ""
+
+    def _kill_shim(self) -> None:
+        """With its workers, which hold its port."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._shim.pid, signal.SIGKILL)
+        self._shim.wait()
 
     def _count_restart(self, fault: str, part: str) -> None:
         self._restarts += 1
@@ -113,17 +126,24 @@ class Supervisor:
     def _end_streams(self) -> None:
         self._triton.tell_decoder(END_STREAMS)
         # Not SIGTERM, which could merge with the one that began the drain.
-        self._shim.process.send_signal(signal.SIGINT)
+        self._shim.send_signal(signal.SIGINT)
         deadline = time.monotonic() + _FINAL_ERROR_SECONDS
         while not self._idle() and time.monotonic() < deadline:
-            time.sleep(POLL)
+            _sleep()
         # The gauge of open streams drops just before a stream's last frame is sent.
-        time.sleep(POLL)
+        _sleep()
 
     def _idle(self) -> bool:
-        if self._shim.process.poll() is None:
+        if self._shim.poll() is None:
             return False
         if not self._triton.serving:
             return True
         status, metrics = ask(self._addresses.metrics, "/metrics")
         return status == 200 and not _OPEN.search(metrics)
+
+
+def _sleep() -> bool:
+    """Until the next check. Returns whether the machine paused meanwhile."""
+    began = time.time()
+    time.sleep(_POLL_SECONDS)
+    return time.time() - began >= PAUSE_SECONDS

@@ -13,17 +13,17 @@ from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReport
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import DECODER
+from weir_runtime.calls import call_model
 from weir_runtime.folders import check_shared_memory, find_kernel_caches
-from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, Watchdog, on_signals
+from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, on_signals
 from weir_runtime.logs import start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
-from weir_runtime.patience import restore_zone
 from weir_runtime.responder import TritonResponder
+from weir_runtime.watchdog import Watchdog
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        restore_zone()
         start_logging()
         find_kernel_caches()
         self._families: list[Any] = []
@@ -41,14 +41,16 @@ class TritonPythonModel:
         except WeirError as error:
             raise pb.TritonModelException(readable(error.written())) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
-        self._watchdog = Watchdog(settings.server.kill_stuck_triton)
+        probe = partial(call_model, pb, name, "query", b"info")
+        self._watchdog = Watchdog(name, probe) if settings.server.kill_stuck_triton else None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self._service.submit(RawRequest.from_triton(request), TritonResponder(pb, request))
 
     def finalize(self) -> None:
-        self._watchdog.dismiss()
+        if self._watchdog:
+            self._watchdog.dismiss()
         self._service.close()
         # Triton wants metrics deleted before their families.
         self._metrics.clear()

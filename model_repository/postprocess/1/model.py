@@ -1,6 +1,7 @@
 """Triton's entry to postprocess. It only translates; the work is in `weir_postprocess.service`."""
 
 import re
+from functools import partial
 from typing import Any
 
 import triton_python_backend_utils as pb
@@ -9,12 +10,12 @@ from weir_postprocess.service.backchannel import BackChannel
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.service import CALL_OUTCOMES, GUARDS, INTERVENTIONS, PostprocessService
 from weir_protocol.errors import WeirError
-from weir_protocol.tensors import POSTPROCESS, strings
-from weir_runtime.lifecycle import Watchdog
+from weir_protocol.tensors import POSTPROCESS
+from weir_runtime.calls import call_model
 from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines, start_logging
 from weir_runtime.parameters import metric_labels, model_settings, readable
-from weir_runtime.patience import restore_zone
 from weir_runtime.responder import TritonResponder
+from weir_runtime.watchdog import Watchdog
 
 _STOPPING = re.compile("Server not ready|Server is stopping")
 # Two counters, by their label and its value.
@@ -23,7 +24,6 @@ _LOG_DROPS, _DUMP_DROPS = ("process", POSTPROCESS), ("", "")
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
-        restore_zone()
         start_logging()
         try:
             settings = model_settings(arguments, POSTPROCESS).server
@@ -50,11 +50,14 @@ class TritonPythonModel:
             name="weir_open_replies", description="Replies that postprocess holds", kind=pb.MetricFamily.GAUGE
         )
         self._open = self._open_family.Metric(labels=own_labels)
+        name = readable(arguments["model_name"])
+        # It is no frame, but an error is an answer too.
+        probe = partial(call_model, pb, name, "frame", b"probe")
+        self._watchdog = Watchdog(name, probe) if settings.kill_stuck_triton else None
         self._channel = BackChannel(self._tell_decoder, dumping=dump is not None)
         self._service = PostprocessService(
             self._channel, lambda label, value: self._counters[label, value].increment(1), dump
         )
-        self._watchdog = Watchdog(settings.kill_stuck_triton)
 
     def execute(self, requests: list[Any]) -> None:
         before = self._service.open_replies
@@ -63,11 +66,14 @@ class TritonPythonModel:
             self._service.take(frame, request.parameters(), TritonResponder(pb, request))
         if self._service.open_replies != before:
             self._open.set(self._service.open_replies)
+            if self._watchdog:
+                self._watchdog.set_busy(self._service.open_replies > 0)
         self._count_drops(_LOG_DROPS, dropped_lines())
         self._count_drops(_DUMP_DROPS, self._dump.dropped if self._dump else 0)
 
     def finalize(self) -> None:
-        self._watchdog.dismiss()
+        if self._watchdog:
+            self._watchdog.dismiss()
         if self._dump:
             self._dump.close()
         self._channel.close()
@@ -82,18 +88,9 @@ class TritonPythonModel:
 
     def _tell_decoder(self, decoder: str, control: bytes) -> None:
         try:
-            _call_decoder(decoder, control)
+            call_model(pb, decoder, "control", control)
         except pb.TritonModelException as error:
             # After SIGTERM, Triton drops each frame and tells no client.
-            if _STOPPING.search(str(error)) and self._service.open_replies:
-                self._watchdog.alarm()
+            if self._watchdog and self._service.open_replies and _STOPPING.search(str(error)):
+                self._watchdog.streams_are_stranded()
             raise
-
-
-def _call_decoder(decoder: str, control: bytes) -> None:
-    request = pb.InferenceRequest(
-        model_name=decoder, inputs=[pb.Tensor("control", strings(control))], requested_output_names=[]
-    )
-    for response in request.exec(decoupled=True):
-        if response.has_error():
-            raise pb.TritonModelException(response.error().message())
