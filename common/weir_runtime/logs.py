@@ -7,11 +7,14 @@ import os
 import select
 import stat
 import sys
+import time
 import traceback
+from contextlib import suppress
+from logging.handlers import QueueHandler, QueueListener
+from queue import SimpleQueue
 from typing import Any
 
 from weir_protocol.errors import WeirError
-from weir_runtime.spool import Spool
 
 DROPPED_LINES = "weir_dropped_log_lines_total"
 DROPPED_LINES_HELP = "Log lines that could not be written"
@@ -19,7 +22,7 @@ MOST_WORKERS = 64
 
 # These exceptions describe the machine or tensors. Others, such as KeyError, may quote a prompt.
 _QUOTABLE = (RuntimeError, MemoryError, OSError)
-_BUFFER_BYTES = 1 << 20
+_MOST_LINES = 4096
 _EXIT_SECONDS = 1.0
 _STDERR = 2
 # A count for this process and for each worker that it forks, in memory that they share.
@@ -49,54 +52,65 @@ class _Formatter(logging.Formatter):
         return "".join(["Traceback:\n", *traceback.format_tb(ei[2]), describe(ei[1])])
 
 
-class Output(logging.Handler):
-    """Lines for a file descriptor. It bypasses Python's streams, whose lock a blocked write would hold."""
+class _Writer(QueueListener):
+    """It bypasses Python's streams and handlers, whose locks a blocked write would hold at exit."""
+
+    def __init__(self, queue: SimpleQueue[logging.LogRecord], descriptor: int, worker: int) -> None:
+        super().__init__(queue)
+        self._descriptor, self._worker = descriptor, worker
+        self._reported = _dropped[worker]
+
+    def handle(self, record: logging.LogRecord) -> None:
+        data, dropped = record.getMessage().encode(errors="backslashreplace"), _dropped[self._worker]
+        if dropped > self._reported:
+            data = b"weir: %d lines of this log were dropped\n%b" % (dropped - self._reported, data)
+        try:
+            while data:
+                select.select([], [self._descriptor], [])
+                with suppress(BlockingIOError):
+                    data = data[os.write(self._descriptor, data) :]
+            self._reported = dropped
+        except OSError:
+            _dropped[self._worker] += 1
+
+
+class Output(QueueHandler):
+    """Lines for a file descriptor. Those that find the queue full, or cannot be written, are counted."""
+
+    queue: SimpleQueue[logging.LogRecord]
 
     def __init__(self, descriptor: int = _STDERR, worker: int = 0) -> None:
-        super().__init__()
+        super().__init__(SimpleQueue())
         self.setFormatter(_Formatter("%(asctime)s %(name)s: %(message)s"))
-        self._descriptor, self._worker = descriptor, worker
-        self._unreported = 0
+        self._writer, self._worker = _Writer(self.queue, descriptor, worker), worker
         # A file has no reader to wait for, so it gets each line at once, even the last before a crash.
         self._to_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        self._spool = Spool(_BUFFER_BYTES, self._count)
+        if not self._to_file:
+            self._writer.start()
 
     def say(self, line: str) -> None:
         self.write(f"{line}\n")
 
     def write(self, text: str) -> None:
-        data = text.encode(errors="backslashreplace")
-        if not self._to_file:
-            self._spool.put(lambda: self._write(data), len(data))
-            return
-        try:
-            self._write(data)
-        except OSError:
-            self._count()
+        self.enqueue(logging.makeLogRecord({"msg": text}))
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self.say(self.format(record))
-        except Exception:
-            self._count()
+    def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
+        return logging.makeLogRecord({"msg": f"{self.format(record)}\n"})
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        if self._to_file:
+            self._writer.handle(record)
+        elif self.queue.qsize() < _MOST_LINES:
+            self.queue.put(record)
+        else:
+            _dropped[self._worker] += 1
 
     def flush(self) -> None:
-        """`logging` calls this at exit."""
-        self._spool.flush(_EXIT_SECONDS)
-
-    def _count(self) -> None:
-        _dropped[self._worker] += 1
-        self._unreported += 1
-
-    def _write(self, data: bytes) -> None:
-        if lost := self._unreported:
-            data = b"weir: %d lines of this log were dropped\n%b" % (lost, data)
-        while data:
-            try:
-                data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
-        self._unreported = max(self._unreported - lost, 0)
+        """`logging` calls it at exit. Once the writer has taken the empty text, all before are written."""
+        self.write("")
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while not self.queue.empty() and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 class _Stream(io.TextIOBase):

@@ -2,10 +2,11 @@
 
 import logging
 import secrets
+import threading
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
+from queue import SimpleQueue
 
 import msgspec
 from msgspec.structs import replace
@@ -17,7 +18,6 @@ from weir_protocol.errors import WeirError
 from weir_protocol.frames import Discarded, Origin, StreamHeader, TokenChunk
 from weir_protocol.request import Request
 from weir_runtime.logs import describe
-from weir_runtime.spool import Spool
 
 log = logging.getLogger("weir")
 
@@ -61,16 +61,25 @@ def new_traces(choices: int) -> dict[int, Trace]:
 
 
 class Dump:
-    """`dropped` counts the records that could not be written."""
+    """Its thread is a daemon, unlike an executor's, so that a file that hangs cannot hold up the exit."""
 
     def __init__(self, path: str) -> None:
         try:
             self._file = DumpFile(path)
         except OSError as error:
             raise WeirError(f"cannot write {path}: {error.strerror}", "dump") from None
-        self.dropped = 0
-        self._path, self._spool = path, Spool(_BUFFER_BYTES, self._count_drop)
-        self._rested_at = self._warned_at = -float("inf")
+        self._path, self._rested_at, self._warned_at = path, -float("inf"), -float("inf")
+        self._queue: SimpleQueue[tuple[DumpRecord, bytes, Group, int, threading.Event]] = SimpleQueue()
+        # The caller's thread writes the first of each pair, and the writer's the second.
+        self._queued_bytes = self._done_bytes = self._refused = self._failed = 0
+        self._last_done = threading.Event()
+        self._last_done.set()
+        threading.Thread(target=self._run, name="weir-dump", daemon=True).start()
+
+    @property
+    def dropped(self) -> int:
+        """The records that could not be written."""
+        return self._refused + self._failed
 
     def write(self, header: StreamHeader, index: int, trace: Trace) -> None:
         group, size = trace.group, len(header.sent) + len((header.origin or _UNKNOWN).prompt)
@@ -79,37 +88,46 @@ class Dump:
             group.name = secrets.token_hex(8) if size > _LARGE_BYTES and header.request.options.n > 1 else ""
         record = _record(header, group.request, index, trace)
         abridged = msgspec.json.encode(record.abridge())
-        if self._spool.put(
-            partial(self._append, record, abridged, group), len(abridged) + size * (not group.buffered)
-        ):
-            group.buffered = True
+        # The last one in may exceed the buffer, so that no record is too large.
+        if self._queued_bytes - self._done_bytes < _BUFFER_BYTES:
+            size = len(abridged) + size * (not group.buffered)
+            self._queued_bytes += size
+            group.buffered, self._last_done = True, threading.Event()
+            self._queue.put((record, abridged, group, size, self._last_done))
             self._wait()
         else:
+            self._refused += 1
             self._warn("it is written too slowly")
 
     def close(self) -> None:
-        if dropped := self.dropped + self._spool.flush(_CLOSE_SECONDS):
+        left = 0 if self._last_done.wait(_CLOSE_SECONDS) else self._queue.qsize() + 1
+        if dropped := self.dropped + left:
             log.error("%d records are missing from %s", dropped, self._path)
 
     def _wait(self) -> None:
         began = time.monotonic()
         owed = max(self._rested_at - began, 0)
         if (patience := _PATIENCE_SECONDS - owed * _PATIENCE_SHARE) > 0:
-            self._spool.flush(patience)
+            self._last_done.wait(patience)
             self._rested_at = began + owed + min(time.monotonic() - began, patience) / _PATIENCE_SHARE
 
-    def _append(self, record: DumpRecord, abridged: bytes, group: Group) -> None:
+    def _run(self) -> None:
+        while True:
+            self._append(*self._queue.get())
+
+    def _append(
+        self, record: DumpRecord, abridged: bytes, group: Group, size: int, done: threading.Event
+    ) -> None:
         try:
             file_number = self._file.open()
             known = group.name and group.written_to == file_number
             self._file.append(abridged if known else msgspec.json.encode(record))
+            group.written_to = file_number
         except Exception as error:
+            self._failed += 1
             self._warn(describe(error))
-            raise
-        group.written_to = file_number
-
-    def _count_drop(self) -> None:
-        self.dropped += 1
+        self._done_bytes += size
+        done.set()
 
     def _warn(self, reason: str) -> None:
         if time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
