@@ -96,7 +96,8 @@ class Footprint:
         def named(start):
             return [each for each in (root, *root.children(recursive=True)) if _name(each).startswith(start)]
 
-        wait_for(lambda: len(named("triton_python")) == 2, seconds=60)
+        # A process has its name a moment before its command line.
+        wait_for(lambda: sum(bool(stub.cmdline()) for stub in named("triton_python")) == 2, seconds=60)
         self.processes = root.children(recursive=True)
         self.triton = named("tritonserver")[0]
         self.models = {Path(stub.cmdline()[1]).parts[-3]: stub for stub in named("triton_python")}

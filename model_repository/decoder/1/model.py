@@ -39,7 +39,8 @@ class TritonPythonModel:
             give_up = partial(os._exit, 1) if settings.server.kill_stuck_triton else lambda: None
             self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, give_up)
         except WeirError as error:
-            raise pb.TritonModelException(readable(error.written())) from None
+            error.message = readable(error.message)
+            raise pb.TritonModelException(error.written()) from None
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
         probe = partial(call_model, pb, name, "query", b"info")
         self._watchdog = Watchdog(name, probe) if settings.server.kill_stuck_triton else None

@@ -29,7 +29,8 @@ class TritonPythonModel:
             settings = model_settings(arguments, POSTPROCESS).server
             self._dump = dump = Dump(settings.dump) if settings.dump else None
         except WeirError as error:
-            raise pb.TritonModelException(readable(error.written())) from None
+            error.message = readable(error.message)
+            raise pb.TritonModelException(error.written()) from None
         own_labels = metric_labels(arguments, POSTPROCESS)
         self._families: list[Any] = []
         self._counters: dict[tuple[str, str], Any] = {}
