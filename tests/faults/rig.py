@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -96,11 +96,18 @@ class Footprint:
         def named(start):
             return [each for each in (root, *root.children(recursive=True)) if _name(each).startswith(start)]
 
-        # A process has its name a moment before its command line.
-        wait_for(lambda: sum(bool(stub.cmdline()) for stub in named("triton_python")) == 2, seconds=60)
+        def stubs():
+            """Triton first runs each with no arguments, to see that it can."""
+            found = {}
+            for stub in named("triton_python"):
+                with suppress(psutil.Error, IndexError):
+                    found[Path(stub.cmdline()[1]).parts[-3]] = stub
+            return found
+
+        wait_for(lambda: len(stubs()) == 2, seconds=60)
         self.processes = root.children(recursive=True)
         self.triton = named("tritonserver")[0]
-        self.models = {Path(stub.cmdline()[1]).parts[-3]: stub for stub in named("triton_python")}
+        self.models = stubs()
         self._prefix = re.search(r"prefix-name=(\S+)", " ".join(self.triton.cmdline()))[1]
         self._root = root
         assert list(Path(f"/proc/{self.triton.pid}/root/dev/shm").glob(f"{self._prefix}*"))
