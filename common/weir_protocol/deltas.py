@@ -1,6 +1,6 @@
 """What a client receives. A blocking reply is a choice's deltas, joined."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -52,6 +52,14 @@ class Logprob(Struct, frozen=True, omit_defaults=True, gc=False):
     logprob: float | None
     top: tuple["Logprob", ...] = ()
 
+    def as_vllm(self, spell: Callable[["Logprob"], str]) -> dict[int, object]:
+        """By id, the chosen token first. Its rank is unknown if it is not among the likeliest."""
+        ranks = {other.id: rank for rank, other in enumerate(self.top, 1)}
+        return {
+            token.id: {"logprob": token.logprob, "rank": ranks.get(token.id), "decoded_token": spell(token)}
+            for token in (self, *self.top)
+        }
+
 
 class CallDelta(Struct, kw_only=True, omit_defaults=True):
     """A call's first delta has its id and name. `arguments` is the next fragment of its JSON."""
@@ -60,6 +68,13 @@ class CallDelta(Struct, kw_only=True, omit_defaults=True):
     id: str | None = None
     name: str | None = None
     arguments: str = ""
+
+    def as_openai(self) -> dict[str, object]:
+        """An entry of a streamed `tool_calls`."""
+        if self.id is None:
+            return {"index": self.index, "function": {"arguments": self.arguments}}
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"index": self.index, "id": self.id, "type": "function", "function": function}
 
 
 class Usage(Struct, frozen=True):

@@ -168,15 +168,6 @@ class TornLine(WeirError):
     """A record whose writing was cut off, by a crash or a full disk."""
 
 
-def read_records(path: Path) -> Iterator[DumpRecord]:
-    """The records of a dump file. An error names the line at fault."""
-
-    def refuse(error: WeirError) -> None:
-        raise error
-
-    return (record for _, record in read_numbered(path, refuse))
-
-
 def read_numbered(path: Path, skip: Callable[[WeirError], None]) -> Iterator[tuple[int, DumpRecord]]:
     """Each record with its number, from 1, and none abridged. `skip` is told of a line that is none."""
     # The whole record of each group with choices still to come, and how many have come.

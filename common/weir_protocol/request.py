@@ -34,7 +34,7 @@ class ModelInfo(Struct, frozen=True):
 
     names: tuple[str, ...]
     max_model_len: int
-    # Released clients accept only these five names, so any other format shows here as `hermes`.
+    # `hermes` for a format that is none of the five.
     dialect: DialectName
     limits: LimitSettings = LimitSettings()
     # The format in words.

@@ -8,12 +8,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from harness.dumps import read_records
 from harness.servers import WEIR, wait_for
 from tests.ensemble.calls import infer
 from weir import Client, wire
 from weir_postprocess.service import dump as dump_module
 from weir_postprocess.service.dump import Dump, Trace, new_traces
-from weir_protocol.dump import TornLine, read_numbered, read_records
+from weir_protocol.dump import TornLine, read_numbered
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Ending, Frame, StreamHeader, TokenChunk
 from weir_protocol.options import Options

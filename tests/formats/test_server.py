@@ -5,11 +5,11 @@ import json
 import pytest
 from openai import OpenAI
 
+from harness.dumps import read_records
 from harness.servers import SMALL, start_server
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, tool
 from weir import Client
-from weir_protocol.dump import read_records
 
 OUTPUT = (
     "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from harness.dumps import read_records
 from harness.servers import WEIR
 from weir import Client
 from weir_decoder.prompt.learning.learn import read_format
 from weir_offline.parsing import OutputParser
-from weir_protocol.dump import read_records
 from weir_protocol.settings import read_settings
 
 HERE = Path(__file__).parent

@@ -8,7 +8,7 @@ from weir.shim import openai
 from weir.shim.api import Api, ApiRequest, Job, Json, objects, refuse, required
 from weir.shim.logprobs import token_logprobs
 from weir_protocol.aliases import is_hosted, tidied_tool
-from weir_protocol.deltas import CallDelta, Delta
+from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options, Tool, read_options
 
@@ -118,15 +118,8 @@ def _delta_fields(delta: Delta) -> Json:
     if delta.content:
         fields["content"] = delta.content
     if delta.calls:
-        fields["tool_calls"] = [_tool_call(call) for call in delta.calls]
+        fields["tool_calls"] = [call.as_openai() for call in delta.calls]
     return fields
-
-
-def _tool_call(call: CallDelta) -> Json:
-    if call.id is None:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
 API = Api(translate, openai.error_body, openai.FIELDS | {"messages", "modalities", "web_search_options"})

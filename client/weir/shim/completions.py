@@ -118,19 +118,8 @@ def _by_text(entry: Logprob, as_ids: bool) -> Json | None:
     return found
 
 
-def _by_id(entry: Logprob) -> Json | None:
-    """vLLM's form. The rank of a token that is not among the likeliest is unknown."""
-    if entry.logprob is None:
-        return None
-    ranks = {other.id: rank for rank, other in enumerate(entry.top, 1)}
-    return {
-        str(other.id): {
-            "logprob": other.logprob,
-            "rank": ranks.get(other.id),
-            "decoded_token": spelling(other),
-        }
-        for other in (entry, *entry.top)
-    }
+def _by_id(entry: Logprob) -> object:
+    return None if entry.logprob is None else entry.as_vllm(spelling)
 
 
 API = Api(translate, openai.error_body, openai.FIELDS | {"prompt", "best_of"})

@@ -39,7 +39,7 @@ def for_keeping(delta: Delta) -> Delta:
     return delta
 
 
-def written(write: Callable[..., Json | None], entries: list[Logprob], *more: object) -> list[object]:
+def written(write: Callable[..., object], entries: list[Logprob], *more: object) -> list[object]:
     """`write` of each entry. It is called as the JSON is encoded, since its objects are far larger."""
     return [partial(write, entry, *more) for entry in entries]
 

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from harness.dumps import read_records
 from harness.servers import WEIR, wait_for
-from weir_protocol.dump import read_records
 
 BLOCK = "  def f():\n\treturn 1\n\n/exit\nWhy?"
 TYPED = BLOCK.replace("\n", "\r")

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from harness.dumps import read_records
 from harness.servers import WEIR, free_ports
 from tests.client.commands.test_commands import line, weir
 from tests.client.samples import HELLO
@@ -17,7 +18,6 @@ from weir_decoder.backends.scripted import ScriptedBackend
 from weir_offline.loading import offline_decoder
 from weir_postprocess.service.dump import Dump
 from weir_postprocess.service.request_state import RequestState
-from weir_protocol.dump import read_records
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings

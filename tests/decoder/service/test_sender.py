@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import msgspec
 
-from weir_decoder.service.sender import BEHIND, FrameSender, StreamResult
+from weir_decoder.service.sender import BEHIND, FrameSender
 from weir_decoder.service.sinks import PlainSink
 from weir_decoder.service.stream import LAGGING, LOST, Stream
 from weir_protocol.errors import WeirError
@@ -71,9 +71,13 @@ class Bench:
 
 
 def token(number, name="a", choice=0, last=False):
-    return StreamResult(
+    return result(
         name, TokenChunk(choice, [number], [b"x"], ending=Ending("max_tokens", 1) if last else None)
     )
+
+
+def result(name, value):
+    return SimpleNamespace(stream=name, started_at=0), value
 
 
 def test_the_first_and_last_tokens_go_at_once_and_the_rest_coalesce():
@@ -171,7 +175,7 @@ def test_a_halt_ends_only_its_own_choice():
 def test_a_stream_ends_once_however_many_things_end_it():
     bench = Bench()
     client = bench.open(choices=2)
-    bench.sender.put([StreamResult("a", WeirError("broken")), token(1, choice=1, last=True)])
+    bench.sender.put([result("a", WeirError("broken")), token(1, choice=1, last=True)])
     bench.sender.control(Control(halts=[("a", None)]))
     bench.sender.fail_all(WeirError("stopping"))
     bench.step(0)

@@ -255,7 +255,7 @@ class PromptBuilder:
             elif replay.starts_in_thinking is False and phase is Phase.THINKING:
                 phase = Phase.START
         return ParserConfig(
-            dialect=dialect,
+            dialect="hermes" if form else dialect,
             thinking=wanted and phase is not Phase.THOUGHT,
             starts_in_thinking=phase is Phase.THINKING,
             steering=self._steering,

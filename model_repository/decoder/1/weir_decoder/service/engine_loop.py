@@ -12,7 +12,7 @@ from weir_decoder.backends.protocol import DeviceLostError
 from weir_decoder.decoder import Decoder
 from weir_decoder.generation import Generation
 from weir_decoder.service.health import PROBE, Health
-from weir_decoder.service.sender import FrameSender, StreamResult
+from weir_decoder.service.sender import FrameSender
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.request import Request
@@ -132,9 +132,7 @@ class EngineLoop:
             self.health.stepping_since = None
         self._update_stats()
         self._sender.give_way()
-        self._sender.put(
-            [StreamResult(choice.stream, result, choice.started_at) for choice, result in results]
-        )
+        self._sender.put(results)
         for choice, result in results:
             self.health.see(choice.stream, result)
 

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
+from weir_decoder.backends.protocol import StepResult
 from weir_decoder.service.carriers import Carriers
 from weir_decoder.service.pacer import Pacer, next_flush
 from weir_decoder.service.stream import LAGGING, Stream
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Control, Frame, TokenChunk
+from weir_protocol.frames import Control, Frame
 from weir_protocol.settings import Settings
 from weir_runtime.logs import as_error
 from weir_runtime.resources import usable_cores
@@ -26,15 +26,6 @@ BEHIND = 0.5
 LATE = 0.02
 # Heartbeats a second, so that a long queue leaves the CPU to the streams that run.
 _MOST_HEARTBEATS = 256
-
-
-class StreamResult(NamedTuple):
-    """What a step gave one of a stream's choices."""
-
-    stream: str
-    result: TokenChunk | WeirError
-    # When the backend began on that choice.
-    started_at: float = math.inf
 
 
 class FrameSender:
@@ -64,13 +55,12 @@ class FrameSender:
             self._tick = min(self._tick, now + TICK)
             self._schedule(stream, now)
 
-    def put(self, results: list[StreamResult]) -> None:
-        """One step's results, by stream."""
+    def put(self, results: list[StepResult]) -> None:
         with self._lock:
             now, streams = self._clock(), set()
-            for name, result, started_at in results:
-                if stream := self._streams.get(name):
-                    stream.add(result, started_at)
+            for choice, result in results:
+                if stream := self._streams.get(choice.stream):
+                    stream.add(result, choice.started_at)
                     streams.add(stream)
             generating = max(len(streams), self._generating)
             plain = max(sum(not stream.sink.bundled for stream in streams), self._plain)
@@ -104,7 +94,8 @@ class FrameSender:
                     stream.acknowledge(number, now)
 
     def fail_all(self, error: WeirError) -> None:
-        self.put([StreamResult(name, error) for name, each in self._streams.copy().items() if not each.ended])
+        for stream in self._streams.copy().values():
+            self._fail(stream, error)
 
     def tick_now(self) -> None:
         """This also flushes the carriers."""
@@ -149,6 +140,12 @@ class FrameSender:
             self._wake_up.set()
         self._pacer.schedule(stream.name, due)
 
+    def _fail(self, stream: Stream, error: WeirError) -> None:
+        with self._lock:
+            if not stream.ended:
+                stream.fail(error)
+                self._schedule(stream, self._clock())
+
     def _take_due(self) -> tuple[Stream, Frame, bool] | None:
         """The next frame to send, and whether it is the last. Only here does a stream leave."""
         if self._clock() >= self._tick:
@@ -176,7 +173,7 @@ class FrameSender:
                     self.control(Control(halts=[(stream.name, None)]))
         except Exception as fault:
             error = as_error(fault, "a frame was lost")
-            self.put([StreamResult(stream.name, error)])
+            self._fail(stream, error)
             if last:
                 # This thread must outlive a request that takes not even an error.
                 with suppress(Exception):

@@ -51,7 +51,7 @@ class Stream:
 
     def add(self, chunk: TokenChunk | WeirError, started_at: float) -> None:
         if isinstance(chunk, WeirError):
-            self._fail(chunk)
+            self.fail(chunk)
             return
         self.stats.started_at = min(self.stats.started_at, started_at)
         if chunk.choice not in self._open:
@@ -76,6 +76,10 @@ class Stream:
             if generation := self._open.pop(index, None):
                 self._commands.abort(generation)
 
+    def fail(self, error: WeirError) -> None:
+        self.error = self.error or error
+        self.halt()
+
     def acknowledge(self, number: int, now: float) -> None:
         self.in_flight.acknowledge(number)
         if self.paused:
@@ -88,10 +92,10 @@ class Stream:
             self.halt()
         elif (lag := max(postprocess, shim)) >= LOST:
             reader = "the shim" if shim >= LOST else "postprocess"
-            self._fail(WeirError(f"{reader} took no frame for {LOST:.0f} s", code="server_error"))
+            self.fail(WeirError(f"{reader} took no frame for {LOST:.0f} s", code="server_error"))
         elif now - self.stats.arrived >= timeout and self._open:
             limit = f"{timeout:g} s (request_timeout_s)"
-            self._fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
+            self.fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
         else:
             self._pause(lag)
 
@@ -104,10 +108,6 @@ class Stream:
         if self.sink.acknowledged:
             self.in_flight.add(frame.number, now)
         return frame
-
-    def _fail(self, error: WeirError) -> None:
-        self.error = self.error or error
-        self.halt()
 
     def _pause(self, lag: float) -> None:
         # Only for its own client. When the whole server lags, its queue must not take the running places.

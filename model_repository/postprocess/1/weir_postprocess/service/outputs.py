@@ -30,7 +30,7 @@ class PlainTensors:
         return {
             "text_output": _texts([row.content for row in rows]),
             "reasoning_output": _texts([row.reasoning for row in rows]),
-            "tool_calls": _json([_calls(row) for row in rows]),
+            "tool_calls": _json([[call.as_openai() for call in row.calls] for row in rows]),
             "finish_reason": _texts([row.finish_reason for row in rows]),
             "stop_reason": _texts([row.stop_reason for row in rows]),
             "guard": _texts([row.guard for row in rows]),
@@ -62,29 +62,5 @@ def _json(values: list[object]) -> NDArray[np.object_]:
     return strings(*map(msgspec.json.encode, values))
 
 
-def _calls(row: Delta) -> list[dict[str, object]]:
-    """In the shape of OpenAI's streamed `tool_calls`."""
-    return [
-        {"index": call.index, "function": {"arguments": call.arguments}}
-        if call.name is None
-        else {
-            "index": call.index,
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
-        for call in row.calls
-    ]
-
-
 def _ranked(entry: Logprob) -> dict[int, object]:
-    """In the shape of Triton's vLLM backend, the chosen token first. Outside the top it has no rank."""
-    ranks = {other.id: rank for rank, other in enumerate(entry.top, 1)}
-    return {
-        token.id: {
-            "logprob": token.logprob,
-            "rank": ranks.get(token.id),
-            "decoded_token": token.data.decode(errors="replace"),
-        }
-        for token in (entry, *entry.top)
-    }
+    return entry.as_vllm(lambda token: token.data.decode(errors="replace"))
