@@ -13,11 +13,11 @@ from bench.corpus import Loop, Sample, Split, honest, long_honest, loops, though
 from bench.documents import documents
 from bench.pairs import row
 from bench.workload import TOKENIZERS
+from harness.playback import Playback, load_vocabulary
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.rules.cycles import LONGEST_PERIOD
 from weir_decoder.vocabulary import Vocabulary
-from weir_offline.playback import Playback, load_vocabulary
 from weir_protocol.formats.declared import Function
 from weir_protocol.frames import ParserConfig
 from weir_protocol.guards import GuardLevel

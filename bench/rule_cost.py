@@ -10,8 +10,8 @@ from pydoc_data.topics import topics
 
 from bench.pairs import row
 from bench.workload import TOKENIZERS
+from harness.playback import Playback, load_vocabulary
 from weir_decoder.vocabulary import Vocabulary
-from weir_offline.playback import Playback, load_vocabulary
 from weir_protocol.formats.declared import Function
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options, Tool

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fuzz.cases import Case
-from weir_offline.stages import chunk_per_token, header_for, one_chunk, postprocess
+from harness.stages import chunk_per_token, header_for, one_chunk, postprocess
 from weir_protocol.deltas import Delta
 from weir_protocol.frames import Ending, StreamHeader
 from weir_protocol.settings import Settings

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from harness.round_trip import misread
+from harness.stages import chunk_per_token, header_for, postprocess
 from tests.decoder.grammar.test_answers import assert_fits, record, text
 from tests.decoder.grammar.test_calls import PARAMETERS
+from tests.decoder.rules.play import whole_mask
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, calls, family, tool
-from weir_offline.stages import chunk_per_token, header_for, postprocess
 from weir_protocol.formats.markers import tags_in
 from weir_protocol.frames import Ending
 from weir_protocol.options import read_options
@@ -91,7 +92,7 @@ def at_random(model, random):
     queue = []
 
     def choose(turn):
-        mask = turn.mask(whole=True)
+        mask = whole_mask(turn)
         if mask.forced is not None:
             return mask.forced
         # It would stop at once, so it writes only what it is made to.

@@ -3,10 +3,10 @@
 import pytest
 
 from harness import REAL_MODEL
+from harness.playback import Playback, load_vocabulary
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
 from weir_offline.pipeline import Pipeline, generate
-from weir_offline.playback import Playback, load_vocabulary
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options, read_options

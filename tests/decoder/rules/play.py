@@ -5,10 +5,10 @@ from functools import cache
 
 from transformers import AutoTokenizer
 
+from harness.playback import Playback
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.vocabulary import Vocabulary
-from weir_offline.playback import Playback
 from weir_protocol.deltas import join
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
@@ -44,6 +44,13 @@ def _plain_words():
         for text in load(SEVERAL).texts
         if len(text) > 5 and text[:1] == b" " and text[1:].isalpha() and text.islower() and text in texts
     ]
+
+
+def whole_mask(turn):
+    """The mask after a refusal, which bans all that the rules would refuse."""
+    refused_at, turn._refused_at = turn._refused_at, len(turn.tokens)
+    mask, turn._refused_at = turn.mask(), refused_at
+    return mask
 
 
 class Play:
@@ -87,7 +94,7 @@ class Play:
     def write(self, text, probability=0.0):
         """Samples this text, which the masks must allow, until it runs out or the rules step in."""
         for token in self.words.encode(text):
-            mask, length = self.turn.mask(whole=True), len(self.turn.tokens)
+            mask, length = whole_mask(self.turn), len(self.turn.tokens)
             if self.turn.ending or mask.forced not in (None, token):
                 break
             assert mask.allows(token), f"{self.words.texts[token]} is masked after {self.raw[-40:]!r}"
@@ -127,11 +134,11 @@ class Play:
         return self
 
     def may(self, text):
-        return self.turn.mask(whole=True).allows(self.words.encode(text)[0])
+        return whole_mask(self.turn).allows(self.words.encode(text)[0])
 
     @property
     def may_stop(self):
-        return self.turn.mask(whole=True).allows(self.words.main_eos)
+        return whole_mask(self.turn).allows(self.words.main_eos)
 
     @property
     def raw(self):

@@ -132,16 +132,15 @@ class Turn:
         """Whether a refusal is likely, since a grammar is being followed or is about to be."""
         return any(rule.active for rule in self._followers) or bool(self._form and self._form.shapes_answer)
 
-    def mask(self, whole: bool = False) -> Mask:
-        """What to draw the next token under. With `whole`, it bans all that `take` would refuse."""
+    def mask(self) -> Mask:
+        """What to draw the next token under."""
         if self._forced:
             return Mask(forced=self._forced[0])
         if self._replay:
             return Mask(self._replay.peek())
         if not (self._maskers or self._eos_suppressors or self._taken_back):
             return FREE
-        whole = whole or self.refused
-        masks = []
+        whole, masks = self.refused, []
         for rule in self._maskers:
             if (whole or rule.masks_first) and (mask := rule.mask()):
                 if mask.forced is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from transformers import AutoTokenizer
 
+from harness.stages import header_for
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.interface import Grammars
@@ -12,7 +13,6 @@ from weir_decoder.rules.turn import Turn
 from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
 from weir_offline.pipeline import Pipeline
-from weir_offline.stages import header_for
 from weir_protocol.deltas import Delta
 from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
