@@ -10,7 +10,6 @@ import pytest
 
 from harness.dumps import read_records
 from harness.servers import WEIR, wait_for
-from tests.dumps import read_records
 from tests.ensemble.calls import infer
 from weir import Client, wire
 from weir_postprocess.service import dump as dump_module

@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 
 from harness.dumps import read_records
 from harness.servers import WEIR, Server, free_ports, wait_for
-from tests.dumps import read_records
 from weir import Client, WeirError
 from weir.cli import app
 from weir.launcher.server import REPOSITORY

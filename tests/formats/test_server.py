@@ -7,7 +7,6 @@ from openai import OpenAI
 
 from harness.dumps import read_records
 from harness.servers import SMALL, start_server
-from tests.dumps import read_records
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, tool
 from weir import Client

@@ -14,7 +14,6 @@ import pytest
 
 from harness.dumps import read_records
 from harness.servers import WEIR
-from tests.dumps import read_records
 from weir import Client
 from weir_decoder.prompt.learning.learn import read_format
 from weir_offline.parsing import OutputParser

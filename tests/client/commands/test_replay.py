@@ -13,7 +13,6 @@ from harness.dumps import read_records
 from harness.servers import WEIR, free_ports
 from tests.client.commands.test_commands import line, weir
 from tests.client.samples import HELLO
-from tests.dumps import read_records
 from tests.release.test_dump import HERE
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_offline.loading import offline_decoder
