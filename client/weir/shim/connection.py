@@ -68,9 +68,7 @@ class Connections:
 
     def _drop(self, connection: "Connection") -> None:
         self.remove(connection)
-        if connection.idle and not connection.transport.is_closing():
-            connection.transport.write(_REFUSAL)
-        connection.transport.abort()
+        connection.refuse()
 
 
 class Connection(H11Protocol):
@@ -85,6 +83,15 @@ class Connection(H11Protocol):
     @property
     def idle(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
+
+    def refuse(self) -> None:
+        """Close it, with a 503 unless a response is under way."""
+        if self.transport.is_closing() or self.transport.get_write_buffer_size():
+            self.transport.abort()
+            return
+        if self.idle or not self.cycle.response_started:
+            self.transport.write(_REFUSAL)
+        self.transport.close()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
