@@ -64,7 +64,7 @@ def play(sample: Sample, vocabulary: Vocabulary, level: GuardLevel) -> Outcome:
     reply = playback.choice.reply
     if done := [*playback.turn.interventions, *reply.interventions]:
         harm = f"{done[0].name} ({done[0].detail})"
-    elif playback.script.first_masked is not None:
+    elif playback.first_masked is not None:
         harm = "masked"
     elif channel == "argument":
         harm = "" if json.loads(reply.calls[0].arguments) == {"text": text} else "changed"

@@ -47,6 +47,8 @@ class Playback:
         self.pipeline = Pipeline(backend)
         [self.choice] = self.pipeline.add(self.header, [generation])
         self.script = backend.scripts[generation]
+        # The place in the output of the first given token that a mask forbade. It is taken all the same.
+        self.first_masked: int | None = None
 
     def steps(self, tokens: Iterable[int]) -> Iterator[list[Delta]]:
         """What the client gets after each of these tokens, until its reply ends."""
@@ -54,5 +56,7 @@ class Playback:
         self.script.write(tokens)
         while self.script.tokens and not self.choice.processor.finished:
             before = len(deltas)
+            if self.first_masked is None and not self.turn.mask().allows(self.script.tokens[0][0]):
+                self.first_masked = len(self.turn.tokens)
             self.pipeline.step()
             yield deltas[before:]

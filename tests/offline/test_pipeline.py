@@ -61,7 +61,7 @@ def test_the_first_given_token_that_a_mask_forbids_is_reported():
     words = load_vocabulary(REAL_MODEL)
     playback = Playback(words, Options(min_tokens=5), ParserConfig())
     list(playback.steps([*words.encode("one two"), words.main_eos, *words.encode(" three")]))
-    assert playback.script.first_masked == 2
+    assert playback.first_masked == 2
 
 
 @pytest.mark.parametrize(("level", "warnings"), [("eager", 0), ("safe", 1)])

@@ -78,10 +78,7 @@ class RuleSettings(Struct, frozen=True, kw_only=True):
     confident_probability: Annotated[Share, Meta(description="The probability of a sure token.")] = 0.95
     confident_after: Annotated[Count, Meta(description="Thinking tokens before sure ones count.")] = 400
 
-    required_call_tokens: Annotated[
-        Count,
-        Meta(description="With channels and no grammar, EOS waits this many tokens for a required call."),
-    ] = 512
+    required_call_tokens: Annotated[Count, Meta(description="No effect: a required call is enforced.")] = 512
     tool_reopen_cap: Annotated[
         Positive, Meta(description="This many calls opened since the last new one end the turn.")
     ] = 8

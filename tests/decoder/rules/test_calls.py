@@ -33,26 +33,6 @@ def test_a_call_written_in_thinking_is_not_masked_and_is_delivered(single, diale
     assert (reply.reasoning.strip(), numbers(reply), reply.finish_reason) == ("Hm.", [1], "tool_calls")
 
 
-REQUIRED = {"tools": TOOLS, "tool_choice": "required", "grammar": False, "parser_config": THINKING}
-
-
-@pytest.mark.parametrize("lead", ["", "\n\n", "I will note it.\n"])
-def test_without_a_grammar_a_required_call_is_the_models_own_to_write(words, lead):
-    reply = Play(words, **REQUIRED).write(f"Hm.</think>{lead}{call(1)}").stop().reply
-    assert (reply.content, numbers(reply), reply.interventions) == (lead.strip(), [1], [])
-
-
-@pytest.mark.parametrize("length", [0, 600])
-def test_without_a_grammar_the_opener_of_a_required_call_replaces_an_eos(words, length):
-    play = Play(words, **REQUIRED).write("Hm.</think>" + ramble(length, "\n")).stop().obey()
-    assert play.raw.endswith("<tool_call>")
-    reply = play.write(call(1).removeprefix("<tool_call>")).stop().reply
-    assert (numbers(reply), [each.detail for each in reply.interventions]) == (
-        [1],
-        ["no_call", "call_required"],
-    )
-
-
 @every_dialect
 def test_seven_copies_of_a_call_pass_and_the_eighth_drops_them_all(words, dialect):
     passed, cut = (

@@ -21,8 +21,6 @@ class GivenTokens:
 
     tokens: deque[tuple[int, Score]] = field(default_factory=deque)
     paused: bool = False
-    # The place in the output of the first given token that a mask forbade. It is taken all the same.
-    first_masked: int | None = None
 
     def write(self, tokens: Iterable[int], score: Score = CERTAIN) -> None:
         self.tokens.extend((token, score) for token in tokens)
@@ -88,11 +86,7 @@ def _advance(choice: Generation, script: GivenTokens) -> None:
         raise WeirError("needs a model to compute", "prompt_logprobs")
     if choice.turn.ending or choice.prompt_only:
         return
-    mask = choice.turn.mask()
     if script.tokens:
-        token, score = script.tokens.popleft()
-        if script.first_masked is None and not mask.allows(token):
-            script.first_masked = len(choice.turn.tokens)
-        choice.take(token, score)
-    elif mask.forced is not None:
-        choice.take(mask.forced)
+        choice.take(*script.tokens.popleft())
+    elif (forced := choice.turn.mask().forced) is not None:
+        choice.take(forced)

@@ -1,9 +1,7 @@
 """The rules of tool calls."""
 
 from weir_decoder.rules.output import end_of
-from weir_decoder.rules.rule import GoOn, Loop, Rule, RuleSetup, Stop
-from weir_protocol.deltas import CALL_REQUIRED
-from weir_protocol.formats.chat_format import ChatFormat
+from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
 from weir_protocol.formats.recovery import has_name
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.frames import ParserConfig
@@ -22,39 +20,6 @@ class ToolResponse(Rule):
             if span.kind is Kind.TOOL_RESPONSE:
                 return Stop("tool_response", span.start)
         return None
-
-
-class RequiredCall(Rule):
-    """Stands in for a grammar: a model that would stop with no call gets the opener in place of its EOS."""
-
-    reason = CALL_REQUIRED
-
-    def __init__(self, setup: RuleSetup, form: ChatFormat) -> None:
-        super().__init__(setup)
-        # After a header, which may name the tool, only the model can go on. Its EOS is suppressed instead.
-        self._opener = () if form.channels else tuple(setup.vocabulary.encode(form.calls.blocks[0][0]))
-        self._tokens_left = self.settings.required_call_tokens
-        self._owed = True
-
-    def suppresses_eos(self) -> bool:
-        return self._owed and not (self._opener or self.tracker.thinking) and self._tokens_left > 0
-
-    def awake(self) -> bool:
-        return self._owed or bool(self.forced_tokens)
-
-    def see(self) -> None:
-        self.forced_tokens = self.forced_tokens[1:]
-        if self.output.marker(Kind.BLOCK_OPEN):
-            self._owed = False
-        elif not self.tracker.thinking:
-            self._tokens_left -= 1
-
-    def see_eos(self) -> GoOn | None:
-        if not (self._owed and self._opener) or self.tracker.thinking or self.setup.options.replay:
-            return None
-        self._owed, self.forced_tokens = False, self._opener
-        self.output.report("eos_refused", "no_call")
-        return GoOn(self.reason)
 
 
 class RepeatedCalls(Rule):

@@ -3,7 +3,7 @@
 from weir_decoder.rules.answer import AnswerAfterThinking
 from weir_decoder.rules.answer_form import AnswerForm, FinishedAnswer
 from weir_decoder.rules.call_checks import CheckCalls
-from weir_decoder.rules.calls import LastCall, ProseAfterCall, RepeatedCalls, RequiredCall, ToolResponse
+from weir_decoder.rules.calls import LastCall, ProseAfterCall, RepeatedCalls, ToolResponse
 from weir_decoder.rules.cycles import CallCycle, LongCycle, TokenCycle
 from weir_decoder.rules.endings import MaxTokens, MinTokens
 from weir_decoder.rules.loops import BlankRun, RepeatedSentence, RepeatedText
@@ -52,7 +52,6 @@ def ordered_rules(
     rules = [
         grammar,
         calls,
-        RequiredCall(setup, form) if options.call_required and not grammar else None,
         AnswerAfterThinking(setup, parser_config, thinking) if setup.settings.answer_after_thinking else None,
         ToolResponse(setup) if guards.always("tool_response") else None,
         min_tokens,
