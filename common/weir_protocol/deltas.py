@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 InterventionName = Literal[
@@ -127,9 +128,8 @@ def join(deltas: Sequence[Delta]) -> Delta:
     for delta in deltas:
         for call in delta.calls:
             parts.setdefault(call.index, []).append(call)
-    last = deltas[-1]
-    return Delta(
-        index=last.index,
+    return replace(
+        deltas[-1],
         reasoning="".join(delta.reasoning for delta in deltas),
         content="".join(delta.content for delta in deltas),
         calls=[
@@ -140,11 +140,4 @@ def join(deltas: Sequence[Delta]) -> Delta:
         logprobs=[entry for delta in deltas for entry in delta.logprobs],
         prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
         prompt_token_ids=[token for delta in deltas for token in delta.prompt_token_ids],
-        finish_reason=last.finish_reason,
-        stop_reason=last.stop_reason,
-        stop_token=last.stop_token,
-        context_full=last.context_full,
-        guard=last.guard,
-        usage=last.usage,
-        interventions=last.interventions,
     )

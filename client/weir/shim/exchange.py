@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing, closing, suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
 
 T = TypeVar("T")
+_Deltas = AsyncGenerator[Delta, None]
 
 PING_SECONDS = 5
 # A client that reads nothing for this long loses its stream.
@@ -81,7 +82,7 @@ def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: Triton, job: Job, request: ApiRequest) -> AsyncGenerator[Delta, None]:
+async def _deltas(client: Triton, job: Job, request: ApiRequest) -> _Deltas:
     """Yields the first prompt's `announce` delta once every prompt is accepted, then deltas as they come."""
     with closing(client.replies(job.prompts, replace(job.options, announce=True), request.id)) as replies:
         yield await replies.accepted()
@@ -92,7 +93,7 @@ async def _deltas(client: Triton, job: Job, request: ApiRequest) -> AsyncGenerat
                 yield delta
 
 
-async def _whole(encoder: ResponseEncoder, deltas: AsyncGenerator[Delta, None]) -> bytes:
+async def _whole(encoder: ResponseEncoder, deltas: _Deltas) -> bytes:
     await anext(deltas)
     kept = [for_keeping(delta) async for delta in deltas]
     size = _LOGPROB_BYTES * sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in kept)
@@ -119,20 +120,13 @@ class Events(StreamingResponse):
     """A streamed reply. However it ends, its request to Triton ends with it."""
 
     def __init__(
-        self,
-        api: Api,
-        request: ApiRequest,
-        encoder: ResponseEncoder,
-        usage: Usage,
-        deltas: AsyncGenerator[Delta, None],
+        self, api: Api, request: ApiRequest, encoder: ResponseEncoder, usage: Usage, deltas: _Deltas
     ) -> None:
-        self._ping = api.ping
-        self._encoder = encoder
-        self._deltas = deltas
+        super().__init__((), headers=_STREAM_HEADERS, media_type="text/event-stream")
+        self._ping, self._field_names = api.ping, request.field_names
+        self._encoder, self._deltas, self._opening = encoder, deltas, encoder.start(usage)
         # What ended the stream after its status line had gone out.
         self.error: WeirError | None = None
-        self._chunks = self._events(request, encoder, usage)
-        super().__init__(self._chunks, headers=_STREAM_HEADERS, media_type="text/event-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._deltas):
@@ -140,17 +134,19 @@ class Events(StreamingResponse):
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        last = b""
         try:
             async with asyncio.TaskGroup() as tasks:
                 pinging = tasks.create_task(self._keep_alive(send))
-                async for chunk in self._chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                await _write(send, self._opening)
+                async for delta in self._deltas:
+                    await _write(send, self._encoder.feed(delta))
                 pinging.cancel()
+        except* WeirError as errors:
+            self.error = renamed(cast(WeirError, errors.exceptions[0]), self._field_names)
         except* TimeoutError:
             await self._deltas.aclose()
             self.error = WeirError(f"the client stopped reading for {WRITE_SECONDS} s", code="timeout")
-            last = self._encoder.fail(self.error)
+        last = self._encoder.fail(self.error) if self.error else self._encoder.end()
         with suppress(TimeoutError):
             async with asyncio.timeout(_FINAL_ERROR_SECONDS):
                 await send({"type": "http.response.body", "body": last})
@@ -160,18 +156,9 @@ class Events(StreamingResponse):
             await asyncio.sleep(PING_SECONDS)
             # A full socket blocks a ping like any chunk, so timing the pings saves a costly timer per chunk.
             async with asyncio.timeout(WRITE_SECONDS):
-                await send({"type": "http.response.body", "body": self._ping, "more_body": True})
+                await _write(send, self._ping)
 
-    async def _events(
-        self, request: ApiRequest, encoder: ResponseEncoder, usage: Usage
-    ) -> AsyncGenerator[bytes, None]:
-        if opening := encoder.start(usage):
-            yield opening
-        try:
-            async for delta in self._deltas:
-                yield encoder.feed(delta)
-        except WeirError as error:
-            self.error = renamed(error, request.field_names)
-            yield encoder.fail(self.error)
-        else:
-            yield encoder.end()
+
+async def _write(send: Send, chunk: bytes) -> None:
+    if chunk:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 
-from llguidance import LLTokenizer
-
 from weir_decoder.grammar.alphabet import byte_tokenizer
 from weir_decoder.grammar.checks import matcher_for
 from weir_decoder.grammar.syntax import GrammarSpec
@@ -26,6 +24,7 @@ ARGUMENTS = (
 )
 _HIDDEN = (Kind.MARKUP, Kind.ORPHAN, Kind.LEAK, Kind.TOOL_RESPONSE)
 _WHITESPACE = 64
+_bytes = cache(byte_tokenizer)
 
 
 def misread_answer(form: ChatFormat, text: str, reasoning: str, answer: str) -> str:
@@ -47,9 +46,9 @@ def misread_calls(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> str
     stray = _text(spans, Kind.CONTENT, Kind.REASONING, *_HIDDEN)
     if stray or found != [(call.name, _canonical(call.arguments)) for call in calls]:
         return f"the template's calls {text!r} do not parse back"
-    return (
-        "" if _passes_grammar(form, text, calls) else f"the template's calls {text!r} do not pass the grammar"
-    )
+    if not _passes_grammar(form, text, calls):
+        return f"the template's calls {text!r} do not pass the grammar"
+    return ""
 
 
 def _canonical(arguments: object) -> str:
@@ -65,11 +64,6 @@ def _spans(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> list[Span]
 
 def _text(spans: list[Span], *kinds: Kind) -> str:
     return b"".join(span.data for span in spans if span.kind in kinds).decode().strip()
-
-
-@cache
-def _bytes() -> LLTokenizer:
-    return byte_tokenizer()
 
 
 def _passes_grammar(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> bool:
