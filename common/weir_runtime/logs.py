@@ -15,9 +15,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from weir_protocol.errors import WeirError
+from weir_runtime.metrics import Metric
 
-DROPPED_LINES = "weir_dropped_log_lines_total"
-DROPPED_LINES_HELP = "Log lines that could not be written"
+DROPPED_LINES = Metric(
+    "weir_dropped_log_lines_total", "COUNTER", "Log lines that could not be written", "process"
+)
 MOST_WORKERS = 64
 
 # These exceptions describe the machine or tensors. Others, such as KeyError, may quote a prompt.

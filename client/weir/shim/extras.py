@@ -71,9 +71,9 @@ async def metrics(request: Request, _: Api) -> Response:
         with _DIRECT.open(f"http://{address}/metrics", timeout=_METRICS_SECONDS) as response:
             text = bytes(response.read())
         # The shim's count joins those of the two models.
-        family = f"# TYPE {DROPPED_LINES} counter\n"
+        family = f"# TYPE {DROPPED_LINES.name} counter\n"
         return text.replace(
-            family.encode(), f'{family}{DROPPED_LINES}{{process="shim"}} {dropped_lines()}\n'.encode()
+            family.encode(), f'{family}{DROPPED_LINES.name}{{process="shim"}} {dropped_lines()}\n'.encode()
         )
 
     try:

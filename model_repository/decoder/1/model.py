@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb
 from weir_decoder.decoder import Decoder
 from weir_decoder.hub import use_cache_if_hub_is_down
 from weir_decoder.service.inputs import RawRequest
-from weir_decoder.service.metrics import BUCKETS, METRICS, Metric, MetricsReporter
+from weir_decoder.service.metrics import METRICS, MetricsReporter
 from weir_decoder.service.service import DecoderService
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import DECODER
@@ -17,6 +17,7 @@ from weir_runtime.calls import call_model
 from weir_runtime.folders import check_shared_memory, find_kernel_caches
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS, on_signals
 from weir_runtime.logs import start_logging
+from weir_runtime.metrics import TritonMetrics
 from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
 from weir_runtime.watchdog import Watchdog
@@ -26,15 +27,12 @@ class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
         find_kernel_caches()
-        self._families: list[Any] = []
-        self._metrics: dict[tuple[str, str], Any] = {}
-        for metric in METRICS:
-            self._register(metric, metric_labels(arguments, DECODER))
+        self._metrics = TritonMetrics(pb, METRICS, metric_labels(arguments, DECODER))
         try:
             settings = model_settings(arguments, DECODER)
             check_shared_memory(settings.limits)
             use_cache_if_hub_is_down(settings.engine.model)
-            metrics, name = MetricsReporter(self._update), readable(arguments["model_name"])
+            metrics, name = MetricsReporter(self._metrics), readable(arguments["model_name"])
             # The watchdog then ends Triton. Where it may not, the process stays, to refuse requests.
             give_up = partial(os._exit, 1) if settings.server.kill_stuck_triton else lambda: None
             self._service = DecoderService(lambda: Decoder(settings), settings, metrics, name, give_up)
@@ -53,18 +51,4 @@ class TritonPythonModel:
         if self._watchdog:
             self._watchdog.dismiss()
         self._service.close()
-        # Triton wants metrics deleted before their families.
-        self._metrics.clear()
-        self._families.clear()
-
-    def _register(self, metric: Metric, own_labels: dict[str, str]) -> None:
-        kind = getattr(pb.MetricFamily, metric.kind)
-        self._families.append(family := pb.MetricFamily(metric.name, metric.description, kind))
-        buckets = {"buckets": BUCKETS} if metric.kind == "HISTOGRAM" else {}
-        for value in metric.values:
-            labels = {metric.label: value} if metric.label else {}
-            self._metrics[metric.name, value] = family.Metric(labels=labels | own_labels, **buckets)
-
-    def _update(self, metric: Metric, label: str, amount: float) -> None:
-        verb = {"GAUGE": "set", "COUNTER": "increment", "HISTOGRAM": "observe"}[metric.kind]
-        getattr(self._metrics[metric.name, label], verb)(amount)
+        self._metrics.close()

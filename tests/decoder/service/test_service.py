@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -27,7 +28,7 @@ def decoder(tiny_model):
 
 @pytest.fixture
 def service(decoder):
-    metrics, gave_up = MetricsReporter(lambda *_: None), threading.Event()
+    metrics, gave_up = MetricsReporter(Mock()), threading.Event()
     service = DecoderService(lambda: decoder, read_settings({}), metrics, give_up=gave_up.set)
     service.gave_up = gave_up
     yield service

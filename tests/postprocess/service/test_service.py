@@ -51,7 +51,7 @@ def test_a_halt_that_fails_is_sent_again(decoder):
 
 def test_a_silent_stream_is_forgotten_and_a_late_frame_of_it_is_an_error(decoder):
     clock = iter([0, 0, FORGET - 1, FORGET + 1, FORGET + 2])
-    service = PostprocessService(decoder.channel, lambda guard: None, None, lambda: next(clock))
+    service = PostprocessService(decoder.channel, None, None, lambda: next(clock))
 
     def take(stream, number):
         client = Client(0)

@@ -3,29 +3,17 @@
 import logging
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Mapping
+from typing import get_args
 
 from weir_decoder.stats import ResubmitReason
 from weir_protocol.errors import Code
 from weir_protocol.guards import Guard
 from weir_protocol.tensors import DECODER
-from weir_runtime.logs import DROPPED_LINES, DROPPED_LINES_HELP, dropped_lines
+from weir_runtime.logs import DROPPED_LINES, dropped_lines
+from weir_runtime.metrics import Metric, TritonMetrics
 
 log = logging.getLogger("weir")
-
-
-class Metric(NamedTuple):
-    name: str
-    kind: Literal["COUNTER", "GAUGE", "HISTOGRAM"]
-    description: str
-    # Its one label, if any, and that label's values.
-    label: str = ""
-    values: tuple[str, ...] = ("",)
-
-
-# Of every histogram, in seconds: from a GPU's step to a long wait on a CPU.
-BUCKETS = [0.002, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.2, 0.4, 0.7, 1, 2, 4, 7, 10, 20, 40, 100, 300]
 
 # By the field of the engine's `Stats`.
 _ENGINE = {
@@ -58,7 +46,7 @@ REQUESTS = Metric(
 QUEUE_TIME = Metric("weir_queue_time_seconds", "HISTOGRAM", "From a request's arrival until it runs")
 FIRST_TOKEN = Metric("weir_time_to_first_token_seconds", "HISTOGRAM", "From arrival to the first token sent")
 BETWEEN_TOKENS = Metric("weir_time_between_tokens_seconds", "HISTOGRAM", "A frame's wait over its tokens")
-LOG_DROPS = Metric(DROPPED_LINES, "COUNTER", DROPPED_LINES_HELP, "process", (DECODER,))
+LOG_DROPS = DROPPED_LINES._replace(values=(DECODER,))
 METRICS = (*_ENGINE.values(), LOG_DROPS, OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS)
 
 # An update is a round trip to Triton, so under load the times between tokens are a sample.
@@ -66,36 +54,30 @@ _GAPS_A_PUSH = 8
 
 
 class MetricsReporter:
-    """`update` sets a gauge, adds to a counter or observes. It is slow, so only `push` calls it."""
+    """Updates are slow, so only `push` makes them."""
 
-    def __init__(self, update: Callable[[Metric, str, float], None]) -> None:
+    def __init__(self, metrics: TritonMetrics) -> None:
         self.open_requests: set[object] = set()
-        self._update = update
-        self._pushed: dict[tuple[str, str], int] = {}
-        self._noted: deque[tuple[Metric, str, float]] = deque()
+        self._metrics = metrics
+        self._noted: deque[tuple[Metric, float, str]] = deque()
 
     def note(self, metric: Metric, amount: float, label: str = "") -> None:
         """For any thread."""
-        self._noted.append((metric, label, amount))
+        self._noted.append((metric, amount, label))
 
     def push(self, stats: object) -> None:
         try:
-            self._push_level(OPEN_STREAMS, "", len(self.open_requests))
-            self._push_level(LOG_DROPS, DECODER, dropped_lines())
+            self._metrics.follow(OPEN_STREAMS, len(self.open_requests))
+            self._metrics.follow(LOG_DROPS, dropped_lines(), DECODER)
             for field, metric in _ENGINE.items():
                 value = getattr(stats, field)
                 for label, level in value.items() if isinstance(value, Mapping) else [("", value)]:
-                    self._push_level(metric, label, level)
+                    self._metrics.follow(metric, level, label)
             noted = [self._noted.popleft() for _ in range(len(self._noted))]
             gaps = [note for note in noted if note[0] is BETWEEN_TOKENS]
             others = [note for note in noted if note[0] is not BETWEEN_TOKENS]
             for note in others + random.sample(gaps, min(len(gaps), _GAPS_A_PUSH)):
-                self._update(*note)
+                self._metrics.update(*note)
         except Exception:
             # This runs on the thread that sends frames, which must outlive a fault here.
             log.exception("the metrics could not be pushed")
-
-    def _push_level(self, metric: Metric, label: str, level: int) -> None:
-        if change := level - self._pushed.get((metric.name, label), 0):
-            self._pushed[metric.name, label] = level
-            self._update(metric, label, level if metric.kind == "GAUGE" else change)

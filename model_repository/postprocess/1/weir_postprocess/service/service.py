@@ -17,15 +17,29 @@ from weir_protocol.deltas import Delta, InterventionName, summarize
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.guards import Guard
-from weir_protocol.tensors import DELTA_ONLY, json_tensor
-from weir_runtime.logs import as_error
+from weir_protocol.tensors import DELTA_ONLY, POSTPROCESS, json_tensor
+from weir_runtime.logs import DROPPED_LINES, as_error, dropped_lines
+from weir_runtime.metrics import Metric, TritonMetrics
 from weir_runtime.responder import TritonResponder
 
 log = logging.getLogger("weir")
 
-GUARDS: tuple[str, ...] = get_args(Guard)
-INTERVENTIONS: tuple[str, ...] = get_args(InterventionName)
-CALL_OUTCOMES: tuple[str, ...] = get_args(CallOutcome)
+_GUARDS = Metric("weir_guard_stops_total", "COUNTER", "Choices cut by a guard", "guard", get_args(Guard))
+_INTERVENTIONS = Metric(
+    "weir_interventions_total",
+    "COUNTER",
+    "What Weir did to replies",
+    "intervention",
+    get_args(InterventionName),
+)
+_CALLS = Metric(
+    "weir_tool_calls_total", "COUNTER", "Tool calls sent to clients", "outcome", get_args(CallOutcome)
+)
+_LOG_DROPS = DROPPED_LINES._replace(values=(POSTPROCESS,))
+_DUMP_DROPS = Metric("weir_dropped_dump_records_total", "COUNTER", "Records that could not be written")
+_OPEN = Metric("weir_open_replies", "GAUGE", "Replies that postprocess holds")
+METRICS = _GUARDS, _INTERVENTIONS, _CALLS, _LOG_DROPS, _DUMP_DROPS, _OPEN
+
 # Seconds of silence after which a stream is forgotten. A live one has a frame each second.
 FORGET = 120.0
 
@@ -41,15 +55,11 @@ class PostprocessService:
     def __init__(
         self,
         channel: BackChannel,
-        count: Callable[[str, str], None],
+        metrics: TritonMetrics,
         dump: Dump | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`count` adds one to a counter: `guard`, `intervention` or `outcome`, with its label."""
-        self._channel = channel
-        self._count = count
-        self._dump = dump
-        self._clock = clock
+        self._channel, self._metrics, self._dump, self._clock = channel, metrics, dump, clock
         self._states: dict[str, RequestState] = {}
         # When each stream was last heard, oldest first. One without a reply is over, with frames in flight.
         self._heard: OrderedDict[str, float] = OrderedDict()
@@ -57,6 +67,11 @@ class PostprocessService:
     @property
     def open_replies(self) -> int:
         return len(self._states)
+
+    def push_metrics(self) -> None:
+        self._metrics.follow(_OPEN, len(self._states))
+        self._metrics.follow(_LOG_DROPS, dropped_lines(), POSTPROCESS)
+        self._metrics.follow(_DUMP_DROPS, self._dump.dropped if self._dump else 0)
 
     def take(self, data: bytes, parameters: str, responder: TritonResponder) -> None:
         """Answer a frame, or a carrier's bundle. `parameters` are those of the client's request, as JSON."""
@@ -137,14 +152,14 @@ class PostprocessService:
     def _report(self, state: RequestState, last: Delta) -> None:
         request_id = state.header.request.request_id
         if last.guard:
-            self._count("guard", last.guard)
+            self._metrics.update(_GUARDS, 1, last.guard)
             log.warning("guard %s cut choice %d of request %r", last.guard, last.index, request_id)
         # Only a made-up frame has other names.
-        known = [each for each in last.interventions if each.name in INTERVENTIONS]
+        known = [each for each in last.interventions if each.name in _INTERVENTIONS.values]
         for intervention in known:
-            self._count("intervention", intervention.name)
+            self._metrics.update(_INTERVENTIONS, 1, intervention.name)
         for outcome in state.call_outcomes:
-            self._count("outcome", outcome)
+            self._metrics.update(_CALLS, 1, outcome)
         if known and not state.logged_by_shim:
             log.info("request %r, choice %d: %s", request_id, last.index, summarize(known))
 
