@@ -32,7 +32,7 @@ from bench.gpu_models import (
     tiny,
 )
 from harness.models import made_up_tokenizer
-from weir_decoder.engine.engine import Engine, step_tokens
+from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.model.cuda.device import CudaDevice
@@ -123,11 +123,9 @@ def weir(model: Any, gpu: CudaDevice, shape: Shape, arguments: argparse.Namespac
         step_tokens=8 if arguments.rehearse else 0,
     )
     context, start = shape.sizes["max_position_embeddings"], clock()
-    runner = CudaRunner(model, settings, context, step_tokens(settings, gpu.device), gpu)
+    runner = CudaRunner(model, settings, context, settings.step_tokens or CudaRunner.usual_step_tokens, gpu)
     print(f"The runner starts in {clock() - start:.0f} s.\n")
     engine = Engine(runner, settings, context)
-    # As on a GPU, in a rehearsal too.
-    engine.overlap = True
     return partial(with_weir, engine, made_up_vocabulary(runner.vocab_size), shape)
 
 

@@ -32,9 +32,14 @@ interpreter.InterpretedFunction.__call__, interpreter._patch_lang_tensor = _call
 
 
 class HostDevice(CudaDevice):
+    name = "the interpreter"
+
     def __init__(self, dtype: torch.dtype = torch.float32, free: int = 2**20) -> None:
         self.device, self.dtype, self.free = torch.device("cpu"), dtype, free
         self.uploads = self.replays = 0
+
+    def synchronize(self) -> None:
+        pass
 
     def free_bytes(self) -> int:
         return self.free

@@ -264,10 +264,7 @@ def test_states_and_keys_together_stay_within_the_budget(kind, fused):
     model, _ = tiny(kind, **HYBRIDS[kind])
     runner = CpuRunner(model, EngineSettings(kv_cache_gb=2**-11, fused=fused), CONTEXT)
     arrays = [each.value for layer in runner._cache.layers for each in (layer.keys, layer.values)]
-    if fused:
-        arrays += [pool.value for pool in runner._model.states._pools]
-    else:
-        arrays += [pool for each in runner._model.states._kinds for pool in each.pools.values()]
+    arrays += runner._model.states.pools
     assert 0.9 * 2**19 < sum(array.nbytes for array in arrays) <= 2**19
 
 

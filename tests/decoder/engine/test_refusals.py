@@ -140,7 +140,6 @@ def test_a_hybrid_overlaps_on_the_cuda_runner_and_draws_again_from_its_graphs_lo
     reference = copy.deepcopy(model)
     settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=2, fused=fused)
     engine = Engine(CudaRunner(plug_in(model), settings, 128, 2, HostDevice()), settings, 128)
-    engine.overlap = True
     # The second's prompt shares steps with the first's unread tokens.
     both = [scripted([5], refusals(1), max_tokens=4), scripted([7, 8, 9, 10], {}, max_tokens=2)]
     run(engine, both)

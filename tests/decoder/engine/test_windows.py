@@ -41,7 +41,7 @@ def test_the_same_budget_holds_twice_the_context(gemma):
 def test_a_model_with_windows_alone_holds_every_context():
     rig = rig_of("mistral")
     engine = rig.engine(**STEP)
-    assert rig.runner.num_blocks * 16 == 8 * CONTEXT
+    assert rig.runner.num_blocks * 16 == 8 * (CONTEXT + 16)
     check(rig, engine, [sequence(prompt(300, seed), max_tokens=4, logprobs=0) for seed in range(4)])
     assert engine.stats().preemptions == 0
 

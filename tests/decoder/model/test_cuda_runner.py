@@ -284,7 +284,6 @@ def test_the_engine_decodes_greedily_while_it_runs_one_step_ahead():
             tokens.append(int(logits[-1].argmax()))
     settings = EngineSettings(max_sequences=2, draft_tokens=0, step_tokens=3)
     engine = Engine(cuda.CudaRunner(plug_in(model), settings, 128, 3, HostDevice()), settings, 128)
-    engine.overlap = True
     vocabulary, options = Vocabulary(made_up_tokenizer(300), 300, [0]), Options(max_tokens=3, ignore_eos=True)
     turns = [Turn(options, None, vocabulary, RuleSettings(), 100, None) for _ in batch]
     engine.add(

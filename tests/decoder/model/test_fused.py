@@ -1,6 +1,7 @@
 """The fused pass on a CPU, apart from the engine: weight forms, long contexts and a caller's own inputs."""
 
 import copy
+import sys
 
 import numpy as np
 import pytest
@@ -144,3 +145,28 @@ def test_the_text_of_a_model_that_also_takes_images_is_fused(kind, text):
 )
 def test_a_lookalike_with_other_arithmetic_is_not_fused(kind, changes):
     assert describe(tiny(kind, **changes)) is None
+
+
+def test_a_stated_budget_is_all_used_and_a_default_one_only_as_far_as_sequences_can_fill_it():
+    stated, default = (runner_of(tiny("llama"), 32, kv_cache_gb=each) for each in (2**-10, 0))
+    assert (stated.num_blocks, default.num_blocks) == (2**20 // stated.block_bytes, 3 * 3)
+
+
+def test_experts_with_a_norm_of_their_outputs_are_packed_and_give_the_models_own_logits():
+    sizes = {"first_dense_intermediate_size": 32, "moe_intermediate_size": 16, "shared_intermediate_size": 16}
+    model, batch = tiny("ergo", **sizes, num_experts=4, num_experts_per_tok=2), prompts(9, 5)
+    expected = own_logits(model, batch)
+    actual = runner_logits(runner_of(plug_in(model), fused=False), batch, (4, 1, 9))
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
+    assert not [name for name, weight in model.named_parameters() if weight.ndim == 3]
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "mamba2"])
+def test_weirs_recurrences_replace_those_of_one_model_and_of_no_other(kind, monkeypatch):
+    served, other, batch = tiny(kind), tiny(kind), prompts(6)
+    runner, expected = runner_of(plug_in(served), fused=False), own_logits(other, batch)
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", "mamba2_scan_forward"):
+        monkeypatch.setattr(sys.modules[type(other).__module__], name, None, raising=False)
+    torch.testing.assert_close(runner_logits(runner, batch, (5, 1)), expected, atol=2e-4, rtol=2e-4)
+    with pytest.raises(TypeError, match="not callable"):
+        own_logits(other, batch)

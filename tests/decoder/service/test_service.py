@@ -70,8 +70,7 @@ def test_only_a_cuda_error_that_lasts_ends_the_server(ask, service, decoder, mon
         if sticky:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nAdvice.")
 
-    monkeypatch.setattr(decoder.backend, "_cuda", True)
-    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(decoder.backend._runner, "synchronize", synchronize)
     with monkeypatch.context() as failing:
         failing.setattr(decoder.backend._engine._runner, "forward", broken)
         [first] = ask().ends

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from weir_decoder.backends.protocol import BackendInfo, DeviceLostError, InProcessBackend, StepResult
 from weir_decoder.checkpoint import generation_defaults
-from weir_decoder.engine.engine import Engine, step_tokens
+from weir_decoder.engine.engine import Engine
 from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.model.loading import context_length, load_checkpoint, open_checkpoint
@@ -48,13 +48,11 @@ class LocalBackend(InProcessBackend):
         device = torch.device("cuda" if cuda else "cpu")
         # Before the runner, whose cache takes the memory that is left.
         self.vision = encoder = load_encoder(checkpoint, settings, device)
-        longest_step = max(step_tokens(settings, device), encoder.longest_run if encoder else 0)
-        runner = _runner(model, replace(settings, step_tokens=longest_step), asked, cuda)
+        self._runner = runner = _runner(model, settings, asked, encoder.longest_run if encoder else 0, cuda)
         context = min(asked, runner.num_blocks * BLOCK_SIZE)
         if context < max(settings.max_model_len, 1):
             raise WeirError(f"the cache holds {context} tokens, the context {asked}", "kv_cache_gb")
         self.info = BackendInfo(runner.vocab_size, context, defaults, _summary(runner, settings, dtype))
-        self._cuda = cuda
         self._engine = Engine(runner, settings, context)
         self._sequences: dict[Generation, Sequence] = {}
 
@@ -98,8 +96,7 @@ class LocalBackend(InProcessBackend):
     def _check_device(self) -> None:
         """After an error such as an illegal address, every CUDA call of the process fails."""
         try:
-            if self._cuda:
-                torch.cuda.synchronize()
+            self._runner.synchronize()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise DeviceLostError(
@@ -141,24 +138,27 @@ def _dtype(settings: EngineSettings, cuda: bool) -> str:
 
 
 def _summary(runner: Runner, settings: EngineSettings, dtype: str) -> str:
-    device = str(runner.device)
-    if runner.device.type == "cuda":
-        device += f" ({torch.cuda.get_device_name(runner.device)})"
     weights = dtype if settings.quantize == "none" else settings.quantize
     size = runner.num_blocks * runner.block_bytes / 2**30
     states = f" and {runner.num_states:,} recurrent states" if runner.num_states else ""
     if pool := runner.window_pool:
         states = f" and {pool.blocks * BLOCK_SIZE:,} tokens in sliding windows"
     cache = f"cache of {runner.num_blocks * BLOCK_SIZE:,} tokens ({size:.2f} GiB){states}"
-    return f"{device}; {weights} weights; {cache}"
+    return f"{runner.name}; {weights} weights; {cache}"
 
 
-def _runner(model: PreTrainedModel, settings: EngineSettings, context: int, cuda: bool) -> Runner:
+def _runner(
+    model: PreTrainedModel, settings: EngineSettings, context: int, image_rows: int, cuda: bool
+) -> Runner:
     """Each device's code is imported only there: one needs numba, the other the Triton language."""
+
+    def longest_step(usual: int) -> int:
+        return max(settings.step_tokens or usual, image_rows)
+
     if cuda:
         from weir_decoder.model.cuda.runner import CudaRunner
 
-        return CudaRunner(model, settings, context, settings.step_tokens)
+        return CudaRunner(model, settings, context, longest_step(CudaRunner.usual_step_tokens))
     from weir_decoder.model.cpu.runner import CpuRunner
 
-    return CpuRunner(model, settings, context)
+    return CpuRunner(model, replace(settings, step_tokens=longest_step(CpuRunner.usual_step_tokens)), context)

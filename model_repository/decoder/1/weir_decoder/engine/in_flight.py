@@ -57,7 +57,7 @@ class InFlightBatch:
         self._rows: list[LogitsRow] = list(chain.from_iterable(rows))
         self.drafted = any(map(attrgetter("draft"), segments))
         # On a CPU, a draft row can be resampled under its real mask. On a GPU that would be a second sync.
-        self._resamples = self.drafted and not logits.is_cuda
+        self._resamples = self.drafted and not runner.asynchronous
         # A copy, since the sampler changes the logits, and the next pass may write to the same memory.
         self._logits = logits.clone() if self._resamples or runner.num_states else None
         self._samples = SampledBatch(runner, logits, self._rows)

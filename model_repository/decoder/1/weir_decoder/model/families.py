@@ -31,6 +31,7 @@ from weir_decoder.model.parts import (
     Rotary,
     Router,
     ShortConvolution,
+    mamba_recurrence,
 )
 
 _ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH}
@@ -247,12 +248,11 @@ class _Granite(_Llama):
     def mixer(self, index: int, layer: Any) -> Part:
         if (module := getattr(layer, "mamba", None)) is None:
             return super().mixer(index, layer)
-        sizes = module.num_heads, module.n_groups, module.ssm_state_size, module.head_dim
-        rates, width = -module.A_log.float().exp(), module.intermediate_size
+        width = module.intermediate_size
         return Mamba2(
             projection=Linear(module.in_proj),
             convolution=self.convolution(module.conv1d),
-            recurrence=Recurrence(*sizes, rates, module.dt_bias, tuple(module.time_step_limit)),
+            recurrence=mamba_recurrence(module),
             skip=module.D,
             norm=self.norm(module.norm, width // getattr(module.norm, "group_size", width)),
             out=Linear(module.out_proj),

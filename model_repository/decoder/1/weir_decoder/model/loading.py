@@ -13,6 +13,7 @@ from weir_decoder.gguf_file.source import is_gguf
 from weir_decoder.model.checkpoints.folder import FolderCheckpoint
 from weir_decoder.model.checkpoints.stored import CheckpointError
 from weir_decoder.model.flat_pass import IMPLEMENTATION, UnservableError
+from weir_decoder.model.internals import has_attention_interface
 from weir_decoder.model.probes import probe_rows, probe_states
 from weir_decoder.model.recurrent import RECURRENT_LAYERS, is_recurrent
 from weir_protocol.errors import WeirError
@@ -129,7 +130,6 @@ def _config_problem(config: PreTrainedConfig) -> str | None:
         return f"transformers has no causal language model of the type {config.model_type}"
     if any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
         return "it is an encoder, and Weir serves decoder-only models"
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     layers = set(getattr(text, "layer_types", None) or ())
     if others := layers - _SERVED_LAYERS:
         return f"it has layers of the kind {min(others)}, which Weir does not serve"
@@ -140,7 +140,7 @@ def _config_problem(config: PreTrainedConfig) -> str | None:
         return "its attention looks ahead, and Weir serves only causal models"
     if name := _own_architecture(text):
         return f"it needs code of its own for {name}, and Weir runs only the architectures in transformers"
-    if not kind._can_set_attn_implementation():
+    if not has_attention_interface(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]):
         return "its attention does not go through transformers' attention interface"
     return None
 

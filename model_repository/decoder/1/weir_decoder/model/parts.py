@@ -4,12 +4,12 @@ A part refers to the model's own modules and small weights. Its matrices are rea
 """
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from weir_decoder.model.weight_forms import QuantizedWeight, Weight, read_weight
+from weir_decoder.model.weight_forms import Weight, is_transposed, read_weight, take_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Linear:
     @property
     def width(self) -> int:
         """The number of its outputs."""
-        axis = -1 if getattr(self.module, "is_transposed", False) else -2
+        axis = -1 if is_transposed(self.module) else -2
         return (
             len(self.outputs)
             if self.outputs is not None
@@ -33,15 +33,8 @@ class Linear:
         )
 
     def weight(self) -> Weight:
-        weight, taken = read_weight(self.module, self.name, self.expert), self.outputs
-        if taken is None:
-            return weight
-        if isinstance(weight, QuantizedWeight):
-            # Its fields with two axes have a row for each output.
-            own = {field.name: getattr(weight, field.name) for field in fields(weight)}
-            rows: dict[str, Any] = {name: v[taken] for name, v in own.items() if getattr(v, "ndim", 0) == 2}
-            return replace(weight, **rows)
-        return weight[taken]
+        weight = read_weight(self.module, self.name, self.expert)
+        return weight if self.outputs is None else take_rows(weight, self.outputs)
 
     def bias(self) -> Tensor | None:
         bias: Tensor | None = getattr(
@@ -145,6 +138,12 @@ class Recurrence:
     rates: Tensor
     step_bias: Tensor
     step_limits: tuple[float, float] = (0, math.inf)
+
+
+def mamba_recurrence(module: Any) -> Recurrence:
+    """That of one of transformers' Mamba-2 layers."""
+    sizes = module.num_heads, module.n_groups, module.ssm_state_size, module.head_dim
+    return Recurrence(*sizes, -module.A_log.float().exp(), module.dt_bias, tuple(module.time_step_limit))
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from weir_decoder.model.runner import FEWEST_INT8_OUTPUTS
 from weir_decoder.model.weight_forms import E4M3, LARGEST_E4M3, QuantizedWeight, Weight
 
+# Narrower layers are routers and gates. They take little memory, and int8 would change their choices.
+_FEWEST_INT8_OUTPUTS = 32
 # On a CPU, this many weights and their copies stay in the cache.
 _AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 # Where a group's largest weight is tried on the scale of codes. Past -8 it is clipped, to the others' gain.
@@ -21,7 +22,7 @@ def quantized(weight: Weight, setting: str, vocabulary: bool = False) -> Weight:
     `vocabulary` marks an embedding or an output layer, which rounding harms the most. So it gets 8 bits in
     place of 4, and is not rounded to FP8.
     """
-    if setting == "none" or isinstance(weight, QuantizedWeight) or len(weight) < FEWEST_INT8_OUTPUTS:
+    if setting == "none" or isinstance(weight, QuantizedWeight) or len(weight) < _FEWEST_INT8_OUTPUTS:
         return weight
     if setting == "bf16":
         return weight.bfloat16()

@@ -1,7 +1,6 @@
 """The states of a model's recurrent layers: a pool of slots, seen through transformers' own cache."""
 
 import itertools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,26 +39,25 @@ class StateCache(DynamicCache):
 class _Gathered(dict[int, Tensor | None]):
     """Stands in for a cache layer's dict of states, and fetches each one when the model first asks."""
 
-    def __init__(self, found: dict[int, Tensor | None], fetch: Callable[["_Gathered", int], Tensor]) -> None:
-        super().__init__({index: None for index, state in found.items() if state is None})
-        self.pools = {index: state for index, state in found.items() if state is not None}
-        self._fetch = fetch
+    def __init__(self, layer: object, fetch: Callable[["_Gathered", int], Tensor]) -> None:
+        self.layer, self._fetch = layer, fetch
+        # Each state's place among the pools.
+        self.pools: dict[int, int] = {}
 
     def __missing__(self, index: int) -> Tensor:
         self[index] = state = self._fetch(self, index)
         return state
 
 
-class StatePool(ABC):
+class StatePool:
     """The pool of recurrent states. A pass reads a sequence's state from one slot and may write to another.
 
     So a snapshot, a checkpoint or a fork is only another reference to a slot, and copies nothing.
     """
 
-    slots: int
-
-    def __init__(self, slot_bytes: int) -> None:
-        self._slot_bytes = slot_bytes
+    def __init__(self, pools: list[Tensor]) -> None:
+        """Each has one kind of state of one layer, by slot. They are replaced in this list as they grow."""
+        self.pools, self._slot_bytes = pools, sum(pool[0].nbytes for pool in pools)
         self._allocate(_FEWEST_SLOTS)
 
     def take_share(self, budget: float, settings: EngineSettings, alone: bool, spare: int = 0) -> float:
@@ -74,74 +72,69 @@ class StatePool(ABC):
         self._allocate(min(fitting, _MAX_SLOTS_PER_SEQUENCE * settings.max_sequences))
         return budget - self.slots * self._slot_bytes
 
-    def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
-        return forward(batch)
+    def _allocate(self, slots: int) -> None:
+        self.slots = slots
+        for index, pool in enumerate(self.pools):
+            self.pools[index] = self._new_pool(index, (slots, *pool.shape[1:]))
+            self.pools[index][BLANK_STATE] = 0
 
-    @abstractmethod
-    def _allocate(self, slots: int) -> None: ...
+    def _new_pool(self, index: int, shape: tuple[int, ...]) -> Tensor:
+        # Left untouched, a CPU's memory is not taken until a slot is first used.
+        return self.pools[index].new_empty(shape)
 
 
 class States(StatePool):
     """The states of transformers' own recurrent layers."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._device = model.device
-        cache = StateCache(config=model.config)
+        self._cache = StateCache(config=model.config)
         # The layers learn their states' shapes from a first pass.
-        trace(model, [0, 0], [0, 1], RecurrentInputs(cache, 1))
-        self._layer_of: dict[int, object] = {}
-        self._kinds: list[_Gathered] = []
-        for layer, name in itertools.product(cache.layers, STATE_KINDS):
+        trace(model, [0, 0], [0, 1], RecurrentInputs(self._cache, 1))
+        pools: list[Tensor] = []
+        for layer, name in itertools.product(self._cache.layers, STATE_KINDS):
             if hasattr(layer, name):
-                self._kinds.append(kind := _Gathered(getattr(layer, name), self._fetch))
-                self._layer_of[id(kind)] = layer
+                kind = _Gathered(layer, self._fetch)
+                for index, state in getattr(layer, name).items():
+                    if state is None:
+                        kind[index] = None
+                    else:
+                        kind.pools[index] = len(pools)
+                        pools.append(state)
                 setattr(layer, name, kind)
-        # What the model is given in the pass that is running.
-        self.past = RecurrentInputs(cache, 1)
         self._fetched: list[tuple[_Gathered, int]] = []
-        super().__init__(sum(state.nbytes for kind in self._kinds for state in kind.pools.values()))
-
-    def run(self, batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
-        """The batch's logits, from as many calls of `forward` as it needs."""
-        logits = []
-        for part in rectangles(batch):
-            with self.using(torch.tensor(part.states, device=self._device)):
-                logits.append(forward(part))
-        return torch.cat(logits) if len(logits) > 1 else logits[0]
+        super().__init__(pools)
 
     @contextmanager
-    def using(self, slots: Tensor) -> Iterator[None]:
+    def using(self, slots: Tensor) -> Iterator[RecurrentInputs]:
         """Surrounds one pass. `slots` is its `Batch.states`, on the device."""
         self._sources, self._targets = slots.long().T
-        self.past = RecurrentInputs(self.past.cache, len(slots))
         try:
-            yield
+            yield RecurrentInputs(self._cache, len(slots))
         finally:
             self._write_back()
 
-    def _allocate(self, slots: int) -> None:
-        self.slots = slots
-        for kind in self._kinds:
-            for index, pool in kind.pools.items():
-                # Left untouched, a CPU's memory is not taken until a slot is first used.
-                kind.pools[index] = pool.new_empty(slots, *pool.shape[1:])
-                kind.pools[index][BLANK_STATE] = 0
-
     def _fetch(self, kind: _Gathered, index: int) -> Tensor:
         # Gather one layer's states at a time, since gathering all of them would double the pool's memory.
-        if self._fetched and self._layer_of[id(self._fetched[0][0])] is not self._layer_of[id(kind)]:
+        if self._fetched and self._fetched[0][0].layer is not kind.layer:
             self._write_back()
         self._fetched.append((kind, index))
-        return kind.pools[index].index_select(0, self._sources)
+        return self.pools[kind.pools[index]].index_select(0, self._sources)
 
     def _write_back(self) -> None:
         while self._fetched:
             kind, index = self._fetched.pop()
             if (state := kind.pop(index, None)) is not None:
-                kind.pools[index].index_copy_(0, self._targets, state)
+                self.pools[kind.pools[index]].index_copy_(0, self._targets, state)
 
 
-def rectangles(batch: Batch) -> Iterator[Batch]:
+def in_rectangles(batch: Batch, forward: Callable[[Batch], Tensor]) -> Tensor:
+    """The batch's logits, from as many passes as it has rectangles."""
+    parts = list(_rectangles(batch))
+    # Copies, since a pass may write its logits where the one before did.
+    return forward(parts[0]) if len(parts) == 1 else torch.cat([forward(part).clone() for part in parts])
+
+
+def _rectangles(batch: Batch) -> Iterator[Batch]:
     """Split a batch into rectangular passes: adjacent one-row sequences together, any other alone.
 
     The batch's order is kept, since a slot that one sequence frees may be a later one's target.

@@ -1,6 +1,5 @@
 """The one interface between the engine and a device."""
 
-import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from weir_decoder.model.vision.rows import ImageRows
-from weir_protocol.errors import WeirError
-from weir_protocol.settings.engine import EngineSettings
 
 BLOCK_SIZE = 16
 # The slot of the recurrent state before any token. Nothing writes to it.
 BLANK_STATE = 0
-# Narrower layers are routers and gates. They take little memory, and int8 would change their choices.
-FEWEST_INT8_OUTPUTS = 32
-CPU_STEP_TOKENS = 512
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
@@ -67,6 +61,14 @@ class Runner(Protocol):
     """A model with its KV cache. The engine hands out its blocks and its slots of recurrent state."""
 
     device: torch.device
+    # The device, for the log.
+    name: str
+    # Its work is queued. So the host can launch a step before it reads the last one, and each read is a wait.
+    asynchronous: bool
+    # Up to about this many rows, a step is bound by reading the weights, so draft tokens are nearly free.
+    cheap_rows: int
+    # Stands in for a `step_tokens` of 0.
+    usual_step_tokens: int
     num_blocks: int
     num_states: int  # 0 for a model without recurrent layers
     window_pool: WindowPool | None
@@ -87,13 +89,5 @@ class Runner(Protocol):
         """
         ...
 
-
-def room_for_cache(settings: EngineSettings, total: int, needed: int) -> float:
-    """The bytes that `gpu_memory_utilization` leaves of a device's `total`, after what else is `needed`."""
-    if settings.gpu_memory_utilization == 1:
-        return math.inf
-    allowed = settings.gpu_memory_utilization * total
-    if allowed <= needed:
-        sizes = f"{allowed / 2**30:.1f} GiB, and the model needs {needed / 2**30:.1f} GiB without a cache"
-        raise WeirError(f"allows {sizes}", "gpu_memory_utilization")
-    return allowed - needed
+    def synchronize(self) -> None:
+        """Wait for all queued work. Raises `RuntimeError` if the device can do no more in this process."""

@@ -1,7 +1,7 @@
 """What a loader hands to a device's kernels: one matrix at a time, in a form that names no file format."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,8 @@ class QuantizedWeight:
         return weights if self.order is None else weights[:, self.order.argsort()]
 
 
+# Its fields that have a row for each output.
+BY_ROW = ("codes", "scales", "offsets", "scale_units", "offset_units")
 Weight = Tensor | QuantizedWeight
 # Its argument is the expert to read, or None for a parameter that is one matrix.
 Reader = Callable[[int | None], Weight]
@@ -66,6 +68,17 @@ def read_weight(module: nn.Module, name: str = "weight", expert: int | None = No
     weight: Tensor = getattr(module, name)
     weight = weight if expert is None else weight[expert]
     return weight.T if is_transposed(module) else weight
+
+
+def take_rows(weight: Weight, rows: Tensor) -> Weight:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    taken = {name: part[rows] for name in BY_ROW if (part := getattr(weight, name)) is not None}
+    return replace(weight, **taken)
+
+
+def dense(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
 def is_transposed(module: nn.Module) -> bool:

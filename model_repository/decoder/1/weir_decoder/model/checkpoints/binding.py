@@ -2,17 +2,17 @@
 
 import logging
 import math
-import re
 import time
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, initialization
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedModel
 
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
+from weir_decoder.model.internals import loads_in_float32, may_be_missing
+from weir_decoder.model.modules import is_matrix
 from weir_decoder.model.weight_forms import READERS, Reader, Weight, is_transposed
 from weir_protocol.errors import WeirError
 
@@ -23,62 +23,33 @@ _MOST_WIDENED = 1 << 23
 _PROGRESS_EVERY_S = 5
 
 
-def empty_model(
-    config: PreTrainedConfig, dtype: torch.dtype, auto: Any = AutoModelForCausalLM
-) -> PreTrainedModel:
-    """Its parameters are on the meta device. The buffers that no checkpoint holds have their values."""
-    with (
-        torch.device("meta"),
-        initialization.no_tie_weights(),
-        initialization.meta_device_safe_creation_ops(),
-    ):
-        model: PreTrainedModel = auto.from_config(config, dtype=dtype, trust_remote_code=False)
-    for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
-    model.initialize_weights()
-    return model
-
-
 def bind(model: PreTrainedModel, tensors: dict[str, Stored], recast: bool = True) -> None:
     """Load the small tensors, and leave the matrices to readers. `recast` gives those the model's type."""
     ties = _ties(model, tensors)
     tensors = tensors | {alias: tensors[source] for alias, source in ties.items()}
     wanted = model.state_dict()
-    optional = re.compile("|".join(model._keys_to_ignore_on_load_missing or ()) or "$^")
     absent = wanted.keys() - tensors.keys()
-    if missing := sorted(key for key in absent if wanted[key].is_meta or not optional.search(key)):
+    if missing := sorted(key for key in absent if wanted[key].is_meta or not may_be_missing(model, key)):
         raise CheckpointError(f"its checkpoint lacks {len(missing)} of the weights, such as {missing[0]}")
-    precise = re.compile("|".join(model._get_dtype_plan(model.dtype)) or "$^")
     progress = _Progress(str(model.name_or_path))
     for key in (key for key in wanted if key in tensors):
         path, _, name = key.rpartition(".")
         module, stored, empty = model.get_submodule(path), tensors[key], wanted[key]
-        flipped = is_transposed(module) and _is_matrix(model, module, name)
+        flipped = is_transposed(module) and is_matrix(model, module, name)
         _check(key, stored, empty.mT if flipped and stored.outputs_first else empty)
-        if _is_matrix(model, module, name):
+        if is_matrix(model, module, name):
             upright = stored.then(_transposed) if flipped and not stored.outputs_first else stored
             dtype = empty.dtype if recast else None
             vars(module).setdefault(READERS, {})[name] = progress.reader(ties.get(key, key), upright, dtype)
             continue
         if stored.dtype is None and empty.numel() > _MOST_WIDENED:
             raise UnsupportedError(f"a quantized {key}")
-        value = stored.dense().to(torch.float32 if precise.search(key) else empty.dtype)
+        value = stored.dense().to(torch.float32 if loads_in_float32(model, key) else empty.dtype)
         is_buffer = name in module._buffers
         setattr(module, name, value if is_buffer else nn.Parameter(value, requires_grad=False))
     for alias, source in ties.items():
         path, _, name = alias.rpartition(".")
         setattr(model.get_submodule(path), name, model.get_parameter_or_buffer(source))
-
-
-def _is_matrix(model: PreTrainedModel, module: nn.Module, name: str) -> bool:
-    """Whether the runners pack this parameter."""
-    if hasattr(module, "is_transposed"):
-        packed = not getattr(module, "has_post_expert_norm", False)
-        return packed and name in ("gate_up_proj", "up_proj", "down_proj")
-    embeds = isinstance(module, nn.Embedding) and module is model.get_input_embeddings()
-    return name == "weight" and (type(module) in (nn.Linear, Conv1D) or embeds)
 
 
 def _ties(model: PreTrainedModel, tensors: dict[str, Stored]) -> dict[str, str]:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from weir_decoder.model.weight_forms import QuantizedWeight, Reader, Weight
+from weir_decoder.model.weight_forms import BY_ROW, QuantizedWeight, Reader, Weight, dense
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-BY_ROW = ("codes", "scales", "offsets", "scale_units", "offset_units")
 
 
 class CheckpointError(Exception):
@@ -36,8 +35,7 @@ class Stored:
     def dense(self, index: int | None = None) -> Tensor:
         if self.dtype is None and index is None and len(self.shape) > 2:
             return torch.stack([self.dense(each) for each in range(self.shape[0])])
-        weight = self.read(index)
-        return weight if isinstance(weight, Tensor) else weight.dequantize()
+        return dense(self.read(index))
 
     def then(self, change: Callable[[Weight], Weight]) -> "Stored":
         """With `change` applied to whatever is read."""
@@ -53,13 +51,6 @@ def bit_fields(data: Tensor, bits: int) -> Tensor:
     for place, shift in enumerate(range(0, 8, bits)):
         torch.bitwise_and(octets >> shift, 2**bits - 1, out=fields[..., place])
     return fields.flatten(-2)
-
-
-def take_rows(weight: Weight, rows: Tensor) -> Weight:
-    if isinstance(weight, Tensor):
-        return weight[rows]
-    taken = {name: part[rows] for name in BY_ROW if (part := getattr(weight, name)) is not None}
-    return replace(weight, **taken)
 
 
 def take_columns(weight: Weight, columns: Tensor) -> Weight:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from transformers import PreTrainedModel
 
 from weir_decoder.model.checkpoints.stored import Stored, UnsupportedError
+from weir_decoder.model.internals import may_be_unread
 
 # Parts beside the language model: for images or sound, for drafts, and a critic's head.
 _OTHER_PART = re.compile(
@@ -29,15 +30,13 @@ _PREDICTING_LAYERS = re.compile(r"num_(nextn|mtp)\w*|mtp_num\w*")
 
 def check_unread(model: PreTrainedModel, unread: Mapping[str, Stored]) -> None:
     """Raises unless each is known to change nothing. They have the names that the model would give them."""
-    # transformers knows some for each family, such as the keys and values of Gemma 4's shared caches.
-    own = re.compile("|".join(model._keys_to_ignore_on_load_unexpected or ()) or "$^")
     computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     drafting = _drafting_layers(model, unread)
 
     def known(name: str) -> bool:
         if (layer := _LAYER.search(name)) and int(layer[1]) in drafting:
             return True
-        return name in computed or bool(own.search(name) or _OTHER_PART.search(name))
+        return name in computed or may_be_unread(model, name) or bool(_OTHER_PART.search(name))
 
     check_leaves({name: stored for name, stored in unread.items() if not known(name)})
 

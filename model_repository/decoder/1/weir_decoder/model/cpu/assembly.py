@@ -8,10 +8,11 @@ import torch
 from weir_decoder.model import parts
 from weir_decoder.model.cpu import routing, row_kernels
 from weir_decoder.model.cpu.activations import Buffer
-from weir_decoder.model.cpu.recorder import Recorder, floats
+from weir_decoder.model.cpu.program import floats
+from weir_decoder.model.cpu.recorder import Recorder
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.parts import Norm
-from weir_decoder.model.weight_forms import QuantizedWeight
+from weir_decoder.model.weight_forms import dense
 
 
 def record_block(r: Recorder, block: parts.Block, x: Buffer) -> None:
@@ -123,9 +124,7 @@ def _latent_attention(r: Recorder, part: parts.LatentAttention, x: Buffer) -> Bu
     heads, plain = part.heads, part.plain_dim
     rank, size = part.latent_norm.weight.numel(), part.latent.width
     rotated = size - rank
-    expand = part.expand.weight()
-    expand = expand.dequantize() if isinstance(expand, QuantizedWeight) else expand
-    to_keys, to_values = expand.view(heads, -1, rank).tensor_split([plain], dim=1)
+    to_keys, to_values = dense(part.expand.weight()).view(heads, -1, rank).tensor_split([plain], dim=1)
 
     q, compressed = r.project_each(x, part.q_down[0] if part.q_down else part.q, part.latent)
     if part.q_down:

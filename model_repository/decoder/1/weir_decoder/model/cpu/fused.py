@@ -23,18 +23,19 @@ Rotations = Mapping[Rotary, tuple[Floats, Floats]]
 
 
 class FusedStates(StatePool):
-    def __init__(self, pools: list[Argument]) -> None:
-        self._pools = pools
-        super().__init__(sum(4 * int(np.prod(pool.value.shape[1:])) for pool in pools))
+    def __init__(self, arguments: list[Argument]) -> None:
+        self._arguments = arguments
+        super().__init__([torch.empty(1, *each.value.shape[1:]) for each in arguments])
 
-    def _allocate(self, slots: int) -> None:
-        self.slots = slots
-        for pool in self._pools:
-            pool.set(aligned((slots, *pool.value.shape[1:]), np.float32))
+    def _new_pool(self, index: int, shape: tuple[int, ...]) -> torch.Tensor:
+        self._arguments[index].set(pool := aligned(shape, np.float32))
+        return torch.from_numpy(pool)
 
 
 class FusedModel:
     """It keeps no reference to the transformers model."""
+
+    rectangular = False
 
     def __init__(self, model: Description, quantize: str, cache: PagedLayers, threads: int) -> None:
         self._cache = cache
@@ -43,7 +44,6 @@ class FusedModel:
         self._embedding = head if model.tied else recorder.pack(model.embedding, vocabulary=True)
         self._embedding_scale, self._softcap = np.float32(model.embedding_scale), model.softcap
         self._image_scale = np.float32(model.image_scale)
-        self.vocab_size = head.outputs
         self._all_rows, self._wanted_rows, self._wanted = Rows(), Rows(), Argument(np.empty(0, np.int32))
         self._x = x = self._all_rows.lasting(head.inputs)
         self._layer_embedding = None

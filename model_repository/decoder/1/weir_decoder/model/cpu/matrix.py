@@ -7,19 +7,20 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from weir_decoder.model.cpu.form_kernels import kernels_for
 from weir_decoder.model.cpu.native import Octets, aligned
 from weir_decoder.model.cpu.packing import fields_of, shortened
 from weir_decoder.model.cpu.vectors import HOST, Processor
+from weir_decoder.model.parts import Linear
 from weir_decoder.model.quantizers import quantized
 from weir_decoder.model.runner import Floats, Ints
-from weir_decoder.model.weight_forms import Weight, read_weight
+from weir_decoder.model.weight_forms import Weight
 
 _SLAB_BYTES = 64 << 20
 # How far ahead a single tile prefetches. Small 16-bit matrices lose a tenth at 2,048 bytes, while 12-bit ones
@@ -150,16 +151,10 @@ class Matrix:
         self.handle: int = words.ctypes.data
 
     @classmethod
-    def joined(cls, modules: Sequence[nn.Module], quantize: str, vocabulary: bool = False) -> Self:
-        """Of linear layers or an embedding."""
-        biases = [getattr(each, "bias", None) for each in modules]
-        return cls(map(read_weight, modules), biases, quantize, vocabulary)
-
-    @classmethod
-    def of_expert(cls, experts: Any, name: str, expert: int, quantize: str) -> Self:
-        """One expert's share of the parameter `name`, as transformers' experts interface describes it."""
-        bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
-        return cls([read_weight(experts, name, expert)], [bias], quantize)
+    def of(cls, linears: Sequence[Linear], quantize: str, vocabulary: bool = False) -> Self:
+        return cls(
+            (each.weight() for each in linears), [each.bias() for each in linears], quantize, vocabulary
+        )
 
     def rows(self, outputs: Ints) -> Floats:
         """The weights of some outputs as float32: an embedding that is tied to this matrix reads them."""

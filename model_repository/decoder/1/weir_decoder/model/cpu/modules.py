@@ -1,17 +1,37 @@
-"""Stand-ins for a model's linear layers, embeddings and experts, on packed weights."""
+"""Packs the weights of a model that runs on transformers' modules, and stands in for those that use them."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import prange
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import PreTrainedModel
 
 from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.native import Octets, Words
-from weir_decoder.model.cpu.ops import linear
-from weir_decoder.model.cpu.products import new_workspace
-from weir_decoder.model.cpu.work_queue import num_threads
+from weir_decoder.model.cpu.native import SOURCES, Octets, Words, entry
+from weir_decoder.model.cpu.products import new_workspace, project, project_experts
+from weir_decoder.model.cpu.program import Launcher
+from weir_decoder.model.cpu.work_queue import new_board, num_threads
+from weir_decoder.model.modules import replace_lookup, replace_modules
+from weir_decoder.model.parts import Linear
+from weir_decoder.model.runner import Floats, Ints
+
+
+def _compiled(sources: int) -> Callable[..., object]:
+    """A pass has hundreds of products, and a `Launcher` takes longer to start one."""
+
+    @entry
+    def linear(queue: Words, matrix: int, x: Floats, out: Floats, workspace: Octets) -> int:
+        for thread in prange(num_threads(queue)):
+            project(queue, thread, matrix, x, out, False, workspace)
+        return sources
+
+    return linear
+
+
+_linear = _compiled(SOURCES)
 
 
 class PackedLinear(nn.Module):
@@ -26,75 +46,61 @@ class PackedLinear(nn.Module):
         rows = np.ascontiguousarray(x.numpy(), np.float32).reshape(-1, matrix.inputs)
         out = np.empty((len(rows), matrix.outputs), np.float32)
         self._queue.fill(0)
-        linear(self._queue, matrix.handle, rows, out, self._workspace)
+        _linear(self._queue, matrix.handle, rows, out, self._workspace)
         return torch.from_numpy(out.reshape(*x.shape[:-1], matrix.outputs))
 
 
-class _PackedLookup(nn.Embedding):
-    """A base class for the model's own embedding class, which may scale the rows that this looks up."""
-
-    matrix: Matrix
-
-    def forward(self, input: Tensor) -> Tensor:
-        return torch.from_numpy(self.matrix.rows(input.numpy().ravel())).view(
-            *input.shape, self.matrix.inputs
-        )
+class _Stacked(NamedTuple):
+    matrices: list[Matrix]
+    handles: Words
 
 
-class PackedExperts(nn.Module):
-    """A mixture's experts, as transformers' experts interface describes them."""
+class Weights:
+    """Converts `model` in place to float32 compute, with its large weights packed at their stored width."""
 
-    def __init__(self, experts: Any, quantize: str, queue: Words, workspace: Octets) -> None:
-        super().__init__()
-        self._up, self._down = (
-            [PackedLinear(matrix, queue, workspace) for matrix in self._take(experts, name, quantize)]
-            for name in ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
-        )
-        self._activate = experts.float()._apply_gate if experts.has_gate else experts.act_fn
+    def __init__(self, model: PreTrainedModel, quantize: str, threads: int) -> None:
+        self._quantize, self._queue, self._workspace = quantize, new_board(threads), new_workspace(threads)
+        self._project_experts = Launcher(project_experts, threads)
+        embedding: Any = model.get_input_embeddings()
+        # Only identities, since the experts keep this object, and it must not keep the unpacked weights.
+        self._head, self._embedding_weight = id(model.get_output_embeddings()), id(embedding.weight)
+        self._tied: Matrix | None = None
+        replace_modules(model, self)
+        if isinstance(embedding, nn.Embedding):
+            table = self._tied or Matrix.of([Linear(embedding)], quantize, True)
+            replace_lookup(embedding, lambda ids: torch.from_numpy(table.rows(ids.numpy())))
+            embedding.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+        nn.Module.float(model)
+        for module in model.modules():
+            # Loading rounded Gemma's scale to the checkpoint's type.
+            if hasattr(module, "scalar_embed_scale"):
+                module.embed_scale = torch.tensor(module.scalar_embed_scale)
+        # A copy, since one small weight left in place would keep the whole checkpoint mapped.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
 
-    @staticmethod
-    def fits(module: nn.Module) -> bool:
-        return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
+    def stand_in(self, linear: nn.Module, exact: bool) -> nn.Module:
+        matrix = Matrix.of([Linear(linear)], "none" if exact else self._quantize, id(linear) == self._head)
+        if id(linear.weight) == self._embedding_weight:
+            self._tied = matrix
+        return PackedLinear(matrix, self._queue, self._workspace)
 
-    @staticmethod
-    def _take(experts: Any, name: str, quantize: str) -> list[Matrix]:
-        count = len(getattr(experts, name))
-        matrices = [Matrix.of_expert(experts, name, expert, quantize) for expert in range(count)]
-        delattr(experts, name)
-        return matrices
+    def experts(self, linears: Sequence[Linear]) -> _Stacked:
+        matrices = [Matrix.of([each], self._quantize) for each in linears]
+        return _Stacked(matrices, np.array([each.handle for each in matrices], np.int64))
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        result = torch.zeros_like(hidden_states)
-        for expert in top_k_index.unique().tolist():
-            rows, rank = torch.where(top_k_index == expert)
-            output = self._down[expert](self._activate(self._up[expert](hidden_states[rows])))
-            result.index_add_(0, rows, output * top_k_weights[rows, rank, None])
-        return result
+    def through_experts(
+        self, x: Tensor, chosen: Tensor, up: _Stacked, activation: Callable[[Tensor], Tensor], down: _Stacked
+    ) -> Tensor:
+        experts = chosen.numpy().ravel()
+        order = experts.argsort(kind="stable").astype(np.int32)
+        starts = experts[order].searchsorted(np.arange(len(up.matrices) + 1)).astype(np.int32)
 
+        def times(stacked: _Stacked, inputs: Tensor, sources: Ints) -> Tensor:
+            rows = np.ascontiguousarray(inputs.numpy(), np.float32)
+            out = np.empty((len(order), stacked.matrices[0].outputs), np.float32)
+            self._project_experts(stacked.handles, starts, sources, rows, out, self._workspace)
+            return torch.from_numpy(out)
 
-def pack(model: nn.Module, quantize: str, queue: Words) -> None:
-    """Convert `model` in place to float32 compute, with its large weights packed at their stored width."""
-    matrices: dict[int, Matrix] = {}
-    workspace = new_workspace(num_threads.py_func(queue))  # type: ignore[attr-defined]
-    head = model.get_output_embeddings()  # type: ignore[operator]
-    places = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
-    for parent, name, child in places:
-        if type(child) in (nn.Linear, Conv1D):
-            matrices[id(child.weight)] = matrix = Matrix.joined([child], quantize, vocabulary=child is head)
-            setattr(parent, name, PackedLinear(matrix, queue, workspace))
-        elif PackedExperts.fits(child):
-            setattr(parent, name, PackedExperts(child, quantize, queue, workspace))
-    for _, _, child in places:
-        if isinstance(child, nn.Embedding) and child is model.get_input_embeddings():  # type: ignore[operator]
-            own = () if type(child) is nn.Embedding else (type(child),)
-            matrix = matrices.get(id(child.weight)) or Matrix.joined([child], quantize, vocabulary=True)
-            child.__class__ = type("PackedEmbedding", (*own, _PackedLookup), {"matrix": matrix})
-            child.weight = nn.Parameter(torch.empty(0), requires_grad=False)
-    model.float()
-    for module in model.modules():
-        # Loading rounded Gemma's scale to the checkpoint's type.
-        if hasattr(module, "scalar_embed_scale"):
-            module.embed_scale = torch.tensor(module.scalar_embed_scale)
-    # A copy, since one small weight left in place would keep the whole checkpoint mapped.
-    for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone()
+        in_order = times(down, activation(times(up, x, order // chosen.shape[1])), order[:0])
+        return in_order.index_select(0, torch.from_numpy(order.argsort()))

@@ -16,9 +16,11 @@ import numpy as np
 from llvmlite import ir
 from numba import prange, types
 from numba.extending import intrinsic
+from torch import Tensor
 
 from weir_decoder.model.cpu.native import SOURCES, Words, call_address, entry, operation
 from weir_decoder.model.cpu.work_queue import new_board, num_threads
+from weir_decoder.model.runner import Floats
 
 _WORD = ir.IntType(64)
 
@@ -62,6 +64,30 @@ class Program:
             self._table = np.array(self._calls, np.int64)
         self._queue.fill(0)
         _replay(self._queue, self._table[start:stop])
+
+
+class Launcher:
+    """Runs one kernel at once, for code that is not recorded. Its arguments must keep their types."""
+
+    def __init__(self, kernel: Callable[..., None], threads: int) -> None:
+        self._kernel, self._program = kernel, Program(threads)
+        self._arguments: list[Argument] = []
+
+    def __call__(self, *values: object) -> None:
+        if not self._arguments:
+            self._arguments = [Argument(value) for value in values]
+            self._program.call(self._kernel, *self._arguments)
+        for argument, value in zip(self._arguments, values, strict=True):
+            if value is not argument.value:
+                argument.set(value)
+        self._program.run()
+
+
+def floats(values: Tensor | float | None, count: int = 0) -> Floats:
+    """A copy, since a view would keep the checkpoint mapped. A number is repeated, and None is zeros."""
+    if isinstance(values, Tensor):
+        return np.array(values.float().numpy(), order="C")
+    return np.full(count, values or 0, np.float32)
 
 
 def _words(value: Any) -> list[int]:

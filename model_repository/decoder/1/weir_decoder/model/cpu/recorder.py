@@ -13,11 +13,11 @@ from weir_decoder.model.cpu.matrix import Matrix
 from weir_decoder.model.cpu.native import aligned
 from weir_decoder.model.cpu.paged_layers import PagedLayer, PagedLayers
 from weir_decoder.model.cpu.products import new_workspace, project, project_experts
-from weir_decoder.model.cpu.program import Argument, Program
+from weir_decoder.model.cpu.program import Argument, Program, floats
 from weir_decoder.model.cpu.recurrence import Scan, Sequences, convolve, scan, state_shape
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.parts import Activation, Convolution, Linear, Norm, Recurrence, Rotary
-from weir_decoder.model.runner import Floats, Ints
+from weir_decoder.model.runner import Ints
 from weir_decoder.model.weight_forms import Weight
 
 
@@ -40,8 +40,7 @@ class Recorder:
         self._lanes = aligned((threads, LANES), np.float32)
 
     def pack(self, *linears: Linear, vocabulary: bool = False) -> Matrix:
-        weights, biases = (each.weight() for each in linears), [each.bias() for each in linears]
-        return self._keep(Matrix(weights, biases, self._quantize, vocabulary))
+        return self._keep(Matrix.of(linears, self._quantize, vocabulary))
 
     def pack_exactly(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """For a small matrix that the `quantize` setting would harm more than it would shrink."""
@@ -105,9 +104,7 @@ class Recorder:
         strengths: Buffer | None = None, skip: Tensor | None = None,
     ) -> Buffer:  # fmt: skip
         """With `strengths` it is the delta rule."""
-        rates, bias, skips = (floats(each, shape.heads) for each in (shape.rates, shape.step_bias, skip))
-        limits = np.array(shape.step_limits, np.float32)
-        layer = Scan(strengths is not None, shape.key_heads, shape.value_dim, rates, bias, limits, skips)
+        layer = Scan.of(shape, strengths is not None, skip)
         pool = self._pool(*state_shape(shape.heads, shape.key_dim, shape.value_dim))
         out = q.rows.temporary(shape.heads * shape.value_dim)
         self.call(scan, self.sequences, layer, q, k, v, steps, strengths or steps, pool, out, self._lanes)
@@ -120,10 +117,3 @@ class Recorder:
     def _pool(self, *shape: int) -> Argument:
         self.pools.append(Argument(np.empty((0, *shape), np.float32)))
         return self.pools[-1]
-
-
-def floats(values: Tensor | float | None, count: int = 0) -> Floats:
-    """A copy, since a view would keep the checkpoint mapped. A number is repeated, and None is zeros."""
-    if isinstance(values, Tensor):
-        return np.array(values.float().numpy(), order="C")
-    return np.full(count, values or 0, np.float32)

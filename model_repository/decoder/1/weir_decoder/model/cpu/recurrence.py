@@ -7,11 +7,14 @@ updated in place. No sequence's target may be another's source.
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from weir_decoder.model.cpu.lanes import LANES, load, prefetch, save, spread, times, times_plus
 from weir_decoder.model.cpu.native import Words, address, exp, kernel
+from weir_decoder.model.cpu.program import floats
 from weir_decoder.model.cpu.row_kernels import copy, sigmoid
 from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.parts import Recurrence
 from weir_decoder.model.runner import Floats, Ints
 
 # A task of the convolution has this many features.
@@ -69,12 +72,22 @@ class Scan(NamedTuple):
 
     # The delta rule writes what the state fails to predict of a value, and Mamba-2 the value times the step.
     delta: bool
+    # The steps and the strengths have been through their softplus and their sigmoid already.
+    activated: bool
     key_heads: int
     value_dim: int
     rates: Floats
     step_bias: Floats
     step_limits: Floats
     skip: Floats
+
+    @classmethod
+    def of(
+        cls, shape: Recurrence, delta: bool, skip: Tensor | None = None, activated: bool = False
+    ) -> "Scan":
+        rates, bias, skips = (floats(each, shape.heads) for each in (shape.rates, shape.step_bias, skip))
+        limits = np.array(shape.step_limits, np.float32)
+        return cls(delta, activated, shape.key_heads, shape.value_dim, rates, bias, limits, skips)
 
 
 def state_shape(heads: int, key_dim: int, value_dim: int) -> tuple[int, ...]:
@@ -132,10 +145,12 @@ def scan(
             at, width = head * layer.value_dim + strip * LANES, min(LANES, layer.value_dim - strip * LANES)
             lanes[:LANES] = 0
             for row in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
-                step = _softplus(steps[row, head] + layer.step_bias[head])
-                step = min(max(step, layer.step_limits[0]), layer.step_limits[1])
+                step, strength = steps[row, head], strengths[row, head]
+                if not layer.activated:
+                    step = _softplus(step + layer.step_bias[head])
+                    step = min(max(step, layer.step_limits[0]), layer.step_limits[1])
+                    strength = sigmoid(strength) if layer.delta else step
                 decay = exp(layer.rates[head] * step)
-                strength = sigmoid(strengths[row, head]) if layer.delta else step
                 value, target = v[row, at:], out[row, at:]
                 copy(value, lanes, width)
                 query, keys = q[row, key : key + key_dim], k[row, key : key + key_dim]

@@ -15,10 +15,10 @@ from weir_decoder.model.cuda.kernels.layer import activate, add_norm, rotate_and
 from weir_decoder.model.cuda.kernels.recurrence import Sequences, convolve, scan
 from weir_decoder.model.cuda.kernels.routing import choose_experts, mix_experts
 from weir_decoder.model.cuda.linear import rows_of
-from weir_decoder.model.cuda.modules import Weights, through_experts
+from weir_decoder.model.cuda.modules import Weights
 from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
 from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.weight_forms import QuantizedWeight
+from weir_decoder.model.weight_forms import dense
 
 # From a part's input to its output, both (rows, hidden size).
 Layer = Callable[[Tensor, StepInputs, Cache], Tensor]
@@ -138,8 +138,7 @@ class Builder:
         project, out = self._weights.linear(first, part.latent), self._weights.linear(part.out)
         q_up = (self.norm(part.q_down[1]), self._weights.linear(part.q)) if part.q_down else None
         norm, rotary, width = self.norm(part.latent_norm), self._rotary(part.rotary), first.width
-        expand = part.expand.weight()
-        expand = self._weights.placed(expand.dequantize() if isinstance(expand, QuantizedWeight) else expand)
+        expand = self._weights.placed(dense(part.expand.weight()))
         to_keys, to_values = expand.reshape(heads, -1, rank).tensor_split([plain], 1)
 
         def run(x: Tensor, step: StepInputs, cache: Cache) -> Tensor:
@@ -195,7 +194,7 @@ class Builder:
         def run(x: Tensor, step: StepInputs, cache: Cache) -> Tensor:
             routed, x = (add_norm(x, None, norm) for norm in norms) if norms else (x, x)
             chosen, shares = route(routed)
-            results = through_experts(
+            results = Weights.through_experts(
                 x, chosen, up, lambda both: activate(activation, *both.chunk(2, 1)), down
             )
             return mix_experts(results, shares)

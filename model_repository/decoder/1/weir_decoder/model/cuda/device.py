@@ -17,13 +17,17 @@ class CudaDevice:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device())
+        name = torch.cuda.get_device_name()
+        self.name = f"{self.device} ({name})"
         if torch.cuda.get_device_capability() < (8, 0):
-            name = torch.cuda.get_device_name()
             raise WeirError(f"the {name} has no bfloat16, which needs compute capability 8.0", "device")
         self.fp8_scalings = scalings_of_card(torch.cuda.get_device_capability(), torch.version.cuda or "0")
         self._stream = torch.cuda.Stream()
         # Graphs share their scratch memory: they run one at a time, and none leaves a result in it.
         self._pool = torch.cuda.graph_pool_handle()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()

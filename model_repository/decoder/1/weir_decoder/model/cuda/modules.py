@@ -1,12 +1,12 @@
 """Moves a model's matrices to the GPU one at a time, and stands in for the modules that use them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from weir_decoder.model import parts
 from weir_decoder.model.cuda.device import CudaDevice
@@ -16,47 +16,15 @@ from weir_decoder.model.cuda.kernels.matrix import look_up, multiply_routed
 from weir_decoder.model.cuda.kernels.routing import Routes
 from weir_decoder.model.cuda.linear import Linear, Matrix, Table
 from weir_decoder.model.cuda.packing import Packed, pack, pack_fp8, pack_plain, stack_experts
+from weir_decoder.model.internals import computes_in_float32
+from weir_decoder.model.modules import replace_lookup, replace_modules
 from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.weight_forms import QuantizedWeight, Weight, read_weight
+from weir_decoder.model.weight_forms import QuantizedWeight, Weight, dense, read_weight
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
 # One projection of all experts, and its biases.
 Stacked = tuple[Packed, Tensor | None]
-
-
-class _PackedLookup(nn.Embedding):
-    """A base class for the model's own embedding class, which may scale the rows that this looks up."""
-
-    matrix: Packed
-
-    def forward(self, input: Tensor) -> Tensor:
-        return look_up(self.matrix, input.flatten(), self.weight.dtype).view(*input.shape, -1)
-
-
-class Experts(nn.Module):
-    """A mixture's experts, as transformers' experts interface describes them."""
-
-    def __init__(self, source: Any, weights: "Weights") -> None:
-        super().__init__()
-        self._up = self._take(source, "gate_up_proj" if source.has_gate else "up_proj", weights)
-        self._down = self._take(source, "down_proj", weights)
-        # What is left of it has the activation, and any norm.
-        self.source = source
-
-    @staticmethod
-    def _take(source: Any, name: str, weights: "Weights") -> Stacked:
-        stacked = weights.experts([parts.Linear(source, name, e) for e in range(len(getattr(source, name)))])
-        delattr(source, name)
-        return stacked
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        source = self.source
-        activation = source._apply_gate if source.has_gate else source.act_fn
-        out = through_experts(hidden_states, top_k_index, self._up, activation, self._down)
-        if getattr(source, "has_post_expert_norm", False):
-            out = source._apply_post_expert_norm(out, top_k_index.flatten())
-        return (out.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
 class Weights:
@@ -109,33 +77,36 @@ class Weights:
     def place_all(self) -> None:
         """Move the whole model in place, with stand-ins for the modules that have its matrices."""
         model, gpu, stored = self._model, self._gpu, self._model.dtype
-        exact = model._keep_in_fp32_modules_strict or ()
-        self._replace_children(model, "", exact)
-        embedding, matrix = self._embedding, self.embedding
-        if isinstance(matrix, Packed):
-            own = () if type(embedding) is nn.Embedding else (type(embedding),)
-            embedding.__class__ = type("PackedEmbedding", (*own, _PackedLookup), {})
-            embedding.matrix, matrix = matrix, self.placed(torch.empty(0))
-        embedding.weight = nn.Parameter(matrix, requires_grad=False)
+        replace_modules(model, self)
+        table = self.embedding
+        if isinstance(table, Packed):
+            replace_lookup(self._embedding, partial(look_up, table, dtype=gpu.dtype))
+            table = self.placed(torch.empty(0))
+        self._embedding.weight = nn.Parameter(table, requires_grad=False)
         # Not `model.to(dtype)`: that would round the rotary frequencies too.
         for name, weight in model.named_parameters():
-            rounded = weight.dtype == stored and not any(part in name for part in exact)
+            rounded = weight.dtype == stored and not computes_in_float32(model, name)
             weight.data = weight.data.to(gpu.device, gpu.dtype if rounded else weight.dtype)
         nn.Module.to(model, gpu.device)
 
-    def _replace_children(self, parent: nn.Module, path: str, exact: Iterable[str]) -> None:
-        for name, child in list(parent.named_children()):
-            # A subclass computes something else, so it keeps its weight.
-            if type(child) not in (nn.Linear, Conv1D):
-                self._replace_children(child, f"{path}{name}.", exact)
-                if hasattr(child, "is_transposed"):
-                    setattr(parent, name, Experts(child, self))
-            elif not any(part in f"{path}{name}.weight" for part in exact):
-                setattr(parent, name, self.linear(parts.Linear(child)))
-            elif child.weight.is_meta:
-                weight = read_weight(child)
-                weight = weight if isinstance(weight, Tensor) else weight.dequantize()
-                child.weight = nn.Parameter(weight.float(), requires_grad=False)
+    def stand_in(self, linear: nn.Module, exact: bool) -> nn.Module:
+        if not exact:
+            return self.linear(parts.Linear(linear))
+        if linear.weight.is_meta:
+            linear.weight = nn.Parameter(dense(read_weight(linear)).float(), requires_grad=False)
+        return linear
+
+    @staticmethod
+    def through_experts(
+        x: Tensor, chosen: Tensor, up: Stacked, activation: Callable[[Tensor], Tensor], down: Stacked
+    ) -> Tensor:
+        """A row for each row's each chosen expert. It reads an expert once, and never syncs with the host.
+
+        transformers' `batched_mm` copies an expert for each token. Its `grouped_mm` takes only 16-bit
+        weights, and syncs on all but Hopper and datacenter Blackwell.
+        """
+        routes = Routes.of(chosen.flatten(), len(up[0].low))
+        return multiply_routed(activation(multiply_routed(x, *up, routes)).to(x.dtype), *down, routes)
 
     def _biases(self, linears: Sequence[parts.Linear]) -> Tensor | None:
         biases = [each.bias() for each in linears]
@@ -167,15 +138,3 @@ class Weights:
         if isinstance(weight, QuantizedWeight):
             return pack(weight, self._gpu.device)
         return weight.to(self._gpu.dtype).contiguous()
-
-
-def through_experts(
-    x: Tensor, chosen: Tensor, up: Stacked, activation: Callable[[Tensor], Tensor], down: Stacked
-) -> Tensor:
-    """A row for each row's each chosen expert. It reads an expert once, and never syncs with the host.
-
-    transformers' `batched_mm` copies an expert for each token. Its `grouped_mm` takes only 16-bit weights,
-    and syncs on all but Hopper and datacenter Blackwell.
-    """
-    routes = Routes.of(chosen.flatten(), len(up[0].low))
-    return multiply_routed(activation(multiply_routed(x, *up, routes)).to(x.dtype), *down, routes)

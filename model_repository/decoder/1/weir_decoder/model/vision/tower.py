@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from weir_decoder.model.checkpoints.binding import empty_model
 from weir_decoder.model.checkpoints.conversions import converted
 from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
 from weir_decoder.model.checkpoints.unread import check_leaves
+from weir_decoder.model.internals import empty_model
 from weir_decoder.model.vision.rows import Encoded
 
 # The language model's arguments that `Encoded` stands for.

@@ -4,11 +4,12 @@ import torch
 from transformers import PreTrainedModel
 
 from weir_decoder.gguf_file.source import open_gguf
-from weir_decoder.model.checkpoints.binding import bind, empty_model
+from weir_decoder.model.checkpoints.binding import bind
 from weir_decoder.model.checkpoints.gguf.blocks import BLOCK_TYPES
 from weir_decoder.model.checkpoints.gguf.configs import gguf_config
 from weir_decoder.model.checkpoints.gguf.parameters import parameters, plan, scale_rotary
 from weir_decoder.model.checkpoints.gguf.tensors import stored_tensors, type_names
+from weir_decoder.model.internals import empty_model
 
 
 class GgufCheckpoint:

@@ -1,0 +1,48 @@
+"""How many blocks and recurrent states a device's memory is to hold."""
+
+import math
+
+from weir_decoder.model.recurrent import StatePool
+from weir_decoder.model.runner import BLOCK_SIZE
+from weir_protocol.errors import WeirError
+from weir_protocol.settings.engine import EngineSettings
+
+GIB = 2**30
+
+
+def cache_budget(settings: EngineSettings, usual: float, most: float, total: int, needed: int) -> float:
+    """The cache's bytes: `usual` unless a setting says otherwise, and never above `most`.
+
+    `total` is the device's memory, of which the model has `needed` some without a cache.
+    """
+    if settings.kv_cache_gb * GIB > most:
+        raise WeirError(f"is above the {most / GIB:.1f} GiB that the device has for it", "kv_cache_gb")
+    if settings.kv_cache_gb:
+        return settings.kv_cache_gb * GIB
+    allowed = settings.gpu_memory_utilization * total if settings.gpu_memory_utilization < 1 else math.inf
+    if allowed <= needed:
+        sizes = f"{allowed / GIB:.1f} GiB, and the model needs {needed / GIB:.1f} GiB without a cache"
+        raise WeirError(f"allows {sizes}", "gpu_memory_utilization")
+    return min(usual, allowed - needed)
+
+
+def count_blocks(
+    settings: EngineSettings,
+    context: int,
+    budget: float,
+    block_bytes: int,
+    states: StatePool | None,
+    spare: int = 0,
+) -> int:
+    """Also sizes `states`. The runner keeps `spare` more blocks, and as many slots, for its own use."""
+    if states:
+        budget = states.take_share(budget, settings, alone=not block_bytes, spare=spare)
+    fillable = settings.max_sequences * (context // BLOCK_SIZE + 1)
+    # Without full attention they take no memory, and only identify prefixes.
+    if not block_bytes:
+        return fillable
+    if (blocks := int(budget // block_bytes) - spare) < 1:
+        reason = f"{max(budget, 0) / GIB:.2f} GiB leaves no room for one block of {block_bytes} bytes"
+        raise WeirError(reason, "kv_cache_gb")
+    # A small model on a large device takes only what its sequences can fill, unless it is told to take more.
+    return blocks if settings.kv_cache_gb else min(blocks, fillable)
