@@ -26,8 +26,6 @@ HYBRIDS = MAIN | {
         **{"layers_block_type": ["mamba", "moe", "attention", "mlp"], "num_hidden_layers": 4},
         **{"mamba_num_heads": 6, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16},
         **{"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 16, "head_dim": 12},
-        # transformers 5.17 applies this floor in prefill and not in decoding.
-        **{"time_step_min": 1e-9, "time_step_floor": 1e-9},
     },
     "qwen3_5_moe_text": {**_DELTA, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
     "lfm2_moe": {**MAIN["lfm2"], **_EXPERTS, "num_experts": 4, "num_dense_layers": 1},

@@ -6,8 +6,6 @@ from importlib.util import find_spec
 
 import pytest
 import sentencepiece
-import transformers
-from packaging.version import Version
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from weir_decoder.prompt.tokenizer import load_tokenizer
@@ -101,7 +99,6 @@ def test_tokenizer_json_wins_and_neither_truncates_nor_pads(tmp_path):
     assert backend.encode("hiextra", add_special_tokens=False).ids == [HI, HI + 1]
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="it imports torch itself")
 def test_tekken_loads_without_torch(tmp_path):
     write_tekken(tmp_path)
     code = (
