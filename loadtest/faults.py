@@ -57,11 +57,12 @@ def _kill(part: str, rig: Rig) -> None:
 
 def _pause(rig: Rig) -> None:
     processes = rig.server.processes()
-    for number, seconds in ((signal.SIGSTOP, _SECONDS), (signal.SIGCONT, 0)):
+    for number, seconds in ((signal.SIGSTOP, _SECONDS), (signal.SIGCONT, 1)):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         time.sleep(seconds)
+    rig.server.wait_until_healthy()
 
 
 def _stall_log(rig: Rig) -> None:
@@ -149,13 +150,16 @@ def _connect(rig: Rig) -> socket.socket:
 
 
 _KILLS = [
-    Fault(f"{part} is killed", partial(_kill, part), "is not serving")
-    for part in ("decoder", "postprocess", "Triton")
+    *(
+        Fault(f"{part} is killed", partial(_kill, part), "is not serving")
+        for part in ("decoder", "postprocess", "Triton")
+    ),
+    # With streams open, it ends Triton.
+    Fault("all processes pause", _pause, "is not serving"),
 ]
 _LASTING = [
     # First, since the shim keeps the 10 MB that it takes, which must not count as growth.
     Fault("1,200 connections", _crowd, "too many open connections"),
-    Fault("all processes pause", _pause),
     Fault("the log is not read", _stall_log),
     Fault("the log's reader has gone", _lose_log),
     Fault("the dump blocks", _block_dump),

@@ -5,6 +5,7 @@ this file as a small process, which outlives the model's own and never waits for
 """
 
 import os
+import re
 import select
 import signal
 import subprocess
@@ -21,8 +22,9 @@ PAUSE_SECONDS = 1.0
 _TICK_SECONDS = 0.1
 _PROBE_SECONDS = 5
 _SILENCE_SECONDS = 40
+_STOPPING = re.compile("Server not ready|Server is stopping")
 # What a model tells its watchdog.
-_ANSWERED, _BUSY, _IDLE, _STRANDED, _DISMISSED = b"a", b"b", b"i", b"s", b"d"
+_ANSWERED, _BUSY, _IDLE, _REFUSED, _DISMISSED = b"a", b"b", b"i", b"r", b"d"
 
 
 class Watchdog:
@@ -44,9 +46,6 @@ class Watchdog:
             self._busy = busy
             self._tell(_BUSY if busy else _IDLE)
 
-    def streams_are_stranded(self) -> None:
-        self._tell(_STRANDED)
-
     def dismiss(self) -> None:
         self._dismissed.set()
         self._prober.join()
@@ -54,8 +53,11 @@ class Watchdog:
 
     def _probe(self, probe: Callable[[], object]) -> None:
         while not self._dismissed.wait(_PROBE_SECONDS):
-            with suppress(Exception):
+            try:
                 probe()
+            except Exception as error:
+                if _STOPPING.search(str(error)):
+                    self._tell(_REFUSED)
             self._tell(_ANSWERED)
 
     def _tell(self, news: bytes) -> None:
@@ -79,7 +81,8 @@ def _watch(model: str, stub: int, triton: int) -> str | None:
         # A child of the model's process may hold the pipe open.
         if news == b"" or os.getppid() != stub:
             return f"the process of {model} died"
-        if news == _STRANDED:
+        # After SIGTERM, Triton drops each frame, tells no client, and waits for them all to leave.
+        if busy and news == _REFUSED:
             return "Triton is stopping, and has dropped its open streams"
         busy = news == _BUSY or (busy and news != _IDLE)
         # Counted in ticks, so that a pause is no silence.

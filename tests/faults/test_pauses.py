@@ -76,8 +76,8 @@ def test_a_pause_ends_the_streams_in_an_error_and_the_server_comes_back(running,
 def test_an_idle_server_goes_on_after_a_pause_that_is_longer_than_every_timeout(running):
     server, find = running
     footprint, expected = find(), tokens(server, "The river", 20)
-    # Postprocess calls the decoder for a few seconds after a stream.
-    time.sleep(7)
+    # Postprocess acknowledges the last frame a moment later.
+    time.sleep(1)
     stopped = {psutil.Process(server.process.pid), *footprint.running()}
     for act, seconds in ((psutil.Process.suspend, 42), (psutil.Process.resume, 1)):
         for each in stopped:

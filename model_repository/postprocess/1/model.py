@@ -1,6 +1,5 @@
 """Triton's entry to postprocess. It only translates; the work is in `weir_postprocess.service`."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -18,8 +17,6 @@ from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
 from weir_runtime.watchdog import Watchdog
 
-_STOPPING = re.compile("Server not ready|Server is stopping")
-
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
@@ -35,7 +32,7 @@ class TritonPythonModel:
         # It is no frame, but an error is an answer too.
         probe = partial(call_model, pb, name, "frame", b"probe")
         self._watchdog = Watchdog(name, probe) if settings.kill_stuck_triton else None
-        self._channel = BackChannel(self._tell_decoder, dumping=dump is not None)
+        self._channel = BackChannel(_tell_decoder, dumping=dump is not None)
         self._service = PostprocessService(self._channel, self._metrics, dump)
 
     def execute(self, requests: list[Any]) -> None:
@@ -55,11 +52,6 @@ class TritonPythonModel:
         self._channel.close()
         self._metrics.close()
 
-    def _tell_decoder(self, decoder: str, control: bytes) -> None:
-        try:
-            call_model(pb, decoder, "control", control)
-        except pb.TritonModelException as error:
-            # After SIGTERM, Triton drops each frame and tells no client.
-            if self._watchdog and self._service.open_replies and _STOPPING.search(str(error)):
-                self._watchdog.streams_are_stranded()
-            raise
+
+def _tell_decoder(decoder: str, control: bytes) -> None:
+    call_model(pb, decoder, "control", control)

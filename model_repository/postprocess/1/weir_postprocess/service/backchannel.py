@@ -14,8 +14,6 @@ log = logging.getLogger("weir")
 
 # Seconds between acknowledgements, and between attempts after a failure.
 INTERVAL = 0.25
-# Only a call shows that Triton is stopping, so this many empty ones follow the last frame, a second apart.
-_ECHOES = 5
 # Seconds of failed calls after which a decoder is taken to be gone, with its streams.
 GIVE_UP = 120.0
 
@@ -58,9 +56,8 @@ class BackChannel:
         return self._controls.setdefault(decoder, Control())
 
     def _run(self) -> None:
-        echoes = 0
         while True:
-            self._pending.wait(1 if echoes > 0 else None)
+            self._pending.wait()
             self._urgent.wait(INTERVAL)
             with self._lock:
                 if self._closed:
@@ -70,8 +67,7 @@ class BackChannel:
                 self._pending.clear()
             # A health check's frame comes from no decoder.
             controls.pop("", None)
-            echoes = _ECHOES if any(control.acknowledged for control in controls.values()) else echoes - 1
-            for decoder, control in (dict.fromkeys(self._working, Control()) | controls).items():
+            for decoder, control in controls.items():
                 self._send(decoder, control)
 
     def _send(self, decoder: str, control: Control) -> None:
