@@ -1,9 +1,9 @@
 """Chooses the engine for a prompt, so that a conversation stays where its prefix is cached."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
+from cachetools import LRUCache
 
 from weir_decoder.backends.remote.engine import Engine
 
@@ -21,7 +21,7 @@ class Placement:
     """
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[int, Engine] = OrderedDict()
+        self._homes = LRUCache[int, Engine](_REMEMBERED_PROMPTS)
         self._placed = 0
         # A request's choices come one after another, and share their prompt.
         self._last_prompt: list[int] = []
@@ -42,9 +42,6 @@ class Placement:
             engine = min([*engines[first:], *engines[:first]], key=lambda each: each.load)
         key = prefixes[-1 - min(_REWRITTEN_TOKENS, len(prefixes) // 2)]
         self._homes[key] = engine
-        self._homes.move_to_end(key)
-        if len(self._homes) > _REMEMBERED_PROMPTS:
-            self._homes.popitem(last=False)
         return engine
 
 

@@ -98,11 +98,8 @@ class _Progress:
                 raise WeirError(f"cannot serve {self._model}: reading {key}: {error}", "model") from error
             self._read[key, expert] = math.prod(weight.shape)
             if time.monotonic() - self._logged > _PROGRESS_EVERY_S:
-                self._logged, done, total = (
-                    time.monotonic(),
-                    sum(self._read.values()),
-                    sum(self._sizes.values()),
-                )
+                self._logged = time.monotonic()
+                done, total = sum(self._read.values()), sum(self._sizes.values())
                 log.info("loaded %d%% of %.1f billion weights", 100 * done // total, total / 1e9)
             return weight
 

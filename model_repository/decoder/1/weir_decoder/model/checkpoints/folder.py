@@ -25,9 +25,7 @@ class FolderCheckpoint:
     def __init__(self, name: str, revision: str) -> None:
         self._name, self._revision = name, revision
         try:
-            whole: PreTrainedConfig = AutoConfig.from_pretrained(
-                name, revision=revision or None, trust_remote_code=False
-            )
+            whole = self.whole_config()
         except Exception as error:  # transformers and the hub raise a dozen kinds
             raise CheckpointError(_why_no_config(name, revision, error)) from error
         self._whole_type = whole.model_type
@@ -55,7 +53,7 @@ class FolderCheckpoint:
         return model
 
     def whole_config(self) -> PreTrainedConfig:
-        """Read again, since loading the text side changes its part."""
+        """Read each time, since loading the text side changes its part."""
         revision = self._revision or None
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             self._name, revision=revision, trust_remote_code=False
