@@ -5,7 +5,6 @@ from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.chat_format import Calls
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.tool_names import ToolNames
 
 
 class CallStarts:
@@ -31,17 +30,10 @@ class CallStarts:
         # No grammar can check a call that only the end of the turn makes real.
         return name in self._tools.callable and ahead.at_eos()
 
-    def recoverable_call(self, ahead: Lookahead) -> bool:
-        """Whether what starts right here may be a call that the request allows."""
-        return self._call(ahead, self._tools.callable, sure=False)
-
-    def callable_call(self, ahead: Lookahead) -> bool:
-        """Whether what starts right here is, beyond doubt, a call that the request allows."""
-        return self._call(ahead, self._tools.callable, sure=True)
-
-    def _call(self, ahead: Lookahead, names: ToolNames, sure: bool) -> bool:
+    def call_follows(self, ahead: Lookahead, sure: bool = False) -> bool:
+        """Whether a call that the request allows may start right here, or with `sure` does beyond doubt."""
         self._past_bracket(ahead)
-        return self._syntax.call_follows(ahead, names, self._closers, sure)
+        return self._syntax.call_follows(ahead, self._tools.callable, self._closers, sure)
 
     def _past_bracket(self, ahead: Lookahead) -> int:
         if self._listed and ahead.take(b"["):

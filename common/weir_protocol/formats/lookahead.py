@@ -1,6 +1,10 @@
 """Reads the bytes after a marker, and says so when they have not all arrived."""
 
 import re
+from typing import NamedTuple
+
+# The most bytes after a marker in prose that may decide it.
+IN_PROSE = 256
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
 
@@ -70,3 +74,14 @@ class Lookahead:
     def rewind(self) -> "Lookahead":
         self.position = 0
         return self
+
+
+class Spot(NamedTuple):
+    """A place in the bytes that are being read."""
+
+    data: bytes
+    at: int
+    natural_end: bool | None
+
+    def ahead(self, skip: int = 0, limit: int = IN_PROSE) -> Lookahead:
+        return Lookahead(self.data, self.at + skip, limit, self.natural_end)

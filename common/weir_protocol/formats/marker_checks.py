@@ -1,6 +1,7 @@
 """Runs the check that a marker's move asks for, and keeps what later checks need to know."""
 
-from weir_protocol.formats import prose_markers
+from functools import partial
+
 from weir_protocol.formats.arguments.literals.string_ends import StringEnds
 from weir_protocol.formats.arguments.literals.syntax import Literals
 from weir_protocol.formats.arguments.tagged import value_ends
@@ -9,8 +10,9 @@ from weir_protocol.formats.arguments.tagged.value_ends import OpenCall, ValueEnd
 from weir_protocol.formats.call_starts import CallStarts
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.headers import Headers
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.modes import TEXT, Check, Decision, Move, Table
+from weir_protocol.formats.lookahead import Lookahead, Spot
+from weir_protocol.formats.markdown import CodeState
+from weir_protocol.formats.modes import TEXT, Check, Decision, Mode, Move, Table
 from weir_protocol.formats.prose_checks import ProseChecks, ProseState
 from weir_protocol.formats.spans import Kind
 from weir_protocol.frames import ParserConfig
@@ -29,8 +31,9 @@ class MarkerChecks:
         # These two syntaxes have raw values, whose ends depend on the call that they are in.
         self._syntax = syntax = calls.syntax if isinstance(calls.syntax, Tags | Literals) else None
         self._ends = ValueEnds(calls, syntax, tools, starts) if isinstance(syntax, Tags) else None
+        sure_call = partial(starts.call_follows, sure=True)
         self._string_ends = (
-            StringEnds(syntax, calls.closers, starts.callable_call) if isinstance(syntax, Literals) else None
+            StringEnds(syntax, calls.closers, sure_call) if isinstance(syntax, Literals) else None
         )
         self._stem = syntax.value_stem.encode() if isinstance(syntax, Tags) else b""
         self.prose = ProseChecks(config, tools, table, output, starts, self._headers)
@@ -67,26 +70,27 @@ class MarkerChecks:
             keys = call.keys | {key} if self._tools.has_argument(call.name, key) else call.keys
             self._call = OpenCall(call.name, keys, key, end)
 
-    def unmarked(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
-        """Of bytes that are no marker, where the mode expects one."""
-        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
+    def decide(self, move: Move, marker: bytes, spot: Spot, code: CodeState, mode: Mode) -> Decision:
+        """With no `marker`, of other bytes where the mode expects one."""
         if move.check is Check.NEXT_CALL:
-            return Decision(move if self._starts.body_follows(ahead) else move.otherwise)
-        length = self._headers.length(ahead)
-        return Decision(move, length) if length else Decision(move.otherwise)
+            return Decision(move if self._starts.body_follows(spot.ahead()) else move.otherwise)
+        if move.check is Check.HEADER:
+            length = self._headers.length(spot.ahead())
+            return Decision(move, length) if length else Decision(move.otherwise)
+        if move.check is Check.RECIPIENT:
+            return Decision(move if self._headers.is_call(spot.ahead(len(marker))) else move.otherwise)
+        if mode.in_call:
+            return self._in_value(move, marker, spot)
+        return self.prose.decide(move, marker, spot, code, mode.thinking)
 
-    def recipient(self, move: Move, data: bytes, at: int, natural_end: bool | None) -> Decision:
-        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
-        return Decision(move if self._headers.is_call(ahead) else move.otherwise)
-
-    def in_value(self, move: Move, marker: bytes, data: bytes, at: int, natural_end: bool | None) -> Decision:
+    def _in_value(self, move: Move, marker: bytes, spot: Spot) -> Decision:
         if move.check is Check.BARE_QUOTE:
-            ahead = Lookahead(data, at + len(marker), value_ends.LOOKAHEAD, natural_end)
+            ahead = spot.ahead(len(marker), value_ends.LOOKAHEAD)
             return Decision(move if self._quote_ends(marker, ahead) else None)
         call, output, ends, check = self._call, self._output, self._ends, move.check
         assert ends
         closer = check is Check.VALUE_CLOSER
-        ahead = Lookahead(data, at + closer * len(marker), value_ends.LOOKAHEAD, natural_end)
+        ahead = spot.ahead(closer * len(marker), value_ends.LOOKAHEAD)
         if closer:
             if ends.closer_ends(call, output, ahead):
                 return Decision(move)

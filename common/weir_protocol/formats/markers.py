@@ -30,11 +30,7 @@ def tags_in(*texts: str) -> list[str]:
 
 def pieces_of(text: str) -> list[str]:
     """Its tags and the words between them, so that a reader may allow any white space between."""
-    return [piece for part in re.split(f"({TAG.pattern})", text) for piece in _words(part)]
-
-
-def _words(part: str) -> list[str]:
-    return [part] if TAG.fullmatch(part) else part.split()
+    return re.findall(rf"{TAG.pattern}|(?:(?!{TAG.pattern})\S)+", text)
 
 
 def is_distinct(marker: str) -> bool:

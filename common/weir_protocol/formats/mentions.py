@@ -31,7 +31,7 @@ _QUOTE_MARKS = re.compile(
 )
 # A quote after this means inches, or closes a quotation from an earlier line. `r"` and `f"` open strings.
 _WORD_END = re.compile(rb"(?:[A-Za-z0-9]{3}|[ac-eg-qstv-zA-Z0-9]|[A-Za-z0-9](?<![rbf])[rbfu])\Z")
-_INK = re.compile(rb"\S")
+INK = re.compile(rb"\S")
 _INDENTED_CODE = re.compile(rb"(?: {4}| {0,3}\t)(?![ \t]{0,32}(?:[-*+]|\d{1,3}[.)]) )")
 _BLOCK_QUOTE = re.compile(rb" {0,3}>")
 _BLANK_OR_INDENTED = re.compile(rb"[ \t\r]*\n| {4}|\t")
@@ -63,7 +63,7 @@ class Prose(NamedTuple):
         """Reads each byte once, and only when a marker asks."""
         start, scanned, line, after_text, after_gap, in_quote = self
         if (newline := output.rfind(b"\n", scanned)) >= 0:
-            after_text = after_text or bool(_INK.search(output, line, newline))
+            after_text = after_text or bool(INK.search(output, line, newline))
             before = max(output.rfind(b"\n", line, newline) + 1, line)
             after_gap = bool(_BLANK_OR_INDENTED.match(output, before))
             scanned = line = newline + 1
@@ -126,11 +126,6 @@ def sentence_goes_on(ahead: Lookahead, unspaced: bool = True) -> bool:
     ahead.run(_SPACES)
     following = ahead.peek()
     return bool(following) and not following.isupper() and following not in b"\r\n<{["
-
-
-def ends_word(ahead: Lookahead) -> bool:
-    """Whether no letter or digit is glued to the marker before these bytes."""
-    return not ahead.peek().isalnum()
 
 
 def stands_alone(ahead: Lookahead) -> bool:

@@ -1,17 +1,15 @@
 """Decides on the markers in reasoning and in an answer, by the text around them."""
 
-import re
-
 from weir_protocol.formats import prose_markers, quoting
 from weir_protocol.formats.arguments.tagged import value_ends
 from weir_protocol.formats.call_starts import CallStarts
 from weir_protocol.formats.declared import DeclaredTools
 from weir_protocol.formats.headers import Headers
-from weir_protocol.formats.lookahead import Lookahead
+from weir_protocol.formats.lookahead import IN_PROSE, Lookahead, Spot
 from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.mentions import Place, Prose, stands_alone
+from weir_protocol.formats.mentions import INK, Place, Prose, stands_alone
 from weir_protocol.formats.misspellings import misspelt_length
-from weir_protocol.formats.modes import TEXT, Check, Decision, Move, Table
+from weir_protocol.formats.modes import CALL_STARTS, TEXT, Check, Decision, Move, Table
 from weir_protocol.formats.quotations import Quotation
 from weir_protocol.formats.spans import Kind
 from weir_protocol.formats.table import IMPLIED_OPENER
@@ -19,7 +17,6 @@ from weir_protocol.frames import ParserConfig
 
 _OPENERS = (Check.BLOCK_OPENER, Check.PLAIN_OPENER, Check.BARE_CALL)
 _BETWEEN_SENTENCES = (Place.START, Place.PUNCTUATION)
-_INK = re.compile(rb"\S")
 _POSSIBLE_CALL = Decision(notice=Kind.POSSIBLE_CALL)
 ProseState = tuple[Prose, Quotation, frozenset[bytes], bool]
 
@@ -63,17 +60,17 @@ class ProseChecks:
         """As of the last marker. The call may have ended since."""
         return bool(self._quotation.call)
 
-    def call_without_opener(self, data: bytes, at: int, natural_end: bool | None, code: CodeState) -> bool:
+    def call_without_opener(self, spot: Spot, code: CodeState) -> bool:
         """At the start of a line, outside code."""
-        if not self._starts.recoverable_call(Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)):
+        if not self._starts.call_follows(spot.ahead()):
             return False
         self._quotation, _ = self._quotation.caught_up(self._output, code, self._table)
         return not self._quotation.mark
 
-    def _unannounced_call(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
+    def _unannounced_call(self, place: Place, spot: Spot, skip: int = 0) -> bool:
         """Whether a call starts here, in a format whose opener is absent or is ordinary text too."""
         start, end = self._prose.start, len(self._output)
-        first = _INK.search(self._output, start, min(end, start + value_ends.LOOKAHEAD))
+        first = INK.search(self._output, start, min(end, start + value_ends.LOOKAHEAD))
         if not first and end - start > value_ends.LOOKAHEAD:
             return False
         if first:
@@ -81,30 +78,21 @@ class ProseChecks:
             glued = place is Place.GLUED and self._output[-1] in b".!?"
             if self._json_answer or first[0] in b"{[" or not (glued or place in _BETWEEN_SENTENCES):
                 return False
-        return self._starts.callable_call(Lookahead(data, at, value_ends.LOOKAHEAD, natural_end))
+        return self._starts.call_follows(spot.ahead(skip, value_ends.LOOKAHEAD), sure=True)
 
-    def _call_starts_here(self, place: Place, data: bytes, at: int, natural_end: bool | None) -> bool:
-        ahead = Lookahead(data, at, prose_markers.LOOKAHEAD, natural_end)
-        if not self._starts.recoverable_call(ahead):
+    def _call_starts_here(self, place: Place, spot: Spot) -> bool:
+        ahead = spot.ahead()
+        if not self._starts.call_follows(ahead):
             return False
         # In the middle of a sentence it is an example, unless it is laid out on lines as a real one is.
         in_sentence = (
             place is Place.WORD and not self._output.endswith((b": ", b"  ")) and self._output[-1:].isascii()
         )
-        return not in_sentence or b"\n" in data[at : at + ahead.position]
+        return not in_sentence or b"\n" in spot.data[spot.at : spot.at + ahead.position]
 
-    def decide(
-        self,
-        move: Move,
-        marker: bytes,
-        data: bytes,
-        at: int,
-        natural_end: bool | None,
-        code: CodeState,
-        thinking: bool,
-    ) -> Decision:
+    def decide(self, move: Move, marker: bytes, spot: Spot, code: CodeState, thinking: bool) -> Decision:
         output = self._output
-        ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
+        ahead = spot.ahead(len(marker))
         if move.check is Check.THINK_CLOSER and prose_markers.alone_in_quotes(output, ahead):
             return TEXT
         # Otherwise only inline code keeps a thought from ending, so most are spared the scan.
@@ -120,14 +108,14 @@ class ProseChecks:
         elif move.check is Check.ANSWER_CLOSER and ahead.at_eos():
             decision = Decision(move)
         elif not quoting.is_quoted(move, place, quotation, output, code):
-            decision = self._unquoted(move, marker, place, data, at, natural_end)
+            decision = self._unquoted(move, marker, place, spot)
         else:
             decision = TEXT
             # A quoted call that never ends must not hide a real one, so an opener in it starts another.
             if move.check in _OPENERS or not quotation.call:
                 # Without the margin that a block quote gives each line.
-                text = data[at : at + prose_markers.LOOKAHEAD].replace(b"\n>", b"\n ")
-                whole = Lookahead(text, 0, prose_markers.LOOKAHEAD, natural_end)
+                text = spot.data[spot.at : spot.at + IN_PROSE].replace(b"\n>", b"\n ")
+                whole = Lookahead(text, 0, IN_PROSE, spot.natural_end)
                 if (body := quoting.body_offset(move, marker, whole, self._starts)) is not None:
                     decision = self._quoted_call(move, place, quotation, code, thinking)
                     quotation = quotation.with_call(len(output) + body, code)
@@ -147,25 +135,23 @@ class ProseChecks:
         certain = place is Place.QUOTED or quotation.is_certain(self._output)
         return TEXT if certain else Decision(notice=Kind.QUOTED_CALL)
 
-    def _unquoted(
-        self, move: Move, marker: bytes, place: Place, data: bytes, at: int, natural_end: bool | None
-    ) -> Decision:
-        ahead = Lookahead(data, at + len(marker), prose_markers.LOOKAHEAD, natural_end)
+    def _unquoted(self, move: Move, marker: bytes, place: Place, spot: Spot) -> Decision:
+        ahead = spot.ahead(len(marker))
         if move.check is Check.NO_OPENER:
-            return _POSSIBLE_CALL if self._call_starts_here(place, data, at, natural_end) else TEXT
+            return _POSSIBLE_CALL if self._call_starts_here(place, spot) else TEXT
         if move.check is Check.MISSPELT_OPENER:
             length = misspelt_length(marker, ahead, self._calls)
             ahead.run()
-            return Decision(move, length) if length and self._starts.callable_call(ahead) else TEXT
+            return Decision(move, length) if length and self._starts.call_follows(ahead, sure=True) else TEXT
         if move.check is Check.MISSPELT_CLOSER:
             after_call = len(self._output) == self._prose.start > 0
             length = after_call and misspelt_length(marker, ahead, self._calls)
             return Decision(move, length) if length else TEXT
         if move.check is Check.BARE_CALL:
-            return Decision(move if self._unannounced_call(place, data, at, natural_end) else None)
+            return Decision(move if self._unannounced_call(place, spot) else None)
         if move.check is Check.PLAIN_OPENER:
             ahead.run()
-            real = self._unannounced_call(place, data, at + len(marker) + ahead.position, natural_end)
+            real = self._unannounced_call(place, spot, len(marker) + ahead.position)
             return Decision(move if real else None)
         if move.check is Check.ANSWER_CLOSER and self._headers.turn_goes_on(ahead):
             return Decision(move)
@@ -175,10 +161,10 @@ class ProseChecks:
             self._mentioned -= {marker}
             return TEXT
         if move.check is Check.BLOCK_OPENER:
-            real = prose_markers.block_opener_is_real(place, ahead, self._starts)
+            real = prose_markers.opener_is_real(place, ahead) or self._starts.body_follows(ahead.rewind())
         elif move.check is Check.OPENER:
             real = prose_markers.opener_is_real(place, ahead)
-        elif self._call_starts_here(place, data, at, natural_end):
+        elif self._call_starts_here(place, spot):
             return Decision(move if move.kind is Kind.LEAK else IMPLIED_OPENER)
         else:
             real = self.after_interrupted_call or prose_markers.inner_tag_is_real(place, ahead, marker)
@@ -193,4 +179,5 @@ class ProseChecks:
             return Place.QUOTED if self._output.endswith(b"`") else Place.OPEN_QUOTE
         self._prose = prose = self._prose.caught_up(self._output)
         # For these the quotation decides, since a line's count of marks takes in those of its quoted calls.
-        return (prose._replace(in_quote=False) if quoting.bears_on_calls(move) else prose).place(self._output)
+        bears_on_calls = move.check in CALL_STARTS or move.to == "header"
+        return (prose._replace(in_quote=False) if bears_on_calls else prose).place(self._output)

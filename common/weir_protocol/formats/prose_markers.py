@@ -2,12 +2,8 @@
 
 import re
 
-from weir_protocol.formats.call_starts import CallStarts
 from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.mentions import Place, ends_word, sentence_goes_on
-
-# The most bytes after a marker in prose that may decide it.
-LOOKAHEAD = 256
+from weir_protocol.formats.mentions import Place, sentence_goes_on
 
 _REST_OF_TAG = re.compile(rb"[^<>\n]*")
 # A name or a key, and in one dialect whether the value is a string. Ordinary XML has other attributes.
@@ -23,11 +19,6 @@ def opener_is_real(place: Place, ahead: Lookahead) -> bool:
     return place is Place.GLUED or (place in (Place.START, Place.PUNCTUATION) and not sentence_goes_on(ahead))
 
 
-def block_opener_is_real(place: Place, ahead: Lookahead, starts: CallStarts) -> bool:
-    """Outside quotations."""
-    return opener_is_real(place, ahead) or starts.body_follows(ahead.rewind())
-
-
 def inner_tag_is_real(place: Place, ahead: Lookahead, marker: bytes) -> bool:
     """`marker` may be only the start of its tag, as `<parameter=` is."""
     if place is Place.START and not marker.endswith(b">"):
@@ -40,7 +31,7 @@ def inner_tag_is_real(place: Place, ahead: Lookahead, marker: bytes) -> bool:
 
 def closer_is_real(place: Place, ahead: Lookahead) -> bool:
     if place is Place.WORD:
-        return not ends_word(ahead)
+        return ahead.peek().isalnum()
     if place is Place.START:
         return not sentence_goes_on(ahead, unspaced=False)
     return place in (Place.GLUED, Place.PUNCTUATION)

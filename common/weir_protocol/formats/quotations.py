@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from weir_protocol.formats.markdown import CodeState
 from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.mentions import is_inch_mark
+from weir_protocol.formats.mentions import INK, is_inch_mark
 from weir_protocol.formats.modes import Table
 from weir_protocol.formats.quoted_calls import QuotedCall
 
@@ -31,7 +31,6 @@ _MARK = re.compile(
     % any_of({*_PAIRS, *chain(*_PAIRS.values())}).encode()
 )
 _BEFORE_OPENER = re.compile(rb"[\s(\[{=:,|>*_\x80-\xff]?")
-_INK = re.compile(rb"\S")
 
 
 class Quotation(NamedTuple):
@@ -56,7 +55,7 @@ class Quotation(NamedTuple):
         if self.call:
             return self.call.whole
         if self.call_end:
-            return self.mark == _LINE_END or not _INK.search(output, self.call_end)
+            return self.mark == _LINE_END or not INK.search(output, self.call_end)
         # After a word or a full stop, the mark may be the end of a quotation whose start was missed.
         return (
             bool(self.mark) and self.start == len(output) and _may_open(output, self.start - len(self.mark))

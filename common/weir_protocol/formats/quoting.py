@@ -13,11 +13,6 @@ from weir_protocol.formats.quotations import Quotation
 _TAG = re.compile(TAG.pattern.encode())
 
 
-def bears_on_calls(move: Move) -> bool:
-    """Whether the marker may start a call, or a message that holds one."""
-    return move.check in CALL_STARTS or move.to == "header"
-
-
 def is_quoted(move: Move, place: Place, quotation: Quotation, output: bytearray, code: CodeState) -> bool:
     if code.fenced:
         return True
@@ -35,7 +30,7 @@ def is_quoted(move: Move, place: Place, quotation: Quotation, output: bytearray,
 def body_offset(move: Move, marker: bytes, ahead: Lookahead, starts: CallStarts) -> int | None:
     """How far from a quoted marker's start the body of a call starts, if one does. `ahead` starts with it."""
     if move.check in (Check.INNER_TAG, Check.NO_OPENER, Check.BARE_CALL):
-        return 0 if starts.recoverable_call(ahead) else None
+        return 0 if starts.call_follows(ahead) else None
     ahead.take(marker)
     if move.check is Check.MISSPELT_OPENER:
         return None

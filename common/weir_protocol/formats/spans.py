@@ -47,9 +47,6 @@ class Kind(IntEnum):
     # No bytes. A call starts here, in a quotation. It is text, unless the quotation never closes.
     QUOTED_CALL = auto()
 
-    # Enum's own hash is Python code, and every token is looked up by its kind several times.
-    __hash__ = object.__hash__
-
 
 class Span(Struct, frozen=True, gc=False):
     """Every byte fed is in exactly one span, in order."""

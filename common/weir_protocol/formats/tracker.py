@@ -4,10 +4,10 @@ from typing import Any, cast
 
 from weir_protocol.formats.arguments.tagged.syntax import Tags
 from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.lookahead import Undecided
+from weir_protocol.formats.lookahead import Spot, Undecided
 from weir_protocol.formats.markdown import LINE_START, CodeState
 from weir_protocol.formats.marker_checks import MarkerChecks
-from weir_protocol.formats.modes import Check, Decision, Mode, Move, Reading
+from weir_protocol.formats.modes import Decision, Mode, Move, Reading
 from weir_protocol.formats.spans import Kind, Span
 from weir_protocol.formats.table import IMPLIED_OPENER, table_for
 from weir_protocol.frames import ParserConfig
@@ -173,7 +173,7 @@ class Tracker:
             if (
                 self._checks.prose.at_line_start
                 and not self._code.inside
-                and self._checks.prose.call_without_opener(data, start, natural_end, self._code)
+                and self._checks.prose.call_without_opener(Spot(data, start, natural_end), self._code)
             ):
                 if self._tags_follow:
                     self._move(IMPLIED_OPENER, b"", spans)
@@ -208,18 +208,9 @@ class Tracker:
         self, move: Move, marker: bytes, data: bytes, at: int, spans: list[Span], natural_end: bool | None
     ) -> int:
         """Acts on a marker, or passes it on as text. Returns how many bytes that consumed."""
-        if not move.check:
-            decision = Decision(move)
-        elif not marker:
-            decision = self._checks.unmarked(move, data, at, natural_end)
-        elif move.check is Check.RECIPIENT:
-            decision = self._checks.recipient(move, data, at + len(marker), natural_end)
-        elif self.in_call:
-            decision = self._checks.in_value(move, marker, data, at, natural_end)
-        else:
-            decision = self._checks.prose.decide(
-                move, marker, data, at, natural_end, self._code, self.thinking
-            )
+        decision = Decision(move)
+        if move.check:
+            decision = self._checks.decide(move, marker, Spot(data, at, natural_end), self._code, self._mode)
         self._code = decision.code or self._code
         if decision.move:
             marker = data[at : at + decision.length] or marker

@@ -96,10 +96,6 @@ class NamedCall(CallSyntax, frozen=True, kw_only=True):
         return [(self.name_start, closers[-1])] if closers and is_distinct(self.name_start) else []
 
     @property
-    def strays(self) -> list[str]:
-        return tags_in(self.name_close, self.call_close)
-
-    @property
     def not_in_names(self) -> str:
         """The characters that would end a name, besides angle brackets and double quotes."""
         return ""

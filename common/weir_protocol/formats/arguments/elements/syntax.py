@@ -29,10 +29,6 @@ class Elements(NamedCall, frozen=True, kw_only=True, tag="elements"):
     def inner_pairs(self) -> list[tuple[str, str]]:
         return [(self.name_open, self.call_close)]
 
-    @property
-    def strays(self) -> list[str]:
-        return []
-
     def write(self, call: ToolCall) -> str:
         return f"{self.head(call)}{self._content(call.arguments)}{self.call_close}"
 

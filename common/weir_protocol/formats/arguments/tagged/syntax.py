@@ -76,10 +76,6 @@ class Tags(NamedCall, frozen=True, kw_only=True, tag="tagged"):
             return [*call, (self.key_open, self.key_close), (self.value_open, self.value_close)]
         return [*call, (self.key_open, self.value_close)]
 
-    @property
-    def strays(self) -> list[str]:
-        return []
-
     def write(self, call: ToolCall) -> str:
         lines = [self.head(call)]
         for key, value in call.arguments.items():

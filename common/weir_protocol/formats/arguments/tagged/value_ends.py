@@ -141,7 +141,7 @@ class ValueEnds:
         if ahead.take(self._call_close):
             ahead.run()
             if self._name_open and ahead.peek() == b"<" and not ahead.take(*self._closers):
-                return self._starts.recoverable_call(ahead)
+                return self._starts.call_follows(ahead)
         elif not ahead.take(*self._closers):
             return False
         closed_at = ahead.position
@@ -150,7 +150,7 @@ class ValueEnds:
             return True
         if ahead.take(*self._openers):
             ahead.run()
-            return not mentioned and self._starts.recoverable_call(ahead)
+            return not mentioned and self._starts.call_follows(ahead)
         ahead.position = closed_at
         return not mentioned and b"\n" in gap and self._no_closer_until_eos(ahead)
 
