@@ -6,6 +6,7 @@ import random
 import tempfile
 import weakref
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,11 +80,22 @@ def tiny(kind="llama", dtype=torch.bfloat16, **fields):
     return loaded, reference
 
 
+class OverlappingCpuRunner(CpuRunner):
+    """It takes tokens that the engine has not read, as a GPU does, so that overlap can be tested here."""
+
+    def forward(self, batch):
+        if batch.carried is not None:
+            tokens = batch.tokens.copy()
+            tokens[batch.carried[0]] = batch.carried[1].numpy()
+            batch = replace(batch, tokens=tokens)
+        return super().forward(batch)
+
+
 class Rig:
     """One runner, on which each test starts an engine of its own."""
 
     def __init__(self, model, reference, **settings):
-        self.runner = CpuRunner(model, EngineSettings(max_sequences=8, **settings), CONTEXT)
+        self.runner = OverlappingCpuRunner(model, EngineSettings(max_sequences=8, **settings), CONTEXT)
         self.reference = reference
         self._blocks, self._states = self.runner.num_blocks, self.runner.num_states
 

@@ -1,4 +1,4 @@
-"""The fused pass on a CPU, apart from the engine: weight forms, long contexts and a caller's own inputs."""
+"""The fused pass on a CPU, apart from the engine: weight forms, long contexts and the cache's size."""
 
 import copy
 import sys
@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.decoder.model.architectures import SIZES, own_logits, prompts, tiny
-from tests.decoder.model.batches import batch_of, runner_logits
+from tests.decoder.model.batches import runner_logits
 from tests.families import FAMILIES
 from weir_decoder.model.cpu.fused import FusedModel
 from weir_decoder.model.cpu.runner import CpuRunner
@@ -108,20 +108,6 @@ def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(name):
     spoiled, sound = runner_logits(runner_of(model), batch, [3])
     assert spoiled.isnan().all()
     torch.testing.assert_close(sound, expected[1], atol=1e-4, rtol=1e-4)
-
-
-def test_a_caller_may_give_the_embeddings_and_the_rotary_positions():
-    model, [tokens] = tiny("qwen3"), prompts(9)
-    embeddings, positions = (
-        model.model.embed_tokens(torch.tensor(tokens)),
-        torch.tensor([0, 1, 2, 2, 2, 5, 6, 7, 9]),
-    )
-    embeddings[2:5] = torch.randn(3, 48)
-    inputs = {"inputs_embeds": embeddings, "position_ids": positions, "attention_mask": torch.ones(9)}
-    [expected] = model(**{name: each[None] for name, each in inputs.items()}).logits
-    fused, batch = runner_of(model)._model, batch_of([tokens], [[0]], {0: range(9)})
-    got = fused.logits_from(batch, embeddings.numpy(), fused.rotations(positions.numpy()[:, None]))
-    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Batch:
     tables: Sequence["array[int]"] | Ints  # each sequence's blocks, of which the last ones may be empty
     wanted: Ints  # the rows whose logits are needed, ascending; it may be empty
     # For overlap scheduling: the rows whose token the host has not read yet, and those tokens on the GPU.
-    # They replace the placeholders in `tokens`.
+    # They replace the placeholders in `tokens`. Only an asynchronous runner gets any.
     carried: tuple[Ints, torch.Tensor] | None = None
     # (rows,) the rotary positions, if images may have made them differ from `positions`
     rotary: Ints | None = None

@@ -19,7 +19,7 @@ from weir_decoder.model.cpu.native import (
     operation,
 )
 from weir_decoder.model.cpu.tile import ROWS, STRIPS
-from weir_decoder.model.cpu.work_queue import claim, num_threads
+from weir_decoder.model.cpu.work_queue import num_threads, tasks
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
 
@@ -234,19 +234,13 @@ def attend(
     if config.window:
         blocks = min(blocks, config.window // BLOCK_SIZE)
     shares = max(1, min(num_threads(queue) * _TASKS_PER_THREAD // jobs, blocks // _CHUNK_BLOCKS))
-    while True:
-        start, stop = claim(queue, thread, jobs * shares)
-        if start == stop:
-            break
-        for task in range(start, stop):
-            (head, tile), place = divmod(task // shares, tiles), task if shares > 1 else thread
-            _attend_share(rows, tile, head, task % shares, shares, config, pages, q, scratch[place])
-            if shares == 1:
-                _finish(rows, tile, head, group, config, scratch[place : place + 1], out)
-    while shares > 1:
-        start, stop = claim(queue, thread, jobs)
-        if start == stop:
-            break
-        for job in range(start, stop):
-            head, tile = divmod(job, tiles)
-            _finish(rows, tile, head, group, config, scratch[job * shares : (job + 1) * shares], out)
+    for task in tasks(queue, thread, jobs * shares):
+        (head, tile), place = divmod(task // shares, tiles), task if shares > 1 else thread
+        _attend_share(rows, tile, head, task % shares, shares, config, pages, q, scratch[place])
+        if shares == 1:
+            _finish(rows, tile, head, group, config, scratch[place : place + 1], out)
+    if shares == 1:
+        return
+    for job in tasks(queue, thread, jobs):
+        head, tile = divmod(job, tiles)
+        _finish(rows, tile, head, group, config, scratch[job * shares : (job + 1) * shares], out)

@@ -1,7 +1,5 @@
 """A described model's whole pass, with no Python between the embedding and the logits."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import torch
 
@@ -13,13 +11,10 @@ from weir_decoder.model.cpu.program import Argument
 from weir_decoder.model.cpu.recorder import Recorder
 from weir_decoder.model.cpu.recurrence import Sequences
 from weir_decoder.model.cpu.row_kernels import take_rows
-from weir_decoder.model.parts import Description, Rotary
+from weir_decoder.model.parts import Description
 from weir_decoder.model.recurrent import StatePool
-from weir_decoder.model.runner import Batch, Floats, Ints
+from weir_decoder.model.runner import Batch, Ints
 from weir_decoder.model.vision.rows import ImageRows
-
-# For each of a model's rotaries, every row's cosines and sines: two arrays of (rows, frequencies).
-Rotations = Mapping[Rotary, tuple[Floats, Floats]]
 
 
 class FusedStates(StatePool):
@@ -67,46 +62,29 @@ class FusedModel:
         self._logits = recorder.project(head, recorder.normalize(model.norm, x))
         self.states = FusedStates(recorder.pools) if recorder.pools else None
 
-    def embed(self, tokens: Ints) -> Floats:
-        return self._embedding.rows(tokens) * self._embedding_scale
-
-    def rotations(self, positions: Ints) -> Rotations:
-        """`positions` is (rows, 1), or (rows, frequencies) where a row has a position for each frequency."""
-        found = {}
-        for rotary in self._recorded.rotations:
-            angles, scale = (
-                positions.astype(np.float32) * rotary.frequencies.numpy(),
-                np.float32(rotary.scale),
-            )
-            found[rotary] = np.cos(angles) * scale, np.sin(angles) * scale
-        return found
-
     def logits(self, batch: Batch) -> torch.Tensor:
-        embeddings = self.embed(batch.tokens)
-        positions = (batch.positions if batch.rotary is None else batch.rotary)[:, None]
-        if images := batch.images:
-            embeddings[images.rows.numpy()] = images.features[0].numpy() * self._image_scale
-            positions = positions if images.rotary is None else images.rotary.numpy()
-        return self.logits_from(batch, embeddings, self.rotations(positions))
-
-    def logits_from(self, batch: Batch, embeddings: Floats, rotations: Rotations) -> torch.Tensor:
-        """`batch.positions` then only says which keys a row sees."""
         recorded = self._recorded
         self._all_rows.resize(len(batch.tokens))
         self._wanted_rows.resize(len(batch.wanted))
-        self._x.used[:] = embeddings
+        self._x.used[:] = self._embedding.rows(batch.tokens) * self._embedding_scale
+        positions = (batch.positions if batch.rotary is None else batch.rotary)[:, None]
+        if images := batch.images:
+            self._x.used[images.rows.numpy()] = images.features[0].numpy() * self._image_scale
+            # A row may then have a position for each frequency.
+            positions = positions if images.rotary is None else images.rotary.numpy()
         if self._layer_embedding:
             table, scale, inputs = self._layer_embedding
             inputs.used[:] = table.rows(batch.tokens) * scale
-        for rotary, arguments in recorded.rotations.items():
-            for argument, values in zip(arguments, rotations[rotary], strict=True):
-                argument.set(np.ascontiguousarray(values, np.float32))
+        for rotary, (cos, sin) in recorded.rotations.items():
+            angles = positions.astype(np.float32, order="C") * rotary.frequencies.numpy()
+            cos.set(np.cos(angles) * np.float32(rotary.scale))
+            sin.set(np.sin(angles) * np.float32(rotary.scale))
         self._wanted.set(batch.wanted)
         self._cache.start(batch)
         if self.states:
             assert batch.states is not None
             recorded.sequences.set(Sequences(batch.starts, batch.states))
-        recorded.program.run(self._deepstack(batch.images, batch.wanted) if batch.images else 0)
+        recorded.program.run(self._deepstack(images, batch.wanted) if images else 0)
         logits = self._logits.used
         if self._softcap:
             logits[:] = np.tanh(logits / self._softcap) * self._softcap

@@ -143,7 +143,6 @@ class Matrix:
         ]
         [self.inputs] = {part.inputs for part in self.parts}
         self.outputs = sum(part.outputs for part in self.parts)
-        self.nbytes = sum(part.panels.nbytes for part in self.parts)
         self._words = words = np.array([[part.words.get(each, 0) for each in Field] for part in self.parts])
         words[:, Field.PANELS_LEFT] = words[::-1, Field.PANELS].cumsum()[::-1]
         words[1:, Field.FIRST_OUTPUT] = words[:-1, Field.OUTPUTS].cumsum()

@@ -14,7 +14,7 @@ from weir_decoder.model.cpu.attention import Heads, Pages, RowLayout, attend, ne
 from weir_decoder.model.cpu.native import Words, aligned, kernel
 from weir_decoder.model.cpu.program import Argument, Program
 from weir_decoder.model.cpu.tile import tile_kernel
-from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.cpu.work_queue import tasks
 from weir_decoder.model.flat_pass import LayerShape
 from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
 
@@ -118,20 +118,16 @@ def _store(
     keys: NDArray[Any], values: NDArray[Any],
 ) -> None:  # fmt: skip
     heads, key_dim = keys.shape[1], keys.shape[2]
-    while True:
-        start, stop = claim(queue, thread, len(k) * heads)
-        if start == stop:
-            return
-        for task in range(start, stop):
-            head, row = divmod(task, len(k))
-            block, place = divmod(slots[row], BLOCK_SIZE)
-            key, columns = k[row, head * key_dim :], keys[block, head]
-            for index in range(key_dim):
-                columns[index, place] = _as_held(keys, key[index])
-            for strip in range(values.shape[2]):
-                value, target = (
-                    v[row, head * value_dim + strip * BLOCK_SIZE :],
-                    values[block, head, strip, place],
-                )
-                for index in range(min(BLOCK_SIZE, value_dim - strip * BLOCK_SIZE)):
-                    target[index] = _as_held(values, value[index])
+    for task in tasks(queue, thread, len(k) * heads):
+        head, row = divmod(task, len(k))
+        block, place = divmod(slots[row], BLOCK_SIZE)
+        key, columns = k[row, head * key_dim :], keys[block, head]
+        for index in range(key_dim):
+            columns[index, place] = _as_held(keys, key[index])
+        for strip in range(values.shape[2]):
+            value, target = (
+                v[row, head * value_dim + strip * BLOCK_SIZE :],
+                values[block, head, strip, place],
+            )
+            for index in range(min(BLOCK_SIZE, value_dim - strip * BLOCK_SIZE)):
+                target[index] = _as_held(values, value[index])

@@ -13,7 +13,7 @@ from weir_decoder.model.cpu.lanes import LANES, load, prefetch, save, spread, ti
 from weir_decoder.model.cpu.native import Words, address, exp, kernel
 from weir_decoder.model.cpu.program import floats
 from weir_decoder.model.cpu.row_kernels import copy, sigmoid
-from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.cpu.work_queue import tasks
 from weir_decoder.model.parts import Recurrence
 from weir_decoder.model.runner import Floats, Ints
 
@@ -35,36 +35,29 @@ def convolve(
     """`taps` is (length, features), and `pool` has each slot's last inputs, (slots, length - 1, features)."""
     past, features = pool.shape[1], pool.shape[2]
     pieces = (features + _FEATURES - 1) // _FEATURES
-    while True:
-        start, stop = claim(queue, thread, len(sequences.slots) * pieces)
-        if start == stop:
-            return
-        for task in range(start, stop):
-            sequence, at = task // pieces, task % pieces * _FEATURES
-            width, first, end = (
-                min(_FEATURES, features - at),
-                sequences.starts[sequence],
-                sequences.starts[sequence + 1],
+    for task in tasks(queue, thread, len(sequences.slots) * pieces):
+        sequence, at = task // pieces, task % pieces * _FEATURES
+        width = min(_FEATURES, features - at)
+        first, end = sequences.starts[sequence], sequences.starts[sequence + 1]
+        before, after = pool[sequences.slots[sequence, 0]], pool[sequences.slots[sequence, 1]]
+        for row in range(first, end):
+            target = out[row, at:]
+            copy(bias[at:], target, width)
+            for tap in range(past + 1):
+                read, weights = row - past + tap, taps[tap, at:]
+                source = x[read, at:] if read >= first else before[past + read - first, at:]
+                for index in range(width):
+                    target[index] += source[index] * weights[index]
+            if silu:
+                for index in range(width):
+                    target[index] *= sigmoid(target[index])
+        for tap in range(past):
+            read = end - past + tap
+            copy(
+                x[read, at:] if read >= first else before[past + read - first, at:],
+                after[tap, at:],
+                width,
             )
-            before, after = pool[sequences.slots[sequence, 0]], pool[sequences.slots[sequence, 1]]
-            for row in range(first, end):
-                target = out[row, at:]
-                copy(bias[at:], target, width)
-                for tap in range(past + 1):
-                    read, weights = row - past + tap, taps[tap, at:]
-                    source = x[read, at:] if read >= first else before[past + read - first, at:]
-                    for index in range(width):
-                        target[index] += source[index] * weights[index]
-                if silu:
-                    for index in range(width):
-                        target[index] *= sigmoid(target[index])
-            for tap in range(past):
-                read = end - past + tap
-                copy(
-                    x[read, at:] if read >= first else before[past + read - first, at:],
-                    after[tap, at:],
-                    width,
-                )
 
 
 class Scan(NamedTuple):
@@ -132,29 +125,25 @@ def scan(
     """`pool` is (slots, *state_shape), and `scratch` (threads, LANES or more)."""
     _, heads, strips, key_dim, _ = pool.shape
     lanes = scratch[thread]
-    while True:
-        start, stop = claim(queue, thread, len(sequences.slots) * heads * strips)
-        if start == stop:
-            return
-        for task in range(start, stop):
-            sequence, head, strip = task // (heads * strips), task // strips % heads, task % strips
-            before = address(pool[sequences.slots[sequence, 0], head, strip])
-            after = address(pool[sequences.slots[sequence, 1], head, strip])
-            ahead = before + key_dim * _LINE
-            key = head * layer.key_heads // heads * key_dim
-            at, width = head * layer.value_dim + strip * LANES, min(LANES, layer.value_dim - strip * LANES)
-            lanes[:LANES] = 0
-            for row in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
-                step, strength = steps[row, head], strengths[row, head]
-                if not layer.activated:
-                    step = _softplus(step + layer.step_bias[head])
-                    step = min(max(step, layer.step_limits[0]), layer.step_limits[1])
-                    strength = sigmoid(strength) if layer.delta else step
-                decay = exp(layer.rates[head] * step)
-                value, target = v[row, at:], out[row, at:]
-                copy(value, lanes, width)
-                query, keys = q[row, key : key + key_dim], k[row, key : key + key_dim]
-                _scan_token(before, after, query, keys, address(lanes), decay, strength, layer.delta, ahead)
-                for index in range(width):
-                    target[index] = lanes[index] + layer.skip[head] * value[index]
-                before, ahead = after, 0
+    for task in tasks(queue, thread, len(sequences.slots) * heads * strips):
+        sequence, head, strip = task // (heads * strips), task // strips % heads, task % strips
+        before = address(pool[sequences.slots[sequence, 0], head, strip])
+        after = address(pool[sequences.slots[sequence, 1], head, strip])
+        ahead = before + key_dim * _LINE
+        key = head * layer.key_heads // heads * key_dim
+        at, width = head * layer.value_dim + strip * LANES, min(LANES, layer.value_dim - strip * LANES)
+        lanes[:LANES] = 0
+        for row in range(sequences.starts[sequence], sequences.starts[sequence + 1]):
+            step, strength = steps[row, head], strengths[row, head]
+            if not layer.activated:
+                step = _softplus(step + layer.step_bias[head])
+                step = min(max(step, layer.step_limits[0]), layer.step_limits[1])
+                strength = sigmoid(strength) if layer.delta else step
+            decay = exp(layer.rates[head] * step)
+            value, target = v[row, at:], out[row, at:]
+            copy(value, lanes, width)
+            query, keys = q[row, key : key + key_dim], k[row, key : key + key_dim]
+            _scan_token(before, after, query, keys, address(lanes), decay, strength, layer.delta, ahead)
+            for index in range(width):
+                target[index] = lanes[index] + layer.skip[head] * value[index]
+            before, ahead = after, 0

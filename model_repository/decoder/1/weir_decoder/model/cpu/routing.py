@@ -9,7 +9,7 @@ import numpy as np
 
 from weir_decoder.model.cpu.native import Words, exp, kernel, larger
 from weir_decoder.model.cpu.row_kernels import sigmoid
-from weir_decoder.model.cpu.work_queue import claim
+from weir_decoder.model.cpu.work_queue import tasks
 from weir_decoder.model.runner import Floats, Ints
 
 
@@ -72,26 +72,20 @@ def route(
 ) -> None:
     """Each choice's expert and weight. A row of `work` has room for the experts and their groups."""
     count = len(router.bias)
-    while True:
-        start, stop = claim(queue, thread, len(logits))
-        if start == stop:
-            return
-        for row in range(start, stop):
-            scores, ranks = logits[row, :count], work[row, :count]
-            _score(scores, router.sigmoid)
-            for index in range(count):
-                ranks[index] = scores[index] + router.bias[index]
-            if router.open_groups < router.groups:
-                _close_groups(
-                    ranks, work[row, count : count + router.groups], router.groups - router.open_groups
-                )
-            first, total = row * router.chosen, router.eps
-            for choice in range(first, first + router.chosen):
-                experts[choice] = _take_best(ranks)
-                total += scores[experts[choice]]
-            for choice in range(first, first + router.chosen):
-                weight = scores[experts[choice]] * router.scale[experts[choice]]
-                weights[choice] = weight / total if router.normalized else weight
+    for row in tasks(queue, thread, len(logits)):
+        scores, ranks = logits[row, :count], work[row, :count]
+        _score(scores, router.sigmoid)
+        for index in range(count):
+            ranks[index] = scores[index] + router.bias[index]
+        if router.open_groups < router.groups:
+            _close_groups(ranks, work[row, count : count + router.groups], router.groups - router.open_groups)
+        first, total = row * router.chosen, router.eps
+        for choice in range(first, first + router.chosen):
+            experts[choice] = _take_best(ranks)
+            total += scores[experts[choice]]
+        for choice in range(first, first + router.chosen):
+            weight = scores[experts[choice]] * router.scale[experts[choice]]
+            weights[choice] = weight / total if router.normalized else weight
 
 
 @kernel
@@ -99,7 +93,7 @@ def sort_choices(
     queue: Words, thread: int, experts: Ints, chosen: int, starts: Ints, places: Ints, sources: Ints
 ) -> None:
     """A counting sort. It gives where each expert starts, each choice's place, and each place's row."""
-    while claim(queue, thread, 1)[1]:
+    for _ in tasks(queue, thread, 1):
         starts[:] = 0
         for choice in range(len(experts)):
             starts[experts[choice]] += 1
@@ -123,16 +117,11 @@ def combine(
     add: bool,
 ) -> None:
     """out (+)= the weighted sum of each row's results."""
-    while True:
-        start, stop = claim(queue, thread, len(out))
-        if start == stop:
-            return
-        chosen = len(places) // len(out)
-        for row in range(start, stop):
-            target = out[row]
-            if not add:
-                target[:width] = 0
-            for choice in range(row * chosen, (row + 1) * chosen):
-                source, weight = results[places[choice]], weights[choice]
-                for index in range(width):
-                    target[index] += weight * source[index]
+    for row in tasks(queue, thread, len(out)):
+        target, chosen = out[row], len(places) // len(out)
+        if not add:
+            target[:width] = 0
+        for choice in range(row * chosen, (row + 1) * chosen):
+            source, weight = results[places[choice]], weights[choice]
+            for index in range(width):
+                target[index] += weight * source[index]

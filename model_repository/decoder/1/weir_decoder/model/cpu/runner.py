@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numba
 import numpy as np
@@ -55,10 +54,6 @@ class CpuRunner:
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> torch.Tensor:
-        if batch.carried is not None:
-            tokens = batch.tokens.copy()
-            tokens[batch.carried[0]] = batch.carried[1].numpy()
-            batch = replace(batch, tokens=tokens)
         # numba keeps this count for each calling thread.
         numba.set_num_threads(self._threads)
         model = self._model

@@ -4,6 +4,8 @@ A phase ends when its tasks are done, not when every thread reaches a barrier. S
 core to Triton or the shim delays no other, unless it is in the middle of a task.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from weir_decoder.model.cpu.native import (
@@ -60,3 +62,14 @@ def claim(queue: Words, thread: int, count: int) -> tuple[int, int]:
             sched_yield()
     own[0], own[1] = base + count, 0
     return 0, 0
+
+
+@kernel
+def tasks(queue: Words, thread: int, count: int) -> Iterator[int]:
+    """This thread's share of a phase's `count` tasks. It ends once every thread's are done."""
+    while True:
+        start, stop = claim(queue, thread, count)
+        if start == stop:
+            return
+        for task in range(start, stop):  # noqa: UP028 (numba has no `yield from`)
+            yield task
