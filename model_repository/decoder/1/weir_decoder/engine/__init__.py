@@ -1,1 +1,0 @@
-"""Scheduling, the paged cache and sampling: the same on every device."""

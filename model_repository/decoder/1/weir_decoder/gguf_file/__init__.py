@@ -1,1 +1,0 @@
-"""Finding a GGUF file and reading its header. Nothing here needs torch."""
