@@ -53,7 +53,7 @@ test-machine: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest tests/bench $(ARGS)
 
 test-formats: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/decoder/model $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/engine/model $(ARGS)
 
 test-vllm: install install-vllm
 	$(BIN)/pytest -m vllm tests/vllm $(ARGS)
@@ -69,7 +69,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p weir -p weir_protocol -p weir_runtime -p weir_decoder -p weir_postprocess -p weir_offline \
-		-p bench -p fuzz -p harness -p loadtest
+		-p weir_cli -p weir_engine -p weir_formats -p bench -p fuzz -p harness -p loadtest
 	@# The two adapters have the same module name, so each is checked alone.
 	$(BIN)/mypy model_repository/decoder/1/model.py
 	$(BIN)/mypy model_repository/postprocess/1/model.py

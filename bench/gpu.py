@@ -32,15 +32,15 @@ from bench.gpu_models import (
     tiny,
 )
 from harness.models import made_up_tokenizer
-from weir_decoder.engine.engine import Engine
-from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.loading import plug_in
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.engine import Engine
+from weir_engine.loading.load import plug_in
+from weir_engine.sampling_params import SamplingParams
+from weir_engine.scheduling.sequence import Sequence
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings

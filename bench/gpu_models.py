@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from weir_decoder.model.weight_forms import READERS
+from weir_engine.loading.weight_forms import READERS
 
 CONTEXT = 33_792
 _QWEN_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20}

@@ -117,7 +117,7 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="tiny shapes on a CPU, in the interpreter")
     arguments = parser.parse_args()
     deadline = time.monotonic() + arguments.seconds
-    packages = (ROOT, ROOT / "common", ROOT / "model_repository/decoder/1")
+    packages = (ROOT, ROOT / "common", ROOT / "engine", ROOT / "model_repository/decoder/1")
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [*map(str, packages), os.environ.get("PYTHONPATH")])),
         TRITON_INTERPRET=str(int(arguments.rehearse)),

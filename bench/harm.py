@@ -18,8 +18,8 @@ from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.rules.cycles import LONGEST_PERIOD
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.formats.declared import Function
-from weir_protocol.frames import ParserConfig
+from weir_formats.declared import Function
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.guards import GuardLevel
 from weir_protocol.options import Options, Replay, ResponseFormat, Tool
 from weir_protocol.settings.rules import RuleSettings

@@ -18,8 +18,8 @@ from bench.local import BareEngine
 from bench.pairs import interleave, ratio, spread
 from bench.servers import Endpoint
 from bench.workload import Messages, Prompts, Round
-from weir_decoder.engine.drafts import Drafter
-from weir_decoder.engine.states import HybridCache
+from weir_engine.caches.states import HybridCache
+from weir_engine.scheduling.drafts import Drafter
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

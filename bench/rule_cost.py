@@ -12,8 +12,8 @@ from bench.pairs import row
 from bench.workload import TOKENIZERS
 from harness.playback import Playback, load_vocabulary
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.formats.declared import Function
-from weir_protocol.frames import ParserConfig
+from weir_formats.declared import Function
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import Options, Tool
 
 ROUNDS = 4

@@ -19,7 +19,7 @@ from bench import servers
 from bench.local import BareEngine, Generate
 from bench.pairs import interleave, ratio, row, spread
 from bench.workload import Contender, Messages, Prompts, Round
-from weir_decoder.model.cpu.vectors import HOST
+from weir_engine.cpu.vectors import HOST
 
 Results = dict[str, list[Round]]
 # Of a weight in a layer, and in the output layer, with its share of a scale.

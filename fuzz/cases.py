@@ -8,9 +8,10 @@ from msgspec import Struct
 
 from harness.formats import FORMATS
 from harness.writing import cut, fragments
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.declared import Function
-from weir_protocol.frames import Cause, ParserConfig
+from weir_formats.chat_format import ChatFormat
+from weir_formats.declared import Function
+from weir_formats.parser_config import ParserConfig
+from weir_protocol.frames import Cause
 from weir_protocol.guards import GuardLevel
 from weir_protocol.options import Options, Tool
 from weir_protocol.settings.stages import StageSettings

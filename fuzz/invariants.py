@@ -13,17 +13,17 @@ from msgspec.structs import replace
 from fuzz.cases import Case, read_case
 from fuzz.running import at_once, streamed
 from harness.writing import QUOTINGS, markers, summary, written
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged import value_ends
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Syntax
+from weir_formats.declared import Function
+from weir_formats.markers import any_of
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.tracker import Tracker
 from weir_protocol.deltas import Delta, join
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged import value_ends
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Syntax
-from weir_protocol.formats.declared import Function
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options, Tool
 from weir_protocol.settings.stages import StageSettings
 

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Calls, Channels, ChatFormat, Pair, Syntax
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls, Channels, ChatFormat, Pair, Syntax
+from weir_formats.dialects import DIALECTS
 
 _NAMESPACE = "]<]minimax[>["
 

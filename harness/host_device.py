@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from triton.runtime import interpreter
 
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.runner import Ints
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.runner import Ints
 
 _call_helper, _patch_tensor = interpreter.InterpretedFunction.__call__, interpreter._patch_lang_tensor
 _patched: set[str] = set()

@@ -10,11 +10,11 @@ from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.interface import Grammars
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.sampling_params import SamplingParams
+from weir_formats.parser_config import ParserConfig
 from weir_offline.pipeline import Pipeline
 from weir_protocol.deltas import Delta
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.settings import Settings
 

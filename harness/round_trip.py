@@ -18,8 +18,8 @@ from weir_decoder.prompt.learning.atoms import Atoms
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.phase import Phase, phase_of
 from weir_decoder.prompt.probes import tool_for
+from weir_formats.arguments.syntax import ToolCall
 from weir_offline.parsing import OutputParser
-from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings

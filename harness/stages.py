@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from weir_formats.parser_config import ParserConfig
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import Delta
-from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Ending, StreamHeader, TokenChunk
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings

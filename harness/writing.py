@@ -7,10 +7,10 @@ from functools import cache
 from itertools import cycle
 
 from harness.formats import FORMATS
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.dialects import DIALECTS
+from weir_formats.markers import filled, tags_in
 from weir_protocol.deltas import Delta
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.markers import filled, tags_in
 
 _WORDS = [
     *["<", "</", ">", "`", "```", "\n```\n", "~~~", "\n", "\n\n", " ", "  ", "\r\n", "\u00a0", "é", "𠮷"],

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from weir.commands.chat import chat
-from weir.commands.compare import compare
-from weir.commands.offline import inspect, parse
-from weir.commands.replay import replay
-from weir.commands.serve import serve
-from weir.commands.shim import shim
+from weir_cli.commands.chat import chat
+from weir_cli.commands.compare import compare
+from weir_cli.commands.offline import inspect, parse
+from weir_cli.commands.replay import replay
+from weir_cli.commands.serve import serve
+from weir_cli.commands.shim import shim
 
 app = typer.Typer(
     help="Serve reasoning and tool-calling models on NVIDIA Triton.",

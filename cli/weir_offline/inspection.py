@@ -6,10 +6,10 @@ from importlib.util import find_spec
 from weir_decoder.decoder import Decoder
 from weir_decoder.prompt.chat import Chat, refusal
 from weir_decoder.prompt.tools import ToolFitter
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.chat_format import ChatFormat
+from weir_formats.markers import filled
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.markers import filled
 
 _EXAMPLE = ToolCall("0", "get_weather", {"city": "Ghent", "days": 2})
 _ORIGINS = {
@@ -69,7 +69,7 @@ def weights_verdict(model: str, revision: str = "") -> str:
     if not find_spec("torch"):
         return "not checked, since Weir's own engine is not installed"
     # This imports torch, which nothing else here needs.
-    from weir_decoder.model.loading import open_checkpoint
+    from weir_engine.loading.load import open_checkpoint
 
     try:
         checkpoint = open_checkpoint(model, revision)

@@ -2,8 +2,8 @@
 
 from weir_decoder.backends.protocol import BackendInfo
 from weir_decoder.backends.scripted import UNLIMITED, ScriptedBackend
-from weir_decoder.checkpoint import generation_defaults
 from weir_decoder.decoder import Decoder
+from weir_engine.files.checkpoint import generation_defaults
 from weir_protocol.settings import Settings
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from weir_decoder.backends.scripted import ScriptedBackend
+from weir_formats.markers import any_of
 from weir_offline.loading import offline_decoder
 from weir_offline.pipeline import Choice, Pipeline, generate
 from weir_protocol.deltas import Delta
-from weir_protocol.formats.markers import any_of
 from weir_protocol.options import Replay
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings

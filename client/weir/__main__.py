@@ -1,3 +1,3 @@
-from weir.cli import app
+from weir_cli.main import app
 
 app(prog_name="weir")

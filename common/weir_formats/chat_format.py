@@ -7,12 +7,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.markers import ID, NAME, TAG, Marker, NeededMarker, filled, id_pattern, is_distinct
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.markers import ID, NAME, TAG, Marker, NeededMarker, filled, id_pattern, is_distinct
 
 Syntax = JsonObject | JsonArguments | Tags | Literals | Elements
 Pair = tuple[Marker, Marker]

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from weir_protocol.formats.tool_names import ToolNames
-from weir_protocol.formats.values.json_text import parsed
-from weir_protocol.formats.values.validation import ToolSchema
+from weir_formats.schema.validation import ToolSchema
+from weir_formats.tool_names import ToolNames
+from weir_formats.values.json_text import parsed
 
 # What stands for a keyword where a call names a tool that may not be called.
 _NAME = "name"

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from weir_protocol.formats.arguments.json.syntax import JsonObject
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Calls, ChatFormat
+from weir_formats.arguments.json.syntax import JsonObject
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls, ChatFormat
 
 DialectName = Literal["hermes", "qwen3_xml", "glm47", "minimax", "dsml"]
 

@@ -1,16 +1,16 @@
 """Reads part of an output again, to tell whether it is a call."""
 
-from weir_protocol.formats.arguments.json.parser import JsonCallParser
-from weir_protocol.formats.arguments.parser import CallParser
-from weir_protocol.formats.arguments.parsers import read_calls
-from weir_protocol.formats.arguments.syntax import NamedCall
-from weir_protocol.formats.chat_format import Syntax
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.markers import is_distinct
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.formats.values.json_text import parsed
-from weir_protocol.frames import ParserConfig
+from weir_formats.arguments.json.parser import JsonCallParser
+from weir_formats.arguments.parser import CallParser
+from weir_formats.arguments.parsers import read_calls
+from weir_formats.arguments.syntax import NamedCall
+from weir_formats.chat_format import Syntax
+from weir_formats.declared import DeclaredTools
+from weir_formats.markers import is_distinct
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.tracker import Tracker
+from weir_formats.values.json_text import parsed
 
 # All that may stand around calls, and between their parts.
 _PADDING = {Kind.CONTENT: b" \t\r\n", Kind.FILLER: b' \t\r\n[]{},"', Kind.ORPHAN: b""}

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Container
 from functools import cached_property
 
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.tracking.lookahead import Lookahead
 
 _NAME = re.compile(r"[\w.:/@$-]+")
 

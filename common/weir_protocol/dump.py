@@ -13,9 +13,10 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.deltas import Delta, FinishReason, Intervention
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.frames import Cause
 from weir_protocol.guards import GUARD_NAMES, GuardLevel
 from weir_protocol.options import Replay
 from weir_protocol.request import IMAGE_PARTS, Request

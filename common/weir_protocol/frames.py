@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.deltas import Intervention, Logprob
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.dialects import DIALECTS, DialectName
 from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings
@@ -20,26 +19,6 @@ class Ending(Struct, frozen=True, array_like=True):
     cause: Cause
     # How many of the choice's bytes count. A marker may end a turn in the middle of a token.
     offset: int
-
-
-class ParserConfig(Struct, frozen=True, omit_defaults=True):
-    """How to read a choice's markup. The decoder and postprocess both build their tracker from it."""
-
-    # It counts only where there is no `format`.
-    dialect: DialectName = "hermes"
-    # The request and the template allow thinking, so reasoning is shown.
-    thinking: bool = True
-    starts_in_thinking: bool = False
-    steering: bool = True
-    # A grammar shapes the answer, mostly as JSON, in whose strings a marker is text.
-    json_answer: bool = False
-    # The prompt ends inside the answer, past its header or the opener of its wrapper.
-    starts_in_answer: bool = False
-    format: ChatFormat | None = None
-
-    @property
-    def chat_format(self) -> ChatFormat:
-        return self.format or DIALECTS[self.dialect]
 
 
 class Origin(Struct, frozen=True):

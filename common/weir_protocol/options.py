@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta, Struct
 
+from weir_formats.chat_format import ChatFormat
+from weir_formats.declared import DeclaredTools, Function
+from weir_formats.dialects import DialectName
 from weir_protocol.aliases import with_usual_spelling, without_nulls
 from weir_protocol.errors import WeirError, checked
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.declared import DeclaredTools, Function
-from weir_protocol.formats.dialects import DialectName
 from weir_protocol.guards import GuardLevel
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from weir_protocol.formats.dialects import DialectName
+from weir_formats.dialects import DialectName
 from weir_protocol.options import Options
 from weir_protocol.settings.limits import LimitSettings
 

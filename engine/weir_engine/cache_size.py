@@ -2,8 +2,8 @@
 
 import math
 
-from weir_decoder.model.recurrent import StatePool
-from weir_decoder.model.runner import BLOCK_SIZE
+from weir_engine.patches.recurrent import StatePool
+from weir_engine.runner import BLOCK_SIZE
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from weir_decoder.engine.batching import flatten
-from weir_decoder.engine.blocks import PagedCache
-from weir_decoder.engine.in_flight import Acceptance, InFlightBatch, rows_of
-from weir_decoder.engine.prefill_budget import PrefillBudget
-from weir_decoder.engine.scheduler import Scheduler, Segment
-from weir_decoder.engine.sequence import Sequence
-from weir_decoder.engine.states import HybridCache
-from weir_decoder.engine.windows import WindowedCache
-from weir_decoder.model.runner import Runner
-from weir_decoder.model.transfer import upload
-from weir_decoder.stats import Stats
+from weir_engine.caches.blocks import PagedCache
+from weir_engine.caches.states import HybridCache
+from weir_engine.caches.windows import WindowedCache
+from weir_engine.runner import Runner
+from weir_engine.sampling.in_flight import Acceptance, InFlightBatch, rows_of
+from weir_engine.scheduling.batching import flatten
+from weir_engine.scheduling.prefill_budget import PrefillBudget
+from weir_engine.scheduling.scheduler import Scheduler, Segment
+from weir_engine.scheduling.sequence import Sequence
+from weir_engine.stats import Stats
+from weir_engine.transfer import upload
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
 from weir_protocol.settings.engine import EngineSettings

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from weir_decoder.rules.mask import Mask
-from weir_decoder.sampling_params import SamplingParams, Score
+from weir_engine.mask import Mask
+from weir_engine.sampling_params import SamplingParams, Score
 from weir_protocol.frames import Ending, TokenChunk
 from weir_protocol.guards import Guard
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from weir_decoder.model.vision.rows import ImageRows
+from weir_engine.vision.rows import ImageRows
 
 BLOCK_SIZE = 16
 # The slot of the recurrent state before any token. Nothing writes to it.

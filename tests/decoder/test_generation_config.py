@@ -8,14 +8,14 @@ import transformers
 
 from harness.fake_vllm import fake_vllm, logits
 from tests.remote.offline import OfflineWeir, resubmits
-from weir_decoder import generation_config
 from weir_decoder.backends.local import LocalBackend
 from weir_decoder.backends.protocol import BackendInfo
 from weir_decoder.backends.scripted import ScriptedBackend
-from weir_decoder.checkpoint import generation_defaults
 from weir_decoder.decoder import Decoder
 from weir_decoder.prompt import builder
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.files import generation_config
+from weir_engine.files.checkpoint import generation_defaults
 from weir_offline.pipeline import generate
 from weir_protocol.errors import WeirError
 from weir_protocol.options import read_options

@@ -17,8 +17,8 @@ import yaml
 from packaging.version import Version
 
 from harness.servers import free_ports, wait_for
-from weir.launcher.server import REPOSITORY
-from weir.launcher.wheel import find_wheel
+from weir_cli.launcher.server import REPOSITORY
+from weir_cli.launcher.wheel import find_wheel
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.settings.server import ServerSettings
 

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from weir.launcher.server import REPOSITORY
+from weir_cli.launcher.server import REPOSITORY
 from weir_protocol.errors import WeirError
 from weir_runtime.parameters import model_settings
 

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from harness import REAL_MODEL
 from harness.servers import SMALL, start_server, wait_for
-from tests.decoder.engine.support import random_model
+from tests.engine.steps.support import random_model
 from tests.hybrids import HYBRIDS
 
 

@@ -3,7 +3,7 @@
 import httpx
 
 from harness.servers import wait_for
-from tests.decoder.engine.support import vocabulary
+from tests.engine.steps.support import vocabulary
 
 
 def test_a_rollback_is_counted_under_its_own_guard(server):

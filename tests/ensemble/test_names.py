@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 from harness.dumps import read_records
 from harness.servers import WEIR, Server, free_ports, wait_for
 from weir import Client, WeirError
-from weir.cli import app
-from weir.launcher.server import REPOSITORY
-from weir.launcher.wheel import find_wheel
+from weir_cli.launcher.server import REPOSITORY
+from weir_cli.launcher.wheel import find_wheel
+from weir_cli.main import app
 
 DOCS = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()
 HELLO = [{"role": "user", "content": "Hello"}]

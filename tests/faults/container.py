@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from harness.servers import free_ports, wait_for
 from tests.faults.clients import health
 from tests.faults.rig import SETTINGS, lone_shim, planted_repository
-from weir.launcher.wheel import find_wheel
+from weir_cli.launcher.wheel import find_wheel
 
 
 def plain_triton(model, folder):

@@ -18,10 +18,10 @@ SLOW_STEP = 0.04
 def decoder(switches):
     import torch
 
-    from weir_decoder.model.cpu.matrix import Matrix
-    from weir_decoder.model.cpu.runner import CpuRunner
     from weir_decoder.rules.endings import MaxTokens
     from weir_decoder.service.request_stats import RequestStats
+    from weir_engine.cpu.matrix import Matrix
+    from weir_engine.cpu.runner import CpuRunner
 
     forward, rows, see, start = CpuRunner.forward, Matrix.rows, MaxTokens.see, RequestStats.__init__
 
@@ -55,8 +55,8 @@ def decoder(switches):
 
 
 def postprocess(switches):
+    from weir_formats.arguments.json.parser import JsonCallParser
     from weir_postprocess.service.service import PostprocessService
-    from weir_protocol.formats.arguments.json.parser import JsonCallParser
 
     read, take = JsonCallParser.read, PostprocessService.take
 

@@ -13,13 +13,13 @@ import psutil
 
 from harness.servers import WEIR, Server, free_ports, launch, wait_for
 from tests.faults import plants
-from weir.launcher.server import REPOSITORY
+from weir_cli.launcher.server import REPOSITORY
 
 # `weir`, on the repository that its first argument names.
 _WEIR_ON = """
 import functools, pathlib, sys
-from weir.cli import app
-from weir.launcher import server
+from weir_cli.main import app
+from weir_cli.launcher import server
 server.running = functools.partial(server.running, repository=pathlib.Path(sys.argv.pop(1)))
 app()
 """

@@ -14,7 +14,7 @@ from numba.core.caching import _CacheLocator
 from harness.servers import WEIR, launch, wait_for
 from tests.faults.clients import STEADY, begun, openai_stream, triton_grpc
 from tests.faults.rig import SETTINGS, Footprint
-from weir.launcher.server import REPOSITORY
+from weir_cli.launcher.server import REPOSITORY
 from weir_protocol.dump import TornLine, read_numbered
 
 pytestmark = pytest.mark.machine

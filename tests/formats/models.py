@@ -9,9 +9,9 @@ from harness.round_trip import QUESTION, save_tokenizer, turn_of
 from tests.decoder.prompt.models import SMOL2
 from tests.formats.families import FAMILIES
 from weir_decoder.backends.scripted import ScriptedBackend
+from weir_formats.arguments.syntax import ToolCall
 from weir_offline.parsing import OutputParser
 from weir_offline.pipeline import Pipeline
-from weir_protocol.formats.arguments.syntax import ToolCall
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings

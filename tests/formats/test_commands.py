@@ -12,7 +12,7 @@ from harness.servers import WEIR
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, folder_for, tool
 from tests.formats.test_learning import UNREADABLE
-from weir.cli import app
+from weir_cli.main import app
 
 HARMONY = FAMILIES["harmony"].template
 CALL = ' to=functions.note<|channel|>commentary json<|message|>{"text": "é"}<|call|>'

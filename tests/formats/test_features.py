@@ -13,7 +13,7 @@ from tests.decoder.grammar.test_calls import PARAMETERS
 from tests.decoder.rules.play import whole_mask
 from tests.formats.families import FAMILIES
 from tests.formats.models import ASK, calls, family, tool
-from weir_protocol.formats.markers import tags_in
+from weir_formats.markers import tags_in
 from weir_protocol.frames import Ending
 from weir_protocol.options import read_options
 from weir_protocol.settings import Settings

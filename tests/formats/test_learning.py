@@ -13,8 +13,8 @@ from harness.round_trip import misread
 from tests.formats import families
 from tests.formats.families import FAMILIES, JSON, NAME, Family, say
 from tests.formats.models import ASK, Model, calls, folder_for, tool
+from weir_formats.dialects import DIALECTS
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import DIALECTS
 
 NOTE = tool(text={"type": "string"})
 _SHAPES = [

@@ -1,8 +1,8 @@
 import pytest
 
-from weir_protocol.formats.declared import Function
-from weir_protocol.formats.recovery import has_name
-from weir_protocol.frames import ParserConfig
+from weir_formats.declared import Function
+from weir_formats.parser_config import ParserConfig
+from weir_formats.recovery import has_name
 from weir_protocol.options import Options, Tool
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from tests.postprocess.replies import written
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import ParserConfig
+from weir_formats.dialects import DIALECTS
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind
+from weir_formats.tracking.tracker import Tracker
 
 
 def after(text, dialect="hermes", **parser_config):

@@ -4,8 +4,8 @@ import weakref
 
 import pytest
 
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.values.validation import ToolSchema, call_fault
+from weir_formats.errors import SchemaError
+from weir_formats.schema.validation import ToolSchema, call_fault
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 

@@ -4,15 +4,15 @@ import pytest
 
 from fuzz.cases import seeds
 from fuzz.invariants import check
+from weir_formats.arguments.json.parser import JsonCallParser
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.modes import Mode
+from weir_formats.tracking.quotations import Quotation
+from weir_formats.tracking.tracker import Tracker
 from weir_postprocess.stage import StageContext
 from weir_postprocess.stages.decode import Decode
 from weir_postprocess.stages.sanitize import Sanitize
 from weir_postprocess.stages.stop_strings import StopStrings
-from weir_protocol.formats.arguments.json.parser import JsonCallParser
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.modes import Mode
-from weir_protocol.formats.quotations import Quotation
-from weir_protocol.formats.tracker import Tracker
 
 
 def check_seeds():

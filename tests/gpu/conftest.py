@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness.host_device import HostDevice
-from weir_decoder.model.cuda.device import CudaDevice
+from weir_engine.cuda.device import CudaDevice
 
 
 def pytest_addoption(parser):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.decoder.model import fp8_checks as checks
-from weir_decoder.model.cuda.fp8 import Fp8Matrix, Scaling
-from weir_decoder.model.cuda.fp8_check import Fp8Check
+from tests.engine.model import fp8_checks as checks
+from weir_engine.cuda.fp8 import Fp8Matrix, Scaling
+from weir_engine.cuda.fp8_check import Fp8Check
 
 pytestmark = pytest.mark.gpu
 

@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.decoder.model.vision.checkpoints import FAMILIES, picture
 from tests.decoder.prompt.models import SMOL2
+from tests.engine.model.vision.checkpoints import FAMILIES, picture
 from tests.formats.models import folder_for
 from tests.images.support import PLACEHOLDER, TEMPLATES, image, request, text, user
-from weir_decoder.model.vision.encoder import Encoder
-from weir_decoder.model.vision.processor import load_processor
 from weir_decoder.prompt.builder import PromptBuilder
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.vision.encoder import Encoder
+from weir_engine.vision.processor import load_processor
 from weir_protocol.settings import read_settings
 
 _NAMED = {f"{name}_token": f"<{name}>" for name in ("image", "boi", "eoi", "video", "audio", "boa", "eoa")}

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from tests.decoder.prompt.models import chat, small_prompter
 from tests.limits.asking import said
 from weir import WeirError
-from weir_decoder.model.loading import load_model
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.loading.load import load_model
 
 
 @pytest.fixture

@@ -24,8 +24,9 @@ from tests.limits.asking import (
 )
 from weir.shim.api import Refusal
 from weir.shim.origins import Origins
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.carriers import Submission, Update
-from weir_protocol.frames import Frame, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Frame, StreamHeader, TokenChunk
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
 from weir_protocol.settings.stages import StageSettings

@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.dialects import DIALECTS
 
 dialects = st.sampled_from(list(DIALECTS))
 cuts = st.lists(st.integers(1, 12), min_size=1, max_size=5)

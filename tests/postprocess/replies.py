@@ -4,9 +4,10 @@ import json
 
 from harness.writing import summary
 from harness.writing import written as written
+from weir_formats.parser_config import ParserConfig
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
-from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Ending, StreamHeader, TokenChunk
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings.rules import RuleSettings

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from harness.writing import cut
 from tests.postprocess.outputs import cuts, dialects
 from tests.postprocess.replies import TOOLS, calls, shown, stream, tool, written
+from weir_formats.dialects import DIALECTS
 from weir_protocol.deltas import join
-from weir_protocol.formats.dialects import DIALECTS
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None)
 

@@ -17,7 +17,7 @@ import typer
 from harness import ROOT
 from tests.public.reading import shown
 from weir import WeirError
-from weir.cli import app
+from weir_cli.main import app
 from weir_protocol.settings import from_environment, read_settings
 
 _RELEASED = tomllib.loads(Path(__file__).with_name("released.toml").read_text())

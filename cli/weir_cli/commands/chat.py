@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from weir.client import DEFAULT_ADDRESS, Client
-from weir.commands.terminal import Triton, TritonModel, complain, plain, show
+from weir_cli.commands.terminal import Triton, TritonModel, complain, plain, show
 from weir_protocol.deltas import summarize
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options

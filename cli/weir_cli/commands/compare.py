@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weir.commands.terminal import complain, print_json
-from weir.comparison.saved import Json, read_saved
+from weir_cli.commands.terminal import complain, print_json
+from weir_cli.comparison.saved import Json, read_saved
 from weir_protocol.errors import WeirError
 
 if TYPE_CHECKING:
-    from weir.comparison.server import Run, Server
+    from weir_cli.comparison.server import Run, Server
 
 
 def compare(
@@ -30,9 +30,9 @@ def compare(
 ) -> None:
     """Send saved requests to two OpenAI-compatible servers, and compare their calls, answers and speed."""
     # Slow to import, and no other command needs them.
-    from weir.comparison.display import show
-    from weir.comparison.report import report_of
-    from weir.comparison.server import Server
+    from weir_cli.comparison.display import show
+    from weir_cli.comparison.report import report_of
+    from weir_cli.comparison.server import Server
 
     try:
         if len(url) != 2:

@@ -6,8 +6,8 @@ import sys
 
 import typer
 
-from weir.commands.rerun import Rerun
-from weir.commands.terminal import one_line, plain
+from weir_cli.commands.rerun import Rerun
+from weir_cli.commands.terminal import one_line, plain
 from weir_protocol.deltas import Delta, summarize
 from weir_protocol.dump import DumpRecord, Mark, marks_of
 

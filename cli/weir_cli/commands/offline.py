@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from weir.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain, print_json
-from weir.comparison.saved import chat_body
+from weir_cli.commands.terminal import ChatFormatFile, ChatTemplate, Dialect, complain, plain, print_json
+from weir_cli.comparison.saved import chat_body
 from weir_protocol.aliases import without_nulls
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked

@@ -10,11 +10,11 @@ from typing import Annotated
 import typer
 
 from weir.client import DEFAULT_ADDRESS, Client
-from weir.commands import incident
-from weir.commands.offline import offline_replayer
-from weir.commands.replay_report import Entry, Summary, entry_of
-from weir.commands.rerun import Complete, Rerun, rerun
-from weir.commands.terminal import ChatTemplate, Triton, TritonModel, complain, print_json
+from weir_cli.commands import incident
+from weir_cli.commands.offline import offline_replayer
+from weir_cli.commands.replay_report import Entry, Summary, entry_of
+from weir_cli.commands.rerun import Complete, Rerun, rerun
+from weir_cli.commands.terminal import ChatTemplate, Triton, TritonModel, complain, print_json
 from weir_protocol.deltas import Delta
 from weir_protocol.dump import DumpRecord, TornLine, read_numbered
 from weir_protocol.errors import WeirError

@@ -6,8 +6,8 @@ import typer
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from weir.commands.rerun import Rerun
-from weir.commands.terminal import counted, one_line
+from weir_cli.commands.rerun import Rerun
+from weir_cli.commands.terminal import counted, one_line
 from weir_protocol.deltas import Delta, Intervention
 from weir_protocol.dump import DumpRecord
 from weir_protocol.errors import WeirError

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from weir.commands import vllm_flags
-from weir.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, key_setting
-from weir.launcher.addresses import Addresses
-from weir.launcher.wheel import check_engine_libraries, find_wheel
+from weir_cli.commands import vllm_flags
+from weir_cli.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, key_setting
+from weir_cli.launcher.addresses import Addresses
+from weir_cli.launcher.wheel import check_engine_libraries, find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.settings.engine import read_length
@@ -153,7 +153,7 @@ def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     check_engine_libraries(remote=bool(read.engine.urls))
     addresses = addresses.checked(keyed=bool(read.server.keys))
     # These imports need Linux and the `server` extra, which `find_wheel` has just checked for.
-    from weir.launcher.server import running
+    from weir_cli.launcher.server import running
     from weir_runtime.lifecycle import on_stop
     from weir_runtime.logs import Output, start_logging
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from weir.client import DEFAULT_ADDRESS
-from weir.commands.terminal import ApiKey, Triton, TritonModel, complain, key_setting
+from weir_cli.commands.terminal import ApiKey, Triton, TritonModel, complain, key_setting
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.tensors import CHAT

@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 import typer
 
+from weir_formats.dialects import DIALECTS
 from weir_protocol.deltas import Delta, join
-from weir_protocol.formats.dialects import DIALECTS
 
 Triton = Annotated[str, typer.Option(metavar="HOST:PORT", help="Triton's gRPC address.")]
 TritonModel = Annotated[str, typer.Option(metavar="NAME", help="The name of Weir's ensemble on Triton.")]

@@ -5,8 +5,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from weir.commands.terminal import counted, one_line
-from weir.comparison.report import Difference, Failure, Report, Totals, aspects
+from weir_cli.commands.terminal import counted, one_line
+from weir_cli.comparison.report import Difference, Failure, Report, Totals, aspects
 
 # Of an excerpt: how much comes before the first difference, and its whole length.
 _BEFORE, _LENGTH = 40, 140

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from weir.comparison.replies import Call
-from weir.comparison.saved import Json
+from weir_cli.comparison.replies import Call
+from weir_cli.comparison.saved import Json
+from weir_formats.dialects import DIALECT_MARKERS
+from weir_formats.markers import any_of
+from weir_formats.schema.validation import call_fault
 from weir_protocol.errors import WeirError, parse_json
-from weir_protocol.formats.dialects import DIALECT_MARKERS
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.values.validation import call_fault
 
 _MARKUP = re.compile(
     "|".join(

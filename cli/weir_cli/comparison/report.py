@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from weir.comparison.faults import fault_of, has_markup, tools_of
-from weir.comparison.replies import Call, Choice, Reply
-from weir.comparison.saved import Saved
-from weir.comparison.server import Run
+from weir_cli.comparison.faults import fault_of, has_markup, tools_of
+from weir_cli.comparison.replies import Call, Choice, Reply
+from weir_cli.comparison.saved import Saved
+from weir_cli.comparison.server import Run
 from weir_protocol.errors import WeirError, parse_json
 
 

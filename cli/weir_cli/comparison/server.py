@@ -10,8 +10,8 @@ from aiohttp.http_exceptions import HttpProcessingError
 from msgspec import Struct
 from yarl import URL
 
-from weir.comparison.replies import Completion, Reply, joined
-from weir.comparison.saved import Json
+from weir_cli.comparison.replies import Completion, Reply, joined
+from weir_cli.comparison.saved import Json
 from weir_protocol.errors import WeirError, checked, parse_json
 
 # Of a stream's line, which may hold a whole call.

@@ -11,15 +11,16 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from weir.launcher.addresses import Addresses
-from weir.launcher.supervisor import Supervisor
-from weir.launcher.triton import Triton
+import weir
+from weir_cli.launcher.addresses import Addresses
+from weir_cli.launcher.supervisor import Supervisor
+from weir_cli.launcher.triton import Triton
 from weir_protocol.carriers import LOG_TOKEN
 from weir_protocol.settings import PREFIX
 from weir_runtime.resources import raise_file_limit
 
 _PR_SET_PDEATHSIG = 1
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(weir.__file__).parent
 # A wheel carries the configs and adapters inside the package. An editable install uses the checkout's.
 REPOSITORY = _PACKAGE / "model_repository"
 if not (REPOSITORY / "chat" / "config.pbtxt").exists():

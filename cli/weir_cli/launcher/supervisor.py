@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from subprocess import Popen, TimeoutExpired
 
-from weir.launcher.addresses import Addresses
-from weir.launcher.triton import GRACE_SECONDS, Triton, ask
+from weir_cli.launcher.addresses import Addresses
+from weir_cli.launcher.triton import GRACE_SECONDS, Triton, ask
 from weir_protocol.errors import WeirError
 from weir_runtime.lifecycle import END_STREAMS, REFUSE_REQUESTS
 from weir_runtime.watchdog import PAUSE_SECONDS

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from weir.launcher.addresses import Addresses
-from weir.launcher.wheel import find_wheel
+from weir_cli.launcher.addresses import Addresses
+from weir_cli.launcher.wheel import find_wheel
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import CHAT, DECODER
 

@@ -4,14 +4,14 @@ from codecs import utf_8_decode
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.syntax import NamedCall
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.values.json_text import compact_json, parsed
-from weir_protocol.formats.values.schema import Schema, member_schemas, types_of
-from weir_protocol.formats.values.validation import ToolSchema
-from weir_protocol.formats.values.wrappers import Unwrapper
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.syntax import NamedCall
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.schema.lookups import Schema, member_schemas, types_of
+from weir_formats.schema.validation import ToolSchema
+from weir_formats.spans import Kind, Span
+from weir_formats.values.json_text import compact_json, parsed
+from weir_formats.values.wrappers import Unwrapper
 
 # The declared tools' parameters, by name.
 Schemas = Mapping[str, Schema | None]

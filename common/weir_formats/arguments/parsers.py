@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
-from weir_protocol.formats.arguments.elements.parser import ElementsParser
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.json.parser import JsonArgumentsParser, JsonCallParser
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.parser import LiteralsParser
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.parser import CallParser, Schemas
-from weir_protocol.formats.arguments.tagged.parser import TaggedCallParser
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Syntax
-from weir_protocol.formats.spans import Kind, Span
+from weir_formats.arguments.elements.parser import ElementsParser
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.json.parser import JsonArgumentsParser, JsonCallParser
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.parser import LiteralsParser
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.parser import CallParser, Schemas
+from weir_formats.arguments.tagged.parser import TaggedCallParser
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Syntax
+from weir_formats.spans import Kind, Span
 
 
 def parser_for(syntax: Syntax, schemas: Schemas) -> CallParser:

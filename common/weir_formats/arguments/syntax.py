@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from weir_protocol.formats.blocks import Block
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import ID, TAG, Marker, filled, id_pattern, is_distinct, tags_in
-from weir_protocol.formats.modes import Table
-from weir_protocol.formats.tool_names import ToolNames, tagged_name
+from weir_formats.markers import ID, TAG, Marker, filled, id_pattern, is_distinct, tags_in
+from weir_formats.tool_names import ToolNames, tagged_name
+from weir_formats.tracking.blocks import Block
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.modes import Table
 
 QUOTES = (b'"', b"'")
 NAME_BYTES = re.compile(rb"[\w.:/@$-]*")

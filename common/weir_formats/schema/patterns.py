@@ -2,7 +2,7 @@
 
 import re
 
-from weir_protocol.formats.errors import SchemaError
+from weir_formats.errors import SchemaError
 
 _TOKEN = re.compile(
     r"(?P<escape>\\[pPux]\{[^}]*\}|\\.)|(?P<set>\[(?:\\.|[^\]\\])*+\])|(?P<look>\(\?<?[=!])|\{\d+(?:,\d*)?\}|.",

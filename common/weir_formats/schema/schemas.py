@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any, cast
 
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.string_formats import FORMATS
-from weir_protocol.formats.values.schema import key_matcher, resolve, type_name
-from weir_protocol.formats.values.spellings import in_current_draft
+from weir_formats.errors import SchemaError
+from weir_formats.schema.lookups import key_matcher, resolve, type_name
+from weir_formats.schema.spellings import in_current_draft
+from weir_formats.schema.string_formats import FORMATS
 
 Schema = dict[str, Any]
 # One way to fit a schema: parts with no `$ref`, `anyOf`, `oneOf` or `allOf`, all of which must hold.

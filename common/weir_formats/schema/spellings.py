@@ -1,7 +1,7 @@
 """Other ways in which people and older drafts write a schema's keywords. Each function reads one part."""
 
-from weir_protocol.formats.grammar.string_formats import FORMATS
-from weir_protocol.formats.values.schema import TYPE_NAMES, Schema
+from weir_formats.schema.lookups import TYPE_NAMES, Schema
+from weir_formats.schema.string_formats import FORMATS
 
 _ANNOTATIONS = frozenset({"$schema", "$comment", "title", "description", "default", "examples", "deprecated"})
 _BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}

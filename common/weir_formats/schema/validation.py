@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.patterns import runnable
-from weir_protocol.formats.grammar.schemas import check_references, rewritten
-from weir_protocol.formats.values.schema import Schema, types_of, undeclared_key
-from weir_protocol.formats.values.spellings import in_current_draft, with_habits_read
+from weir_formats.errors import SchemaError
+from weir_formats.schema.lookups import Schema, types_of, undeclared_key
+from weir_formats.schema.patterns import runnable
+from weir_formats.schema.schemas import check_references, rewritten
+from weir_formats.schema.spellings import in_current_draft, with_habits_read
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator

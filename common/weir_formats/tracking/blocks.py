@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from weir_protocol.formats.markers import SPACE, is_distinct, pieces_of
-from weir_protocol.formats.modes import Check, Mode, Move, Table
-from weir_protocol.formats.spans import Kind
+from weir_formats.markers import SPACE, is_distinct, pieces_of
+from weir_formats.spans import Kind
+from weir_formats.tracking.modes import Check, Mode, Move, Table
 
 _PROSE = Move(None, "answer", (Kind.BLOCK_CLOSE,))
 

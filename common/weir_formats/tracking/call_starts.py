@@ -1,10 +1,10 @@
 """Recognizes the start of a call's body, with or without the opener before it."""
 
-from weir_protocol.formats.arguments.syntax import NAME_BYTES
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.arguments.syntax import NAME_BYTES
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls
+from weir_formats.declared import DeclaredTools
+from weir_formats.tracking.lookahead import Lookahead
 
 
 class CallStarts:

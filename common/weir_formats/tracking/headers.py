@@ -2,11 +2,11 @@
 
 import re
 
-from weir_protocol.formats.arguments.syntax import NAME_BYTES
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import TAG
+from weir_formats.arguments.syntax import NAME_BYTES
+from weir_formats.chat_format import ChatFormat
+from weir_formats.declared import DeclaredTools
+from weir_formats.markers import TAG
+from weir_formats.tracking.lookahead import Lookahead
 
 _CHANNEL = re.compile(rf"\s*((?:{TAG.pattern})[a-z]+)")
 _RECIPIENT = re.compile(r"(.*\W)\w+\.")

@@ -2,20 +2,20 @@
 
 from functools import partial
 
-from weir_protocol.formats.arguments.literals.string_ends import StringEnds
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged import value_ends
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.arguments.tagged.value_ends import OpenCall, ValueEnds
-from weir_protocol.formats.call_starts import CallStarts
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.headers import Headers
-from weir_protocol.formats.lookahead import Lookahead, Spot
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.modes import TEXT, Check, Decision, Mode, Move, Table
-from weir_protocol.formats.prose_checks import ProseChecks, ProseState
-from weir_protocol.formats.spans import Kind
-from weir_protocol.frames import ParserConfig
+from weir_formats.arguments.literals.string_ends import StringEnds
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged import value_ends
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.arguments.tagged.value_ends import OpenCall, ValueEnds
+from weir_formats.declared import DeclaredTools
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind
+from weir_formats.tracking.call_starts import CallStarts
+from weir_formats.tracking.headers import Headers
+from weir_formats.tracking.lookahead import Lookahead, Spot
+from weir_formats.tracking.markdown import CodeState
+from weir_formats.tracking.modes import TEXT, Check, Decision, Mode, Move, Table
+from weir_formats.tracking.prose_checks import ProseChecks, ProseState
 
 _BACKSLASHES = 16
 

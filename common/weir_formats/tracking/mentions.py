@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from typing import NamedTuple
 
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.tracking.lookahead import Lookahead
 
 
 class Place(Enum):

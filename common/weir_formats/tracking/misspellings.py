@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
-from weir_protocol.formats.arguments.syntax import NamedCall
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.arguments.syntax import NamedCall
+from weir_formats.chat_format import Calls
+from weir_formats.tracking.lookahead import Lookahead
 
 _NAMESPACE = re.compile(r"(</?)(?:\W?\w+[｜:|])?")
 _REST_OF_TAG = re.compile(rb"[\w: -]{0,32}")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.spans import Kind
+from weir_formats.markers import any_of
+from weir_formats.spans import Kind
+from weir_formats.tracking.markdown import CodeState
 
 
 class Check(Enum):

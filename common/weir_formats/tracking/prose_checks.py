@@ -1,19 +1,19 @@
 """Decides on the markers in reasoning and in an answer, by the text around them."""
 
-from weir_protocol.formats import prose_markers, quoting
-from weir_protocol.formats.arguments.tagged import value_ends
-from weir_protocol.formats.call_starts import CallStarts
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.headers import Headers
-from weir_protocol.formats.lookahead import IN_PROSE, Lookahead, Spot
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.mentions import INK, Place, Prose, stands_alone
-from weir_protocol.formats.misspellings import misspelt_length
-from weir_protocol.formats.modes import CALL_STARTS, TEXT, Check, Decision, Move, Table
-from weir_protocol.formats.quotations import Quotation
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.table import IMPLIED_OPENER
-from weir_protocol.frames import ParserConfig
+from weir_formats.arguments.tagged import value_ends
+from weir_formats.declared import DeclaredTools
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind
+from weir_formats.tracking import prose_markers, quoting
+from weir_formats.tracking.call_starts import CallStarts
+from weir_formats.tracking.headers import Headers
+from weir_formats.tracking.lookahead import IN_PROSE, Lookahead, Spot
+from weir_formats.tracking.markdown import CodeState
+from weir_formats.tracking.mentions import INK, Place, Prose, stands_alone
+from weir_formats.tracking.misspellings import misspelt_length
+from weir_formats.tracking.modes import CALL_STARTS, TEXT, Check, Decision, Move, Table
+from weir_formats.tracking.quotations import Quotation
+from weir_formats.tracking.table import IMPLIED_OPENER
 
 _OPENERS = (Check.BLOCK_OPENER, Check.PLAIN_OPENER, Check.BARE_CALL)
 _BETWEEN_SENTENCES = (Place.START, Place.PUNCTUATION)

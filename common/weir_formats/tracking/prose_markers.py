@@ -2,8 +2,8 @@
 
 import re
 
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.mentions import Place, sentence_goes_on
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.mentions import Place, sentence_goes_on
 
 _REST_OF_TAG = re.compile(rb"[^<>\n]*")
 # A name or a key, and in one dialect whether the value is a string. Ordinary XML has other attributes.

@@ -4,11 +4,11 @@ import re
 from itertools import chain
 from typing import NamedTuple
 
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.mentions import INK, is_inch_mark
-from weir_protocol.formats.modes import Table
-from weir_protocol.formats.quoted_calls import QuotedCall
+from weir_formats.markers import any_of
+from weir_formats.tracking.markdown import CodeState
+from weir_formats.tracking.mentions import INK, is_inch_mark
+from weir_formats.tracking.modes import Table
+from weir_formats.tracking.quoted_calls import QuotedCall
 
 # The marks that open a quotation, with those that close it.
 _PAIRS = {

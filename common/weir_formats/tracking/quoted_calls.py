@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.modes import Check, Move, Table
+from weir_formats.tracking.markdown import CodeState
+from weir_formats.tracking.modes import Check, Move, Table
 
 # The other checks look for slips, so without them a value ends at its closer and nowhere else.
 _TAKEN = (None, Check.VALUE_CLOSER, Check.BARE_QUOTE, Check.NEXT_CALL)

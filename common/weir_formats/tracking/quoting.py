@@ -2,13 +2,13 @@
 
 import re
 
-from weir_protocol.formats.call_starts import CallStarts
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markdown import CodeState
-from weir_protocol.formats.markers import TAG
-from weir_protocol.formats.mentions import Place
-from weir_protocol.formats.modes import CALL_STARTS, Check, Move
-from weir_protocol.formats.quotations import Quotation
+from weir_formats.markers import TAG
+from weir_formats.tracking.call_starts import CallStarts
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.markdown import CodeState
+from weir_formats.tracking.mentions import Place
+from weir_formats.tracking.modes import CALL_STARTS, Check, Move
+from weir_formats.tracking.quotations import Quotation
 
 _TAG = re.compile(TAG.pattern.encode())
 

@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.blocks import Block, string_moves
-from weir_protocol.formats.chat_format import Calls, Channels, ChatFormat
-from weir_protocol.formats.headers import bare_recipients, channel_in
-from weir_protocol.formats.markers import SPACE, TAG, is_distinct, tags_in
-from weir_protocol.formats.misspellings import stems_of
-from weir_protocol.formats.modes import Check, Mode, Move, Table
-from weir_protocol.formats.spans import Kind
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls, Channels, ChatFormat
+from weir_formats.markers import SPACE, TAG, is_distinct, tags_in
+from weir_formats.spans import Kind
+from weir_formats.tracking.blocks import Block, string_moves
+from weir_formats.tracking.headers import bare_recipients, channel_in
+from weir_formats.tracking.misspellings import stems_of
+from weir_formats.tracking.modes import Check, Mode, Move, Table
 
 Pairs = list[tuple[str, str]]
 

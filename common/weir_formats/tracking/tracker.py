@@ -2,15 +2,15 @@
 
 from typing import Any, cast
 
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.lookahead import Spot, Undecided
-from weir_protocol.formats.markdown import LINE_START, CodeState
-from weir_protocol.formats.marker_checks import MarkerChecks
-from weir_protocol.formats.modes import Decision, Mode, Move, Reading
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.table import IMPLIED_OPENER, table_for
-from weir_protocol.frames import ParserConfig
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.declared import DeclaredTools
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.lookahead import Spot, Undecided
+from weir_formats.tracking.markdown import LINE_START, CodeState
+from weir_formats.tracking.marker_checks import MarkerChecks
+from weir_formats.tracking.modes import Decision, Mode, Move, Reading
+from weir_formats.tracking.table import IMPLIED_OPENER, table_for
 
 NO_TOOLS = DeclaredTools()
 

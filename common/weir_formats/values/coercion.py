@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from weir_protocol.formats.values.json_text import INVALID, parsed
-from weir_protocol.formats.values.schema import (
+from weir_formats.schema.lookups import (
     Schema,
     item_schemas,
     member_schemas,
@@ -11,6 +10,7 @@ from weir_protocol.formats.values.schema import (
     type_name,
     types_of,
 )
+from weir_formats.values.json_text import INVALID, parsed
 
 _DEEPEST = 32
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
+from weir_formats.values.json_text import INVALID, compact_json, parsed
 
 # No JSON reader accepts real newlines and tabs in strings.
 ESCAPES = {code: compact_json(chr(code))[1:-1] for code in range(0x20)}

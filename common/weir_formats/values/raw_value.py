@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from weir_protocol.formats.values.coercion import coerced, fits
-from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
-from weir_protocol.formats.values.near_json import near_json
-from weir_protocol.formats.values.schema import STRING, Schema
+from weir_formats.schema.lookups import STRING, Schema
+from weir_formats.values.coercion import coerced, fits
+from weir_formats.values.json_text import INVALID, compact_json, parsed
+from weir_formats.values.near_json import near_json
 
 _WORDS = {"true": "boolean", "false": "boolean", "null": "null"}
 _FIRST = {"{": {"object"}, "[": {"array"}} | {char: {"integer", "number"} for char in "-0123456789"}

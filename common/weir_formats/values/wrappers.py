@@ -2,9 +2,9 @@
 
 import re
 
-from weir_protocol.formats.values.json_text import compact_json, parsed
-from weir_protocol.formats.values.near_json import near_json
-from weir_protocol.formats.values.schema import Schema, undeclared_key
+from weir_formats.schema.lookups import Schema, undeclared_key
+from weir_formats.values.json_text import compact_json, parsed
+from weir_formats.values.near_json import near_json
 
 _WRAPPERS = ("arguments", "args", "input", "kwargs", "parameters", "params")
 _FIRST_KEY = re.compile(r'\s{0,64}(?:\{\s{0,64}(?:"(\w*)(")?)?)?')

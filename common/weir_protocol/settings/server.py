@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from weir_formats.dialects import DialectName
 from weir_protocol.errors import checked, parse_json
-from weir_protocol.formats.dialects import DialectName
 from weir_protocol.options import Options, Positive
 
 # The fields of a generation config that are defaults for the options of the same names.

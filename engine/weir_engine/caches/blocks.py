@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from weir_decoder.model.runner import BLOCK_SIZE, Ints
+from weir_engine.runner import BLOCK_SIZE, Ints
 
 
 @dataclass(slots=True, eq=False)

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weir_decoder.engine.blocks import BlockTable, PagedCache, digests
-from weir_decoder.engine.checkpoints import Checkpoint, Checkpoints
-from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Ints
+from weir_engine.caches.blocks import BlockTable, PagedCache, digests
+from weir_engine.caches.checkpoints import Checkpoint, Checkpoints
+from weir_engine.runner import BLANK_STATE, BLOCK_SIZE, Ints
 
 # Snapshots that one sequence may hold.
 RING = 8

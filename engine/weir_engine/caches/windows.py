@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from weir_decoder.engine.blocks import BlockTable, PagedCache
-from weir_decoder.model.runner import BLOCK_SIZE, WindowPool
+from weir_engine.caches.blocks import BlockTable, PagedCache
+from weir_engine.runner import BLOCK_SIZE, WindowPool
 
 
 class WindowedCache(PagedCache):

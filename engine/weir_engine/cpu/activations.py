@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from weir_decoder.model.cpu.native import aligned
-from weir_decoder.model.cpu.program import Argument
+from weir_engine.cpu.native import aligned
+from weir_engine.cpu.program import Argument
 
 _CACHE_LINE = 16
 

@@ -5,14 +5,14 @@ from typing import assert_never
 import numpy as np
 import torch
 
-from weir_decoder.model import parts
-from weir_decoder.model.cpu import routing, row_kernels
-from weir_decoder.model.cpu.activations import Buffer
-from weir_decoder.model.cpu.program import floats
-from weir_decoder.model.cpu.recorder import Recorder
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.parts import Norm
-from weir_decoder.model.weight_forms import dense
+from weir_engine.cpu import routing, row_kernels
+from weir_engine.cpu.activations import Buffer
+from weir_engine.cpu.program import floats
+from weir_engine.cpu.recorder import Recorder
+from weir_engine.families import parts
+from weir_engine.families.parts import Norm
+from weir_engine.loading.weight_forms import dense
+from weir_engine.patches.flat_pass import LayerShape
 
 
 def record_block(r: Recorder, block: parts.Block, x: Buffer) -> None:

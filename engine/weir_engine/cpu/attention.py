@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import types
 
-from weir_decoder.model.cpu.native import (
+from weir_engine.cpu.native import (
     Octets,
     Words,
     address,
@@ -18,10 +18,10 @@ from weir_decoder.model.cpu.native import (
     larger,
     operation,
 )
-from weir_decoder.model.cpu.tile import ROWS, STRIPS
-from weir_decoder.model.cpu.work_queue import num_threads, tasks
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
+from weir_engine.cpu.tile import ROWS, STRIPS
+from weir_engine.cpu.work_queue import num_threads, tasks
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import BLOCK_SIZE, Batch, Floats, Ints
 
 # An attention sink's logit that gets no weight, for models without sinks.
 NO_SINK = -1e30

@@ -6,8 +6,8 @@ import numpy as np
 from llvmlite import ir
 from numba import prange, types
 
-from weir_decoder.model.cpu.native import SOURCES, Words, entry, exp, kernel, operation
-from weir_decoder.model.runner import Floats
+from weir_engine.cpu.native import SOURCES, Words, entry, exp, kernel, operation
+from weir_engine.runner import Floats
 
 # The running sum is vectorized over so many tokens at a time.
 _STRIDE = 128

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from weir_decoder.model.cpu.forms import Form
-from weir_decoder.model.cpu.native import declared
-from weir_decoder.model.cpu.panel import HALVES, Panel
-from weir_decoder.model.cpu.short_floats import STAND_IN
-from weir_decoder.model.cpu.vectors import F32, I16, I32, I64, Processor, Vectors, machine_code
+from weir_engine.cpu.forms import Form
+from weir_engine.cpu.native import declared
+from weir_engine.cpu.panel import HALVES, Panel
+from weir_engine.cpu.short_floats import STAND_IN
+from weir_engine.cpu.vectors import F32, I16, I32, I64, Processor, Vectors, machine_code
 
 # Tiles of every height up to this have code of their own, and so has the tallest.
 SHORT_TILES = 4

@@ -3,18 +3,18 @@
 import numpy as np
 import torch
 
-from weir_decoder.model.cpu.activations import Buffer, Rows
-from weir_decoder.model.cpu.assembly import record_block
-from weir_decoder.model.cpu.native import aligned
-from weir_decoder.model.cpu.paged_layers import PagedLayers
-from weir_decoder.model.cpu.program import Argument
-from weir_decoder.model.cpu.recorder import Recorder
-from weir_decoder.model.cpu.recurrence import Sequences
-from weir_decoder.model.cpu.row_kernels import take_rows
-from weir_decoder.model.parts import Description
-from weir_decoder.model.recurrent import StatePool
-from weir_decoder.model.runner import Batch, Ints
-from weir_decoder.model.vision.rows import ImageRows
+from weir_engine.cpu.activations import Buffer, Rows
+from weir_engine.cpu.assembly import record_block
+from weir_engine.cpu.native import aligned
+from weir_engine.cpu.paged_layers import PagedLayers
+from weir_engine.cpu.program import Argument
+from weir_engine.cpu.recorder import Recorder
+from weir_engine.cpu.recurrence import Sequences
+from weir_engine.cpu.row_kernels import take_rows
+from weir_engine.families.parts import Description
+from weir_engine.patches.recurrent import StatePool
+from weir_engine.runner import Batch, Ints
+from weir_engine.vision.rows import ImageRows
 
 
 class FusedStates(StatePool):

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from weir_decoder.model.cpu.native import declared, operation
+from weir_engine.cpu.native import declared, operation
 
 LANES = 32
 _I32 = ir.IntType(32)

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cpu.form_kernels import kernels_for
-from weir_decoder.model.cpu.native import Octets, aligned
-from weir_decoder.model.cpu.packing import fields_of, shortened
-from weir_decoder.model.cpu.vectors import HOST, Processor
-from weir_decoder.model.parts import Linear
-from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.runner import Floats, Ints
-from weir_decoder.model.weight_forms import Weight
+from weir_engine.cpu.form_kernels import kernels_for
+from weir_engine.cpu.native import Octets, aligned
+from weir_engine.cpu.packing import fields_of, shortened
+from weir_engine.cpu.vectors import HOST, Processor
+from weir_engine.families.parts import Linear
+from weir_engine.loading.quantizers import quantized
+from weir_engine.loading.weight_forms import Weight
+from weir_engine.runner import Floats, Ints
 
 _SLAB_BYTES = 64 << 20
 # How far ahead a single tile prefetches. Small 16-bit matrices lose a tenth at 2,048 bytes, while 12-bit ones

@@ -9,14 +9,14 @@ from numba import prange
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.native import SOURCES, Octets, Words, entry
-from weir_decoder.model.cpu.products import new_workspace, project, project_experts
-from weir_decoder.model.cpu.program import Launcher
-from weir_decoder.model.cpu.work_queue import new_board, num_threads
-from weir_decoder.model.modules import replace_lookup, replace_modules
-from weir_decoder.model.parts import Linear
-from weir_decoder.model.runner import Floats, Ints
+from weir_engine.cpu.matrix import Matrix
+from weir_engine.cpu.native import SOURCES, Octets, Words, entry
+from weir_engine.cpu.products import new_workspace, project, project_experts
+from weir_engine.cpu.program import Launcher
+from weir_engine.cpu.work_queue import new_board, num_threads
+from weir_engine.families.parts import Linear
+from weir_engine.patches.modules import replace_lookup, replace_modules
+from weir_engine.runner import Floats, Ints
 
 
 def _compiled(sources: int) -> Callable[..., object]:

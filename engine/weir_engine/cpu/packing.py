@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from weir_decoder.model.cpu.forms import CODES_AT_ONCE, Form
-from weir_decoder.model.cpu.short_floats import short_words, shorten
-from weir_decoder.model.weight_forms import QuantizedWeight, Weight
+from weir_engine.cpu.forms import CODES_AT_ONCE, Form
+from weir_engine.cpu.short_floats import short_words, shorten
+from weir_engine.loading.weight_forms import QuantizedWeight, Weight
 
 _E4M3 = torch.float8_e4m3fn
 _STORAGE = (torch.int8, torch.uint8, _E4M3, torch.float8_e8m0fnu, torch.bfloat16, torch.float16)

@@ -10,13 +10,13 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from weir_decoder.model.cpu.attention import Heads, Pages, RowLayout, attend, new_scratch
-from weir_decoder.model.cpu.native import Words, aligned, kernel
-from weir_decoder.model.cpu.program import Argument, Program
-from weir_decoder.model.cpu.tile import tile_kernel
-from weir_decoder.model.cpu.work_queue import tasks
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, Ints
+from weir_engine.cpu.attention import Heads, Pages, RowLayout, attend, new_scratch
+from weir_engine.cpu.native import Words, aligned, kernel
+from weir_engine.cpu.program import Argument, Program
+from weir_engine.cpu.tile import tile_kernel
+from weir_engine.cpu.work_queue import tasks
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import BLOCK_SIZE, Batch, Floats, Ints
 
 # numba has no arrays of float16, so they are held as their bits.
 _HELD_AS = {torch.float32: np.float32, torch.float16: np.uint16}

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from weir_decoder.model.cpu.forms import Form, size_of
-from weir_decoder.model.cpu.short_floats import FILLER, GAP, PIECES
-from weir_decoder.model.cpu.vectors import F32, I8, I16, I32, I64, Vectors
+from weir_engine.cpu.forms import Form, size_of
+from weir_engine.cpu.short_floats import FILLER, GAP, PIECES
+from weir_engine.cpu.vectors import F32, I8, I16, I32, I64, Vectors
 
 HALVES = (0, 1)
 

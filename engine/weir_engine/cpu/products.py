@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from weir_decoder.model.cpu.form_kernels import SHORT_TILES, WIDE_TILES
-from weir_decoder.model.cpu.matrix import Field
-from weir_decoder.model.cpu.native import Octets, Words, address, aligned, call_address, kernel, operation
-from weir_decoder.model.cpu.work_queue import claim
-from weir_decoder.model.runner import Floats, Ints
+from weir_engine.cpu.form_kernels import SHORT_TILES, WIDE_TILES
+from weir_engine.cpu.matrix import Field
+from weir_engine.cpu.native import Octets, Words, address, aligned, call_address, kernel, operation
+from weir_engine.cpu.work_queue import claim
+from weir_engine.runner import Floats, Ints
 
 # A block of rows should stay in a core's own cache while the weights stream past.
 _BLOCK_BYTES = 256 << 10

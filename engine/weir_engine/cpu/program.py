@@ -18,9 +18,9 @@ from numba import prange, types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from weir_decoder.model.cpu.native import SOURCES, Words, call_address, entry, operation
-from weir_decoder.model.cpu.work_queue import new_board, num_threads
-from weir_decoder.model.runner import Floats
+from weir_engine.cpu.native import SOURCES, Words, call_address, entry, operation
+from weir_engine.cpu.work_queue import new_board, num_threads
+from weir_engine.runner import Floats
 
 _WORD = ir.IntType(64)
 

@@ -5,20 +5,20 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from weir_decoder.model.cpu import row_kernels
-from weir_decoder.model.cpu.activations import Buffer
-from weir_decoder.model.cpu.attention import NO_SINK, Heads
-from weir_decoder.model.cpu.lanes import LANES
-from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.native import aligned
-from weir_decoder.model.cpu.paged_layers import PagedLayer, PagedLayers
-from weir_decoder.model.cpu.products import new_workspace, project, project_experts
-from weir_decoder.model.cpu.program import Argument, Program, floats
-from weir_decoder.model.cpu.recurrence import Scan, Sequences, convolve, scan, state_shape
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.parts import Activation, Convolution, Linear, Norm, Recurrence, Rotary
-from weir_decoder.model.runner import Ints
-from weir_decoder.model.weight_forms import Weight
+from weir_engine.cpu import row_kernels
+from weir_engine.cpu.activations import Buffer
+from weir_engine.cpu.attention import NO_SINK, Heads
+from weir_engine.cpu.lanes import LANES
+from weir_engine.cpu.matrix import Matrix
+from weir_engine.cpu.native import aligned
+from weir_engine.cpu.paged_layers import PagedLayer, PagedLayers
+from weir_engine.cpu.products import new_workspace, project, project_experts
+from weir_engine.cpu.program import Argument, Program, floats
+from weir_engine.cpu.recurrence import Scan, Sequences, convolve, scan, state_shape
+from weir_engine.families.parts import Activation, Convolution, Linear, Norm, Recurrence, Rotary
+from weir_engine.loading.weight_forms import Weight
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import Ints
 
 
 class Recorder:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from weir_decoder.model.cpu.lanes import LANES, load, prefetch, save, spread, times, times_plus
-from weir_decoder.model.cpu.native import Words, address, exp, kernel
-from weir_decoder.model.cpu.program import floats
-from weir_decoder.model.cpu.row_kernels import copy, sigmoid
-from weir_decoder.model.cpu.work_queue import tasks
-from weir_decoder.model.parts import Recurrence
-from weir_decoder.model.runner import Floats, Ints
+from weir_engine.cpu.lanes import LANES, load, prefetch, save, spread, times, times_plus
+from weir_engine.cpu.native import Words, address, exp, kernel
+from weir_engine.cpu.program import floats
+from weir_engine.cpu.row_kernels import copy, sigmoid
+from weir_engine.cpu.work_queue import tasks
+from weir_engine.families.parts import Recurrence
+from weir_engine.runner import Floats, Ints
 
 # A task of the convolution has this many features.
 _FEATURES = 512

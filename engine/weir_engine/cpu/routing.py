@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weir_decoder.model.cpu.native import Words, exp, kernel, larger
-from weir_decoder.model.cpu.row_kernels import sigmoid
-from weir_decoder.model.cpu.work_queue import tasks
-from weir_decoder.model.runner import Floats, Ints
+from weir_engine.cpu.native import Words, exp, kernel, larger
+from weir_engine.cpu.row_kernels import sigmoid
+from weir_engine.cpu.work_queue import tasks
+from weir_engine.runner import Floats, Ints
 
 
 class Routing(NamedTuple):

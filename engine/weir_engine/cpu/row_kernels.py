@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from weir_decoder.model.cpu.native import Words, exp, kernel
-from weir_decoder.model.cpu.work_queue import tasks
-from weir_decoder.model.runner import Floats, Ints
+from weir_engine.cpu.native import Words, exp, kernel
+from weir_engine.cpu.work_queue import tasks
+from weir_engine.runner import Floats, Ints
 
 
 @kernel

@@ -9,14 +9,14 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cache_size import GIB, cache_budget, count_blocks
-from weir_decoder.model.cpu.draw import draw
-from weir_decoder.model.cpu.fused import FusedModel
-from weir_decoder.model.cpu.paged_layers import PagedLayers
-from weir_decoder.model.cpu.transformers_model import TransformersModel
-from weir_decoder.model.families import describe
-from weir_decoder.model.recurrent import in_rectangles
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Floats, WindowPool
+from weir_engine.cache_size import GIB, cache_budget, count_blocks
+from weir_engine.cpu.draw import draw
+from weir_engine.cpu.fused import FusedModel
+from weir_engine.cpu.paged_layers import PagedLayers
+from weir_engine.cpu.transformers_model import TransformersModel
+from weir_engine.families.describe import describe
+from weir_engine.patches.recurrent import in_rectangles
+from weir_engine.runner import BLOCK_SIZE, Batch, Floats, WindowPool
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 from weir_runtime.resources import usable_cores, usable_memory

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from weir_decoder.model.cpu.lanes import LANES
-from weir_decoder.model.cpu.native import aligned
-from weir_decoder.model.cpu.program import Launcher
-from weir_decoder.model.cpu.recurrence import Scan, Sequences, scan, state_shape
-from weir_decoder.model.parts import Recurrence, mamba_recurrence
+from weir_engine.cpu.lanes import LANES
+from weir_engine.cpu.native import aligned
+from weir_engine.cpu.program import Launcher
+from weir_engine.cpu.recurrence import Scan, Sequences, scan, state_shape
+from weir_engine.families.parts import Recurrence, mamba_recurrence
 
 # By model family, since another family may use the same function names for different arithmetic.
 _FAMILIES = {

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from weir_decoder.model.cpu.vectors import F32, HOST, I64, Processor, Vectors, machine_code
-from weir_decoder.model.runner import BLOCK_SIZE
+from weir_engine.cpu.vectors import F32, HOST, I64, Processor, Vectors, machine_code
+from weir_engine.runner import BLOCK_SIZE
 
 # With AVX2, six rows of sums, two vectors of the cache and one input fill the sixteen registers.
 ROWS = 6

@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cpu.attention import NO_SINK, Heads
-from weir_decoder.model.cpu.modules import Weights
-from weir_decoder.model.cpu.paged_layers import PagedLayers
-from weir_decoder.model.cpu.program import Argument, Program
-from weir_decoder.model.cpu.scans import replace_scans
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import Batch
-from weir_decoder.model.transformers_pass import TransformersPass
+from weir_engine.cpu.attention import NO_SINK, Heads
+from weir_engine.cpu.modules import Weights
+from weir_engine.cpu.paged_layers import PagedLayers
+from weir_engine.cpu.program import Argument, Program
+from weir_engine.cpu.scans import replace_scans
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.patches.transformers_pass import TransformersPass
+from weir_engine.runner import Batch
 
 
 class TransformersModel(TransformersPass):

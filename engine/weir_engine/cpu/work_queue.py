@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from weir_decoder.model.cpu.native import (
+from weir_engine.cpu.native import (
     Words,
     address,
     aligned,

@@ -7,18 +7,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from weir_decoder.model import parts
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.kernels.attention import attend
-from weir_decoder.model.cuda.kernels.latent import rotate_and_store_latent
-from weir_decoder.model.cuda.kernels.layer import activate, add_norm, rotate_and_store
-from weir_decoder.model.cuda.kernels.recurrence import Sequences, convolve, scan
-from weir_decoder.model.cuda.kernels.routing import choose_experts, mix_experts
-from weir_decoder.model.cuda.linear import rows_of
-from weir_decoder.model.cuda.modules import Weights
-from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.weight_forms import dense
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.kernels.attention import attend
+from weir_engine.cuda.kernels.latent import rotate_and_store_latent
+from weir_engine.cuda.kernels.layer import activate, add_norm, rotate_and_store
+from weir_engine.cuda.kernels.recurrence import Sequences, convolve, scan
+from weir_engine.cuda.kernels.routing import choose_experts, mix_experts
+from weir_engine.cuda.linear import rows_of
+from weir_engine.cuda.modules import Weights
+from weir_engine.cuda.step_inputs import Cache, StepInputs
+from weir_engine.families import parts
+from weir_engine.loading.weight_forms import dense
+from weir_engine.patches.flat_pass import LayerShape
 
 # From a part's input to its output, both (rows, hidden size).
 Layer = Callable[[Tensor, StepInputs, Cache], Tensor]

@@ -5,9 +5,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, wide_tile_rows
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
+from weir_engine.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, wide_tile_rows
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import BLOCK_SIZE, Batch, Ints
 
 # A sequence with up to this many rows is bound by memory, and gets narrow tiles. One with more rows is bound
 # by compute, and gets wide tiles.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.fp8 import Scaling, scalings_of_card
-from weir_decoder.model.runner import Ints
+from weir_engine.cuda.fp8 import Scaling, scalings_of_card
+from weir_engine.runner import Ints
 from weir_protocol.errors import WeirError
 
 

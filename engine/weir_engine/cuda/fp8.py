@@ -7,8 +7,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels.rounding import round_to_fp8
-from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
+from weir_engine.cuda.kernels.rounding import round_to_fp8
+from weir_engine.loading.weight_forms import E4M3, QuantizedWeight
 
 # The side of a block of weights with one scale.
 BLOCK = 128

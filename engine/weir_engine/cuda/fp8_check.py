@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.fp8 import BLOCK, Fp8Matrix
-from weir_decoder.model.cuda.kernels.matrix import multiply, multiply_routed
-from weir_decoder.model.cuda.kernels.routing import Routes
-from weir_decoder.model.cuda.packing import Packed, pack, pack_fp8, stack_experts
-from weir_decoder.model.weight_forms import LARGEST_E4M3, QuantizedWeight
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.fp8 import BLOCK, Fp8Matrix
+from weir_engine.cuda.kernels.matrix import multiply, multiply_routed
+from weir_engine.cuda.kernels.routing import Routes
+from weir_engine.cuda.packing import Packed, pack, pack_fp8, stack_experts
+from weir_engine.loading.weight_forms import LARGEST_E4M3, QuantizedWeight
 from weir_protocol.errors import WeirError
 
 log = logging.getLogger(__name__)

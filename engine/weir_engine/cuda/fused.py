@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from weir_decoder.model import parts
-from weir_decoder.model.cuda.assembly import Builder
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.kernels.layer import add_norm
-from weir_decoder.model.cuda.linear import rows_of
-from weir_decoder.model.cuda.modules import Weights
-from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
-from weir_decoder.model.recurrent import StatePool
+from weir_engine.cuda.assembly import Builder
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.kernels.layer import add_norm
+from weir_engine.cuda.linear import rows_of
+from weir_engine.cuda.modules import Weights
+from weir_engine.cuda.step_inputs import Cache, StepInputs
+from weir_engine.families import parts
+from weir_engine.patches.recurrent import StatePool
 
 # One program keeps a float32 latent for each head, in registers.
 _MOST_LATENT_HEADS = 32

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.step_inputs import StepInputs
-from weir_decoder.model.runner import Batch
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.step_inputs import StepInputs
+from weir_engine.runner import Batch
 
 log = logging.getLogger(__name__)
 

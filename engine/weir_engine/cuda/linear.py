@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from weir_decoder.model.cuda.fp8 import Fp8Matrix
-from weir_decoder.model.cuda.kernels.matrix import look_up, multiply
-from weir_decoder.model.cuda.packing import Packed, join_outputs
+from weir_engine.cuda.fp8 import Fp8Matrix
+from weir_engine.cuda.kernels.matrix import look_up, multiply
+from weir_engine.cuda.packing import Packed, join_outputs
 
 # A 16-bit matrix stays a tensor, for cuBLAS.
 Table = Tensor | Packed

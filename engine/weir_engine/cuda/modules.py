@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from weir_decoder.model import parts
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.fp8 import Fp8Matrix, scaling_of
-from weir_decoder.model.cuda.fp8_check import Fp8Check
-from weir_decoder.model.cuda.kernels.matrix import look_up, multiply_routed
-from weir_decoder.model.cuda.kernels.routing import Routes
-from weir_decoder.model.cuda.linear import Linear, Matrix, Table
-from weir_decoder.model.cuda.packing import Packed, pack, pack_fp8, pack_plain, stack_experts
-from weir_decoder.model.internals import computes_in_float32
-from weir_decoder.model.modules import replace_lookup, replace_modules
-from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.weight_forms import QuantizedWeight, Weight, dense, read_weight
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.fp8 import Fp8Matrix, scaling_of
+from weir_engine.cuda.fp8_check import Fp8Check
+from weir_engine.cuda.kernels.matrix import look_up, multiply_routed
+from weir_engine.cuda.kernels.routing import Routes
+from weir_engine.cuda.linear import Linear, Matrix, Table
+from weir_engine.cuda.packing import Packed, pack, pack_fp8, pack_plain, stack_experts
+from weir_engine.families import parts
+from weir_engine.loading.quantizers import quantized
+from weir_engine.loading.weight_forms import QuantizedWeight, Weight, dense, read_weight
+from weir_engine.patches.internals import computes_in_float32
+from weir_engine.patches.modules import replace_lookup, replace_modules
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
+from weir_engine.loading.weight_forms import E4M3, QuantizedWeight
 
 # The inputs of one tile. A word has the codes of 8 inputs that are TILE / 8 apart.
 TILE = 128

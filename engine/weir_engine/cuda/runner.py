@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cache_size import GIB, cache_budget, count_blocks
-from weir_decoder.model.cuda.attention_plan import NARROW_ROWS, SHARED_TOKENS
-from weir_decoder.model.cuda.device import CudaDevice
-from weir_decoder.model.cuda.fused import FusedPass, can_fuse
-from weir_decoder.model.cuda.graphs import Graphs, Size, graph_sizes
-from weir_decoder.model.cuda.kernels.draw import draw
-from weir_decoder.model.cuda.modules import Weights
-from weir_decoder.model.cuda.step_inputs import Cache, StepBuffer, StepInputs
-from weir_decoder.model.cuda.transformers_model import TransformersModel
-from weir_decoder.model.families import describe
-from weir_decoder.model.recurrent import in_rectangles
-from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Batch, Floats, WindowPool
-from weir_decoder.model.transfer import upload
+from weir_engine.cache_size import GIB, cache_budget, count_blocks
+from weir_engine.cuda.attention_plan import NARROW_ROWS, SHARED_TOKENS
+from weir_engine.cuda.device import CudaDevice
+from weir_engine.cuda.fused import FusedPass, can_fuse
+from weir_engine.cuda.graphs import Graphs, Size, graph_sizes
+from weir_engine.cuda.kernels.draw import draw
+from weir_engine.cuda.modules import Weights
+from weir_engine.cuda.step_inputs import Cache, StepBuffer, StepInputs
+from weir_engine.cuda.transformers_model import TransformersModel
+from weir_engine.families.describe import describe
+from weir_engine.patches.recurrent import in_rectangles
+from weir_engine.runner import BLANK_STATE, BLOCK_SIZE, Batch, Floats, WindowPool
+from weir_engine.transfer import upload
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

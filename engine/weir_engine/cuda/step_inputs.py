@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from weir_decoder.model.cuda.attention_plan import Plan, Planner, filled
-from weir_decoder.model.cuda.kernels.chunked_delta import Span, long_spans
-from weir_decoder.model.cuda.kernels.tasks import Field, Tasks
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Batch, Ints
-from weir_decoder.model.vision.rows import ImageRows
+from weir_engine.cuda.attention_plan import Plan, Planner, filled
+from weir_engine.cuda.kernels.chunked_delta import Span, long_spans
+from weir_engine.cuda.kernels.tasks import Field, Tasks
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import BLANK_STATE, BLOCK_SIZE, Batch, Ints
+from weir_engine.vision.rows import ImageRows
 
 if TYPE_CHECKING:
-    from weir_decoder.model.cuda.device import CudaDevice
+    from weir_engine.cuda.device import CudaDevice
 
 # Triton compiles a kernel anew for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.cuda.kernels.attention import attend
-from weir_decoder.model.cuda.kernels.chunked_delta import load_rule
-from weir_decoder.model.cuda.modules import Weights
-from weir_decoder.model.cuda.step_inputs import Cache, StepInputs
-from weir_decoder.model.transformers_pass import TransformersPass
+from weir_engine.cuda.kernels.attention import attend
+from weir_engine.cuda.kernels.chunked_delta import load_rule
+from weir_engine.cuda.modules import Weights
+from weir_engine.cuda.step_inputs import Cache, StepInputs
+from weir_engine.patches.transformers_pass import TransformersPass
 
 
 class TransformersModel(TransformersPass):

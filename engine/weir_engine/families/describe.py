@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.parts import (
+from weir_engine.families.parts import (
     GELU_TANH,
     SILU,
     Activation,

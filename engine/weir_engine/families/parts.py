@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from weir_decoder.model.weight_forms import Weight, is_transposed, read_weight, take_rows
+from weir_engine.loading.weight_forms import Weight, is_transposed, read_weight, take_rows
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-from weir_decoder.generation_config import from_model_config
-from weir_decoder.gguf_file.source import is_gguf, open_gguf
+from weir_engine.files.generation_config import from_model_config
+from weir_engine.files.gguf_source import is_gguf, open_gguf
 from weir_protocol.errors import WeirError
 
 

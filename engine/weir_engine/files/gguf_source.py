@@ -10,8 +10,8 @@ from typing import IO, Any
 from huggingface_hub import HfFileSystem, hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from weir_decoder.gguf_file.header import TensorInfo, read_header
-from weir_decoder.gguf_file.token_types import stop_tokens
+from weir_engine.files.gguf_header import TensorInfo, read_header
+from weir_engine.files.gguf_token_types import stop_tokens
 from weir_protocol.errors import WeirError
 
 log = logging.getLogger("weir")

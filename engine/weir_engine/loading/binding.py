@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
-from weir_decoder.model.internals import loads_in_float32, may_be_missing
-from weir_decoder.model.modules import is_matrix
-from weir_decoder.model.weight_forms import READERS, Reader, Weight, is_transposed
+from weir_engine.loading.stored import CheckpointError, Stored, UnsupportedError
+from weir_engine.loading.weight_forms import READERS, Reader, Weight, is_transposed
+from weir_engine.patches.internals import loads_in_float32, may_be_missing
+from weir_engine.patches.modules import is_matrix
 from weir_protocol.errors import WeirError
 
 log = logging.getLogger("weir")

@@ -18,8 +18,8 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError, join_rows
-from weir_decoder.model.weight_forms import Weight
+from weir_engine.loading.stored import CheckpointError, Stored, UnsupportedError, join_rows
+from weir_engine.loading.weight_forms import Weight
 
 # For each of a converter's source patterns, the tensors that match it, by their names in the checkpoint.
 Sources = dict[str, dict[str, Stored]]

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from weir_decoder.checkpoint import find_file
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored
+from weir_engine.files.checkpoint import find_file
+from weir_engine.loading.stored import CheckpointError, Stored
 
 _NAMES = [
     f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")

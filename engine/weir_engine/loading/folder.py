@@ -7,16 +7,16 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
 
-from weir_decoder.checkpoint import read_json
-from weir_decoder.model.checkpoints.binding import bind
-from weir_decoder.model.checkpoints.conversions import converted
-from weir_decoder.model.checkpoints.files import stored_tensors
-from weir_decoder.model.checkpoints.layouts import with_quantized
-from weir_decoder.model.checkpoints.schemes import Scheme, read_scheme
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored
-from weir_decoder.model.checkpoints.text_side import text_key, text_side, without_towers
-from weir_decoder.model.checkpoints.unread import check_unread
-from weir_decoder.model.internals import empty_model
+from weir_engine.files.checkpoint import read_json
+from weir_engine.loading.binding import bind
+from weir_engine.loading.conversions import converted
+from weir_engine.loading.files import stored_tensors
+from weir_engine.loading.layouts import with_quantized
+from weir_engine.loading.schemes import Scheme, read_scheme
+from weir_engine.loading.stored import CheckpointError, Stored
+from weir_engine.loading.text_side import text_key, text_side, without_towers
+from weir_engine.loading.unread import check_unread
+from weir_engine.patches.internals import empty_model
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

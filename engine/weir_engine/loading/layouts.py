@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from weir_decoder.model.checkpoints.schemes import Scheme
-from weir_decoder.model.checkpoints.stored import E2M1, CheckpointError, Stored, UnsupportedError, bit_fields
-from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
+from weir_engine.loading.schemes import Scheme
+from weir_engine.loading.stored import E2M1, CheckpointError, Stored, UnsupportedError, bit_fields
+from weir_engine.loading.weight_forms import E4M3, QuantizedWeight
 
 # The field of an AWQ word in which each of its eight outputs is.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]

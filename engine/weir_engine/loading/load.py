@@ -9,13 +9,13 @@ import torch
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from weir_decoder.gguf_file.source import is_gguf
-from weir_decoder.model.checkpoints.folder import FolderCheckpoint
-from weir_decoder.model.checkpoints.stored import CheckpointError
-from weir_decoder.model.flat_pass import IMPLEMENTATION, UnservableError
-from weir_decoder.model.internals import has_attention_interface
-from weir_decoder.model.probes import probe_rows, probe_states
-from weir_decoder.model.recurrent import RECURRENT_LAYERS, is_recurrent
+from weir_engine.files.gguf_source import is_gguf
+from weir_engine.loading.folder import FolderCheckpoint
+from weir_engine.loading.stored import CheckpointError
+from weir_engine.patches.flat_pass import IMPLEMENTATION, UnservableError
+from weir_engine.patches.internals import has_attention_interface
+from weir_engine.patches.probes import probe_rows, probe_states
+from weir_engine.patches.recurrent import RECURRENT_LAYERS, is_recurrent
 from weir_protocol.errors import WeirError
 
 _SERVED_LAYERS = {"full_attention", "sliding_attention", "mlp", "moe", *RECURRENT_LAYERS}
@@ -39,7 +39,7 @@ def open_checkpoint(name: str, revision: str = "") -> Checkpoint:
         checkpoint: Checkpoint
         if is_gguf(name):
             # Only this needs the `gguf` library.
-            from weir_decoder.model.checkpoints.gguf.checkpoint import GgufCheckpoint
+            from weir_engine.loading.gguf.checkpoint import GgufCheckpoint
 
             checkpoint = GgufCheckpoint(name, revision)
         else:

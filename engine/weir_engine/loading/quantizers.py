@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from weir_decoder.model.weight_forms import E4M3, LARGEST_E4M3, QuantizedWeight, Weight
+from weir_engine.loading.weight_forms import E4M3, LARGEST_E4M3, QuantizedWeight, Weight
 
 # Narrower layers are routers and gates. They take little memory, and int8 would change their choices.
 _FEWEST_INT8_OUTPUTS = 32

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from weir_decoder.model.checkpoints.stored import UnsupportedError
+from weir_engine.loading.stored import UnsupportedError
 
 Fields = dict[str, Any]
 # For each format of compressed-tensors, the kinds and widths of its weights.

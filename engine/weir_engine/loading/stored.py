@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from weir_decoder.model.weight_forms import BY_ROW, QuantizedWeight, Reader, Weight, dense
+from weir_engine.loading.weight_forms import BY_ROW, QuantizedWeight, Reader, Weight, dense
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from weir_decoder.model.checkpoints.stored import Stored
+from weir_engine.loading.stored import Stored
 
 # On text, all axes of their rotary embedding have the same position, so they compute what these types do.
 _SAME_ON_TEXT = {

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from transformers import PreTrainedModel
 
-from weir_decoder.model.checkpoints.stored import Stored, UnsupportedError
-from weir_decoder.model.internals import may_be_unread
+from weir_engine.loading.stored import Stored, UnsupportedError
+from weir_engine.patches.internals import may_be_unread
 
 # Parts beside the language model: for images or sound, for drafts, and a critic's head.
 _OTHER_PART = re.compile(

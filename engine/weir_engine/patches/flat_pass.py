@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, Cache, PreTrainedModel
 from transformers.masking_utils import causal_mask_function
 
-from weir_decoder.model.stand_ins import stand_ins
+from weir_engine.patches.stand_ins import stand_ins
 
 IMPLEMENTATION = "weir"
 AttentionInputs = tuple[Tensor, Tensor, Tensor]  # q, k and v

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from weir_decoder.model.vision.rows import ImageRows
+from weir_engine.vision.rows import ImageRows
 
 
 @contextmanager

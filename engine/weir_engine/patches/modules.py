@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from weir_decoder.model.internals import computes_in_float32, expert_functions
-from weir_decoder.model.parts import Linear
+from weir_engine.families.parts import Linear
+from weir_engine.patches.internals import computes_in_float32, expert_functions
 
 # One projection of all the experts of a layer, as a device keeps it.
 S = TypeVar("S")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.flat_pass import RecurrentInputs, UnservableError, trace
-from weir_decoder.model.recurrent import STATE_KINDS, StateCache
+from weir_engine.patches.flat_pass import RecurrentInputs, UnservableError, trace
+from weir_engine.patches.recurrent import STATE_KINDS, StateCache
 
 
 def probe_rows(model: PreTrainedModel) -> None:

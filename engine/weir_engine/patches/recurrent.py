@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
-from weir_decoder.model.flat_pass import RecurrentInputs, trace
-from weir_decoder.model.runner import BLANK_STATE, Batch
+from weir_engine.patches.flat_pass import RecurrentInputs, trace
+from weir_engine.runner import BLANK_STATE, Batch
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from weir_decoder.model.weight_forms import READERS, is_transposed
+from weir_engine.loading.weight_forms import READERS, is_transposed
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.flat_pass import Attend, layer_shapes, transformers_logits
-from weir_decoder.model.recurrent import States, is_recurrent
-from weir_decoder.model.vision.hooks import showing
-from weir_decoder.model.vision.rows import ImageRows
+from weir_engine.patches.flat_pass import Attend, layer_shapes, transformers_logits
+from weir_engine.patches.image_hooks import showing
+from weir_engine.patches.recurrent import States, is_recurrent
+from weir_engine.vision.rows import ImageRows
 
 
 class TransformersPass:

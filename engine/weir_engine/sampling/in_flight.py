@@ -9,12 +9,12 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from weir_decoder.engine.logits import LogitsRow
-from weir_decoder.engine.sampling import Sample, SampledBatch
-from weir_decoder.engine.scheduler import Segment
-from weir_decoder.engine.sequence import KeptLogits
-from weir_decoder.model.runner import Runner
-from weir_decoder.rules.mask import Mask
+from weir_engine.mask import Mask
+from weir_engine.runner import Runner
+from weir_engine.sampling.logits import LogitsRow
+from weir_engine.sampling.sampler import Sample, SampledBatch
+from weir_engine.scheduling.scheduler import Segment
+from weir_engine.scheduling.sequence import KeptLogits
 from weir_protocol.errors import WeirError
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from weir_decoder.engine.sequence import Sequence
-from weir_decoder.model.transfer import upload
-from weir_decoder.rules.mask import Mask
+from weir_engine.mask import Mask
+from weir_engine.scheduling.sequence import Sequence
+from weir_engine.transfer import upload
 
 
 class LogitsRow(Struct, frozen=True, gc=False):

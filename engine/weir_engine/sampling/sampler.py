@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from weir_decoder.engine.logits import LogitsRow, adjust
-from weir_decoder.model.runner import Floats, Runner
-from weir_decoder.model.transfer import CopyToHost, upload
-from weir_decoder.sampling_params import Score, uniforms
+from weir_engine.runner import Floats, Runner
+from weir_engine.sampling.logits import LogitsRow, adjust
+from weir_engine.sampling_params import Score, uniforms
+from weir_engine.transfer import CopyToHost, upload
 
 
 class Sample(Struct, frozen=True, gc=False):

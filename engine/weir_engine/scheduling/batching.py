@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from weir_decoder.engine.images import with_images
-from weir_decoder.engine.scheduler import Segment
-from weir_decoder.engine.sequence import Sequence
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
-from weir_decoder.model.transfer import upload
+from weir_engine.runner import BLOCK_SIZE, Batch, Ints
+from weir_engine.scheduling.images import with_images
+from weir_engine.scheduling.scheduler import Segment
+from weir_engine.scheduling.sequence import Sequence
+from weir_engine.transfer import upload
 
 
 def flatten(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from weir_decoder.engine.interface import Generation
-from weir_decoder.model.runner import BLOCK_SIZE, Batch, Ints
-from weir_decoder.model.vision.rows import Encoded, ImageRows
+from weir_engine.interface import Generation
+from weir_engine.runner import BLOCK_SIZE, Batch, Ints
+from weir_engine.vision.rows import Encoded, ImageRows
 
 
 class _Span(NamedTuple):

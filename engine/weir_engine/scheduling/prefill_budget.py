@@ -4,7 +4,7 @@ from collections import deque
 
 import torch
 
-from weir_decoder.model.transfer import Instant
+from weir_engine.transfer import Instant
 
 # Below this a step is bound by reading the weights, so a smaller one saves no time.
 _MIN_ROWS = 24

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 from msgspec import Struct
 
-from weir_decoder.engine.blocks import PagedCache
-from weir_decoder.engine.sequence import Sequence
+from weir_engine.caches.blocks import PagedCache
+from weir_engine.scheduling.sequence import Sequence
 
 # The prefill budget while prompt logprobs are wanted, since each token then needs a row of logits.
 _SCORED_ROWS = 256

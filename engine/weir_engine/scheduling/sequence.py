@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from weir_decoder.engine.blocks import BlockTable
-from weir_decoder.engine.drafts import Drafter
-from weir_decoder.engine.images import SequenceImages
-from weir_decoder.engine.interface import Generation
-from weir_decoder.engine.token_counts import TokenCounts
-from weir_decoder.sampling_params import Score
+from weir_engine.caches.blocks import BlockTable
+from weir_engine.interface import Generation
+from weir_engine.sampling_params import Score
+from weir_engine.scheduling.drafts import Drafter
+from weir_engine.scheduling.images import SequenceImages
+from weir_engine.scheduling.token_counts import TokenCounts
 
 
 class KeptLogits(NamedTuple):

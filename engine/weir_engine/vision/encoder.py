@@ -12,12 +12,12 @@ import torch
 from cachetools import LRUCache, cached
 from PIL import Image
 
-from weir_decoder.model.checkpoints.folder import FolderCheckpoint
-from weir_decoder.model.checkpoints.stored import UnsupportedError
-from weir_decoder.model.loading import Checkpoint
-from weir_decoder.model.vision.processor import load_processor
-from weir_decoder.model.vision.rows import Encoded
-from weir_decoder.model.vision.tower import Tower
+from weir_engine.loading.folder import FolderCheckpoint
+from weir_engine.loading.load import Checkpoint
+from weir_engine.loading.stored import UnsupportedError
+from weir_engine.vision.processor import load_processor
+from weir_engine.vision.rows import Encoded
+from weir_engine.vision.tower import Tower
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

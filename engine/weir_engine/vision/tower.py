@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from weir_decoder.model.checkpoints.conversions import converted
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
-from weir_decoder.model.checkpoints.unread import check_leaves
-from weir_decoder.model.internals import empty_model
-from weir_decoder.model.vision.rows import Encoded
+from weir_engine.loading.conversions import converted
+from weir_engine.loading.stored import CheckpointError, Stored, UnsupportedError
+from weir_engine.loading.unread import check_leaves
+from weir_engine.patches.internals import empty_model
+from weir_engine.vision.rows import Encoded
 
 # The language model's arguments that `Encoded` stands for.
 _APPLIED = {

@@ -7,10 +7,10 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from weir_decoder.decoder import Decoder
-from weir_decoder.hub import use_cache_if_hub_is_down
 from weir_decoder.service.inputs import RawRequest
 from weir_decoder.service.metrics import METRICS, MetricsReporter
 from weir_decoder.service.service import DecoderService
+from weir_engine.files.hub import use_cache_if_hub_is_down
 from weir_protocol.errors import WeirError
 from weir_protocol.tensors import DECODER
 from weir_runtime.calls import call_model

@@ -1,13 +1,12 @@
-
 import msgspec
 import pytest
 from typer.testing import CliRunner
 
 from harness.servers import free_ports
 from tests.client.samples import CHAT_TOOLS, HELLO, THOUGHT, TWO_CALLS
-from weir.cli import app
+from weir_cli.main import app
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.dump import DumpRecord
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 

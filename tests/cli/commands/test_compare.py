@@ -11,11 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness.servers import WEIR, free_ports
-from tests.client.commands.test_commands import weir
+from tests.cli.commands.test_commands import weir
 from tests.client.samples import CHAT_TOOLS, HELLO, call, replay
 from tests.release.test_dump import VERSION_2
-from weir.comparison.faults import has_markup
-from weir.comparison.saved import chat_body
+from weir_cli.comparison.faults import has_markup
+from weir_cli.comparison.saved import chat_body
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 

@@ -11,7 +11,7 @@ import pytest
 
 from harness.dumps import read_records
 from harness.servers import WEIR, free_ports
-from tests.client.commands.test_commands import line, weir
+from tests.cli.commands.test_commands import line, weir
 from tests.client.samples import HELLO
 from tests.release.test_dump import HERE
 from weir_decoder.backends.scripted import ScriptedBackend

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.client.commands.test_commands import weir
+from tests.cli.commands.test_commands import weir
 from tests.client.samples import CHAT_TOOLS, HELLO, call, replay
 from tests.release.test_dump import VERSION_2, as_written
 from weir import Client

@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 from harness.servers import free_ports, launch
 from tests.faults.rig import Footprint
-from weir.cli import app
-from weir.launcher.addresses import Addresses
+from weir_cli.launcher.addresses import Addresses
+from weir_cli.main import app
 
 
 def test_the_printed_request_works_and_tritons_noise_stays_hidden(server):

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from harness.servers import start_server, wait_for
 from weir import Client
-from weir.cli import app
-from weir.commands import serve
+from weir_cli.commands import serve
+from weir_cli.main import app
 from weir_protocol.settings import read_settings
 
 HELLO = [{"role": "user", "content": "Hello"}]

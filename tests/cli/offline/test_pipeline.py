@@ -6,9 +6,9 @@ from harness import REAL_MODEL
 from harness.playback import Playback, load_vocabulary
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
+from weir_formats.parser_config import ParserConfig
 from weir_offline.pipeline import Pipeline, generate
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options, read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings

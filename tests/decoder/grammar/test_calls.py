@@ -17,13 +17,14 @@ from tests.decoder.grammar.walks import (
     write,
 )
 from tests.decoder.prompt.models import SMOL2, SMOL3, prompter
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.dialects import DIALECTS
+from weir_formats.parser_config import ParserConfig
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.frames import Ending, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Ending, StreamHeader, TokenChunk
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings.stages import StageSettings

@@ -7,8 +7,8 @@ import numpy as np
 from tests.decoder.prompt.models import SMOL2, prompter
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.frames import ParserConfig
+from weir_formats.dialects import DIALECTS
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import read_options
 from weir_protocol.settings.rules import RuleSettings
 

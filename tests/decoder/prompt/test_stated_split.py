@@ -1,8 +1,8 @@
 from tokenizers import Tokenizer
 
 from harness import REAL_MODEL
-from weir_decoder.checkpoint import find_file
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.files.checkpoint import find_file
 
 
 def test_a_checkpoint_that_names_gpt2s_class_splits_text_as_its_own_file_says():

@@ -9,8 +9,8 @@ from harness.playback import Playback
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.vocabulary import Vocabulary
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.deltas import join
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
 from weir_protocol.settings import read_settings
 from weir_protocol.settings.rules import RuleSettings

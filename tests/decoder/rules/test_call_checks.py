@@ -9,9 +9,9 @@ import pytest
 from tests.decoder.rules.play import THINKING, Play, grammars, ramble
 from tests.postprocess.replies import calls, written
 from weir_decoder.grammar.matcher import Matcher
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.dialects import DIALECTS
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.dialects import DIALECTS
 
 TEXT = {"type": "string"}
 PARAMETERS = {

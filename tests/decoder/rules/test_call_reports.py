@@ -12,7 +12,7 @@ from tests.decoder.rules.wishes import Wish, granted
 from tests.formats.models import calls, tool
 from weir.shim import chat, messages, responses
 from weir.shim.api import ApiRequest
-from weir_protocol.formats.values.validation import ToolSchema
+from weir_formats.schema.validation import ToolSchema
 
 
 def test_each_call_has_an_outcome(single):

@@ -2,7 +2,7 @@ import pytest
 
 from tests.decoder.rules.play import THINKING, Play, ramble, replay
 from tests.postprocess.replies import TOOLS, calls, written
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.dialects import DIALECTS
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 

@@ -7,7 +7,7 @@ import pytest
 from tests.decoder.rules.play import THINKING, Play, ramble, replay
 from tests.postprocess.replies import TOOLS, calls, written
 from weir_decoder.grammar.matcher import Matcher
-from weir_decoder.rules.mask import Mask, combine
+from weir_engine.mask import Mask, combine
 
 SCHEMA = {
     "type": "object",

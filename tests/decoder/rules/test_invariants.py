@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from tests.decoder.rules.play import SEVERAL, SINGLE, THINKING, Play, load, ramble, replay, replayed
 from tests.postprocess.replies import TOOLS, calls, summary, written
 from weir_decoder.rules.turn import Turn
+from weir_formats.dialects import DIALECTS
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.deltas import join
-from weir_protocol.formats.dialects import DIALECTS
 from weir_protocol.frames import TokenChunk
 from weir_protocol.guards import Guard
 

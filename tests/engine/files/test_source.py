@@ -11,14 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.decoder.model.checkpoints.rewriting import rewrite
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.checkpoints.rewriting import rewrite
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 
 COMMIT = "1" * 40
 # In a process of its own, since the hub's client reads its address on import.
 OPEN = """
 import os, sys
-from weir_decoder.gguf_file.source import open_gguf
+from weir_engine.files.gguf_source import open_gguf
 for name in sys.argv[2:]:
     try:
         source = open_gguf(name)

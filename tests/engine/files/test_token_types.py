@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.decoder.model.checkpoints.rewriting import rewrite
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.checkpoints.rewriting import rewrite
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 from tests.formats.families import FAMILIES
-from weir_decoder.gguf_file.token_types import added_tokens, stop_tokens
+from weir_engine.files.gguf_token_types import added_tokens, stop_tokens
 from weir_offline.loading import offline_decoder
 from weir_offline.pipeline import generate
 from weir_protocol.options import read_options

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from weir_decoder.model.runner import BLANK_STATE, BLOCK_SIZE, Batch
+from weir_engine.runner import BLANK_STATE, BLOCK_SIZE, Batch
 
 
 def deal_blocks(lengths, total):

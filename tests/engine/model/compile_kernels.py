@@ -12,21 +12,21 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, OutOfResources, driver
 
-from tests.decoder.model import fp8_checks
-from tests.decoder.model.kernel_checks import random_weight
-from weir_decoder.model.cuda.attention_plan import Plan, Planner
-from weir_decoder.model.cuda.kernels import tiles
-from weir_decoder.model.cuda.kernels.attention import attend
-from weir_decoder.model.cuda.kernels.latent import rotate_and_store_latent
-from weir_decoder.model.cuda.kernels.layer import activate, add_norm, rotate_and_store
-from weir_decoder.model.cuda.kernels.matrix import look_up, multiply, multiply_routed
-from weir_decoder.model.cuda.kernels.recurrence import Sequences, convolve, scan
-from weir_decoder.model.cuda.kernels.routing import Routes, choose_experts, mix_experts
-from weir_decoder.model.cuda.kernels.tasks import Field
-from weir_decoder.model.cuda.packing import pack, pack_fp8, pack_plain, stack_experts
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.parts import SILU, Norm, Recurrence
+from tests.engine.model import fp8_checks
+from tests.engine.model.kernel_checks import random_weight
+from weir_engine.cuda.attention_plan import Plan, Planner
+from weir_engine.cuda.kernels import tiles
+from weir_engine.cuda.kernels.attention import attend
+from weir_engine.cuda.kernels.latent import rotate_and_store_latent
+from weir_engine.cuda.kernels.layer import activate, add_norm, rotate_and_store
+from weir_engine.cuda.kernels.matrix import look_up, multiply, multiply_routed
+from weir_engine.cuda.kernels.recurrence import Sequences, convolve, scan
+from weir_engine.cuda.kernels.routing import Routes, choose_experts, mix_experts
+from weir_engine.cuda.kernels.tasks import Field
+from weir_engine.cuda.packing import pack, pack_fp8, pack_plain, stack_experts
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.families.parts import SILU, Norm, Recurrence
+from weir_engine.patches.flat_pass import LayerShape
 
 # By compute capability, the most shared memory that one program can have.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}

@@ -1,4 +1,4 @@
-from weir_decoder.model.cuda import attention_plan, runner
+from weir_engine.cuda import attention_plan, runner
 
 
 def use_few_programs(monkeypatch, **plan):

@@ -9,14 +9,14 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 from triton.runtime import interpreter
 
-from tests.decoder.model.kernel_checks import TOLERANCE, randn
-from weir_decoder.model.cuda.fp8 import Fp8Matrix, Scaling
-from weir_decoder.model.cuda.kernels.matrix import multiply_routed
-from weir_decoder.model.cuda.kernels.rounding import round_to_fp8
-from weir_decoder.model.cuda.kernels.routing import Routes
-from weir_decoder.model.cuda.linear import Linear
-from weir_decoder.model.cuda.packing import pack_fp8, stack_experts
-from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
+from tests.engine.model.kernel_checks import TOLERANCE, randn
+from weir_engine.cuda.fp8 import Fp8Matrix, Scaling
+from weir_engine.cuda.kernels.matrix import multiply_routed
+from weir_engine.cuda.kernels.rounding import round_to_fp8
+from weir_engine.cuda.kernels.routing import Routes
+from weir_engine.cuda.linear import Linear
+from weir_engine.cuda.packing import pack_fp8, stack_experts
+from weir_engine.loading.weight_forms import E4M3, QuantizedWeight
 
 FP8 = torch.float8_e4m3fn
 # The outputs and the inputs that share a scale, and the inputs' own scale if it is stated.

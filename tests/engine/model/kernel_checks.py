@@ -6,22 +6,22 @@ import numpy as np
 import torch
 from torch.nn.functional import linear, normalize, rms_norm, silu, softplus
 
-from tests.decoder.model.batches import batch_of, deal_blocks
-from tests.decoder.model.oracle import attention
-from weir_decoder.model.cuda.kernels.attention import attend
-from weir_decoder.model.cuda.kernels.chunked_delta import long_spans
-from weir_decoder.model.cuda.kernels.layer import activate, add_norm, rotate_and_store
-from weir_decoder.model.cuda.kernels.matrix import look_up, multiply_routed
-from weir_decoder.model.cuda.kernels.recurrence import Sequences, convolve, scan
-from weir_decoder.model.cuda.kernels.routing import Routes, choose_experts, mix_experts
-from weir_decoder.model.cuda.kernels.tasks import Field
-from weir_decoder.model.cuda.linear import Linear
-from weir_decoder.model.cuda.packing import pack, pack_plain, stack_experts
-from weir_decoder.model.cuda.step_inputs import StepBuffer
-from weir_decoder.model.parts import SILU, Norm, Recurrence
-from weir_decoder.model.runner import BLOCK_SIZE
-from weir_decoder.model.weight_forms import E4M3, QuantizedWeight
-from weir_decoder.sampling_params import SamplingParams
+from tests.engine.model.batches import batch_of, deal_blocks
+from tests.engine.model.oracle import attention
+from weir_engine.cuda.kernels.attention import attend
+from weir_engine.cuda.kernels.chunked_delta import long_spans
+from weir_engine.cuda.kernels.layer import activate, add_norm, rotate_and_store
+from weir_engine.cuda.kernels.matrix import look_up, multiply_routed
+from weir_engine.cuda.kernels.recurrence import Sequences, convolve, scan
+from weir_engine.cuda.kernels.routing import Routes, choose_experts, mix_experts
+from weir_engine.cuda.kernels.tasks import Field
+from weir_engine.cuda.linear import Linear
+from weir_engine.cuda.packing import pack, pack_plain, stack_experts
+from weir_engine.cuda.step_inputs import StepBuffer
+from weir_engine.families.parts import SILU, Norm, Recurrence
+from weir_engine.loading.weight_forms import E4M3, QuantizedWeight
+from weir_engine.runner import BLOCK_SIZE
+from weir_engine.sampling_params import SamplingParams
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

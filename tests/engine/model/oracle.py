@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from weir_decoder.model.flat_pass import transformers_logits
+from weir_engine.patches.flat_pass import transformers_logits
 
 
 def attention(q, k, v, *, scale, window=None, softcap=None, sinks=None):

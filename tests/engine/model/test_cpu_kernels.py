@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.decoder.engine.support import Rig, tiny
-from weir_decoder.model.cpu.form_kernels import kernels_for
-from weir_decoder.model.cpu.matrix import Matrix
-from weir_decoder.model.cpu.modules import PackedLinear
-from weir_decoder.model.cpu.packing import fields_of
-from weir_decoder.model.cpu.products import new_workspace, project_experts
-from weir_decoder.model.cpu.vectors import HOST, Processor
-from weir_decoder.model.cpu.work_queue import new_board
-from weir_decoder.model.weight_forms import QuantizedWeight
+from tests.engine.steps.support import Rig, tiny
+from weir_engine.cpu.form_kernels import kernels_for
+from weir_engine.cpu.matrix import Matrix
+from weir_engine.cpu.modules import PackedLinear
+from weir_engine.cpu.packing import fields_of
+from weir_engine.cpu.products import new_workspace, project_experts
+from weir_engine.cpu.vectors import HOST, Processor
+from weir_engine.cpu.work_queue import new_board
+from weir_engine.loading.weight_forms import QuantizedWeight
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.host_device import HostDevice
-from tests.decoder.model import kernel_checks as checks
-from tests.decoder.model.few_programs import use_few_programs
-from weir_decoder.model.cuda.attention_plan import NARROW_ROWS, SHARED_TOKENS
-from weir_decoder.model.cuda.kernels.tasks import MAX_PIECES, Field
-from weir_decoder.model.cuda.step_inputs import StepBuffer
-from weir_decoder.model.flat_pass import LayerShape
-from weir_decoder.model.runner import BLOCK_SIZE, Batch
+from tests.engine.model import kernel_checks as checks
+from tests.engine.model.few_programs import use_few_programs
+from weir_engine.cuda.attention_plan import NARROW_ROWS, SHARED_TOKENS
+from weir_engine.cuda.kernels.tasks import MAX_PIECES, Field
+from weir_engine.cuda.step_inputs import StepBuffer
+from weir_engine.patches.flat_pass import LayerShape
+from weir_engine.runner import BLOCK_SIZE, Batch
 
 CONTEXT = 32_000
 # Two groups, one with a draft and a member that parts from it early; a loner; and a prompt that shares too.

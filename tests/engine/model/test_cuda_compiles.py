@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.decoder.model.compile_kernels import SHARED_BYTES
+from tests.engine.model.compile_kernels import SHARED_BYTES
 
 TILED = {"_attend", "_join", "_multiply", "_add_splits", "_sort_routes"}
 REST = {"_add_norm", "_rotate_and_store", "_activate", "_convolve", "_scan", "_look_up", "_draw"}
@@ -15,7 +15,7 @@ REST |= {"_choose_experts", "_mix_experts", "_rotate_and_store_latent"}
 
 def compiled(capability, *parts, overflows=0):
     """The names of the kernels, which all fit the card in the end. `overflows` of them lose a stage first."""
-    command = [sys.executable, "-m", "tests.decoder.model.compile_kernels", str(capability), *parts]
+    command = [sys.executable, "-m", "tests.engine.model.compile_kernels", str(capability), *parts]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("overflows") == overflows, done.stdout

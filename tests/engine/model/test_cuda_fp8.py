@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from harness.host_device import HostDevice
-from tests.decoder.model import fp8_checks as checks
-from tests.decoder.model.architectures import own_logits, prompts, tiny
-from tests.decoder.model.batches import runner_logits
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from tests.decoder.model.few_programs import use_few_programs
-from weir_decoder.model.cuda import fp8_check
-from weir_decoder.model.cuda.fp8 import Fp8Matrix, Scaling, scalings_of_card
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.loading import load_model, plug_in
-from weir_decoder.model.quantizers import quantized
+from tests.engine.model import fp8_checks as checks
+from tests.engine.model.architectures import own_logits, prompts, tiny
+from tests.engine.model.batches import runner_logits
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.few_programs import use_few_programs
+from weir_engine.cuda import fp8_check
+from weir_engine.cuda.fp8 import Fp8Matrix, Scaling, scalings_of_card
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.loading.load import load_model, plug_in
+from weir_engine.loading.quantizers import quantized
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from harness.host_device import HostDevice
-from tests.decoder.model import kernel_checks as checks
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.flat_pass import LayerShape
+from tests.engine.model import kernel_checks as checks
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.patches.flat_pass import LayerShape
 
 # A prompt's later chunk, a decode whose keys are split, a draft, and a first token.
 MIXED = [(30, 66), (300, 1), (126, 6), (0, 1)]

@@ -11,25 +11,25 @@ from torch import nn
 
 from harness.host_device import HostDevice
 from harness.models import made_up_tokenizer
-from tests.decoder.model.architectures import own_logits, prompts, tiny
-from tests.decoder.model.batches import batch_of, runner_logits
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from tests.decoder.model.few_programs import use_few_programs
-from tests.decoder.model.kernel_checks import random_weight
-from tests.decoder.model.waits import Waits
+from tests.engine.model.architectures import own_logits, prompts, tiny
+from tests.engine.model.batches import batch_of, runner_logits
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.few_programs import use_few_programs
+from tests.engine.model.kernel_checks import random_weight
+from tests.engine.model.waits import Waits
 from tests.families import FAMILIES
-from weir_decoder.engine.engine import Engine
-from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.cuda import graphs, modules
-from weir_decoder.model.cuda import runner as cuda
-from weir_decoder.model.cuda.fused import FusedPass, can_fuse
-from weir_decoder.model.families import describe
-from weir_decoder.model.loading import load_model, plug_in
-from weir_decoder.model.weight_forms import READERS, read_weight
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.cuda import graphs, modules
+from weir_engine.cuda import runner as cuda
+from weir_engine.cuda.fused import FusedPass, can_fuse
+from weir_engine.engine import Engine
+from weir_engine.families.describe import describe
+from weir_engine.loading.load import load_model, plug_in
+from weir_engine.loading.weight_forms import READERS, read_weight
+from weir_engine.sampling_params import SamplingParams
+from weir_engine.scheduling.sequence import Sequence
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 from weir_protocol.settings.engine import EngineSettings

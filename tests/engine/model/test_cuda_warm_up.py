@@ -10,11 +10,11 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 from triton.runtime import KernelInterface, OutOfResources
 
 from harness.host_device import HostDevice
-from tests.decoder.model import kernel_checks as checks
-from tests.decoder.model import warm_up
-from weir_decoder.model.cuda.kernels import chunked_delta
-from weir_decoder.model.cuda.kernels.layer import _activate
-from weir_decoder.model.cuda.kernels.tiles import launch_fitting
+from tests.engine.model import kernel_checks as checks
+from tests.engine.model import warm_up
+from weir_engine.cuda.kernels import chunked_delta
+from weir_engine.cuda.kernels.layer import _activate
+from weir_engine.cuda.kernels.tiles import launch_fitting
 
 
 def variant(kernel, args, options):

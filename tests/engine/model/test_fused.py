@@ -9,15 +9,15 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.decoder.model.architectures import SIZES, own_logits, prompts, tiny
-from tests.decoder.model.batches import runner_logits
+from tests.engine.model.architectures import SIZES, own_logits, prompts, tiny
+from tests.engine.model.batches import runner_logits
 from tests.families import FAMILIES
-from weir_decoder.model.cpu.fused import FusedModel
-from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.model.families import describe
-from weir_decoder.model.loading import plug_in
-from weir_decoder.model.quantizers import quantized
-from weir_decoder.model.weight_forms import READERS, read_weight
+from weir_engine.cpu.fused import FusedModel
+from weir_engine.cpu.runner import CpuRunner
+from weir_engine.families.describe import describe
+from weir_engine.loading.load import plug_in
+from weir_engine.loading.quantizers import quantized
+from weir_engine.loading.weight_forms import READERS, read_weight
 from weir_protocol.settings.engine import EngineSettings
 
 

@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.decoder.model.architectures import SERVED, own_logits, prompts, tiny
-from tests.decoder.model.oracle import flat_logits
-from weir_decoder.model.families import describe
-from weir_decoder.model.flat_pass import LayerShape, layer_shapes, transformers_logits
-from weir_decoder.model.loading import context_length, load_model, plug_in
-from weir_decoder.model.weight_forms import read_weight
+from tests.engine.model.architectures import SERVED, own_logits, prompts, tiny
+from tests.engine.model.oracle import flat_logits
+from weir_engine.families.describe import describe
+from weir_engine.loading.load import context_length, load_model, plug_in
+from weir_engine.loading.weight_forms import read_weight
+from weir_engine.patches.flat_pass import LayerShape, layer_shapes, transformers_logits
 from weir_protocol.errors import WeirError
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 6, "long_factor": [8.0] * 6}

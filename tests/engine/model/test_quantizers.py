@@ -3,13 +3,13 @@ import copy
 import pytest
 import torch
 
-from tests.decoder.model.architectures import own_logits, prompts, tiny
-from tests.decoder.model.batches import runner_logits
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.architectures import own_logits, prompts, tiny
+from tests.engine.model.batches import runner_logits
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 from weir_decoder.backends import local
-from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.model.loading import plug_in
-from weir_decoder.model.quantizers import quantized
+from weir_engine.cpu.runner import CpuRunner
+from weir_engine.loading.load import plug_in
+from weir_engine.loading.quantizers import quantized
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

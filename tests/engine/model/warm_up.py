@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tests.decoder.model.architectures import tiny
-from tests.decoder.model.batches import batch_of
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.loading import plug_in
+from tests.engine.model.architectures import tiny
+from tests.engine.model.batches import batch_of
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.loading.load import plug_in
 from weir_protocol.settings.engine import EngineSettings
 
 CONTEXT = 1200

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.decoder.engine.support import Rig, tiny
+from tests.engine.steps.support import Rig, tiny
 
 
 @pytest.fixture(scope="session")

@@ -13,17 +13,17 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from harness import REAL_MODEL
-from weir_decoder.engine.engine import Engine
-from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
-from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.model.loading import load_model
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import ParserConfig
+from weir_engine.cpu.runner import CpuRunner
+from weir_engine.engine import Engine
+from weir_engine.loading.load import load_model
+from weir_engine.sampling_params import SamplingParams
+from weir_engine.scheduling.sequence import Sequence
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import read_options
 from weir_protocol.settings.engine import EngineSettings
 from weir_protocol.settings.rules import RuleSettings

@@ -5,8 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.decoder.engine.support import CONTEXT, FEW, break_after, prompt, run, sequence, varied
-from weir_decoder.engine.engine import _CHEAP_ROWS
+from tests.engine.steps.support import CONTEXT, FEW, break_after, prompt, run, sequence, varied
 from weir_protocol.errors import WeirError
 
 
@@ -200,7 +199,7 @@ def test_a_repeated_passage_takes_few_steps(rig):
 
 @pytest.mark.parametrize(("others", "drafts"), [(3, True), (20, False)])
 def test_a_large_batch_does_not_give_up_overlap_for_one_streams_drafts(rig, monkeypatch, others, drafts):
-    monkeypatch.setitem(_CHEAP_ROWS, "cpu", 128)
+    monkeypatch.setattr(rig.runner, "cheap_rows", 128)
     engine = rig.engine(overlap=True, draft_tokens=2)
     repeating = sequence([1000] * 4, max_tokens=6, logit_bias={1000: 100})
     run(engine, [*(sequence(prompt(1, seed), max_tokens=8) for seed in range(others)), repeating])

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.decoder.engine.support import Rig, prompt, random_model, run, sequence
-from tests.decoder.engine.test_hybrids import LOOP
+from tests.engine.steps.support import Rig, prompt, random_model, run, sequence
+from tests.engine.steps.test_hybrids import LOOP
 from tests.families import FAMILIES
-from weir_decoder.model import families
-from weir_decoder.model.cpu.fused import FusedModel
-from weir_decoder.model.loading import plug_in
+from weir_engine.cpu.fused import FusedModel
+from weir_engine.families import describe as families
+from weir_engine.loading.load import plug_in
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

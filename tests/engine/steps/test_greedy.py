@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from harness import REAL_MODEL
-from tests.decoder.engine.support import Rig, prompt, run, sequence, tiny, vocabulary
-from weir_decoder.model.loading import load_model
+from tests.engine.steps.support import Rig, prompt, run, sequence, tiny, vocabulary
+from weir_engine.loading.load import load_model
 
 WINDOW = {"sliding_window": 21}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], **WINDOW}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.decoder.engine.support import (
+from tests.engine.steps.support import (
     CONTEXT,
     FEW,
     Rig,
@@ -16,10 +16,10 @@ from tests.decoder.engine.support import (
     vocabulary,
 )
 from tests.hybrids import HYBRIDS, MAIN
-from weir_decoder.engine import states
-from weir_decoder.model.cpu.runner import CpuRunner
+from weir_engine.caches import states
+from weir_engine.cpu.runner import CpuRunner
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import ParserConfig
 from weir_protocol.settings.engine import EngineSettings
 
 [RED] = vocabulary().encode(" red")

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from tests.decoder.engine.support import Rig, run, sequence
-from tests.decoder.engine.test_hybrids import LOOP
-from tests.decoder.model.vision.checkpoints import FAMILIES, SOFT, Seeing, picture, seeing
+from tests.engine.model.vision.checkpoints import FAMILIES, SOFT, Seeing, picture, seeing
+from tests.engine.steps.support import Rig, run, sequence
+from tests.engine.steps.test_hybrids import LOOP
 
 # Between them: looking ahead, rotary axes, deepstack and recurrent states.
 HARD = ["gemma3", "qwen3_vl", "qwen3_5"]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from weir_decoder.engine.prefill_budget import PrefillBudget
+from weir_engine.scheduling.prefill_budget import PrefillBudget
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1, 3])
@@ -40,7 +40,7 @@ def test_chunks_settle_at_the_slice_however_far_the_host_runs_ahead(monkeypatch,
 
 def test_only_a_prefill_that_overruns_its_slice_lowers_the_budget(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr("weir_decoder.model.transfer.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr("weir_engine.transfer.time", SimpleNamespace(perf_counter=lambda: clock.now))
     budget = PrefillBudget(4096, 0.0625, torch.device("cpu"))
 
     def after(rows, sequences, seconds):

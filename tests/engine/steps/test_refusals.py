@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from harness.host_device import HostDevice
-from tests.decoder.engine import test_hybrids, test_windows
-from tests.decoder.engine.support import FEW, TINY, prompt, run, sequence
-from tests.decoder.engine.test_hybrids import assert_idle, rows_computed
-from tests.decoder.model import architectures
-from tests.decoder.model.few_programs import use_few_programs
-from weir_decoder.engine.engine import Engine
-from weir_decoder.engine.logits import LogitsRow
-from weir_decoder.engine.sampling import SampledBatch
-from weir_decoder.model.cuda.runner import CudaRunner
-from weir_decoder.model.loading import plug_in
-from weir_decoder.rules.mask import FREE, Mask
+from tests.engine.model import architectures
+from tests.engine.model.few_programs import use_few_programs
+from tests.engine.steps import test_hybrids, test_windows
+from tests.engine.steps.support import FEW, TINY, prompt, run, sequence
+from tests.engine.steps.test_hybrids import assert_idle, rows_computed
+from weir_engine.cuda.runner import CudaRunner
+from weir_engine.engine import Engine
+from weir_engine.loading.load import plug_in
+from weir_engine.mask import FREE, Mask
+from weir_engine.sampling.logits import LogitsRow
+from weir_engine.sampling.sampler import SampledBatch
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Ending
 from weir_protocol.settings.engine import EngineSettings

@@ -11,13 +11,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from tests.decoder.engine.support import sequence
-from tests.decoder.model.kernel_checks import check_draw
-from weir_decoder.engine.logits import LogitsRow, adjust
-from weir_decoder.engine.sampling import SampledBatch
-from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.rules.mask import Mask
-from weir_decoder.sampling_params import SamplingParams
+from tests.engine.model.kernel_checks import check_draw
+from tests.engine.steps.support import sequence
+from weir_engine.cpu.runner import CpuRunner
+from weir_engine.mask import Mask
+from weir_engine.sampling.logits import LogitsRow, adjust
+from weir_engine.sampling.sampler import SampledBatch
+from weir_engine.sampling_params import SamplingParams
 from weir_protocol.options import Options
 
 LOGITS = torch.randn(1, 600, generator=torch.Generator().manual_seed(0)) * 1.5

@@ -5,9 +5,9 @@ from array import array
 
 import pytest
 
-from weir_decoder.engine.blocks import BlockTable
-from weir_decoder.engine.checkpoints import Checkpoint, Checkpoints
-from weir_decoder.engine.states import RING, HybridCache
+from weir_engine.caches.blocks import BlockTable
+from weir_engine.caches.checkpoints import Checkpoint, Checkpoints
+from weir_engine.caches.states import RING, HybridCache
 
 
 @pytest.mark.parametrize(("blocks", "slots"), [(400, 9), (400, 60), (40, 60)])

@@ -6,14 +6,14 @@ from array import array
 import pytest
 import torch
 
-from tests.decoder.engine.support import CONTEXT, Rig, prompt, random_model, run, sequence
-from tests.decoder.engine.test_families import check
-from tests.decoder.engine.test_hybrids import LOOP
+from tests.engine.steps.support import CONTEXT, Rig, prompt, random_model, run, sequence
+from tests.engine.steps.test_families import check
+from tests.engine.steps.test_hybrids import LOOP
 from tests.families import FAMILIES
-from weir_decoder.engine.blocks import BlockTable
-from weir_decoder.engine.windows import WindowedCache
-from weir_decoder.model.loading import plug_in
-from weir_decoder.model.runner import WindowPool
+from weir_engine.caches.blocks import BlockTable
+from weir_engine.caches.windows import WindowedCache
+from weir_engine.loading.load import plug_in
+from weir_engine.runner import WindowPool
 
 STEP = {"step_tokens": 32}
 _MOSTLY_SLIDING = {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}

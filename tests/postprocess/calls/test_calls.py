@@ -3,8 +3,8 @@ import json
 import pytest
 
 from tests.postprocess.replies import TOOLS, calls, reply, shown, stream, tool, written
+from weir_formats.dialects import DIALECTS
 from weir_protocol.deltas import join
-from weir_protocol.formats.dialects import DIALECTS
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 ONE = [("note", {"n": 1})]

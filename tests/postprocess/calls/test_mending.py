@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.postprocess.replies import TOOLS, calls, reply, shown, tool, written
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.dialects import DIALECTS
 
 every_dialect = pytest.mark.parametrize("dialect", DIALECTS)
 tagged = pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "hermes"])

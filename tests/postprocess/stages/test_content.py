@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.postprocess.replies import TOOLS, calls, reply, shown, stream, written
+from weir_formats.dialects import DIALECTS
 from weir_protocol.deltas import join
-from weir_protocol.formats.dialects import DIALECTS
 
 
 @pytest.mark.parametrize(

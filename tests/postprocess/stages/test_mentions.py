@@ -3,7 +3,7 @@
 import pytest
 
 from tests.postprocess.replies import TOOLS, calls, reply, shown, written
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.dialects import DIALECTS
 
 MARKERS = [
     "<think>",

@@ -3,11 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_protocol.formats.values.json_text import compact_json
-from weir_protocol.formats.values.raw_value import ValueParser
-from weir_protocol.formats.values.schema import Schema, item_schemas, member_schemas, types_of
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
+from weir_formats.schema.lookups import Schema, item_schemas, member_schemas, types_of
+from weir_formats.values.json_text import compact_json
+from weir_formats.values.raw_value import ValueParser
 
 _CONTAINERS = frozenset({"array", "object"})
 _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}

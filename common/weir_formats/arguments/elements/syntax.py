@@ -1,10 +1,10 @@
 """Calls whose arguments are nested elements."""
 
-from weir_protocol.formats.arguments.syntax import NamedCall, ToolCall, as_json
-from weir_protocol.formats.blocks import Block, in_call
-from weir_protocol.formats.markers import NeededMarker
-from weir_protocol.formats.modes import Move, Table
-from weir_protocol.formats.spans import Kind
+from weir_formats.arguments.syntax import NamedCall, ToolCall, as_json
+from weir_formats.markers import NeededMarker
+from weir_formats.spans import Kind
+from weir_formats.tracking.blocks import Block, in_call
+from weir_formats.tracking.modes import Move, Table
 
 
 class Elements(NamedCall, frozen=True, kw_only=True, tag="elements"):

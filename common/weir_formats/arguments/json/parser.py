@@ -2,11 +2,11 @@
 
 import re
 
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.parser import VALUE, CallParser, Schemas
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.json_text import INVALID, compact_json, parsed
-from weir_protocol.formats.values.near_json import PYTHON_WORDS, STRING, StringMender, near_json, with_escapes
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.parser import VALUE, CallParser, Schemas
+from weir_formats.spans import Kind
+from weir_formats.values.json_text import INVALID, compact_json, parsed
+from weir_formats.values.near_json import PYTHON_WORDS, STRING, StringMender, near_json, with_escapes
 
 # Outside strings: a trailing comma or a Python word, and an end of the text that may become one.
 _SLIP = re.compile(r",(?=\s{0,64}[\]}])|True|False|None")

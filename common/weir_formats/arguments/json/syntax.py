@@ -6,13 +6,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from weir_protocol.formats.arguments.syntax import QUOTES, CallSyntax, NamedCall, ToolCall, as_json
-from weir_protocol.formats.blocks import Block, in_call, string_moves
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import SPACE, Marker, NeededMarker, pieces_of, tags_in
-from weir_protocol.formats.modes import Mode, Move, Table
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.tool_names import ToolNames
+from weir_formats.arguments.syntax import QUOTES, CallSyntax, NamedCall, ToolCall, as_json
+from weir_formats.markers import SPACE, Marker, NeededMarker, pieces_of, tags_in
+from weir_formats.spans import Kind
+from weir_formats.tool_names import ToolNames
+from weir_formats.tracking.blocks import Block, in_call, string_moves
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.modes import Mode, Move, Table
 
 _DEEPER = dict.fromkeys("{[", Move(Kind.VALUE, "nested", nesting=1))
 _PLAIN_VALUE = re.compile(rb'[\w" -]*')

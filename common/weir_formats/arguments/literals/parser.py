@@ -4,17 +4,17 @@ import codecs
 import re
 from typing import Any
 
-from weir_protocol.formats.arguments.literals.string_ends import KEY
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_protocol.formats.arguments.syntax import as_json
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.tool_names import unquoted
-from weir_protocol.formats.values.json_text import INVALID, compact_json
-from weir_protocol.formats.values.near_json import STRING as QUOTED
-from weir_protocol.formats.values.near_json import near_json
-from weir_protocol.formats.values.raw_value import ValueParser
-from weir_protocol.formats.values.schema import ANY, STRING, Schema, types_of
+from weir_formats.arguments.literals.string_ends import KEY
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
+from weir_formats.arguments.syntax import as_json
+from weir_formats.schema.lookups import ANY, STRING, Schema, types_of
+from weir_formats.spans import Kind
+from weir_formats.tool_names import unquoted
+from weir_formats.values.json_text import INVALID, compact_json
+from weir_formats.values.near_json import STRING as QUOTED
+from weir_formats.values.near_json import near_json
+from weir_formats.values.raw_value import ValueParser
 
 _HEX = "[0-9a-fA-F]"
 _HIGH = rf"\\u[dD][89abAB]{_HEX}{{2}}"

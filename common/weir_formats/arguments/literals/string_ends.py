@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.tracking.lookahead import Lookahead
 
 KEY = r"""[^\s=:,(){}\[\]'"<>]"""
 _KEY = re.compile(f"{KEY}*".encode())

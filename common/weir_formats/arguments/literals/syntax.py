@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from weir_protocol.formats.arguments.syntax import NamedCall, ToolCall, as_json
-from weir_protocol.formats.blocks import Block, in_call, string_moves
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import SPACE, Marker, tags_in
-from weir_protocol.formats.modes import Check, Mode, Move, Table
-from weir_protocol.formats.spans import Kind
+from weir_formats.arguments.syntax import NamedCall, ToolCall, as_json
+from weir_formats.markers import SPACE, Marker, tags_in
+from weir_formats.spans import Kind
+from weir_formats.tracking.blocks import Block, in_call, string_moves
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.modes import Check, Mode, Move, Table
 
 PYTHON_QUOTES = ('"', "'")
 

@@ -1,10 +1,10 @@
 """A call written in tags, whose raw values become JSON."""
 
-from weir_protocol.formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_protocol.formats.arguments.tagged.syntax import CDATA, Tags
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.raw_value import ValueParser
-from weir_protocol.formats.values.schema import ANY, STRING, types_of
+from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
+from weir_formats.arguments.tagged.syntax import CDATA, Tags
+from weir_formats.schema.lookups import ANY, STRING, types_of
+from weir_formats.spans import Kind
+from weir_formats.values.raw_value import ValueParser
 
 _VALUE_END = Kind.VALUE_END
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from weir_protocol.formats.arguments.syntax import NamedCall, ToolCall, as_json
-from weir_protocol.formats.blocks import Block, in_call
-from weir_protocol.formats.lookahead import Lookahead
-from weir_protocol.formats.markers import ID, SPACE, TAG, Marker, NeededMarker, filled
-from weir_protocol.formats.modes import Check, Mode, Move, Table
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.tool_names import unquoted
+from weir_formats.arguments.syntax import NamedCall, ToolCall, as_json
+from weir_formats.markers import ID, SPACE, TAG, Marker, NeededMarker, filled
+from weir_formats.spans import Kind
+from weir_formats.tool_names import unquoted
+from weir_formats.tracking.blocks import Block, in_call
+from weir_formats.tracking.lookahead import Lookahead
+from weir_formats.tracking.modes import Check, Mode, Move, Table
 
 CDATA = ("<![CDATA[", "]]>")
 

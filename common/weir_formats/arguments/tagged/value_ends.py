@@ -4,11 +4,11 @@ import re
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.call_starts import CallStarts
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.lookahead import Lookahead
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls
+from weir_formats.declared import DeclaredTools
+from weir_formats.tracking.call_starts import CallStarts
+from weir_formats.tracking.lookahead import Lookahead
 
 # The most bytes after a tag in a value that may decide it.
 LOOKAHEAD = 1024

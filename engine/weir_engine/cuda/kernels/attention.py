@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, padded, wide_tile_rows
-from weir_decoder.model.cuda.kernels.tiles import launch_fitting, tiles_for
-from weir_decoder.model.runner import BLOCK_SIZE
+from weir_engine.cuda.kernels.tasks import MAX_PIECES, Field, Tasks, padded, wide_tile_rows
+from weir_engine.cuda.kernels.tiles import launch_fitting, tiles_for
+from weir_engine.runner import BLOCK_SIZE
 
 # A kernel may read only globals of this type.
 _LOG2E = tl.constexpr(math.log2(math.e))

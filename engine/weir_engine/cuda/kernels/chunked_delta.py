@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from triton.runtime import Autotuner, KernelInterface
 
-from weir_decoder.model.parts import Recurrence
-from weir_decoder.model.runner import Ints
+from weir_engine.families.parts import Recurrence
+from weir_engine.runner import Ints
 
 log = logging.getLogger(__name__)
 

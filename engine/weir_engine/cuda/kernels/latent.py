@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.parts import Norm
+from weir_engine.families.parts import Norm
 
 
 def rotate_and_store_latent(

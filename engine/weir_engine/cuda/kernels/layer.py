@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.parts import Activation, Norm
+from weir_engine.families.parts import Activation, Norm
 
 
 def add_norm(

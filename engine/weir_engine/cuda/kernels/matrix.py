@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels.rounding import round_to_fp8
-from weir_decoder.model.cuda.kernels.routing import Routes
-from weir_decoder.model.cuda.kernels.tiles import MatrixTile, launch_fitting, tile_for, tiles_for
-from weir_decoder.model.cuda.packing import TILE, Packed
+from weir_engine.cuda.kernels.rounding import round_to_fp8
+from weir_engine.cuda.kernels.routing import Routes
+from weir_engine.cuda.kernels.tiles import MatrixTile, launch_fitting, tile_for, tiles_for
+from weir_engine.cuda.packing import TILE, Packed
 
 _FEWEST_TILES_IN_A_SPLIT = 4
 # From this many rows it is faster to unpack a matrix once, for cuBLAS, if it has no more weights than this.

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.cuda.kernels import chunked_delta
-from weir_decoder.model.parts import Recurrence
+from weir_engine.cuda.kernels import chunked_delta
+from weir_engine.families.parts import Recurrence
 
 # Keys with fewer features are always scanned.
 _FEWEST_CHUNKED_FEATURES = 64

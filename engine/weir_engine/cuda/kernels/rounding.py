@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from weir_decoder.model.weight_forms import LARGEST_E4M3
+from weir_engine.loading.weight_forms import LARGEST_E4M3
 
 # cuBLAS takes scales for blocks only with a multiple of 4 rows. With 16, Triton needs only one variant too.
 _ROW_MULTIPLE = 16

@@ -7,8 +7,8 @@ import torch
 from gguf import quants
 from torch import Tensor
 
-from weir_decoder.model.checkpoints.stored import E2M1, bit_fields
-from weir_decoder.model.weight_forms import QuantizedWeight
+from weir_engine.loading.stored import E2M1, bit_fields
+from weir_engine.loading.weight_forms import QuantizedWeight
 
 _NON_LINEAR = torch.tensor(quants.IQ4_NL.kvalues, dtype=torch.float32)
 

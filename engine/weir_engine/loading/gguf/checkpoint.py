@@ -3,13 +3,13 @@
 import torch
 from transformers import PreTrainedModel
 
-from weir_decoder.gguf_file.source import open_gguf
-from weir_decoder.model.checkpoints.binding import bind
-from weir_decoder.model.checkpoints.gguf.blocks import BLOCK_TYPES
-from weir_decoder.model.checkpoints.gguf.configs import gguf_config
-from weir_decoder.model.checkpoints.gguf.parameters import parameters, plan, scale_rotary
-from weir_decoder.model.checkpoints.gguf.tensors import stored_tensors, type_names
-from weir_decoder.model.internals import empty_model
+from weir_engine.files.gguf_source import open_gguf
+from weir_engine.loading.binding import bind
+from weir_engine.loading.gguf.blocks import BLOCK_TYPES
+from weir_engine.loading.gguf.configs import gguf_config
+from weir_engine.loading.gguf.parameters import parameters, plan, scale_rotary
+from weir_engine.loading.gguf.tensors import stored_tensors, type_names
+from weir_engine.patches.internals import empty_model
 
 
 class GgufCheckpoint:

@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from weir_decoder.gguf_file.source import GgufSource
-from weir_decoder.model.checkpoints.stored import CheckpointError, UnsupportedError
+from weir_engine.files.gguf_source import GgufSource
+from weir_engine.loading.stored import CheckpointError, UnsupportedError
 
 Fields = dict[str, Any]
 

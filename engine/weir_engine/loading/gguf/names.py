@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from weir_decoder.model.checkpoints.stored import CheckpointError
+from weir_engine.loading.stored import CheckpointError
 
 # A module's or a parameter's name within its layer, and the file's names for it. `|` separates
 # alternatives, and `+` joins the outputs of two matrices.

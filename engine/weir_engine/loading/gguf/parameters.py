@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from weir_decoder.model.checkpoints.gguf.names import names_in_file
-from weir_decoder.model.checkpoints.stored import Stored, UnsupportedError, join_rows, take_columns
-from weir_decoder.model.weight_forms import Weight, take_rows
+from weir_engine.loading.gguf.names import names_in_file
+from weir_engine.loading.stored import Stored, UnsupportedError, join_rows, take_columns
+from weir_engine.loading.weight_forms import Weight, take_rows
 
 _FREQUENCY_DIVISORS = "rope_freqs.weight"
 # These rotate neighbours in llama.cpp, and the two halves of a head in transformers.

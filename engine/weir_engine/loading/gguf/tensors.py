@@ -9,11 +9,11 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from weir_decoder.gguf_file.header import TensorInfo
-from weir_decoder.gguf_file.source import GgufSource
-from weir_decoder.model.checkpoints.gguf.blocks import BLOCK_TYPES
-from weir_decoder.model.checkpoints.stored import CheckpointError, Stored, UnsupportedError
-from weir_decoder.model.weight_forms import BY_ROW, Weight
+from weir_engine.files.gguf_header import TensorInfo
+from weir_engine.files.gguf_source import GgufSource
+from weir_engine.loading.gguf.blocks import BLOCK_TYPES
+from weir_engine.loading.stored import CheckpointError, Stored, UnsupportedError
+from weir_engine.loading.weight_forms import BY_ROW, Weight
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from weir_decoder.images.vision import PlacedImage
 from weir_decoder.rules.turn import Turn
-from weir_decoder.sampling_params import SamplingParams, Score
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.sampling_params import SamplingParams, Score
 from weir_protocol.deltas import Intervention, InterventionName, Logprob
 from weir_protocol.frames import Ending, TokenChunk
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from weir_decoder.generation_config import GenerationConfig
 from weir_decoder.prompt.chat import Chat
 from weir_decoder.prompt.switches import thinking_wanted
-from weir_decoder.sampling_params import SamplingParams
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.files.generation_config import GenerationConfig
+from weir_engine.sampling_params import SamplingParams
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.options import Options
 from weir_protocol.request import Request

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import Metaspace
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from weir_formats.dialects import DIALECT_MARKERS
+from weir_formats.markers import any_of
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.dialects import DIALECT_MARKERS
-from weir_protocol.formats.markers import any_of
 
 _BYTE_OF_LETTER = {ord(letter): byte for byte, letter in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

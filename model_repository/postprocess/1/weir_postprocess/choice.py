@@ -4,14 +4,15 @@ import sys
 from collections.abc import Iterator
 from typing import get_args
 
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Span
+from weir_formats.tracking.tracker import Tracker
 from weir_postprocess.delta_builder import DeltaBuilder
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, CallOutcome, StageContext, StopGeneration
 from weir_postprocess.stages import CHAT, RAW, chain
 from weir_postprocess.stages.decode import Decode
 from weir_protocol.deltas import CALL_FAULTS, Delta, FinishReason, Intervention, Logprob, Usage
-from weir_protocol.formats.spans import Span
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import Cause, ParserConfig, StreamHeader, TokenChunk
+from weir_protocol.frames import Cause, StreamHeader, TokenChunk
 from weir_protocol.guards import Guard
 
 _NATURAL = ("eos", "complete")

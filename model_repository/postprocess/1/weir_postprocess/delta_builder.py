@@ -3,9 +3,9 @@
 import secrets
 import string
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
 from weir_protocol.deltas import CallDelta, Delta
-from weir_protocol.formats.spans import Kind
 
 
 class DeltaBuilder(Stage):

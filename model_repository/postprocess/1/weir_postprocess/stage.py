@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple
 
+from weir_formats.declared import DeclaredTools
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind
 from weir_protocol.deltas import Intervention, InterventionName
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.spans import Kind
-from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.frames import Cause
 from weir_protocol.guards import ActiveGuards
 from weir_protocol.options import Options
 from weir_protocol.settings.stages import StageSettings

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.decoder.model.checkpoints.filling import filled
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from weir_decoder.model.loading import load_model
+from tests.engine.model.checkpoints.filling import filled
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
+from weir_engine.loading.load import load_model
 from weir_protocol.errors import WeirError
 
 

@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from weir_decoder.model.weight_forms import READERS, QuantizedWeight, is_transposed, read_weight
+from weir_engine.loading.weight_forms import READERS, QuantizedWeight, is_transposed, read_weight
 
 
 def filled(model):

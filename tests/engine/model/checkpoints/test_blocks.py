@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from weir_decoder.model.checkpoints.gguf.blocks import BLOCK_TYPES
-from weir_decoder.model.checkpoints.stored import UnsupportedError, join_rows, take_columns
+from weir_engine.loading.gguf.blocks import BLOCK_TYPES
+from weir_engine.loading.stored import UnsupportedError, join_rows, take_columns
 
 
 def matrix(name, rows=5, inputs=512):

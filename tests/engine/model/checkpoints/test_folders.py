@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.decoder.model.architectures import SERVED, SIZES, own_logits, prompts, tiny
-from tests.decoder.model.checkpoints.filling import filled
+from tests.engine.model.architectures import SERVED, SIZES, own_logits, prompts, tiny
+from tests.engine.model.checkpoints.filling import filled
 from tests.hybrids import HYBRIDS
-from weir_decoder.model.checkpoints import binding
-from weir_decoder.model.loading import load_model
-from weir_decoder.model.weight_forms import read_weight
+from weir_engine.loading import binding
+from weir_engine.loading.load import load_model
+from weir_engine.loading.weight_forms import read_weight
 
 
 def tensors(model):

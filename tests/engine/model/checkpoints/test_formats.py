@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 
-from tests.decoder.model.architectures import own_logits
-from tests.decoder.model.batches import runner_logits
-from tests.decoder.model.checkpoints.filling import filled
-from tests.decoder.model.checkpoints.writers.folders import WRITERS
-from tests.decoder.model.checkpoints.writers.gguf_files import MODELS
-from tests.decoder.model.checkpoints.writers.reference import ANSWER, FIXTURES, PROMPT
-from weir_decoder.model.cpu.runner import CpuRunner
-from weir_decoder.model.loading import load_model
+from tests.engine.model.architectures import own_logits
+from tests.engine.model.batches import runner_logits
+from tests.engine.model.checkpoints.filling import filled
+from tests.engine.model.checkpoints.writers.folders import WRITERS
+from tests.engine.model.checkpoints.writers.gguf_files import MODELS
+from tests.engine.model.checkpoints.writers.reference import ANSWER, FIXTURES, PROMPT
+from weir_engine.cpu.runner import CpuRunner
+from weir_engine.loading.load import load_model
 from weir_protocol.settings.engine import EngineSettings
 
 NAMES = [*WRITERS, *(f"{name}.gguf" for name in MODELS)]

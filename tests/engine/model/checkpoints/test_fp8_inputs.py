@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from weir_decoder.model.loading import load_model
-from weir_decoder.model.weight_forms import read_weight
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
+from weir_engine.loading.load import load_model
+from weir_engine.loading.weight_forms import read_weight
 
 UP = "model.layers.0.mlp.up_proj"
 

@@ -13,13 +13,13 @@ from transformers import AutoTokenizer
 
 from harness import REAL_MODEL
 from harness.servers import SMALL, start_server
-from tests.decoder.model.checkpoints.filling import filled
-from tests.decoder.model.checkpoints.rewriting import rewrite, smol_vocabulary
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from weir_decoder.checkpoint import generation_defaults
-from weir_decoder.model.loading import load_model
+from tests.engine.model.checkpoints.filling import filled
+from tests.engine.model.checkpoints.rewriting import rewrite, smol_vocabulary
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.files.checkpoint import generation_defaults
+from weir_engine.loading.load import load_model
 from weir_protocol.errors import WeirError
 
 TEXT = "<|im_start|>user\nIn 1999 it's  cost €12345.67,\t\tüber 🙂\n\n  def f(x):<|im_end|>\n"

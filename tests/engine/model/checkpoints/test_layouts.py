@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.decoder.model.checkpoints.editing import changed, restated, weights_of
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.checkpoints.editing import changed, restated, weights_of
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 
 UP = "model.layers.0.mlp.up_proj"
 

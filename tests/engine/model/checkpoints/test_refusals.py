@@ -6,13 +6,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from tests.decoder.model.architectures import tiny
-from tests.decoder.model.checkpoints.editing import changed, refusal, restated
-from tests.decoder.model.checkpoints.filling import filled
-from tests.decoder.model.checkpoints.rewriting import rewrite
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
+from tests.engine.model.architectures import tiny
+from tests.engine.model.checkpoints.editing import changed, refusal, restated
+from tests.engine.model.checkpoints.filling import filled
+from tests.engine.model.checkpoints.rewriting import rewrite
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
 from weir_decoder.backends.local import LocalBackend
-from weir_decoder.model.loading import context_length, load_model, open_checkpoint
+from weir_engine.loading.load import context_length, load_model, open_checkpoint
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

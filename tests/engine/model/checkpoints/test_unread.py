@@ -4,12 +4,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.decoder.model.architectures import SIZES, tiny
-from tests.decoder.model.checkpoints.editing import changed, edited, refusal, restated, weights_of
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES
-from weir_decoder.model.checkpoints.stored import CheckpointError
-from weir_decoder.model.loading import open_checkpoint
-from weir_decoder.model.vision.tower import Tower
+from tests.engine.model.architectures import SIZES, tiny
+from tests.engine.model.checkpoints.editing import changed, edited, refusal, restated, weights_of
+from tests.engine.model.checkpoints.writers.reference import FIXTURES
+from weir_engine.loading.load import open_checkpoint
+from weir_engine.loading.stored import CheckpointError
+from weir_engine.vision.tower import Tower
 
 LAYER, EXPERT = "model.layers.0", "model.layers.1.mlp.experts.1"
 

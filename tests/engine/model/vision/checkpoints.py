@@ -12,12 +12,12 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, TokenizersBackend
 
-from tests.decoder.engine.support import TINY, sequence
+from tests.engine.steps.support import TINY, sequence
 from tests.hybrids import MAIN
 from weir_decoder.images.picture import Picture
 from weir_decoder.images.vision import PlacedImage
-from weir_decoder.model.loading import load_model, open_checkpoint
-from weir_decoder.model.vision.encoder import load_encoder
+from weir_engine.loading.load import load_model, open_checkpoint
+from weir_engine.vision.encoder import load_encoder
 from weir_protocol.settings.engine import EngineSettings
 
 SOFT = 3

@@ -3,11 +3,11 @@
 import pytest
 
 from harness.host_device import HostDevice
-from tests.decoder.engine.support import run
-from tests.decoder.model.few_programs import use_few_programs
-from tests.decoder.model.vision.checkpoints import picture, seeing
-from weir_decoder.engine.engine import Engine
-from weir_decoder.model.cuda import runner as cuda
+from tests.engine.model.few_programs import use_few_programs
+from tests.engine.model.vision.checkpoints import picture, seeing
+from tests.engine.steps.support import run
+from weir_engine.cuda import runner as cuda
+from weir_engine.engine import Engine
 from weir_protocol.settings.engine import EngineSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Conversion of an array")

@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.decoder.engine.support import random_model
-from tests.decoder.model.vision.checkpoints import (
+from tests.engine.model.vision.checkpoints import (
     FAMILIES,
     SOFT,
     encoder_of,
@@ -15,8 +14,9 @@ from tests.decoder.model.vision.checkpoints import (
     save_checkpoint,
     seeing,
 )
+from tests.engine.steps.support import random_model
 from weir_decoder.backends.local import LocalBackend
-from weir_decoder.model.vision import tower
+from weir_engine.vision import tower
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from weir_decoder.backends.protocol import BackendInfo, DeviceLostError, InProcessBackend, StepResult
-from weir_decoder.checkpoint import generation_defaults
-from weir_decoder.engine.engine import Engine
-from weir_decoder.engine.sequence import Sequence
 from weir_decoder.generation import Generation
-from weir_decoder.model.loading import context_length, load_checkpoint, open_checkpoint
-from weir_decoder.model.runner import BLOCK_SIZE, Runner
-from weir_decoder.model.vision.encoder import load_encoder
-from weir_decoder.stats import Stats
+from weir_engine.engine import Engine
+from weir_engine.files.checkpoint import generation_defaults
+from weir_engine.loading.load import context_length, load_checkpoint, open_checkpoint
+from weir_engine.runner import BLOCK_SIZE, Runner
+from weir_engine.scheduling.sequence import Sequence
+from weir_engine.stats import Stats
+from weir_engine.vision.encoder import load_encoder
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 
@@ -156,9 +156,9 @@ def _runner(
         return max(settings.step_tokens or usual, image_rows)
 
     if cuda:
-        from weir_decoder.model.cuda.runner import CudaRunner
+        from weir_engine.cuda.runner import CudaRunner
 
         return CudaRunner(model, settings, context, longest_step(CudaRunner.usual_step_tokens))
-    from weir_decoder.model.cpu.runner import CpuRunner
+    from weir_engine.cpu.runner import CpuRunner
 
     return CpuRunner(model, replace(settings, step_tokens=longest_step(CpuRunner.usual_step_tokens)), context)

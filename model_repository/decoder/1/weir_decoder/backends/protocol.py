@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from weir_decoder.generation import Generation
 from weir_decoder.images.vision import Vision
-from weir_decoder.stats import Stats
+from weir_engine.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from weir_decoder.backends.protocol import BackendInfo, InProcessBackend, StepResult
 from weir_decoder.generation import CERTAIN, Generation
-from weir_decoder.sampling_params import Score
-from weir_decoder.stats import Stats
+from weir_engine.sampling_params import Score
+from weir_engine.stats import Stats
 from weir_protocol.errors import WeirError
 
 UNLIMITED = BackendInfo(vocab_size=None, context=sys.maxsize, defaults={})

@@ -5,9 +5,9 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
+from weir_formats.errors import SchemaError
+from weir_formats.schema.schemas import branches, types_of
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.schemas import branches, types_of
 
 # llguidance points into the grammar's text, which the client never saw.
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)

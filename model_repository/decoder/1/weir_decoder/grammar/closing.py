@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 from llguidance import LLMatcher
 
-from weir_protocol.formats.grammar.lark import HINT
+from weir_decoder.grammar.writing.lark import HINT
 
 _QUOTE, _BACKSLASH = b'"\\'
 _PRINTABLE = (string.digits + string.ascii_letters + string.punctuation).encode()

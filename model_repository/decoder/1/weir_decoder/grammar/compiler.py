@@ -15,9 +15,9 @@ from weir_decoder.grammar.matcher import CompiledGrammar
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
 from weir_decoder.grammar.trial import TrialCompiler
 from weir_decoder.vocabulary import Vocabulary
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.schema.schemas import subschemas
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.grammar.schemas import subschemas
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64

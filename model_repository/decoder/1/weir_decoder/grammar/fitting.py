@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.trial import TooCostly
+from weir_decoder.grammar.writing.json_values import has_too_many_keys, needs_spelling_out
+from weir_decoder.grammar.writing.references import with_paths
+from weir_decoder.grammar.writing.relaxing import SOMETIMES_ENFORCED, relaxed
+from weir_formats.errors import SchemaError
+from weir_formats.schema.schemas import check_references, tidied
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.json.values import has_too_many_keys, needs_spelling_out
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.references import with_paths
-from weir_protocol.formats.grammar.relaxing import SOMETIMES_ENFORCED, relaxed
-from weir_protocol.formats.grammar.schemas import check_references, tidied
 
 # Raises `WeirError` for a spec that does not compile.
 Check = Callable[[GrammarSpec], object]

@@ -14,12 +14,12 @@ from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.interface import CallGrammar, Grammar
 from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
+from weir_decoder.grammar.writing.arguments import OBJECT
+from weir_formats.declared import DeclaredTools
+from weir_formats.errors import SchemaError
+from weir_formats.parser_config import ParserConfig
+from weir_formats.schema.validation import ToolSchema
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.grammar import OBJECT
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.values.validation import ToolSchema
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 
 T = TypeVar("T")

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
+from weir_decoder.grammar.writing.arguments import OBJECT
+from weir_decoder.grammar.writing.json_values import json_value
+from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal, regex
+from weir_decoder.grammar.writing.styles import grammar_for
+from weir_formats.arguments.json.syntax import JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import ChatFormat
+from weir_formats.dialects import DIALECTS
+from weir_formats.errors import SchemaError
+from weir_formats.markers import NAME, filled
+from weir_formats.schema.schemas import Schema
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.grammar import OBJECT
-from weir_protocol.formats.arguments.grammars import grammar_for
-from weir_protocol.formats.arguments.json.syntax import JsonObject
-from weir_protocol.formats.arguments.json.values import json_value
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, regex
-from weir_protocol.formats.grammar.schemas import Schema
-from weir_protocol.formats.markers import NAME, filled
 from weir_protocol.options import StructuredOutputs
 
 

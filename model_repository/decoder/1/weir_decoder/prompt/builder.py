@@ -31,10 +31,10 @@ from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_decoder.prompt.tools import TRACER, Offer, ToolFitter, traced
 from weir_decoder.prompt.traits import between_turns, traits_of, whole_conversation
 from weir_decoder.vocabulary import Vocabulary
+from weir_formats.chat_format import ChatFormat
+from weir_formats.dialects import DIALECT_MARKERS, DIALECTS, DialectName
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.dialects import DIALECT_MARKERS, DIALECTS, DialectName
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import Options
 from weir_protocol.request import Request
 from weir_protocol.settings import Settings

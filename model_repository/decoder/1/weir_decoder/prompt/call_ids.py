@@ -7,9 +7,9 @@ from itertools import count, groupby
 from msgspec.structs import replace
 
 from weir_decoder.prompt.messages import Message
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.markers import filled
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.chat_format import Calls
+from weir_formats.markers import filled
 
 
 def with_ids(messages: list[Message], form: Calls) -> list[Message]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from weir_protocol.formats.arguments.syntax import ToolCall, as_json
-from weir_protocol.formats.chat_format import ChatFormat
+from weir_formats.arguments.syntax import ToolCall, as_json
+from weir_formats.chat_format import ChatFormat
 
 TOOLS_HEADING = "You can call these functions:\n<tools>\n"
 EXAMPLE = ToolCall("0", "function_name", {"argument_name": "value"})

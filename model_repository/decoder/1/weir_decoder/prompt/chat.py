@@ -7,8 +7,8 @@ from weir_decoder.prompt.probes import QUESTION, plain_template
 from weir_decoder.prompt.template import read_template
 from weir_decoder.prompt.traits import Traits
 from weir_decoder.vocabulary import is_markup
+from weir_formats.chat_format import ChatFormat
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.chat_format import ChatFormat
 from weir_protocol.settings.server import ServerSettings
 
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from weir_decoder.vocabulary import Vocabulary, is_markup
-from weir_protocol.formats.markers import TAG, any_of
+from weir_formats.markers import TAG, any_of
 
 _SLICE_LENGTH = 64 << 10
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from transformers.tokenization_utils_base import generate_merges
 
-from weir_decoder.gguf_file.token_types import added_tokens
+from weir_engine.files.gguf_token_types import added_tokens
 
 _SPACE = "▁"
 

@@ -15,8 +15,8 @@ from weir_decoder.prompt.parts import has_images, joined, parts_of
 from weir_decoder.prompt.probes import ANSWER, FOLLOW_UP, IDS, NAMES, QUESTION, keeps, rendered, tool_for
 from weir_decoder.prompt.template import Template
 from weir_decoder.vocabulary import Vocabulary
+from weir_formats.arguments.syntax import ToolCall
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
 
 _BEFORE, _AFTER = "probeBefore", "probeAfter"
 _CALL = ToolCall(IDS[0], NAMES[0], {})

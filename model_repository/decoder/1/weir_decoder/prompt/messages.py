@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from weir_decoder.images.reading import SentImage
 from weir_decoder.prompt.parts import Part, joined
+from weir_formats.arguments.syntax import ToolCall, as_json
 from weir_protocol.errors import WeirError, checked, parse_json
-from weir_protocol.formats.arguments.syntax import ToolCall, as_json
 from weir_protocol.request import IMAGE_PARTS
 
 Role = Literal["system", "user", "assistant", "tool"]

@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.dialects import DIALECTS
+from weir_formats.chat_format import ChatFormat
+from weir_formats.dialects import DIALECTS
 
 
 class Phase(Enum):

@@ -6,8 +6,8 @@ from typing import Any
 
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.template import Style, Template
+from weir_formats.arguments.syntax import ToolCall
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
 
 QUESTION = Message("user", "probeQuestion")
 ANSWER = Message("assistant", "probeAnswer")

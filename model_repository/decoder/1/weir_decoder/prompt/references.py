@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from weir_protocol.formats.arguments.syntax import as_json
-from weir_protocol.formats.grammar.schemas import Schema, rewritten, without
-from weir_protocol.formats.values.schema import resolve
+from weir_formats.arguments.syntax import as_json
+from weir_formats.schema.lookups import resolve
+from weir_formats.schema.schemas import Schema, rewritten, without
 
 # Definitions that each use the next one twice would double at every step.
 _MOST_COPIES = 64

@@ -11,7 +11,7 @@ from weir_decoder.prompt.escaping import INVISIBLE
 from weir_decoder.prompt.messages import Message
 from weir_decoder.prompt.results import with_results_placed
 from weir_decoder.prompt.traits import Traits
-from weir_protocol.formats.chat_format import ChatFormat
+from weir_formats.chat_format import ChatFormat
 
 # Some templates refuse a message with no text.
 _EMPTY_QUESTION = Message("user", INVISIBLE)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from weir_protocol.formats.values.json_text import call_digest, parsed
+from weir_formats.values.json_text import call_digest, parsed
 
 
 def repeated_calls(messages: list[Any]) -> frozenset[str]:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from weir_decoder.prompt.calls import write_result
 from weir_decoder.prompt.messages import Message
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.chat_format import ChatFormat
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.chat_format import ChatFormat
 
 NO_RESULT = "[no result was given for this call]"
 

@@ -14,8 +14,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template, rend
 from weir_decoder.prompt.escaping import new_sentinel
 from weir_decoder.prompt.messages import Message, Role
 from weir_decoder.prompt.parts import has_images, parts_of
+from weir_formats.arguments.syntax import ToolCall, as_json
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall, as_json
 
 # What transformers and Jinja give a template, beside the arguments of `apply_chat_template`.
 _TEMPLATE_GLOBALS = {

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import SentencePieceExtractor
 from transformers.integrations.mistral.tokenizer import _resolve_chat_template
 
-from weir_decoder.checkpoint import find_file, read_json
-from weir_decoder.gguf_file.source import is_gguf, open_gguf
 from weir_decoder.prompt.gguf_tokenizer import gguf_tokenizer
+from weir_engine.files.checkpoint import find_file, read_json
+from weir_engine.files.gguf_source import is_gguf, open_gguf
 from weir_protocol.errors import WeirError
 
 _TEKKEN = "tekken.json"

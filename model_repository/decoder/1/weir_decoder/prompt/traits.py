@@ -22,7 +22,7 @@ from weir_decoder.prompt.probes import (
     rendered,
     tool_for,
 )
-from weir_protocol.formats.arguments.syntax import ToolCall
+from weir_formats.arguments.syntax import ToolCall
 
 _SYSTEM = Message("system", "probeSystem")
 _CALLS = tuple(

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.rule import UNLIMITED, GoOn, Retry, Rule, RuleSetup
 from weir_decoder.rules.thinking import ThinkBudget
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.markers import is_distinct
-from weir_protocol.formats.recovery import CallProbe
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.frames import ParserConfig
+from weir_engine.mask import Mask
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.markers import is_distinct
+from weir_formats.parser_config import ParserConfig
+from weir_formats.recovery import CallProbe
+from weir_formats.spans import Kind, Span
 
 # Of the places in thinking where a call may start, this many of the last are tried.
 _CANDIDATES = 8

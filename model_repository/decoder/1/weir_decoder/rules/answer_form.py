@@ -7,11 +7,12 @@ from weir_decoder.grammar.interface import CallGrammar, Grammar, Grammars
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import UNLIMITED, Rewrite, Rule, RuleSetup, Stop, Verdict, Wait
+from weir_formats.arguments.parsers import read_calls
+from weir_formats.parser_config import ParserConfig
+from weir_formats.recovery import CallProbe, is_bare_call
+from weir_formats.spans import Kind, Span
 from weir_protocol.deltas import CALL_REQUIRED, CALL_SCHEMA
-from weir_protocol.formats.arguments.parsers import read_calls
-from weir_protocol.formats.recovery import CallProbe, is_bare_call
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.frames import Cause
 
 _TEXT = frozenset({Kind.CONTENT, Kind.MARKUP, Kind.ORPHAN, Kind.STRAY_THINK_CLOSE, Kind.TOOL_RESPONSE})
 # After this many tokens of white space and headers, the answer counts as begun.

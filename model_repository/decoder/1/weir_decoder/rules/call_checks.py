@@ -10,14 +10,14 @@ from weir_decoder.rules.answer_form import AnswerForm
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import UNLIMITED, Rewrite, RuleSetup, Verdict, Wait
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.parser import CallParser
+from weir_formats.arguments.parsers import parser_for
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.values.json_text import INVALID, has_repeated_key, in_open_string
 from weir_protocol.deltas import CALL_SCHEMA, CALL_SYNTAX, UNKNOWN_TOOL
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.parser import CallParser
-from weir_protocol.formats.arguments.parsers import parser_for
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.values.json_text import INVALID, has_repeated_key, in_open_string
-from weir_protocol.frames import ParserConfig
 
 # Tokens between looks at an open call. A look reads all of it, so a long call gets one more for each so
 # many bytes, and for each so many values.

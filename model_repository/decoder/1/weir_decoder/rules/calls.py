@@ -2,9 +2,9 @@
 
 from weir_decoder.rules.output import end_of
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop
-from weir_protocol.formats.recovery import has_name
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.frames import ParserConfig
+from weir_formats.parser_config import ParserConfig
+from weir_formats.recovery import has_name
+from weir_formats.spans import Kind, Span
 
 
 class ToolResponse(Rule):

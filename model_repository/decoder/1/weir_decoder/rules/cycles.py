@@ -5,7 +5,7 @@ from weir_decoder.rules.output import end_of
 from weir_decoder.rules.repeats import Pattern, cycle_span, is_prose
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup, Stop, Verdict
 from weir_decoder.rules.thinking import ThinkBudget
-from weir_protocol.formats.spans import Kind
+from weir_formats.spans import Kind
 
 COPIES = 3
 LONGEST_PERIOD = 1024

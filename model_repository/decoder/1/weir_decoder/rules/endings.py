@@ -6,10 +6,11 @@ from array import array
 from weir_decoder.rules.answer_form import AnswerForm
 from weir_decoder.rules.rule import Rule, RuleSetup, Stop, Verdict
 from weir_decoder.vocabulary import Vocabulary
+from weir_formats.markers import any_of
+from weir_formats.parser_config import ParserConfig
+from weir_formats.tracking.tracker import Tracker
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import Cause, ParserConfig
+from weir_protocol.frames import Cause
 from weir_protocol.options import Options, Replay
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from weir_decoder.grammar.interface import Grammar
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.rule import Rule
+from weir_engine.mask import Mask
 
 # A refusal costs a step. After this many, it is cheaper to mask every token.
 _MOST_REFUSALS = 4

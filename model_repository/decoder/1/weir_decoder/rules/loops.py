@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weir_decoder.rules.grammar import FollowGrammar
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose, near_copies, without_list_numbers
 from weir_decoder.rules.rule import Loop, Rule, RuleSetup
-from weir_protocol.formats.spans import Kind
+from weir_formats.spans import Kind
 from weir_protocol.guards import Guard
 
 _FOLD_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)

@@ -18,7 +18,7 @@ from weir_decoder.rules.thinking import (
     UnwantedThinking,
 )
 from weir_decoder.rules.tokens import AllowedTokens, BadWords
-from weir_protocol.frames import ParserConfig
+from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import NamedTool
 
 

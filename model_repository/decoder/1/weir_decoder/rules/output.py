@@ -4,11 +4,11 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from weir_formats.declared import DeclaredTools
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.tracker import Tracker
 from weir_protocol.deltas import Intervention, InterventionName
-from weir_protocol.formats.declared import DeclaredTools
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.frames import ParserConfig
 
 _MARKERS = {
     Kind.THINK_OPEN,

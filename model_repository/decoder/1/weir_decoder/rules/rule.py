@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.output import Output
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.mask import Mask
 from weir_protocol.frames import Cause
 from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.options import Options

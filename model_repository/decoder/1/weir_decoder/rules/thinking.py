@@ -2,12 +2,12 @@
 
 import re
 
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.repeats import Pattern, Tail, is_prose
 from weir_decoder.rules.rule import UNLIMITED, Rule, RuleSetup, Stop
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.spans import Kind
-from weir_protocol.frames import ParserConfig
+from weir_engine.mask import Mask
+from weir_formats.chat_format import ChatFormat
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind
 
 # What may be half a number: `3`, `3.`, `1,`, `-.` or the `5!` of a factorial.
 _OPEN_NUMBER = re.compile(r"(?:\d[.,!]?|[\s(=+-]\.)\Z")

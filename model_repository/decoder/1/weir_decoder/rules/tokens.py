@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from weir_decoder.rules.mask import Mask
 from weir_decoder.rules.rule import Rule, RuleSetup
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.mask import Mask
 
 # By a run of tokens, those that may not follow it.
 Bans = dict[tuple[int, ...], frozenset[int]]

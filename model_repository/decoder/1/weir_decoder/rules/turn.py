@@ -10,7 +10,6 @@ from weir_decoder.rules.answer_form import AnswerForm
 from weir_decoder.rules.call_checks import CheckCalls
 from weir_decoder.rules.endings import MaxTokens, ReplayTokens, stop_tokens
 from weir_decoder.rules.grammar import FollowGrammar
-from weir_decoder.rules.mask import FREE, Mask, combine
 from weir_decoder.rules.order import ordered_rules
 from weir_decoder.rules.output import Output
 from weir_decoder.rules.rule import (
@@ -26,7 +25,9 @@ from weir_decoder.rules.rule import (
     Wait,
 )
 from weir_decoder.vocabulary import Vocabulary
-from weir_protocol.frames import Cause, Discarded, Ending, ParserConfig
+from weir_engine.mask import FREE, Mask, combine
+from weir_formats.parser_config import ParserConfig
+from weir_protocol.frames import Cause, Discarded, Ending
 from weir_protocol.guards import Guard
 from weir_protocol.options import Options
 from weir_protocol.settings.rules import RuleSettings

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import get_args
 
-from weir_decoder.stats import ResubmitReason
+from weir_engine.stats import ResubmitReason
 from weir_protocol.errors import Code
 from weir_protocol.guards import Guard
 from weir_protocol.tensors import DECODER

@@ -2,9 +2,9 @@
 
 import re
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, ROLES, Removal, prefixes
-from weir_protocol.formats.spans import Kind
 
 _DOUBLED = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{2,16}}' for role in ROLES)})(?=[\WA-Z])"
 _DOUBLED_SO_FAR = rf"(?<!\w)(?:{'|'.join(f'(?:{role}){{0,15}}{prefixes(role)}' for role in ROLES)})\Z"

@@ -2,8 +2,8 @@
 
 from codecs import utf_8_decode
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, Stage
-from weir_protocol.formats.spans import Kind
 
 
 class Decode:

@@ -1,7 +1,7 @@
 """A turn may have several messages of one channel, such as a preamble and an answer. One field holds them."""
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
-from weir_protocol.formats.spans import Kind
 
 _BETWEEN_MESSAGES = frozenset({Kind.LAYOUT, Kind.THINK_OPEN, Kind.THINK_CLOSE})
 

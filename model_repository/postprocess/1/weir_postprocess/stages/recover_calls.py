@@ -4,11 +4,11 @@ import re
 from enum import Enum, auto
 from itertools import takewhile
 
+from weir_formats.recovery import CallProbe, is_bare_call, is_prose
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.quotations import may_close_quotation
 from weir_postprocess.stage import CONTENT, REASONING, Stage, StageContext
 from weir_postprocess.stages.decode import Decode
-from weir_protocol.formats.quotations import may_close_quotation
-from weir_protocol.formats.recovery import CallProbe, is_bare_call, is_prose
-from weir_protocol.formats.spans import Kind, Span
 
 _FENCE_LINE = re.compile(rb"\n[ \t]{0,16}(?:```|~~~)")
 _LONGEST_MARK = 16

@@ -2,8 +2,8 @@
 
 import re
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import PHASE_MARKERS, Stage, StageContext
-from weir_protocol.formats.spans import Kind
 
 ROLES = ("user", "assistant", "tool")
 

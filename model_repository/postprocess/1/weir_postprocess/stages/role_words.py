@@ -2,9 +2,9 @@
 
 import re
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Stage, StageContext
 from weir_postprocess.stages.removal import ROLE_LINE, ROLE_LINE_SO_FAR, Removal, prefixes
-from weir_protocol.formats.spans import Kind
 
 _HEADER = re.compile(r"assistant[ \t\r]{0,8}\n")
 _HEADER_SO_FAR = re.compile(rf"assistant[ \t\r]{{0,8}}|{prefixes('assistant')}")

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
+from weir_formats.markers import any_of
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, Stage, StageContext
-from weir_protocol.formats.markers import any_of
-from weir_protocol.formats.spans import Kind
 
 _MARKUP = Kind.MARKUP
 _STRAY = frozenset({Kind.ORPHAN, Kind.MARKUP})

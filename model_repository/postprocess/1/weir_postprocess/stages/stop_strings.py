@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, PHASE_MARKERS, Stage, StageContext, StopGeneration
-from weir_protocol.formats.spans import Kind
 
 
 class _Node:

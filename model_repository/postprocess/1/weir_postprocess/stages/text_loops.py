@@ -4,8 +4,8 @@ import re
 from collections import deque
 from itertools import pairwise
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, Stage, StageContext
-from weir_protocol.formats.spans import Kind
 from weir_protocol.settings.stages import StageSettings
 
 _SENTENCE_END = re.compile(r"[\n。！？]|[.!?] ")

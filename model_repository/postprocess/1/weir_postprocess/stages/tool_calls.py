@@ -6,14 +6,14 @@ A KEY_START after that says that it was not whole after all.
 
 import re
 
+from weir_formats.arguments.json.syntax import JsonObject
+from weir_formats.arguments.parser import CallParser
+from weir_formats.arguments.parsers import parser_for
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.schema.validation import SYNTAX
+from weir_formats.spans import Kind
+from weir_formats.values.json_text import call_digest, parsed
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
-from weir_protocol.formats.arguments.json.syntax import JsonObject
-from weir_protocol.formats.arguments.parser import CallParser
-from weir_protocol.formats.arguments.parsers import parser_for
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.spans import Kind
-from weir_protocol.formats.values.json_text import call_digest, parsed
-from weir_protocol.formats.values.validation import SYNTAX
 
 _LAYOUT = re.compile(r"</\w+>|```json")
 

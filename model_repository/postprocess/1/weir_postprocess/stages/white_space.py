@@ -3,8 +3,8 @@
 Where a marker stands between two texts of one channel, one side's white space keeps them apart.
 """
 
+from weir_formats.spans import Kind
 from weir_postprocess.stage import CONTENT, PHASE_MARKERS, REASONING, Stage, StageContext
-from weir_protocol.formats.spans import Kind
 
 _SPACE = " \t\r\n"
 _HIDDEN = frozenset({Kind.MARKUP, Kind.STRAY_THINK_CLOSE})

@@ -1,6 +1,6 @@
 """Writes the quantized safetensors fixtures, each with its format's own tool.
 
-    python -m tests.decoder.model.checkpoints.writers.folders [NAME...]
+    python -m tests.engine.model.checkpoints.writers.folders [NAME...]
 
 It needs a venv of its own, with llmcompressor, auto-round, gptqmodel and nvidia-modelopt. On two cores, set
 GPTQMODEL_CPU_WORKERS=2. No reference uses Weir.
@@ -19,8 +19,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 
-from tests.decoder.model.architectures import VOCAB, tiny
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES, record
+from tests.engine.model.architectures import VOCAB, tiny
+from tests.engine.model.checkpoints.writers.reference import FIXTURES, record
 
 GROUP = 32
 # A dense layer, and a layer of experts.

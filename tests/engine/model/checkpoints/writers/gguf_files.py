@@ -1,6 +1,6 @@
 """Writes the GGUF fixtures with llama.cpp's own converter.
 
-    python -m tests.decoder.model.checkpoints.writers.gguf_files LLAMA_CPP_SOURCE [NAME...]
+    python -m tests.engine.model.checkpoints.writers.gguf_files LLAMA_CPP_SOURCE [NAME...]
 
 The reference is the model that went in, whose matrices were first rounded to what Q8_0 holds exactly.
 """
@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from tests.decoder.model.architectures import tiny
-from tests.decoder.model.checkpoints.writers.reference import FIXTURES, record
+from tests.engine.model.architectures import tiny
+from tests.engine.model.checkpoints.writers.reference import FIXTURES, record
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "initializer_range": 0.2}
 MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from weir_decoder.sampling_params import SamplingParams, Score
+from weir_engine.sampling_params import SamplingParams, Score
 
 
 class RemoteImage(NamedTuple):

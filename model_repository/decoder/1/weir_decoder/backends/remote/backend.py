@@ -23,7 +23,7 @@ from weir_decoder.backends.remote.vision import RemoteVision
 from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.generation import Generation
 from weir_decoder.images.vision import Vision
-from weir_decoder.stats import Stats
+from weir_engine.stats import Stats
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import TokenChunk
 from weir_protocol.settings.engine import LOCAL_ONLY, EngineSettings

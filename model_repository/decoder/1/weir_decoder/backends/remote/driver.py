@@ -11,9 +11,9 @@ from weir_decoder.backends.remote.engine import Engine
 from weir_decoder.backends.remote.planner import Planner
 from weir_decoder.backends.remote.route import Route
 from weir_decoder.generation import Generation
-from weir_decoder.rules.mask import Mask
-from weir_decoder.sampling_params import Score
-from weir_decoder.stats import ResubmitReason, Stats
+from weir_engine.mask import Mask
+from weir_engine.sampling_params import Score
+from weir_engine.stats import ResubmitReason, Stats
 from weir_protocol.errors import WeirError
 
 # A long replay gives the other choices a turn after this many tokens.

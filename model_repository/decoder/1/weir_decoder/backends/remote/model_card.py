@@ -5,8 +5,8 @@ from pathlib import PurePosixPath
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, ServedModel, Unreachable
 from weir_decoder.backends.remote.image_tokens import find_image_tokens
-from weir_decoder.checkpoint import generation_defaults, text_config
 from weir_decoder.prompt.tokenizer import load_tokenizer
+from weir_engine.files.checkpoint import generation_defaults, text_config
 from weir_protocol.errors import WeirError
 from weir_protocol.settings.engine import EngineSettings
 

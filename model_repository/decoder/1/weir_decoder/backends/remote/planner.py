@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from weir_decoder.backends.remote.api import Capabilities, RemoteImage, Sample, Submission
 from weir_decoder.generation import Generation
-from weir_decoder.rules.mask import Mask, combine
+from weir_engine.mask import Mask, combine
 from weir_protocol.errors import WeirError
 
 # After this many refusals at one position, the draw is narrowed to as many allowed tokens as can be listed.

@@ -24,7 +24,7 @@ from weir_decoder.backends.remote.api import (
     Unsupported,
 )
 from weir_decoder.generation import CERTAIN
-from weir_decoder.sampling_params import Score
+from weir_engine.sampling_params import Score
 from weir_protocol.errors import WeirError
 
 T = TypeVar("T")

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 
+from weir_decoder.grammar.writing.lark import Lark, either, literal
+from weir_formats.arguments.syntax import NamedCall
+from weir_formats.errors import SchemaError
+from weir_formats.schema.lookups import OF_OTHER_KEYS
+from weir_formats.schema.schemas import Branch, Schema, branches, member, subschema, types_of
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import NamedCall
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.lark import Lark, either, literal
-from weir_protocol.formats.grammar.schemas import Branch, Schema, branches, member, subschema, types_of
-from weir_protocol.formats.values.schema import OF_OTHER_KEYS
 
 OBJECT: Schema = {"type": "object"}
 # Only JSON's grammar enforces these of an object.

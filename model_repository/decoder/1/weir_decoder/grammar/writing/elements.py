@@ -1,11 +1,11 @@
 """The grammar of calls whose arguments are nested elements."""
 
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.grammar import key_before
-from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
-from weir_protocol.formats.grammar.lark import Lark, either, literal, without
-from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
-from weir_protocol.formats.grammar.schemas import Branch, Schema, counts
+from weir_decoder.grammar.writing.arguments import key_before
+from weir_decoder.grammar.writing.lark import Lark, either, literal, without
+from weir_decoder.grammar.writing.nested import NestedGrammar, Option
+from weir_decoder.grammar.writing.raw_strings import disambiguated, raw_string
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.schema.schemas import Branch, Schema, counts
 
 
 class ElementsGrammar(NestedGrammar):

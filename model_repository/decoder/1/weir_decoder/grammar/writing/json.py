@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from weir_protocol.formats.arguments.grammar import CallGrammar, NamedGrammar
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.json.values import json_value
-from weir_protocol.formats.arguments.syntax import as_json
-from weir_protocol.formats.grammar.lark import Lark, either, literal
-from weir_protocol.formats.grammar.schemas import Schema
+from weir_decoder.grammar.writing.arguments import CallGrammar, NamedGrammar
+from weir_decoder.grammar.writing.json_values import json_value
+from weir_decoder.grammar.writing.lark import Lark, either, literal
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.syntax import as_json
+from weir_formats.schema.schemas import Schema
 
 _ID = r'/"[A-Za-z0-9_-]{0,64}"|[0-9]{1,9}/'
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from weir_protocol.formats.arguments.grammar import MemberRule, keys_of
-from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
-from weir_protocol.formats.arguments.syntax import NamedCall, as_json
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.lark import HINT, MOST_MEMBERS, Lark, either, literal
-from weir_protocol.formats.grammar.raw_strings import searched
-from weir_protocol.formats.grammar.schemas import (
+from weir_decoder.grammar.writing.arguments import MemberRule, keys_of
+from weir_decoder.grammar.writing.lark import HINT, MOST_MEMBERS, Lark, either, literal
+from weir_decoder.grammar.writing.nested import NestedGrammar, Option
+from weir_decoder.grammar.writing.raw_strings import searched
+from weir_formats.arguments.syntax import NamedCall, as_json
+from weir_formats.errors import SchemaError
+from weir_formats.schema.schemas import (
     Branch,
     Schema,
     common_values,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-from weir_protocol.formats.grammar.schemas import Schema
-from weir_protocol.formats.markers import ID
+from weir_formats.markers import ID
+from weir_formats.schema.schemas import Schema
 
 ANY = "/(?s:.*)/"
 # No JSON holds this byte.

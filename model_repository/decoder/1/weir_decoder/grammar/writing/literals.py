@@ -2,12 +2,12 @@
 
 import json
 
-from weir_protocol.formats.arguments.literals.string_ends import KEY
-from weir_protocol.formats.arguments.literals.syntax import PYTHON_QUOTES, Literals
-from weir_protocol.formats.arguments.nested_grammar import NestedGrammar, Option
-from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal, without
-from weir_protocol.formats.grammar.raw_strings import raw_string, words
-from weir_protocol.formats.grammar.schemas import Branch, Schema, listed
+from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal, without
+from weir_decoder.grammar.writing.nested import NestedGrammar, Option
+from weir_decoder.grammar.writing.raw_strings import raw_string, words
+from weir_formats.arguments.literals.string_ends import KEY
+from weir_formats.arguments.literals.syntax import PYTHON_QUOTES, Literals
+from weir_formats.schema.schemas import Branch, Schema, listed
 
 _QUOTED_KEY = r"""/[^'"<\\\n]+/"""
 

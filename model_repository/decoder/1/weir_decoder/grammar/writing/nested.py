@@ -2,9 +2,9 @@
 
 import json
 
-from weir_protocol.formats.arguments.grammar import KeyedGrammar, MemberRule
-from weir_protocol.formats.grammar.lark import either, literal
-from weir_protocol.formats.grammar.schemas import (
+from weir_decoder.grammar.writing.arguments import KeyedGrammar, MemberRule
+from weir_decoder.grammar.writing.lark import either, literal
+from weir_formats.schema.schemas import (
     Branch,
     Schema,
     branches,

@@ -3,9 +3,9 @@
 import json
 import re
 
-from weir_protocol.formats.grammar.lark import ANY, either, literal, regex
-from weir_protocol.formats.grammar.schemas import Branch, listed
-from weir_protocol.formats.grammar.string_formats import FORMATS
+from weir_decoder.grammar.writing.lark import ANY, either, literal, regex
+from weir_formats.schema.schemas import Branch, listed
+from weir_formats.schema.string_formats import FORMATS
 
 _NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]])*\]")
 _ANNOTATIONS = {"type", "title", "description", "default", "examples"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, urljoin
 
-from weir_protocol.formats.grammar.schemas import BY_NAME, NESTED, Schema, rewritten
+from weir_formats.schema.schemas import BY_NAME, NESTED, Schema, rewritten
 
 
 def with_paths(schema: Schema) -> Schema:

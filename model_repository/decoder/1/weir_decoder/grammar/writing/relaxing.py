@@ -5,9 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from weir_protocol.formats.errors import SchemaError
-from weir_protocol.formats.grammar.patterns import runnable
-from weir_protocol.formats.grammar.schemas import Schema, branches, is_inexact, listed, rewritten, without
+from weir_formats.errors import SchemaError
+from weir_formats.schema.patterns import runnable
+from weir_formats.schema.schemas import Schema, branches, is_inexact, listed, rewritten, without
 
 _NEVER_ENFORCED = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),

@@ -1,16 +1,16 @@
 """The grammar for each syntax."""
 
-from weir_protocol.formats.arguments.elements.grammar import ElementsGrammar
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.grammar import CallGrammar
-from weir_protocol.formats.arguments.json.grammar import JsonArgumentsGrammar, JsonObjectGrammar
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.grammar import LiteralsGrammar
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged.grammar import TaggedGrammar
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.grammar.lark import Lark
+from weir_decoder.grammar.writing.arguments import CallGrammar
+from weir_decoder.grammar.writing.elements import ElementsGrammar
+from weir_decoder.grammar.writing.json import JsonArgumentsGrammar, JsonObjectGrammar
+from weir_decoder.grammar.writing.lark import Lark
+from weir_decoder.grammar.writing.literals import LiteralsGrammar
+from weir_decoder.grammar.writing.tagged import TaggedGrammar
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.chat_format import Calls
 
 
 def grammar_for(calls: Calls, lark: Lark) -> CallGrammar:

@@ -1,11 +1,11 @@
 """The grammar of calls in tags, where a string is raw text and other values are JSON."""
 
-from weir_protocol.formats.arguments.grammar import KeyedGrammar, key_before
-from weir_protocol.formats.arguments.json.values import json_value
-from weir_protocol.formats.arguments.tagged.syntax import Tags
-from weir_protocol.formats.grammar.lark import ANY, Lark, either, literal
-from weir_protocol.formats.grammar.raw_strings import disambiguated, raw_string
-from weir_protocol.formats.grammar.schemas import Schema, branches, standalone, types_of
+from weir_decoder.grammar.writing.arguments import KeyedGrammar, key_before
+from weir_decoder.grammar.writing.json_values import json_value
+from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal
+from weir_decoder.grammar.writing.raw_strings import disambiguated, raw_string
+from weir_formats.arguments.tagged.syntax import Tags
+from weir_formats.schema.schemas import Schema, branches, standalone, types_of
 
 # The slot in a value's opener holds a type, such as `array[string]` or `string|null`.
 _IN_TYPE_NAME = r"[A-Za-z0-9_|,\[\]-]"

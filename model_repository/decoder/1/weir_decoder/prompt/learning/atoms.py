@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from weir_protocol.formats.markers import ID, NAME, TAG, any_of
+from weir_formats.markers import ID, NAME, TAG, any_of
 
 
 class Atoms:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from weir_decoder.prompt.learning.atoms import Atoms
 from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Arguments
 from weir_decoder.prompt.probes import IDS, KEYS, NAMES, VALUES
-from weir_protocol.formats.arguments.elements.syntax import Elements
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.arguments.tagged.syntax import CDATA, Tags
-from weir_protocol.formats.chat_format import Syntax
-from weir_protocol.formats.markers import ID, NAME, TAG, any_of
+from weir_formats.arguments.elements.syntax import Elements
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.arguments.tagged.syntax import CDATA, Tags
+from weir_formats.chat_format import Syntax
+from weir_formats.markers import ID, NAME, TAG, any_of
 
 # What the template writes for calls with these arguments.
 Write = Callable[[Arguments], str]

@@ -9,10 +9,10 @@ from weir_decoder.prompt.learning.bodies import Body, read_body
 from weir_decoder.prompt.learning.layout import Layout
 from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Arguments, Samples
 from weir_decoder.prompt.probes import NAMES, VALUES
-from weir_protocol.formats.arguments.json.syntax import JsonObject
-from weir_protocol.formats.chat_format import Calls, Syntax
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.markers import NAME, any_of
+from weir_formats.arguments.json.syntax import JsonObject
+from weir_formats.chat_format import Calls, Syntax
+from weir_formats.dialects import DIALECTS
+from weir_formats.markers import NAME, any_of
 
 
 class _Frame(NamedTuple):

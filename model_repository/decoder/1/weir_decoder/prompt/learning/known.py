@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from weir_protocol.formats.arguments.json.syntax import JsonArguments, JsonObject
-from weir_protocol.formats.arguments.literals.syntax import Literals
-from weir_protocol.formats.chat_format import Calls
-from weir_protocol.formats.dialects import DIALECTS, DialectName
+from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
+from weir_formats.arguments.literals.syntax import Literals
+from weir_formats.chat_format import Calls
+from weir_formats.dialects import DIALECTS, DialectName
 
 # Reasoning markers whose closer cannot be told from their opener.
 REASONING = {

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from weir_decoder.prompt.learning import known
 from weir_decoder.prompt.learning.samples import Samples
 from weir_decoder.prompt.probes import ANSWER, NAMES, QUESTION, THOUGHT, rendered
-from weir_protocol.formats.chat_format import Channels, ChatFormat, Pair
-from weir_protocol.formats.dialects import DIALECTS
-from weir_protocol.formats.markers import is_distinct
+from weir_formats.chat_format import Channels, ChatFormat, Pair
+from weir_formats.dialects import DIALECTS
+from weir_formats.markers import is_distinct
 
 _PLAIN = DIALECTS["hermes"]
 _OF_THINKING = re.compile("think|thought|reason", re.IGNORECASE)

@@ -14,9 +14,9 @@ from weir_decoder.prompt.learning.variants import Variants
 from weir_decoder.prompt.probes import ANSWER, IDS, NAMES, QUESTION, THOUGHT, rendered, tool_for
 from weir_decoder.prompt.switches import Switches
 from weir_decoder.prompt.template import Template, read_text
+from weir_formats.chat_format import Calls, ChatFormat
+from weir_formats.dialects import DialectName
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.chat_format import Calls, ChatFormat
-from weir_protocol.formats.dialects import DialectName
 
 # How far the template goes along with the format's calls: it writes them, only asks for them, or neither.
 Support = Literal["writes", "asks", "none"]

@@ -7,14 +7,14 @@ from weir_decoder.grammar.alphabet import byte_tokenizer
 from weir_decoder.grammar.checks import matcher_for
 from weir_decoder.grammar.syntax import GrammarSpec
 from weir_decoder.prompt.probes import KEYS, tool_for
+from weir_formats.arguments.parsers import read_calls
+from weir_formats.arguments.syntax import ToolCall, as_json
+from weir_formats.chat_format import ChatFormat
+from weir_formats.parser_config import ParserConfig
+from weir_formats.spans import Kind, Span
+from weir_formats.tracking.tracker import Tracker
+from weir_formats.values.json_text import parsed
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.parsers import read_calls
-from weir_protocol.formats.arguments.syntax import ToolCall, as_json
-from weir_protocol.formats.chat_format import ChatFormat
-from weir_protocol.formats.spans import Kind, Span
-from weir_protocol.formats.tracker import Tracker
-from weir_protocol.formats.values.json_text import parsed
-from weir_protocol.frames import ParserConfig
 from weir_protocol.options import read_options
 
 # The arguments of two calls, with a value of every kind.

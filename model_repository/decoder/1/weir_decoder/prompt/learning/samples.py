@@ -26,9 +26,9 @@ from weir_decoder.prompt.probes import (
 )
 from weir_decoder.prompt.switches import Switches
 from weir_decoder.prompt.template import ReasoningPlace, Template
+from weir_formats.arguments.syntax import ToolCall
+from weir_formats.markers import ID, NAME, filled
 from weir_protocol.errors import WeirError
-from weir_protocol.formats.arguments.syntax import ToolCall
-from weir_protocol.formats.markers import ID, NAME, filled
 
 Arguments = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from weir_decoder.prompt.learning.layout import opened_thought
 from weir_decoder.prompt.learning.samples import ONE_ARGUMENT, Samples
 from weir_decoder.vocabulary import is_markup
-from weir_protocol.formats.chat_format import ChatFormat
+from weir_formats.chat_format import ChatFormat
 
 # A format, and why its calls cannot be read, if so.
 Variant = tuple[ChatFormat, str]

@@ -1,0 +1,1 @@
+"""Reads a request's JSON schemas, and checks values against them."""

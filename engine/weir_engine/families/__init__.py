@@ -1,0 +1,1 @@
+"""Describes a model as parts, for a device's fused pass."""

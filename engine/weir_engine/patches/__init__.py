@@ -1,0 +1,1 @@
+"""Runs transformers' own modules on Weir's batches, caches and weights."""

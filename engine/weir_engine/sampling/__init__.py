@@ -1,0 +1,1 @@
+"""From a step's logits to the tokens that the rules accept."""

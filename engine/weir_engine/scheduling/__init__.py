@@ -1,0 +1,1 @@
+"""Which rows of which sequences run in a step."""

@@ -1,0 +1,3 @@
+from tests.client.conftest import sdk
+
+__all__ = ["sdk"]
