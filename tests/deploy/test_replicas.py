@@ -1,6 +1,7 @@
 """Two real replicas behind the shipped HAProxy configuration, called by the SDKs as they come."""
 
 import json
+import secrets
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -24,14 +25,20 @@ BOTH = {"replica1", "replica2"}
 
 
 @pytest.fixture(scope="module")
-def replicas(tiny_model, tmp_path_factory):
+def start_replica(tiny_model, tmp_path_factory):
     flags = ("--model", tiny_model, "--served-model-name", "tiny", *SMALL)
     # The one that is killed cannot remove its folder.
     environment = {"TMPDIR": str(tmp_path_factory.mktemp("replica"))}
-    with launch(*flags, environment=environment) as first, launch(*flags) as second:
-        first.wait_until_ready()
-        second.wait_until_ready()
-        yield {"replica1": first, "replica2": second}
+    with ExitStack() as stack:
+        yield lambda *more: stack.enter_context(launch(*flags, *more, environment=environment))
+
+
+@pytest.fixture(scope="module")
+def replicas(start_replica):
+    both = {"replica1": start_replica(), "replica2": start_replica()}
+    for replica in both.values():
+        replica.wait_until_ready()
+    return both
 
 
 @pytest.fixture
@@ -209,6 +216,30 @@ def read(stream):
         return [chunk.choices[0].finish_reason for chunk in stream][-1]
     except Exception as error:
         return error
+
+
+def test_a_rolling_upgrade_fails_no_request(gpt, replicas, start_replica):
+    """The steps of docs/replicas.md, for one replica."""
+
+    def homes(name):
+        return {chat(gpt, None, [task(f"{name} {number}")])[0] for number in range(8)}
+
+    old, port = replicas["replica1"], httpx.URL(replicas["replica1"].url).port
+    with ThreadPoolExecutor(8) as pool:
+        streams = list(pool.map(lambda number: open_stream(gpt, task(number), 1000), range(8)))
+        assert set(map(home_of, streams)) == BOTH
+        endings = pool.map(read, streams)
+        assert old.metric("weir_open_streams") > 0
+        old.process.terminate()
+        while old.process.poll() is None:
+            homes("while it drains")
+        assert (old.process.returncode, set(endings)) == (0, {"length"})
+    assert homes("while it is gone") == {"replica2"}
+
+    new = replicas["replica1"] = start_replica("--port", port)
+    new.url = old.url
+    new.wait_until_healthy()
+    wait_for(lambda: "replica1" in homes(secrets.token_hex(4)), seconds=60)
 
 
 def kill(replica):
