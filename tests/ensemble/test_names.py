@@ -24,10 +24,10 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CONTEXTS = {"big": 8000, "small": 512}
 
 
-def add_model(folder, name, **settings):
+def add_model(folder, name, model, **settings):
     """With the commands that the docs give."""
-    [commands] = re.findall(r"```sh\nNAME=\S+\n(.*?)```", DOCS, re.DOTALL)
-    subprocess.run(["sh", "-ec", commands], cwd=folder, env=os.environ | {"NAME": name}, check=True)
+    [function] = re.findall(r"```sh\n(add_model\(\).*?\n}\n)", DOCS, re.DOTALL)
+    subprocess.run(["sh", "-ec", f"{function}add_model {name} '{model}'"], cwd=folder, check=True)
     for key, value in settings.items():
         role = "postprocess" if key == "dump" else "decoder"
         with (folder / "models" / f"{name}-{role}" / "config.pbtxt").open("a") as config:
