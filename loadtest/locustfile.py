@@ -27,6 +27,9 @@ _CODES: dict[int, Code] = {400: "invalid_request", 503: "unavailable"}
 @events.init_command_line_parser.add_listener  # type: ignore[untyped-decorator]
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--triton", default="127.0.0.1:8001", help="Triton's gRPC address")
+    parser.add_argument(
+        "--api-key", default="", env_var="LOCUST_API_KEY", is_secret=True, help="For the shim"
+    )
     parser.add_argument("--prompt-words", type=int, default=64, help="The length of a prompt")
     parser.add_argument("--max-tokens", type=int, default=64, help="The length of a reply")
 
@@ -87,6 +90,8 @@ class SseUser(StreamingUser):
 
     def on_start(self) -> None:
         self._session = requests.Session()
+        if key := self.environment.parsed_options.api_key:
+            self._session.headers["Authorization"] = f"Bearer {key}"
 
     def on_stop(self) -> None:
         self._session.close()

@@ -13,6 +13,7 @@ from weir_protocol.carriers import CARRIER, Update
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.frames import Frame
+from weir_protocol.keys import KEY_PARAMETER, Key
 from weir_protocol.options import Count, Options, read_options
 from weir_protocol.tensors import CHAT, DECODER, DELTA_ONLY, POSTPROCESS
 
@@ -108,10 +109,14 @@ def cut_short() -> WeirError:
     return WeirError("Triton ended the stream before the reply was finished", code="server_error")
 
 
-def query(question: str, prompt: Prompt | None = None, options: AnyOptions = None) -> Message:
+def query(
+    question: str, prompt: Prompt | None = None, options: AnyOptions = None, key: Key | None = None
+) -> Message:
     """A request such as `info` or `tokenize`, which the decoder answers without generating."""
     request = _request(DECODER, "answer", "")
     _add_text(request, "query", question.encode())
+    if key and key.name:
+        request.parameters[KEY_PARAMETER].string_param = msgspec.json.encode(key).decode()
     if prompt is not None:
         _add_prompt(request, prompt, _as_options(options))
     return request

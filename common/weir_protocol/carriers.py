@@ -5,6 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 
+from weir_protocol.keys import Key
+
 # A request parameter of the ensemble. With it, `sampling_parameters` holds an `Update` as MessagePack.
 CARRIER = "carrier"
 # A variable with a secret that `weir serve` gives to both Triton and its shim, which share a log. Anyone may
@@ -21,6 +23,9 @@ class Submission(Struct, array_like=True):
     stream: int
     request_id: str
     inputs: dict[str, bytes]
+    # As in `Request`.
+    key: Key = Key()
+    group: str = ""
 
 
 class Update(Struct):

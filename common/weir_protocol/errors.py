@@ -11,12 +11,13 @@ Code = Literal[
     "context_length_exceeded",
     "too_large",
     "overloaded",
+    "rate_limit_exceeded",
     "timeout",
     "unavailable",
     "server_error",
 ]
 
-_WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?: (\S+))?\] (.*)", re.DOTALL)
+_WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?:\+(\d{{1,18}}))?(?: (\S+))?\] (.*)", re.DOTALL)
 # In Triton's words, and in ours.
 _POOL_FULL = "Failed to increase the shared memory pool"
 SHARED_MEMORY_FULL = "Triton's /dev/shm is full; try again, or send less"
@@ -27,25 +28,30 @@ _PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")
 class WeirError(Exception):
     """A request that was refused or that failed. `param` names the field at fault."""
 
-    def __init__(self, message: str, param: str | None = None, code: Code = "invalid_request") -> None:
+    def __init__(
+        self, message: str, param: str | None = None, code: Code = "invalid_request", retry_after: int = 0
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.param = param
         self.code = code
+        # The seconds until the same request could pass, where that is known.
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.param}: {self.message}" if self.param else self.message
 
     def written(self) -> str:
         """The form that travels in a Triton error."""
-        head = f"{self.code} {self.param}" if self.param else self.code
+        code = f"{self.code}+{self.retry_after}" if self.retry_after else self.code
+        head = f"{code} {self.param}" if self.param else code
         return f"[{head}] {self.message}".encode(errors="replace").decode()
 
     @classmethod
     def read(cls, text: str) -> Self:
         """The error inside a Triton message, whatever the ensemble put before it."""
         if match := _WRITTEN.search(text):
-            return cls(match[3], match[2], cast(Code, match[1]))
+            return cls(match[4], match[3], cast(Code, match[1]), int(match[2] or 0))
         if _POOL_FULL in text:
             return cls(SHARED_MEMORY_FULL, code="overloaded")
         return cls(text, code="server_error")

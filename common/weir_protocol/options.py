@@ -116,6 +116,9 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
 
+    # Among one key's requests, a lower one runs first.
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0
+
     # True is the server's level.
     guards: GuardLevel | bool = True
     repetition_detection: RepetitionDetection | None = None

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from weir_formats.dialects import DialectName
+from weir_protocol.keys import Key
 from weir_protocol.options import Options
 from weir_protocol.settings.limits import LimitSettings
 
@@ -23,6 +24,9 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stream: bool = False
     # The client's own, for logs. It need not be unique.
     request_id: str = ""
+    key: Key = Key()
+    # The same for all the prompts of one HTTP request, if it has several.
+    group: str = ""
 
     @property
     def raw(self) -> bool:

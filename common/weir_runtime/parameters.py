@@ -13,7 +13,7 @@ from weir_protocol.settings import Settings, from_environment, read_settings
 from weir_protocol.tensors import CHAT, DECODER, POSTPROCESS
 
 _PYTHON_BACKEND_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
-_SHIM_SETTINGS = ("api_key", "allowed_origins", "drain_s", "shim_workers")
+_SHIM_SETTINGS = ("api_key", "keys", "allowed_origins", "drain_s", "shim_workers")
 _SETTINGS_OF_BOTH_MODELS = ("kill_stuck_triton",)
 _PATHS = ("model", "chat_template", "chat_format", "dump")
 _PARAMETER = re.compile(r"""\bparameters\b.*?\bkey\s*:\s*["'](.*?)["']""", re.DOTALL)

@@ -12,6 +12,7 @@ _TRITON_CODES: dict[Code, str] = {
     "context_length_exceeded": "INVALID_ARG",
     "too_large": "INVALID_ARG",
     "overloaded": "UNAVAILABLE",
+    "rate_limit_exceeded": "UNAVAILABLE",
     "timeout": "UNAVAILABLE",
     "unavailable": "UNAVAILABLE",
     "server_error": "INTERNAL",

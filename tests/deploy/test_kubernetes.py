@@ -50,7 +50,7 @@ def test_the_settings_are_valid_and_a_pod_gets_time_to_drain():
     assert "secretKeyRef" in variables(SHIM)["WEIR_API_KEY"]
     environment = dict(literal.split("=") for literal in literals) | dict.fromkeys(variables(SHIM), "a-key")
     settings = read_settings(from_environment(environment)).server
-    assert settings.keys == ["a-key"]
+    assert settings.api_keys == ["a-key"]
     assert POD["terminationGracePeriodSeconds"] > settings.drain_s + 10
 
 

@@ -44,8 +44,8 @@ def decoder(switches):
             raise RuntimeError("planted in a rule")
         return see(self)
 
-    def late_start(self, request, metrics):
-        start(self, request, metrics)
+    def late_start(self, request, *others):
+        start(self, request, *others)
         self.arrived -= 3599 * (request.request_id == LATE)
 
     CpuRunner.forward, Matrix.rows = faulty_forward, faulty_rows

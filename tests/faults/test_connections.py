@@ -103,3 +103,22 @@ def test_past_the_hard_limit_on_files_each_client_gets_503(planted, tmp_path):
         assert statuses[200] > 850
         wait_for(lambda: health(shim) == 200)
         assert shim.log.count("limit of 1024 open files") == 1
+
+
+def test_a_key_that_takes_every_connection_leaves_another_its_share(planted, tmp_path):
+    def status(connection, key):
+        connection.sendall(b"GET /version HTTP/1.1\r\nHost: localhost\r\nx-api-key: %b\r\n\r\n" % key)
+        return response_on(connection)[0]
+
+    with (
+        lone_shim(planted.grpc, tmp_path, before="ulimit -n 256", shim_workers=1, api_key="a,b") as shim,
+        ExitStack() as stack,
+    ):
+        wait_for(lambda: health(shim) == 200, seconds=60, every=0.2)
+        taken = [
+            Counter(status(stack.enter_context(connect(shim)), key) for _ in range(200))
+            for key in (b"a", b"b")
+        ]
+        # A quarter of the files are kept free.
+        assert taken == [{200: 192, 503: 8}, {200: 96, 503: 104}]
+        assert health(shim) == 200

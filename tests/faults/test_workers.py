@@ -110,3 +110,25 @@ def test_workers_that_keep_dying_end_the_shim(tmp_path):
         wait_for(lambda: health(shim) == 503, seconds=60, every=0.2)
         wait_for(kill_workers, seconds=60, every=0.1)
         assert (shim.process.returncode, shim.log.count("starting another")) == (1, 6)
+
+
+def test_a_keys_limit_holds_across_workers_and_a_new_worker_has_the_last_good_keys(planted, tmp_path):
+    def statuses(key):
+        return on_each_worker(
+            shim,
+            lambda: (
+                httpx.post(f"{shim.url}/v1/completions", json=ask, headers={"x-api-key": key}).status_code
+            ),
+        )
+
+    ask = {"prompt": "The river rose in the night.", "max_tokens": 1}
+    (file := tmp_path / "keys.json").write_text('[{"name": "old", "key": "sk-old"}]')
+    with lone_shim(planted.grpc, tmp_path, shim_workers=2, keys=file) as shim:
+        wait_for(lambda: health(shim) == 200, seconds=60, every=0.2)
+        file.write_text('[{"name": "new", "key": "sk-new", "tokens_per_minute": 1}]')
+        wait_for(lambda: shim.log.count("keys in force: 1") == 3)
+        file.write_text('[{"name": "ne')
+        parent = psutil.Process(shim.process.pid)
+        (first := parent.children()[0]).kill()
+        wait_for(lambda: len(set(parent.children()) - {first}) == 2 and not first.is_running())
+        assert (statuses("sk-old"), statuses("sk-new")) == ([401, 401], [200, 429])

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from harness.servers import wait_for
-from tests.ensemble.calls import calling, infer
+from tests.ensemble.calls import infer
 from tests.limits.asking import (
     CHAT,
     COMPLETIONS,
@@ -212,9 +212,9 @@ def test_what_each_part_of_a_request_would_copy_counts_as_its_size(keyed):
     assert "max_body_bytes" in refusal(keyed.post(RESPONSES, json=body(RESPONSES, tools=[space])), 400)
 
 
-def test_a_full_queue_is_a_429_until_there_is_room(strict, keyed):
+def test_a_full_queue_is_a_429_for_the_key_that_filled_it_until_there_is_room(strict, keyed):
     def endless(n):
-        return calling(strict, text_input="Hi", stream=True, sampling_parameters={"ignore_eos": True, "n": n})
+        return keyed.stream("POST", CHAT, json=body(CHAT, stream=True, max_tokens=None, ignore_eos=True, n=n))
 
     def fill(stack):
         # Each turn at the engine is a few seconds long, so a slow machine may need more than one.
@@ -228,7 +228,10 @@ def test_a_full_queue_is_a_429_until_there_is_room(strict, keyed):
             response = keyed.post(route, json=body(route, stream=True))
             assert "max_queue" in refusal(response, 429)
             assert int(response.headers["retry-after"]) >= 1
-        assert triton_refusal(strict, text_input="Hi").code == "overloaded"
+        other = {"x-api-key": KEYS[1]}
+        assert keyed.post("/tokenize", json=body(CHAT), headers=other).status_code == 200
+        with keyed.stream("POST", CHAT, json=body(CHAT, stream=True), headers=other) as response:
+            assert response.status_code == 200
         assert keyed.get("/health").status_code == 200
     wait_for(lambda: keyed.post(CHAT, json=body(CHAT)).status_code == 200, every=0.2)
     wait_for(lambda: strict.metric("weir_open_streams") == 0)

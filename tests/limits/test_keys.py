@@ -77,13 +77,19 @@ def test_the_shim_alone_takes_its_keys_from_the_environment(strict):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "variable"), [(["shim", "--api-key", ""], ""), (["serve", "--model", "none"], f"{WRONG},")]
+    ("arguments", "variable", "cause"),
+    [
+        (["shim", "--api-key", ""], "", "api_key"),
+        (["serve", "--model", "none"], f"{WRONG},", "api_key"),
+        (["shim", "--keys", ""], "", "keys: the file cannot be read"),
+        (["serve", "--model", "none", "--keys", WRONG], "", "keys: the file cannot be read"),
+    ],
 )
-def test_an_empty_key_stops_the_start(arguments, variable):
+def test_an_empty_key_or_a_missing_file_stops_the_start(arguments, variable, cause):
     command = [sys.executable, "-m", "weir", *arguments, "--port", str(free_ports(1)[0])]
     done = subprocess.run(
         command, env=os.environ | {"WEIR_API_KEY": variable}, capture_output=True, text=True, timeout=90
     )
     assert done.returncode == 1
-    assert "api_key" in done.stderr
+    assert cause in done.stderr
     assert WRONG not in done.stderr

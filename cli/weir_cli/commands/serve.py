@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from weir.shim.keys import KeyRing
 from weir_cli.commands import vllm_flags
-from weir_cli.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, key_setting
+from weir_cli.commands.terminal import ApiKey, ChatFormatFile, ChatTemplate, Dialect, KeysFile, key_settings
 from weir_cli.launcher.addresses import Addresses
 from weir_cli.launcher.wheel import check_engine_libraries, find_wheel
 from weir_protocol.errors import WeirError
@@ -42,6 +43,7 @@ def serve(
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Triton's gRPC.")] = 8001,
     metrics_port: Annotated[int, typer.Option(min=1, max=65535, help="Prometheus metrics.")] = 8002,
     api_key: ApiKey = None,
+    keys: KeysFile = None,
     served_model_name: Annotated[
         list[str] | None, typer.Option(help="A name to answer to; repeat it for several. * takes any.")
     ] = None,
@@ -109,7 +111,7 @@ def serve(
         "engine_url": (",".join(engine_url) or " ") if engine_url else None,
         "engine_key": engine_key,
         "allowed_origins": allowed_origins,
-        **key_setting(api_key),
+        **key_settings(api_key, keys),
     }
     try:
         if None not in (model, named_model) and model != named_model:
@@ -149,9 +151,10 @@ def _assigned(assignments: list[str]) -> dict[str, str]:
 def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     # Triton would report bad settings too, but only after the slow import of torch.
     read = read_settings({**from_environment(os.environ), **settings})
+    ring = KeyRing(read.server.api_keys, read.server.keys)
     find_wheel()
     check_engine_libraries(remote=bool(read.engine.urls))
-    addresses = addresses.checked(keyed=bool(read.server.keys))
+    addresses = addresses.checked(keyed=ring.required)
     # These imports need Linux and the `server` extra, which `find_wheel` has just checked for.
     from weir_cli.launcher.server import running
     from weir_runtime.lifecycle import on_stop
@@ -165,10 +168,10 @@ def _run(addresses: Addresses, settings: Mapping[str, str]) -> None:
     errors.say(f"Loading {read.engine.model} ({work})...")
     try:
         with running(addresses, settings) as server:
-            model = server.wait_until_ready(read.server.keys, until=lambda: bool(signals))
+            model = server.wait_until_ready(ring.secrets, until=lambda: bool(signals))
             if model is None:
                 return
-            output.say(f"Weir is ready. Try: {_example(addresses, model, bool(read.server.keys))}")
+            output.say(f"Weir is ready. Try: {_example(addresses, model, ring.required)}")
             server.watch(until=lambda: bool(signals))
             seconds = read.server.drain_s
             errors.say(f"Stopping. Streams get {seconds:g} s to finish; a second signal ends them now.")

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from weir.client import DEFAULT_ADDRESS
-from weir_cli.commands.terminal import ApiKey, Triton, TritonModel, complain, key_setting
+from weir.shim.keys import KeyRing
+from weir_cli.commands.terminal import ApiKey, KeysFile, Triton, TritonModel, complain, key_settings
 from weir_protocol.errors import WeirError
 from weir_protocol.settings import from_environment, read_settings
 from weir_protocol.tensors import CHAT
@@ -18,6 +19,7 @@ def shim(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 9000,
     api_key: ApiKey = None,
+    keys: KeysFile = None,
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="Triton's metrics; its host and 8002 if unset.")
     ] = "",
@@ -31,7 +33,8 @@ def shim(
     from weir_runtime.resources import raise_file_limit
 
     try:
-        settings = read_settings(from_environment(os.environ) | key_setting(api_key)).server
+        settings = read_settings(from_environment(os.environ) | key_settings(api_key, keys)).server
+        ring = KeyRing(settings.api_keys, settings.keys)
     except WeirError as error:
         complain(f"weir shim: {error}")
         raise typer.Exit(1) from None
@@ -44,6 +47,6 @@ def shim(
     raise_file_limit()
     workers = settings.shim_workers or default_workers()
     app = create_app(
-        triton, settings.keys, metrics=metrics, origins=settings.origins, model=triton_model, workers=workers
+        triton, ring, metrics=metrics, origins=settings.origins, model=triton_model, workers=workers
     )
-    raise typer.Exit(0 if serve(Server(app, settings.drain_s), sockets, workers) else 1)
+    raise typer.Exit(0 if serve(Server(app, settings.drain_s, ring.refresh), sockets, workers) else 1)

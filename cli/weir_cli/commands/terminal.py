@@ -16,6 +16,10 @@ ApiKey = Annotated[
     list[str] | None,
     typer.Option(help="A key that clients must send; repeat it for several, or set WEIR_API_KEY."),
 ]
+KeysFile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A JSON file of named keys and their limits, or set WEIR_KEYS."),
+]
 ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja file to replace the model's.")]
 Dialect = Annotated[
     str | None, typer.Option(help=f"Tool-call syntax, in place of the template's: {', '.join(DIALECTS)}.")
@@ -26,12 +30,10 @@ ChatFormatFile = Annotated[str | None, typer.Option(help="A JSON file to replace
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def key_setting(keys: list[str] | None) -> dict[str, str]:
-    """The `api_key` setting.
-
-    An empty flag becomes a blank key, which is refused, rather than no key at all.
-    """
-    return {"api_key": ",".join(keys) or " "} if keys else {}
+def key_settings(api_keys: list[str] | None, file: str | None) -> dict[str, str]:
+    """An empty flag becomes a blank value, which is refused, rather than no key at all."""
+    given = {"api_key": ",".join(api_keys) if api_keys else None, "keys": file}
+    return {name: value or " " for name, value in given.items() if value is not None}
 
 
 def plain(text: str) -> str:

@@ -50,7 +50,7 @@ def running(
 def _environment(settings: Mapping[str, str]) -> dict[str, str]:
     """This process's environment plus the settings, with paths made absolute for the children."""
     environment = {**os.environ, **{PREFIX + name.upper(): value for name, value in settings.items()}}
-    paths = ["WEIR_CHAT_TEMPLATE", "WEIR_CHAT_FORMAT", "WEIR_DUMP", "HF_HOME", "HF_HUB_CACHE"]
+    paths = ["WEIR_CHAT_TEMPLATE", "WEIR_CHAT_FORMAT", "WEIR_DUMP", "WEIR_KEYS", "HF_HOME", "HF_HUB_CACHE"]
     if os.path.exists(model := environment.get("WEIR_MODEL", "")):
         environment["WEIR_SERVED_MODEL_NAME"] = environment.get("WEIR_SERVED_MODEL_NAME") or model
         paths.append("WEIR_MODEL")

@@ -52,6 +52,9 @@ class Supervisor:
                 status, models = ask(self._addresses.shim, "/v1/models", headers)
                 if status == 200:
                     return str(json.loads(models)["data"][0]["id"])
+                if status == 401:
+                    # The file of keys has none, or has changed. A request need not name the model.
+                    return ""
                 if status not in (None, 503):
                     raise WeirError(f"the server does not work: {models.decode(errors='replace')}")
             paused |= _sleep()

@@ -14,6 +14,7 @@ from weir.wire import Prompt
 from weir_protocol.aliases import without_nulls
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.keys import Key
 from weir_protocol.limits import SMALL_BYTES, check_options
 from weir_protocol.options import Options
 from weir_protocol.settings.limits import LimitSettings
@@ -41,7 +42,8 @@ class ApiRequest(NamedTuple):
     size: int = 0
     limits: LimitSettings = LimitSettings()
     # The API key that it came with, on a server that has keys.
-    key: str = ""
+    secret: str = ""
+    key: Key = Key()
     # What was lost in reading the body.
     left_out: Sequence[str] = ()
 
@@ -89,6 +91,7 @@ class Refusal(WeirError):
 _STATUS_BY_CODE = {
     "too_large": 413,
     "overloaded": 429,
+    "rate_limit_exceeded": 429,
     "server_error": 500,
     "unavailable": 503,
     "timeout": 504,
@@ -107,7 +110,7 @@ async def translated(api: Api, request: ApiRequest) -> Job:
         return job._replace(
             options=replace(
                 job.options,
-                cache_salt=_keyed_salt(request.key, job.options.cache_salt),
+                cache_salt=_keyed_salt(request.secret, job.options.cache_salt),
                 left_out=(*request.left_out, *job.options.left_out),
             )
         )

@@ -20,13 +20,14 @@ from weir.shim import chat, completions, extras, messages, responses
 from weir.shim.api import Api, Json, Refusal, renamed, status_of, translated
 from weir.shim.exchange import Events, generate, json_response, read_request
 from weir.shim.ignored import IgnoredFields
-from weir.shim.keys import check_key
+from weir.shim.keys import KeyRing
 from weir.shim.models import Models
 from weir.shim.origins import Origins
 from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
 from weir_protocol.errors import WeirError
+from weir_protocol.keys import Key
 from weir_protocol.tensors import CHAT
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
@@ -34,7 +35,6 @@ Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 # It goes into headers and logs, so it is one short line of ASCII.
 _REQUEST_ID = re.compile(r"[ -~]{1,256}")
 
-_HEADERS = {429: {"retry-after": "1"}}
 # Health checks and Prometheus carry no API key.
 _KEYLESS = (extras.health, extras.metrics)
 _METRICS_PORT = 8002
@@ -44,7 +44,7 @@ log = logging.getLogger("weir.shim")
 
 def create_app(
     triton: str,
-    keys: Sequence[str] = (),
+    keys: KeyRing | None = None,
     *,
     metrics: str = "",
     origins: Sequence[str] = (),
@@ -60,7 +60,7 @@ def create_app(
             yield {
                 "client": client,
                 "models": Models(client),
-                "keys": keys,
+                "keys": keys or KeyRing(),
                 "origins": Origins(origins),
                 "metrics": metrics or f"{triton.rpartition(':')[0]}:{_METRICS_PORT}",
                 "ignored_fields": IgnoredFields(),
@@ -103,6 +103,7 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.monotonic()
         request.state.id, request.state.field_names, request.state.final_deltas = uuid.uuid4().hex, {}, []
+        request.state.key = Key()
         request.state.upload = upload = Upload(request, request.state.buffered_bytes)
         outcome = "failed"
         try:
@@ -118,19 +119,18 @@ class _Endpoint:
             # GET routes are polled by health checks, so they are not logged.
             if self.method != "GET" and self.handler not in _KEYLESS:
                 seconds, outcome = time.monotonic() - start, outcome + _totals(request.state.final_deltas)
-                log.info(
-                    "request %r %r: %s in %.2f s", request.state.id, scope["path"][:80], outcome, seconds
-                )
+                path, key = scope["path"][:80], request.state.key.for_log
+                log.info("request %r %r: %s in %.2f s%s", request.state.id, path, outcome, seconds, key)
 
     def _admit(self, request: Request) -> None:
         state = request.state
-        state.connections.check_room(state.connection)
         state.origins.check_origin(request.headers.get("origin"))
         # Probes name a host as they like, and learn nothing private.
-        if state.on_loopback and not state.keys and self.handler is not extras.health:
+        if state.on_loopback and not state.keys.required and self.handler is not extras.health:
             state.origins.check_host(request.headers.get("host"))
         if self.handler not in _KEYLESS:
-            state.key = check_key(request.headers, state.keys)
+            state.secret, state.key = state.keys.check(request.headers)
+        state.connections.claim(state.connection, state.key)
 
     async def _respond(self, request: Request) -> tuple[Response, WeirError | None]:
         try:
@@ -148,8 +148,10 @@ class _Endpoint:
         except WeirError as error:
             status = status_of(error)
             response = json_response(self.api.error_body(renamed(error, request.state.field_names)), status)
-            response.headers.update(error.headers if isinstance(error, Refusal) else _HEADERS.get(status, {}))
-            if status < 500 and status != 429:
+            response.headers.update(error.headers if isinstance(error, Refusal) else {})
+            if status == 429:
+                response.headers["retry-after"] = str(error.retry_after or 1)
+            elif status < 500:
                 response.headers["x-should-retry"] = "false"
             return response, error
 
@@ -182,7 +184,7 @@ async def _generate(request: Request, api: Api) -> Response:
 
 async def _count_tokens(request: Request, api: Api) -> Response:
     job = await translated(api, await read_request(request))
-    tokenized = await request.state.client.tokenize(job.prompts[0], job.options)
+    tokenized = await request.state.client.tokenize_for(request.state.key, job.prompts[0], job.options)
     return json_response({"input_tokens": len(tokenized.tokens)})
 
 

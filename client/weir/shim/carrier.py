@@ -13,6 +13,7 @@ from weir.wire import Message
 from weir_protocol.carriers import NOTHING, Bundle, Entry, Submission, Update, log_token
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
+from weir_protocol.keys import Key
 
 # Past this many unread bytes a reply's generation is paused, until its client has read them.
 UNREAD_BYTES = 256 << 10
@@ -32,6 +33,8 @@ class Replies:
     def __init__(self, carrier: "Carrier", streams: range, choices: int) -> None:
         self._carrier, self._streams, self._choices = carrier, streams, choices
         self._unfinished = dict.fromkeys(streams, choices)
+        # Those that the decoder has not ended. It may go on for a moment after a stop string.
+        self._running = set(streams)
         self._announcements: dict[int, Delta] = {}
         self._unread: deque[Entry] = deque()
         self._unread_bytes = 0
@@ -67,9 +70,11 @@ class Replies:
         return []
 
     def close(self) -> None:
-        self._carrier.leave(self._streams, cancel=list(self._unfinished))
+        self._carrier.leave(self._streams, cancel=list(self._running))
 
     def put(self, entry: Entry) -> None:
+        if entry.last and not entry.error:
+            self._running.discard(entry.stream)
         if entry.error:
             self.fail(WeirError.read(entry.error))
         elif entry.stream in self._announcements:
@@ -123,12 +128,15 @@ class Carrier:
         self._early: dict[int, Bundle] = {}
         self._task = asyncio.create_task(self._receive(exchange))
 
-    def submit(self, inputs: list[dict[str, bytes]], choices: int, request_id: str) -> Replies:
+    def submit(self, inputs: list[dict[str, bytes]], choices: int, request_id: str, key: Key) -> Replies:
         streams = range(self._next_stream, self._next_stream + len(inputs))
         self._next_stream = streams.stop
         replies = Replies(self, streams, choices)
         self._replies |= dict.fromkeys(streams, replies)
-        self._submissions += (Submission(n, request_id, of) for n, of in zip(streams, inputs, strict=True))
+        group = secrets.token_hex(16) if len(inputs) > 1 else ""
+        self._submissions += (
+            Submission(n, request_id, of, key, group) for n, of in zip(streams, inputs, strict=True)
+        )
         self._changed.set()
         return replies
 

@@ -14,6 +14,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from weir.shim.api import Refusal, encode
+from weir_protocol.keys import Key
 
 log = logging.getLogger("weir.shim")
 
@@ -34,20 +35,22 @@ _REFUSAL = (
 
 
 class Connections:
-    """The connections of one worker."""
+    """The connections of one worker. Each belongs to the key of its last request."""
 
     def __init__(self) -> None:
         self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._spare = min(_SPARE_FILES, self._files // 4)
-        self._admitted: set[Connection] = set()
+        self._owners: dict[Connection, Key] = {}
+        # By the key's name, in the order of their last requests.
+        self._owned: dict[str, dict[Connection, None]] = {}
         # Those that came past the limit, oldest first. Closing one before its request has been read would
         # reset it, and its client might not get the refusal.
         self._surplus: dict[Connection, None] = {}
         self._warned_at = -math.inf
 
     def add(self, connection: "Connection") -> None:
-        if len(self._admitted) < self._files - self._spare:
-            self._admitted.add(connection)
+        if len(self._owners) < self._files - self._spare:
+            self._assign(connection, Key())
             return
         if time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
             self._warned_at = time.monotonic()
@@ -59,12 +62,30 @@ class Connections:
             self._drop(next(iter(self._surplus)))
 
     def remove(self, connection: "Connection") -> None:
-        self._admitted.discard(connection)
         self._surplus.pop(connection, None)
+        if key := self._owners.pop(connection, None):
+            del self._owned[key.name][connection]
+            if not self._owned[key.name]:
+                del self._owned[key.name]
 
-    def check_room(self, connection: "Connection") -> None:
-        if connection in self._surplus:
-            raise Refusal(503, _REASON, retry_after="1", connection="close")
+    def claim(self, connection: "Connection", key: Key) -> None:
+        """For each request. Past the limit, it takes the place of a key that has more than its share."""
+        if connection in self._surplus and len(self._owners) >= self._files - self._spare:
+            most = max(self._owned.values(), key=self._share)
+            if self._share(most) <= (len(self._owned.get(key.name, ())) + 1) / key.weight:
+                raise Refusal(503, _REASON, retry_after="1", connection="close")
+            self._drop(next((each for each in most if each.idle), next(reversed(most))))
+        # It may have closed before its request got to run.
+        if not connection.transport.is_closing():
+            self.remove(connection)
+            self._assign(connection, key)
+
+    def _assign(self, connection: "Connection", key: Key) -> None:
+        self._owners[connection] = key
+        self._owned.setdefault(key.name, {})[connection] = None
+
+    def _share(self, owned: dict["Connection", None]) -> float:
+        return len(owned) / self._owners[next(reversed(owned))].weight
 
     def _drop(self, connection: "Connection") -> None:
         self.remove(connection)

@@ -51,6 +51,9 @@ async def read_request(request: Request) -> ApiRequest:
     text = await request.state.upload.read(limits.max_body_bytes)
     left_out: list[str] = []
     body = await off_loop_if_large(len(text), lambda: read_body(text, limits.max_json_values, left_out))
+    # As in vLLM, the header beats the field, unless it holds no integer.
+    with suppress(KeyError, ValueError):
+        body["priority"] = int(request.headers["x-vllm-priority"])
     model = await request.state.models.resolve(checked(body.get("model", ""), _ModelName, "model"))
     return ApiRequest(
         body,
@@ -60,6 +63,7 @@ async def read_request(request: Request) -> ApiRequest:
         request.state.final_deltas,
         len(text),
         limits,
+        request.state.secret,
         request.state.key,
         left_out,
     )
@@ -84,7 +88,9 @@ def json_response(payload: Json, status: int = 200) -> Response:
 
 async def _deltas(client: Triton, job: Job, request: ApiRequest) -> _Deltas:
     """Yields the first prompt's `announce` delta once every prompt is accepted, then deltas as they come."""
-    with closing(client.replies(job.prompts, replace(job.options, announce=True), request.id)) as replies:
+    with closing(
+        client.replies(job.prompts, replace(job.options, announce=True), request.id, request.key)
+    ) as replies:
         yield await replies.accepted()
         while deltas := await replies.read():
             for delta in deltas:

@@ -38,7 +38,7 @@ async def tokenize(request: Request, api: Api) -> Response:
     if job.prompts[0] == "":
         found = Tokenized("", [], (await client.info()).max_model_len)
     else:
-        found = await client.tokenize(job.prompts[0], job.options)
+        found = await client.tokenize_for(api_request.key, job.prompts[0], job.options)
     fields = {"count": len(found.tokens), "tokens": found.tokens, "prompt": found.prompt}
     return json_response(fields | {"max_model_len": found.max_model_len})
 
@@ -47,11 +47,14 @@ async def detokenize(request: Request, _: Api) -> Response:
     api_request = await read_request(request)
     api_request.field_names.update(prompt="tokens", input_ids="tokens")
     tokens = checked(required(api_request.body, "tokens"), list[Count], "tokens")
-    return json_response({"prompt": (await request.state.client.tokenize(tokens)).prompt if tokens else ""})
+    text = (await request.state.client.tokenize_for(api_request.key, tokens)).prompt if tokens else ""
+    return json_response({"prompt": text})
 
 
 async def tokenizer_info(request: Request, _: Api) -> Response:
-    return Response(await request.state.client.tokenizer_info(), media_type="application/json")
+    return Response(
+        await request.state.client.tokenizer_info(request.state.key), media_type="application/json"
+    )
 
 
 async def show_version(_request: Request, _: Api) -> Response:

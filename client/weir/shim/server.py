@@ -7,7 +7,7 @@ import multiprocessing
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
 
@@ -46,7 +46,8 @@ def listen(host: str, port: int) -> list[socket.socket]:
 class Server(uvicorn.Server):
     """`run` takes the listening sockets. Its caller handles signals, by calling `stop`."""
 
-    def __init__(self, app: ASGIApp, drain_seconds: float) -> None:
+    def __init__(self, app: ASGIApp, drain_seconds: float, poll: Callable[[], None] = lambda: None) -> None:
+        """Each of the shim's processes calls `poll` several times a second."""
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -63,7 +64,7 @@ class Server(uvicorn.Server):
             h11_max_incomplete_event_size=_HEADER_BYTES,
         )
         super().__init__(config)
-        self._drain_seconds = drain_seconds
+        self.poll, self._drain_seconds = poll, drain_seconds
         # When the drain ends. Forked workers share it, so that all stop together.
         self._deadline = multiprocessing.RawValue("d", math.inf)
 
@@ -85,6 +86,7 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
 
     async def on_tick(self, counter: int) -> bool:
+        self.poll()
         if (parent := multiprocessing.parent_process()) and not parent.is_alive():
             self.stop()
         return await super().on_tick(counter) or self.stopping

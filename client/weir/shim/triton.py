@@ -4,12 +4,15 @@ import asyncio
 from contextlib import suppress
 
 import grpc
+import msgspec
 
 from weir.client import AsyncClient
 from weir.shim.carrier import Carrier, Replies
 from weir.wire import NotServing, Prompt, inputs_of, query
 from weir_protocol.errors import WeirError
+from weir_protocol.keys import Key
 from weir_protocol.options import Options
+from weir_protocol.request import Tokenized
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -20,11 +23,11 @@ _SHARED_BYTES = 256 << 10
 class Triton(AsyncClient):
     _carrier: Carrier | None = None
 
-    def replies(self, prompts: list[Prompt], options: Options, request_id: str) -> Replies:
+    def replies(self, prompts: list[Prompt], options: Options, request_id: str, key: Key) -> Replies:
         """Start to generate for each prompt. The caller must close the result."""
         inputs = [inputs_of(prompt, options) for prompt in prompts]
         size = sum(len(data) for each in inputs for data in each.values())
-        return self._carrier_for(size, options).submit(inputs, options.n, request_id)
+        return self._carrier_for(size, options).submit(inputs, options.n, request_id, key)
 
     async def reconnect(self) -> None:
         """Wait for the next attempt, if the last one failed. Another worker may have seen Triton come up."""
@@ -36,9 +39,12 @@ class Triton(AsyncClient):
     def fail_requests(self, error: WeirError) -> None:
         self._fail_rpcs(error)
 
-    async def tokenizer_info(self) -> bytes:
+    async def tokenize_for(self, key: Key, prompt: Prompt, options: Options | None = None) -> Tokenized:
+        return msgspec.json.decode(await self._query(query("tokenize", prompt, options, key)), type=Tokenized)
+
+    async def tokenizer_info(self, key: Key) -> bytes:
         """As JSON."""
-        return await self._query(query("tokenizer"))
+        return await self._query(query("tokenizer", key=key))
 
     async def watch(self) -> None:
         """Fail open requests if the decoder hangs or its machine vanishes: neither closes the socket."""

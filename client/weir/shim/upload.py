@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
 from weir_protocol.errors import WeirError
+from weir_protocol.keys import Shares
 from weir_protocol.limits import SMALL_BYTES, check_size
 
 _READ_SECONDS = 60
@@ -16,19 +16,19 @@ _READ_SECONDS = 60
 _MAX_BODIES = 64
 
 
-@dataclass
-class BufferedBytes:
+class BufferedBytes(Shares):
     """The bytes of large bodies that this worker holds. The shim's `workers` share the limit equally."""
 
-    workers: int = 1
-    size: int = 0
+    def __init__(self, workers: int) -> None:
+        super().__init__()
+        self.workers = workers
 
 
 class Upload:
     """One request's body. `release` it when the request ends."""
 
     def __init__(self, request: Request, buffered: BufferedBytes) -> None:
-        self._headers = request.headers
+        self._headers, self._state = request.headers, request.state
         self._version = request.scope["http_version"]
         self._chunks = request.stream()
         self._buffered = buffered
@@ -70,12 +70,13 @@ class Upload:
             await send({"type": "http.response.body"})
 
     def release(self) -> None:
-        self._buffered.size -= self._counted
+        self._buffered.add(self._state.key, -self._counted)
         self._counted = 0
 
     def _count(self, size: int, max_bytes: int) -> None:
         if size > SMALL_BYTES:
-            self._buffered.size += size - self._counted
+            key, most = self._state.key, _MAX_BODIES * max_bytes // self._buffered.workers
+            self._buffered.add(key, size - self._counted)
             self._counted = size
-            if self._buffered.size * self._buffered.workers > _MAX_BODIES * max_bytes:
+            if self._buffered.total > most and not self._buffered.is_owed(key, most, own=size):
                 raise WeirError("too many large requests are open; try again", code="overloaded")

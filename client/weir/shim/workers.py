@@ -50,6 +50,8 @@ def _supervise(server: Server, sockets: list[socket.socket], count: int) -> bool
     failed = False
     while workers:
         wait([worker.sentinel for worker in workers.values()], _POLL)
+        # So that a new worker starts with the last good keys, even if their file is broken by then.
+        server.poll()
         for each in sockets if server.stopping else ():
             each.close()
         for number in [number for number, worker in workers.items() if worker.exitcode is not None]:

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from weir_formats.dialects import DialectName
 from weir_protocol.errors import checked, parse_json
+from weir_protocol.keys import check_secret
 from weir_protocol.options import Options, Positive
 
 # The fields of a generation config that are defaults for the options of the same names.
@@ -40,6 +41,10 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     allow_replay: Annotated[bool, Meta(description="Accept the request field `replay`.")] = False
     dump: Annotated[str, Meta(description="A file that gets one JSON line a choice, users' text too.")] = ""
     api_key: Annotated[str, Meta(description="Keys that the shim asks for, with commas between.")] = ""
+    keys: Annotated[
+        str,
+        Meta(description="A JSON file of named keys and their limits. It may change while the shim runs."),
+    ] = ""
     allowed_origins: Annotated[
         str, Meta(description="Origins whose pages may call the shim, with commas between; `*` is any.")
     ] = ""
@@ -70,7 +75,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     ] = 0
 
     @property
-    def keys(self) -> list[str]:
+    def api_keys(self) -> list[str]:
         return [key.strip() for key in self.api_key.split(",")] if self.api_key else []
 
     @property
@@ -99,9 +104,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         # Reading them checks them.
         _ = self.default_options
-        # An empty one would match a header that is absent.
-        if not all(key.isascii() and key.isprintable() and key for key in self.keys):
-            raise ValueError("api_key: each key must be one or more printable ASCII characters")
+        for key in self.api_keys:
+            check_secret(key, "api_key")
 
     @property
     def origins(self) -> list[str]:

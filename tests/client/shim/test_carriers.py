@@ -24,6 +24,7 @@ from weir_protocol.carriers import Bundle, Entry, Submission, Update
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Frame
+from weir_protocol.keys import Key
 
 WORDY = {"logprobs": True, "top_logprobs": 20}
 
@@ -121,7 +122,7 @@ def test_a_carrier_that_breaks_cancels_its_streams_in_the_decoder():
 
     async def run():
         carrier = Carrier("chat", failing)
-        carrier.submit([{}, {}], 1, "")
+        carrier.submit([{}, {}], 1, "", Key())
         await carrier._task
 
     asyncio.run(run())
@@ -141,7 +142,7 @@ def _read(*responses):
 
     async def read():
         carrier, seen = Carrier("chat", bundles), []
-        replies = carrier.submit([{}], 1, "")
+        replies = carrier.submit([{}], 1, "", Key())
         try:
             await replies.accepted()
             while deltas := await replies.read():

@@ -9,6 +9,7 @@ import pytest
 
 from tests.client.shim.threaded import shim_on_a_thread
 from weir.shim.app import create_app
+from weir.shim.keys import KeyRing
 from weir_protocol.settings import read_settings
 
 ASK = [{"role": "user", "content": "When does the ferry leave?"}]
@@ -259,7 +260,7 @@ def test_probes_and_prometheus_find_their_routes(web):
 def test_a_page_may_call_only_from_an_origin_that_was_given(server, setting, allowed):
     origins = read_settings({"allowed_origins": setting}).server.origins
     asking = {"origin": "https://a.example", "access-control-request-method": "POST"}
-    app = create_app(server.grpc, ["key"], origins=origins)
+    app = create_app(server.grpc, KeyRing(["key"]), origins=origins)
     with shim_on_a_thread(app) as url, httpx.Client(base_url=url) as client:
         assert client.options(CHAT, headers=asking).headers.get("access-control-allow-origin") == allowed
         assert client.post(CHAT, headers=asking).status_code == (401 if allowed else 403)

@@ -73,7 +73,13 @@ class Carrier:
             for each in update.submissions:
                 if each.stream not in self.sinks:
                     sink = self.sinks[each.stream] = CarriedSink(self, each.stream)
-                    request = RawRequest(each.inputs, {"stream": True}, request_id=each.request_id)
+                    request = RawRequest(
+                        each.inputs,
+                        {"stream": True},
+                        request_id=each.request_id,
+                        key=each.key,
+                        group=each.group,
+                    )
                     new.append((request._replace(logged_by_shim=self._logged_by_shim), sink))
             for number in self.sinks.keys() & update.cancels:
                 self.sinks[number].left = True

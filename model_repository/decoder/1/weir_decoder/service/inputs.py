@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.keys import KEY_PARAMETER, Key
 from weir_protocol.limits import SMALL_BYTES, read_json
 from weir_protocol.options import read_options
 from weir_protocol.request import IMAGE_PARTS, Request
@@ -51,6 +52,9 @@ class RawRequest(NamedTuple):
     # It came past the ensemble, so no postprocess acknowledges its frames.
     direct: bool = False
     logged_by_shim: bool = False
+    # As in `Request`.
+    key: Key = Key()
+    group: str = ""
 
     @classmethod
     def from_triton(cls, request: Any) -> "RawRequest":
@@ -87,6 +91,18 @@ class RawRequest(NamedTuple):
         return self.request_id[:_LONGEST_ID]
 
 
+class _KeyParameter(msgspec.Struct):
+    key: str = msgspec.field(default="{}", name=KEY_PARAMETER)
+
+
+def with_key(query: RawRequest) -> RawRequest:
+    try:
+        given = msgspec.json.decode(query.parameters, type=_KeyParameter)
+        return query._replace(key=msgspec.json.decode(given.key, type=Key))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise WeirError(str(error), KEY_PARAMETER) from None
+
+
 def read_request(request: RawRequest, limits: LimitSettings) -> Request:
     prompts = [name for name in _PROMPTS if name in request.inputs]
     if len(prompts) != 1:
@@ -105,6 +121,8 @@ def read_request(request: RawRequest, limits: LimitSettings) -> Request:
         options=replace(options, left_out=(*left_out, *options.left_out)),
         stream=_flag(fields, "stream"),
         request_id=request.label,
+        key=request.key,
+        group=request.group,
     )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import get_args
 
@@ -47,7 +47,14 @@ QUEUE_TIME = Metric("weir_queue_time_seconds", "HISTOGRAM", "From a request's ar
 FIRST_TOKEN = Metric("weir_time_to_first_token_seconds", "HISTOGRAM", "From arrival to the first token sent")
 BETWEEN_TOKENS = Metric("weir_time_between_tokens_seconds", "HISTOGRAM", "A frame's wait over its tokens")
 LOG_DROPS = DROPPED_LINES._replace(values=(DECODER,))
-METRICS = (*_ENGINE.values(), LOG_DROPS, OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS)
+KEY_REQUESTS = REQUESTS._replace(name="weir_key_requests_total", by_key=True)
+KEY_PROMPT_TOKENS = Metric("weir_key_prompt_tokens_total", "COUNTER", "Prompt tokens", by_key=True)
+KEY_DECODED_TOKENS = Metric("weir_key_decoded_tokens_total", "COUNTER", "Tokens generated", by_key=True)
+METRICS = (
+    *_ENGINE.values(),
+    *(LOG_DROPS, OPEN_STREAMS, REQUESTS, QUEUE_TIME, FIRST_TOKEN, BETWEEN_TOKENS),
+    *(KEY_REQUESTS, KEY_PROMPT_TOKENS, KEY_DECODED_TOKENS),
+)
 
 # An update is a round trip to Triton, so under load the times between tokens are a sample.
 _GAPS_A_PUSH = 8
@@ -60,10 +67,16 @@ class MetricsReporter:
         self.open_requests: set[object] = set()
         self._metrics = metrics
         self._noted: deque[tuple[Metric, float, str]] = deque()
+        self._counted: deque[tuple[Metric, int, str, str]] = deque()
 
     def note(self, metric: Metric, amount: float, label: str = "") -> None:
         """For any thread."""
         self._noted.append((metric, amount, label))
+
+    def count(self, metric: Metric, key: str, amount: int, label: str = "") -> None:
+        """For any thread. Requests without a key are only in the totals."""
+        if key:
+            self._counted.append((metric, amount, label, key))
 
     def push(self, stats: object) -> None:
         try:
@@ -78,6 +91,15 @@ class MetricsReporter:
             others = [note for note in noted if note[0] is not BETWEEN_TOKENS]
             for note in others + random.sample(gaps, min(len(gaps), _GAPS_A_PUSH)):
                 self._metrics.update(*note)
+            self._push_counts()
         except Exception:
             # This runs on the thread that sends frames, which must outlive a fault here.
             log.exception("the metrics could not be pushed")
+
+    def _push_counts(self) -> None:
+        sums = Counter[tuple[Metric, str, str]]()
+        for _ in range(len(self._counted)):
+            metric, amount, label, key = self._counted.popleft()
+            sums[metric, label, key] += amount
+        for (metric, label, key), amount in sums.items():
+            self._metrics.update(metric, amount, label, key)

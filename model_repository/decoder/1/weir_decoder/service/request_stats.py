@@ -4,8 +4,10 @@ import logging
 import math
 import time
 
+from weir_decoder.generation import Generation
 from weir_decoder.service.inputs import RawRequest
 from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME, REQUESTS, MetricsReporter
+from weir_decoder.service.quotas import Ticket
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.frames import Frame
 
@@ -13,9 +15,9 @@ log = logging.getLogger("weir.decoder")
 
 
 class RequestStats:
-    def __init__(self, request: RawRequest, metrics: MetricsReporter) -> None:
+    def __init__(self, request: RawRequest, metrics: MetricsReporter, ticket: Ticket) -> None:
         self.arrived = time.monotonic()
-        self._id = request.label
+        self._id, self._key, self._ticket = request.label, request.key, ticket
         self._quiet = request.logged_by_shim
         self._metrics = metrics
         # When the backend began on the first of its choices.
@@ -29,10 +31,13 @@ class RequestStats:
         self._causes: list[str] = []
         metrics.open_requests.add(self)
 
-    def start(self, choices: int, prompt_tokens: int) -> None:
-        self._choices, self._prompt_tokens = choices, prompt_tokens
+    def start(self, choices: list[Generation], prompt_tokens: int) -> None:
+        """Raises if its key has run out of tokens meanwhile."""
+        self._ticket.start(choices, prompt_tokens)
+        self._choices, self._prompt_tokens = len(choices), prompt_tokens
 
     def see(self, frame: Frame, now: float) -> None:
+        self._ticket.charge()
         self._causes += [chunk.ending.cause for chunk in frame.chunks if chunk.ending]
         for chunk in frame.chunks:
             if not chunk.choice:
@@ -55,6 +60,7 @@ class RequestStats:
         outcome = "halted" if isinstance(error, Abandoned) else outcome
         self._metrics.open_requests.discard(self)
         self._metrics.note(REQUESTS, 1, outcome)
+        self._ticket.end(outcome)
         if self._quiet:
             return
         if self._causes:
@@ -62,4 +68,6 @@ class RequestStats:
         if self._choices:
             cached = "" if self._cached_tokens is None else f" ({self._cached_tokens} cached)"
             outcome += f", {self._prompt_tokens} tokens in{cached}, {self._tokens} out"
-        log.info("request %r: %s, %.2f s", self._id, outcome, time.monotonic() - self.arrived)
+        log.info(
+            "request %r: %s, %.2f s%s", self._id, outcome, time.monotonic() - self.arrived, self._key.for_log
+        )

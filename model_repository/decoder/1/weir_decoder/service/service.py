@@ -14,8 +14,9 @@ from weir_decoder.decoder import Decoder
 from weir_decoder.generation import Generation
 from weir_decoder.service.admission import AdmissionControl
 from weir_decoder.service.engine_loop import EngineLoop
-from weir_decoder.service.inputs import RawRequest, read_request
+from weir_decoder.service.inputs import RawRequest, read_request, with_key
 from weir_decoder.service.metrics import MetricsReporter
+from weir_decoder.service.quotas import Quotas, Ticket
 from weir_decoder.service.request_stats import RequestStats
 from weir_decoder.service.sender import FrameSender
 from weir_decoder.service.sinks import PlainSink, Sink
@@ -64,7 +65,7 @@ class DecoderService:
         self._limits, self._metrics, self._name = settings.limits, metrics, name
         # Until postprocess says otherwise. The setting may be in its config alone.
         self._dumped = True
-        self._admission = AdmissionControl(settings.limits)
+        self._admission, self._quotas = AdmissionControl(settings.limits), Quotas()
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
         self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
         self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
@@ -104,6 +105,7 @@ class DecoderService:
                 self._loop.health.check()
                 responder.finish(json_tensor("answer", self._decoder.info))
             elif "query" in request.inputs:
+                request = with_key(request)
                 self._admit(request, partial(self._answer, request, responder), responder.fail)
             else:
                 self._generate(request, PlainSink(responder, acknowledged=not request.direct))
@@ -148,29 +150,34 @@ class DecoderService:
             raise WeirError(fault.message, code="unavailable")
 
     def _generate(self, request: RawRequest, sink: Sink) -> None:
-        stats = RequestStats(request, self._metrics)
+        ticket = Ticket(request, sink, self._quotas, self._admission.sequences, self._metrics)
+        stats = RequestStats(request, self._metrics, ticket)
 
         def refuse(error: WeirError) -> None:
             stats.end(error)
             sink.end(None, error)
             self._sender.tick_now()
 
-        self._admit(request, partial(self._open, request, sink, stats), refuse)
+        try:
+            ticket.enter()
+        except WeirError as error:
+            refuse(error)
+        else:
+            self._admit(request, partial(self._open, request, sink, stats), refuse)
 
     def _admit(self, request: RawRequest, work: Work, refuse: Refuse) -> None:
         """Only here does a request go to a worker."""
         try:
             self._check_open()
             check_size(request.size, self._limits.max_body_bytes)
-            load = self._loop.stats
-            self._admission.enter(request.size, load.waiting, load.spare_sequences)
+            self._admission.enter(request, self._loop.stats)
         except WeirError as error:
             refuse(error)
         else:
             workers = self._heavy_workers if request.heavy else self._workers
             if self._decoder.backend.vision and request.has_images:
                 workers = self._image_workers
-            workers.submit(self._work, work, refuse, partial(self._admission.leave, request.size))
+            workers.submit(self._work, work, refuse, partial(self._admission.leave, request))
 
     def _work(self, work: Work, refuse: Refuse, leave: Callable[[], None]) -> None:
         choices = []
@@ -200,14 +207,14 @@ class DecoderService:
 
     def _open(self, request: RawRequest, sink: Sink, stats: RequestStats) -> list[Generation]:
         self._decoder.backend.check()
-        self._admission.check(self._loop.stats.waiting)
+        self._admission.check(request, self._loop.stats)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
         read = read_request(request, self._limits)
         header, choices = self._decoder.prepare(
             read, name, self._dumped, sink.cancelled, self._grammar_workers
         )
-        stats.start(len(choices), header.prompt_tokens)
+        stats.start(choices, header.prompt_tokens)
         first = Frame(name, 0, header=header, decoder=self._name)
         self._sender.open(Stream(first, choices, self._loop, sink, stats))
         return choices
