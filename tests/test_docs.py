@@ -87,6 +87,24 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
+def test_every_source_file_that_a_page_names_exists():
+    folders = (
+        "bench",
+        "cli",
+        "client",
+        "common",
+        "engine",
+        "fuzz",
+        "harness",
+        "loadtest",
+        "model_repository",
+    )
+    files = [str(file) for folder in (*folders, "tests") for file in (ROOT / folder).rglob("*.py")]
+    pages = (ROOT / "docs" / f"{name}.md" for name in ("architecture", "engine", "contributing"))
+    named = {name for page in pages for name in re.findall(r"`([\w/]+\.py)`", page.read_text())}
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
