@@ -16,7 +16,7 @@ GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
 
 .PHONY: install install-vllm serve test test-deploy test-formats test-machine test-vllm test-gpu test-large lint fuzz \
 	load soak bench bench-quality bench-families bench-features bench-formats bench-hybrid bench-pipeline bench-rules bench-vllm bench-gpu \
-	bench-calls bench-call-cost
+	bench-calls bench-call-cost bench-fairness
 
 install: $(INSTALLED)
 
@@ -99,6 +99,9 @@ bench-features: install
 
 bench-pipeline: install
 	$(BIN)/python -m bench.pipeline $(BESIDE)
+
+bench-fairness: install
+	$(BIN)/python -m bench.fairness $(BESIDE) $(ARGS)
 
 bench-families: install
 	$(BIN)/python -m bench.families $(ARGS)

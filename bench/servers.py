@@ -33,6 +33,7 @@ class Endpoint:
     url: str
     fields: Mapping[str, object]
     pid: int | None = None
+    key: str = "none"
 
     def __call__(self, conversations: list[Messages], tokens: int, **fields: object) -> Round:
         common = {"max_tokens": tokens, "min_tokens": tokens, "temperature": 0, **self.fields, **fields}
@@ -54,7 +55,9 @@ class Endpoint:
 
     async def _round(self, bodies: list[dict[str, object]]) -> Round:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=1800)
-        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=timeout, headers={"x-api-key": self.key}
+        ) as session:
             started = time.perf_counter()
             streams = await asyncio.gather(*(self._stream(session, body, started) for body in bodies))
             return Round(time.perf_counter() - started, streams)
@@ -91,21 +94,23 @@ def running(url: str) -> Endpoint:
 
 
 @contextmanager
-def weir(model: str, settings: Mapping[str, object], program: Path = WEIR) -> Iterator[Endpoint]:
+def weir(
+    model: str, settings: Mapping[str, object], program: Path = WEIR, key: str = "none"
+) -> Iterator[Endpoint]:
     """`program` may be the `weir` of another checkout."""
     flags = "--model", model, *as_flags(settings)
-    with start_server(*flags, program=[program], cwd=Path.cwd()) as server:
-        yield Endpoint(server.url, {}, server.process.pid)
+    with start_server(*flags, program=[program], cwd=Path.cwd(), key=key) as server:
+        yield Endpoint(server.url, {}, server.process.pid, key)
 
 
 @contextmanager
 def beside_peer(
-    model: str, settings: Mapping[str, object], peer: Path | None
+    model: str, settings: Mapping[str, object], peer: Path | None, key: str = "none"
 ) -> Iterator[dict[str, Endpoint]]:
     """This checkout's server, and then the peer's if there is one."""
     programs = {"Weir": WEIR} | ({"peer": peer} if peer else {})
     with ExitStack() as stack:
-        yield {name: stack.enter_context(weir(model, settings, each)) for name, each in programs.items()}
+        yield {name: stack.enter_context(weir(model, settings, each, key)) for name, each in programs.items()}
 
 
 @contextmanager

@@ -50,10 +50,7 @@ class Server:
         return [root, *root.children(recursive=True)]
 
     def metric(self, name: str) -> float:
-        """A metric's value, summed over its labels unless `name` has them: `name{guard="x"}`."""
-        values = re.findall(rf"^{re.escape(name)}(?:\{{.*\}})? (\S+)$", get(self.metrics), re.MULTILINE)
-        assert values, f"no metric is named {name}"
-        return sum(map(float, values))
+        return metric(self.metrics, name)
 
     def wait_until_ready(self) -> None:
         """Until `weir serve` says so."""
@@ -71,10 +68,20 @@ class Server:
             time.sleep(every)
 
 
-def get(url: str, key: str = "none") -> str:
+def get(url: str, key: str = "none", body: object = None) -> str:
+    """The reply's text. With a `body`, it is a POST of that as JSON."""
+    data = None if body is None else msgspec.json.encode(body)
+    headers = {"x-api-key": key, "content-type": "application/json"}
     # urllib, since httpx builds a TLS context for each call and this one is polled.
-    with _OPENER.open(urllib.request.Request(url, headers={"x-api-key": key}), timeout=30) as response:
+    with _OPENER.open(urllib.request.Request(url, data, headers), timeout=30) as response:
         return str(response.read().decode())
+
+
+def metric(url: str, name: str) -> float:
+    """A metric's value, summed over its labels unless `name` has them: `name{guard="x"}`."""
+    values = re.findall(rf"^{re.escape(name)}(?:\{{.*\}})? (\S+)$", get(url), re.MULTILINE)
+    assert values, f"no metric is named {name}"
+    return sum(map(float, values))
 
 
 def healthy(url: str) -> bool:
@@ -150,8 +157,9 @@ def launch(*flags: object, program: Sequence[object] = (WEIR,), **how: Any) -> I
 
 
 @contextmanager
-def start_server(*flags: object, **how: Any) -> Iterator[Server]:
+def start_server(*flags: object, key: str = "none", **how: Any) -> Iterator[Server]:
     """`weir serve`, ready."""
     with launch(*flags, **how) as server:
+        server.key = key
         server.wait_until_ready()
         yield server
