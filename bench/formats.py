@@ -13,6 +13,7 @@ from harness.agent_task import REAL_MODELS, finishes_two_calls
 from harness.round_trip import misread, save_tokenizer
 from weir_decoder.prompt.builder import PromptBuilder
 from weir_decoder.prompt.chat import Chat
+from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_protocol.settings import read_settings
 
 # By a pattern for its templates' file names. The first match counts.
@@ -44,7 +45,7 @@ def try_template(file: Path) -> tuple[str, str, float] | None:
     with tempfile.TemporaryDirectory() as folder:
         save_tokenizer(Path(folder), file.read_text())
         start = time.perf_counter()
-        prompts = PromptBuilder(read_settings({"model": folder}), None, [])
+        prompts = PromptBuilder(read_settings({"model": folder}), load_tokenizer(folder), None, [])
         seconds = time.perf_counter() - start
         if not isinstance(chat := prompts.chat, Chat) or not (
             chat.learned.support == "writes" or chat.learned.problem

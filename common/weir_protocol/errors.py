@@ -41,6 +41,10 @@ class WeirError(Exception):
     def __str__(self) -> str:
         return f"{self.param}: {self.message}" if self.param else self.message
 
+    def again(self) -> Self:
+        """A copy to keep or raise once more, without the frames that a raised one holds on to."""
+        return type(self)(self.message, self.param, self.code)
+
     def written(self) -> str:
         """The form that travels in a Triton error."""
         code = f"{self.code}+{self.retry_after}" if self.retry_after else self.code
@@ -59,6 +63,11 @@ class WeirError(Exception):
 
 class Abandoned(WeirError):
     """The client left while its request was being prepared."""
+
+    def __init__(
+        self, message: str = "the client has left", param: str | None = None, code: Code = "unavailable"
+    ) -> None:
+        super().__init__(message, param, code)
 
 
 def parse_json(text: bytes | str, field: str, left_out: list[str] | None = None) -> object:

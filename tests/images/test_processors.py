@@ -9,7 +9,8 @@ from tests.decoder.prompt.models import SMOL2
 from tests.engine.model.vision.checkpoints import FAMILIES, picture
 from tests.formats.models import folder_for
 from tests.images.support import PLACEHOLDER, TEMPLATES, image, request, text, user
-from weir_decoder.prompt.builder import PromptBuilder
+from weir_decoder.backends.scripted import ScriptedBackend
+from weir_decoder.decoder import Decoder
 from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_engine.vision.encoder import Encoder
 from weir_engine.vision.processor import load_processor
@@ -20,7 +21,7 @@ _OTHERS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img
 
 
 def load(kind, template, folder):
-    """Weir's prompt builder, and the processor. Only Gemma 3 needs a vocabulary that merges line breaks."""
+    """A decoder, and the processor. Only Gemma 3 needs a vocabulary that merges line breaks."""
     tokenizer = load_tokenizer(str(folder_for(template, SMOL2 if kind == "gemma3" else "")))
     tokenizer.add_tokens([*_NAMED.values(), *_OTHERS], special_tokens=True)
     tokenizer.save_pretrained(folder)
@@ -30,9 +31,10 @@ def load(kind, template, folder):
     for name, fields in files.items():
         (folder / f"{name}_config.json").write_text(json.dumps(fields))
     processor = load_processor(str(folder), "", SimpleNamespace(model_type=kind))
-    return PromptBuilder(
-        read_settings({"model": str(folder)}), None, [], Encoder(processor, None, 1)
-    ), processor
+    backend = ScriptedBackend()
+    backend.vision = Encoder(processor, None, 1)
+    backend.vision.encode = lambda picture: None
+    return Decoder(read_settings({"model": str(folder)}), backend), processor
 
 
 def conversation(part):
@@ -44,7 +46,7 @@ def conversation(part):
     ]
 
 
-def assert_same_prompt(prompts, processor):
+def assert_same_prompt(decoder, processor):
     expected = processor.apply_chat_template(
         conversation(lambda each: {"type": "image", "image": each.image}),
         chat_template=processor.tokenizer.chat_template,
@@ -53,9 +55,9 @@ def assert_same_prompt(prompts, processor):
         return_dict=True,
         return_tensors="pt",
     )
-    prompt = prompts.build(request(*conversation(lambda each: image(each.data))))
-    assert prompt.ids == expected["input_ids"][0].tolist()
-    assert [each.picture for each in prompt.images] == [picture(1), picture(2, 24, 64), picture(1)]
+    _, [choice] = decoder.prepare(request(*conversation(lambda each: image(each.data))), "")
+    assert choice.prompt == expected["input_ids"][0].tolist()
+    assert [each.picture for each in choice.images] == [picture(1), picture(2, 24, 64), picture(1)]
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,8 @@ def test_the_template_may_be_in_a_file_of_the_processor(tmp_path, file):
 
 def test_the_later_frames_of_an_animation_are_reported_as_left_out():
     first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
-    for later, left_out in ([], ()), ([second], ("frames",)):
+    for later, left_out in ([], []), ([second], ["frames"]):
         first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=later)
         part = {"type": "image_url", "image_url": {"url": data_url(file.getvalue())}}
-        assert decoder().prompts.build(request(user(part))).left_out == left_out
+        header, _ = decoder().prepare(request(user(part)), "")
+        assert [each.detail for each in header.interventions] == left_out

@@ -9,8 +9,10 @@ from PIL import Image
 
 from tests.images.support import StandIn, data_url, encoded, image, png, saved
 from weir_decoder.images.picture import Picture
-from weir_decoder.images.reading import ImageReader, SentImage
+from weir_decoder.images.reading import ImageReader
+from weir_decoder.images.sources import SentImage, source_of
 from weir_decoder.images.vision import PlacedImage
+from weir_decoder.workers.jobs import Jobs
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.settings import read_settings
 
@@ -23,9 +25,14 @@ class Sizes(StandIn):
         return list(picture.image.size)
 
 
+class Left(Jobs):
+    def check(self):
+        raise Abandoned
+
+
 def read(*parts, results=(), **settings):
     """Each image's size, or why it is left out."""
-    sent = [SentImage(part, f"[{at}]", at in results) for at, part in enumerate(parts)]
+    sent = [source_of(SentImage(part, f"[{at}]", at in results)) for at, part in enumerate(parts)]
     found = dict(ImageReader(Sizes(None), read_settings(settings)).read(sent))
     return [each if isinstance(each, str) else each.tokens for _, each in sorted(found.items())]
 
@@ -136,6 +143,21 @@ def test_a_sliver_is_refused_before_a_processor_can_blow_it_up():
     ]
 
 
+def test_a_jpeg_that_repeats_a_scan_is_refused_whatever_its_metadata_and_trailer_hold():
+    marks = b"\xff\xda\0\2" * 99
+    photo = saved(plain("RGB", RED), "JPEG", progressive=True, comment=marks)
+    repeated = photo[:-2] + photo[photo.rindex(b"\xff\xda") : -2] * 41 + photo[-2:]
+    assert read(image(photo + marks), image(repeated), results=[1]) == [
+        [16, 8],
+        "the image is a JPEG with more than 50 scans; save it again",
+    ]
+
+
+def test_a_very_large_image_is_scaled_down_and_a_phones_photo_is_not():
+    sizes = [Picture(saved(Image.new("1", size))).image.size for size in [(4032, 3024), (8000, 4000)]]
+    assert sizes == [(4032, 3024), (5792, 2896)]
+
+
 def test_pictures_with_different_salts_are_different():
     assert Picture(NOISE, "a") == Picture(NOISE, "a") != Picture(NOISE, "b")
 
@@ -144,8 +166,8 @@ def test_cached_images_are_taken_first_and_none_is_encoded_for_a_client_that_lef
     vision = StandIn(None)
     reader = ImageReader(vision, read_settings({}))
     new, old = (PlacedImage(0, 1, Picture(png(width))) for width in (3, 4))
-    reader.encoded([old], lambda: False)
-    assert [each.encoded for each in reader.encoded([new, old], lambda: False)] == [3, 4]
+    reader.encoded([old])
+    assert [each.encoded for each in reader.encoded([new, old])] == [3, 4]
     assert vision.encoded == [old.picture, old.picture, new.picture]
     with pytest.raises(Abandoned):
-        reader.encoded([PlacedImage(0, 1, Picture(png(5)))], lambda: True)
+        reader.encoded([PlacedImage(0, 1, Picture(png(5)))], Left())

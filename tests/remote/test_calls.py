@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from harness.round_trip import QUESTION
-from tests.decoder.rules.wishes import Wish, granted, mutated
+from tests.decoder.rules.wishes import OnThreads, Wish, granted, mutated
 from tests.formats.models import calls, tool
 from tests.remote.offline import json_answer, resubmits
 
@@ -50,7 +50,7 @@ def test_a_good_call_is_one_request(connect, engine, choice):
 def test_a_slip_gets_the_reply_that_the_rules_alone_give(connect, engine, stack, more):
     weir, options = connect(engine), {"tools": TOOLS, "max_tokens": 80, "temperature": 0} | more
     overruled, rules = 0, copy(weir.decoder)
-    weir.decoder.prepare = partial(rules.prepare, workers=stack.enter_context(ThreadPoolExecutor(1)))
+    weir.decoder.prepare = partial(rules.prepare, jobs=OnThreads(stack.enter_context(ThreadPoolExecutor(1))))
     for seed in range(6):
         wish = wishing(
             weir, engine, GOOD, options, lambda parser, seed=seed: mutated(parser, GOOD, Random(seed))

@@ -21,7 +21,7 @@ from tests.images.support import (
 )
 from tests.remote.offline import resubmits
 from weir_decoder.images.picture import Picture
-from weir_decoder.images.reading import _inline_data
+from weir_decoder.images.sources import _inline_data
 from weir_protocol.errors import WeirError
 
 

@@ -27,8 +27,14 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_schema_depth: Annotated[
         int, Meta(ge=1, le=120, description="Levels of JSON in a schema; a nested object takes two.")
     ] = 100
+    max_prepare_s: Annotated[
+        float, Meta(ge=0.01, le=600, description="CPU seconds to read, render and tokenize a request.")
+    ] = 10.0
+    max_prepare_mb: Annotated[
+        int, Meta(ge=64, description="Memory for that, or to decode an image. A schema may take a quarter.")
+    ] = 1024
     max_compile_s: Annotated[
-        float, Meta(ge=0.01, le=600, description="CPU seconds to compile schemas, apart and then as one.")
+        float, Meta(ge=0.01, le=600, description="CPU seconds for one try at compiling a schema.")
     ] = 0.8
     max_images: Annotated[int, Meta(ge=0, description="Images in a request.")] = 100
     max_image_pixels: Annotated[
@@ -37,6 +43,14 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_image_bytes: Annotated[
         int, Meta(ge=1, description="All of a request's image files, fetched ones too.")
     ] = 32 << 20
+    max_image_decode_s: Annotated[
+        float,
+        Meta(
+            ge=0.04,
+            le=600,
+            description="CPU seconds to decode the largest image; a small one gets a quarter.",
+        ),
+    ] = 4.0
     max_image_fetch_s: Annotated[
         float, Meta(gt=0, le=600, description="Seconds to fetch all of a request's images.")
     ] = 10.0

@@ -24,7 +24,6 @@ from weir_protocol.settings.engine import EngineSettings
 log = logging.getLogger("weir")
 T = TypeVar("T")
 
-_CACHED_TOKENS = 1 << 20
 # Pixels wait between `expand` and `encode`. Those that do not fit are prepared again.
 _WAITING_BYTES = 1 << 28
 _ALIVE_PER_CACHE = 4
@@ -54,17 +53,18 @@ class Encoder:
         self._processor, self._tower = processor, tower
         self._tower_lock, self._waiting_lock = threading.Lock(), threading.Lock()
         self._waiting: LRUCache[bytes, Mapping[str, Any]] = LRUCache(_WAITING_BYTES, _bytes_of)
-        self._tokens = _once(self._expand, LRUCache[bytes, list[int]](_CACHED_TOKENS, len))
         self._cache = LRUCache[bytes, Encoded](cache_bytes, lambda each: each.features.nbytes)
-        self._encoded = _once(self._encode, self._cache)
+        # By digest, since a picture would keep its file in memory.
+        self._encoded = cached(self._cache, lambda each: each.digest, condition=threading.Condition())(
+            self._encode
+        )
+        # The processor makes several copies of an image's pixels.
+        self._processing = threading.Semaphore(2)
         # Requests keep their features after the cache has dropped them. These are all that are alive.
         self._alive: dict[int, int] = {}
         self._most_alive = _ALIVE_PER_CACHE * cache_bytes
         # A processor that does not work fails here, and not at the first request.
         self._process(Image.new("RGB", (256, 64)))
-
-    def expand(self, picture: Picture) -> list[int]:
-        return list(self._tokens(picture))
 
     def missing(self, pictures: list[P]) -> list[P]:
         missing = [each for each in pictures if each.digest not in self._cache]
@@ -75,7 +75,7 @@ class Encoder:
     def encode(self, picture: Picture) -> Encoded:
         return self._encoded(picture)
 
-    def _expand(self, picture: Picture) -> list[int]:
+    def expand(self, picture: Picture) -> list[int]:
         inputs = self._inputs(picture)
         if _bytes_of(inputs) <= _WAITING_BYTES:
             with self._waiting_lock:
@@ -108,7 +108,8 @@ class Encoder:
     def _inputs(self, picture: Picture) -> Mapping[str, Any]:
         image = picture.image
         try:
-            return _on_new_thread(partial(self._process, image))
+            with self._processing:
+                return _on_new_thread(partial(self._process, image))
         except Exception as error:  # Each processor refuses odd shapes in its own way.
             raise _refusal(picture, "processor", error) from error
 
@@ -135,11 +136,6 @@ def load_encoder(checkpoint: Checkpoint, settings: EngineSettings, device: torch
             "serving text alone, since the %s of %s cannot be loaded: %s", part, settings.model, reason
         )
         return None
-
-
-def _once(compute: Callable[[Picture], T], cache: LRUCache[bytes, T]) -> Callable[[Picture], T]:
-    # By digest, since a picture would keep its file in memory.
-    return cached(cache, key=lambda picture: picture.digest, condition=threading.Condition())(compute)
 
 
 def _refusal(picture: Picture, part: str, error: Exception) -> WeirError:

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from weir_decoder.prompt.builder import PromptBuilder
+from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
@@ -16,7 +17,7 @@ SIZES = {SMOL2: 49152, SMOL3: 128256}
 
 @cache
 def prompter(model):
-    return PromptBuilder(read_settings({"model": model}), SIZES[model], [])
+    return PromptBuilder(read_settings({"model": model}), load_tokenizer(model), SIZES[model], [])
 
 
 def chat(through, messages, **options):
@@ -54,4 +55,6 @@ def small_prompter(template=None, **settings):
         path = folder / "given.jinja"
         path.write_bytes(template.encode() if isinstance(template, str) else template)
         settings["chat_template"] = str(path)
-    return PromptBuilder(read_settings({"model": str(folder), **settings}), 288, [])
+    return PromptBuilder(
+        read_settings({"model": str(folder), **settings}), load_tokenizer(str(folder)), 288, []
+    )

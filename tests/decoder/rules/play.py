@@ -9,6 +9,7 @@ from harness.playback import Playback
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
 from weir_decoder.vocabulary import Vocabulary
+from weir_decoder.workers.jobs import IN_PROCESS
 from weir_formats.parser_config import ParserConfig
 from weir_protocol.deltas import join
 from weir_protocol.options import read_options
@@ -66,7 +67,7 @@ class Play:
         room=8000,
         grammar=True,
         level="eager",
-        workers=None,
+        workers=IN_PROCESS,
         **options,
     ):
         self.words = words

@@ -7,6 +7,7 @@ from threading import Event
 import pytest
 
 from tests.decoder.rules.play import THINKING, Play, grammars, ramble
+from tests.decoder.rules.wishes import OnThreads
 from tests.postprocess.replies import calls, written
 from weir_decoder.grammar.matcher import Matcher
 from weir_formats.arguments.syntax import ToolCall
@@ -299,7 +300,7 @@ def test_the_turn_waits_while_another_thread_compiles(words):
     go, woken = Event(), Event()
     with ThreadPoolExecutor(1) as workers:
         workers.submit(go.wait, 20)
-        play = play_of(words, workers=workers)
+        play = play_of(words, workers=OnThreads(workers))
         play.turn.on_ready = woken.set
         play.want(call(GOOD, "shell"))
         assert (play.turn.waiting, play.turn.ready, play.deltas) == (True, False, [])

@@ -138,9 +138,9 @@ MODELS = [(name, "") for name in FAMILIES] + [(name, SMOL2) for name in ("hermes
 def test_a_good_call_is_left_alone_and_compiles_nothing(name, base, monkeypatch):
     compile_it = GrammarCompiler.compile
 
-    def only_answers(self, spec, salt):
+    def only_answers(self, spec, *rest):
         assert spec.answer, "a grammar of calls was compiled"
-        return compile_it(self, spec, salt)
+        return compile_it(self, spec, *rest)
 
     monkeypatch.setattr(GrammarCompiler, "compile", only_answers)
     for seed in range(4):

@@ -1,12 +1,13 @@
 """A model that wants one output and, once overruled, goes on as near to a good one as its mask lets it."""
 
 import random
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 
 from tests.formats.models import ASK
+from weir_decoder.workers.jobs import IN_PROCESS, Jobs
 from weir_offline.pipeline import Choice
 from weir_postprocess.choice import ChoiceProcessor
 from weir_protocol.options import read_options
@@ -16,7 +17,12 @@ _WAYS_OUT = ['"', "}", "]", ")", "<", "/", ",", ":", "1", "'"]
 _STRAYS = [*"\"'\\{}[](),:=<>/ \nx7é", "true", '""']
 
 
-class Later(Executor):
+class OnThreads(Jobs):
+    def __init__(self, threads):
+        self.submit = threads.submit
+
+
+class Later(Jobs):
     """Workers that do nothing until they are told to."""
 
     def __init__(self):
@@ -80,7 +86,7 @@ def granted(decoder, wish, options, workers=None, most_draws=None):
     After `most_draws` it is cut short, as at a remote engine's limit of resubmissions.
     """
     request = Request(messages=ASK, options=read_options(options))
-    header, [generation] = decoder.prepare(request, "", dumped=True, workers=workers)
+    header, [generation] = decoder.prepare(request, "", dumped=True, jobs=workers or IN_PROCESS)
     choice, turn = Choice(generation, ChoiceProcessor(header, 0)), generation.turn
     for _ in range(4 * min(turn.max_tokens, 2000) + 8):
         before = list(turn.tokens)

@@ -103,7 +103,7 @@ def test_a_slow_prompt_stalls_no_other_request(ask, decoder, monkeypatch):
     prepare, go_on = decoder.prepare, threading.Event()
 
     def slowly(request, *rest):
-        if request.text == "slow":
+        if request().text == "slow":
             go_on.wait(200)
         return prepare(request, *rest)
 
@@ -170,7 +170,7 @@ def test_a_request_that_waits_for_a_worker_is_refused_at_once_when_streams_end(
     ask(wait=False)
     stepping.wait(60)
     queued = []
-    monkeypatch.setattr(service._workers, "submit", lambda *work: queued.append(work))
+    monkeypatch.setattr(service._pool.threads, "submit", lambda *work: queued.append(work))
     client = ask(wait=False)
     service.end_streams()
     [(work, *arguments)] = queued

@@ -3,133 +3,112 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
+from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from weir_decoder.backends.protocol import Backend
 from weir_decoder.generation import Generation
 from weir_decoder.grammar.compiler import GrammarCompiler
 from weir_decoder.grammar.request import RequestGrammars
-from weir_decoder.prompt.builder import Prompt, PromptBuilder
+from weir_decoder.images.picture import Picture
+from weir_decoder.images.reading import ImageReader
+from weir_decoder.images.vision import PlacedImage
+from weir_decoder.preparer import ModelFacts, Prepared, Preparer, Unread, noted, residents
+from weir_decoder.prompt.images import ImagesNeeded, SeenImage
 from weir_decoder.prompt.length import too_long
-from weir_decoder.prompt.repeated_calls import repeated_calls
-from weir_decoder.request_defaults import RequestDefaults
+from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_decoder.rules.turn import Turn
-from weir_protocol.deltas import Intervention, InterventionName
+from weir_decoder.workers.jobs import IN_PROCESS, Jobs, Limit
+from weir_decoder.workers.pool import WorkerPool
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Origin, StreamHeader
-from weir_protocol.limits import check_count, check_request
-from weir_protocol.request import ModelInfo, Request, Tokenized
+from weir_protocol.frames import StreamHeader
+from weir_protocol.request import ModelInfo, Tokenized
 from weir_protocol.settings import Settings, changed_eager_settings
-from weir_runtime.parameters import readable
-
-# Clients choose some of these details.
-_MOST_NOTES, _LONGEST_NOTE = 64, 80
 
 log = logging.getLogger("weir")
+T = TypeVar("T")
 
 
 class Decoder:
-    """Its methods are for any thread, and may be slow. Without a `backend`, the settings choose one."""
+    """Its methods are for any thread, and may be slow. Without a `backend`, the settings choose one.
+
+    Whatever depends on the size of a request is done by the `jobs` that come with it.
+    """
 
     def __init__(self, settings: Settings, backend: Backend | None = None) -> None:
         self.backend = backend = backend or _load_backend(settings)
         _log_guard_level(settings)
-        self._settings = settings
-        self._defaults, self._context = backend.info.defaults, backend.info.context
-
-        eos = self._defaults.get("eos_token_id", [])
-        self.prompts = PromptBuilder(
-            settings, backend.info.vocab_size, [eos] if isinstance(eos, int) else eos, backend.vision
-        )
-        self.vocabulary = self.prompts.vocabulary
-        # Agents ask how far over the context they are, but each token takes hundreds of bytes to count.
-        self._most_counted = max(self._context, settings.limits.max_json_values)
-        self._request_defaults = RequestDefaults(
-            settings.server, self.prompts.chat, self._defaults, self.vocabulary
-        )
-        self._grammars = GrammarCompiler(self.vocabulary, settings.rules, settings.limits.max_compile_s)
+        self._settings, self._context, limits = settings, backend.info.context, settings.limits
         names = tuple(filter(None, map(str.strip, settings.server.served_model_name.split(","))))
-        self.info = ModelInfo(
-            names or (settings.engine.model,),
+        names = names or (settings.engine.model,)
+        self._model = ModelFacts(
+            load_tokenizer(settings.engine.model, settings.engine.revision),
+            names[0],
+            backend.info.vocab_size,
             self._context,
-            self.prompts.dialect,
-            settings.limits,
-            self.prompts.format.summary,
+            dict(backend.info.defaults),
+            backend.vision.placeholder if backend.vision else "",
         )
+        self._preparer = Preparer(settings, self._model)
+        self.prompts, self.vocabulary = self._preparer.prompts, self._preparer.vocabulary
+        self._images = ImageReader(backend.vision, settings) if backend.vision else None
+        self._grammars = GrammarCompiler(self.vocabulary, settings.rules, limits)
+        self._limit = Limit(
+            "the request", "prepare", limits.max_prepare_s, "max_prepare_s", limits.max_prepare_mb
+        )
+        self.info = ModelInfo(names, self._context, self.prompts.dialect, limits, self.prompts.format.summary)
 
-    def tokenize(self, request: Request) -> Tokenized:
-        request = self._request_defaults.apply(request)
-        check_request(request, self._settings.limits)
-        prompt = self._prompt(request, self._most_counted)
-        return Tokenized(prompt.text, prompt.ids, self._context)
+    def start_workers(self, pool: WorkerPool, sample: Unread) -> None:
+        """The fork server prepares the `sample` once, to warm up."""
+        pool.start((self._preparer, self._grammars.work), residents, (self._settings, self._model, sample))
+
+    def tokenize(self, request: Unread, jobs: Jobs = IN_PROCESS) -> Tokenized:
+        return self._with_images(self._preparer.tokenize, (request,), jobs)[0]
 
     def prepare(
-        self,
-        request: Request,
-        stream: str,
-        dumped: bool = False,
-        left: Callable[[], bool] = lambda: False,
-        workers: Executor | None = None,
+        self, request: Unread, stream: str, dumped: bool = False, jobs: Jobs = IN_PROCESS
     ) -> tuple[StreamHeader, list[Generation]]:
-        """`workers` do what a turn has to wait for. Without any, whoever steps the backend does it."""
-        request = self._request_defaults.apply(request)
-        self._check(request)
-        settings, brief = self._settings, _brief(request)
-        options = brief.options
-        prompt = self._prompt(request, self._context)
-        self._check_prompt(request, prompt.ids)
-        sampling = self._request_defaults.sampling(options)
+        prepare = partial(self._with_images, self._preparer.prepare, (request, dumped), jobs)
+        prepared, pictures = prepare()
+        settings, options = self._settings, prepared.header.request.options
+        grammars = RequestGrammars(self._grammars, options, prepared.header.parser_config, jobs)
+        # Last, since nothing costs more.
+        if isinstance(images := self._encoded(prepared, pictures, jobs), WeirError):
+            # This time a user's image is refused by name, and one in a result is left out.
+            prepared, pictures = prepare()
+            if isinstance(images := self._encoded(prepared, pictures, jobs), WeirError):
+                raise images
+        header, room = prepared.header, self._context - len(prepared.ids)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
-        generations = []
-        grammars = RequestGrammars(self._grammars, options, prompt.parser_config, workers)
-        # Last, since nothing costs more.
-        prompt = self._with_images_encoded(request, prompt, left)
-        room = self._context - len(prompt.ids)
-        for choice in range(options.n):
-            generations.append(
+        # Many threads that all make choices would leave the engine little of the GIL.
+        with jobs.gate("choices", 1) if options.n > 1 else nullcontext():
+            generations = [
                 Generation(
-                    prompt.ids,
-                    sampling,
-                    Turn(options, prompt.parser_config, self.vocabulary, settings.rules, room, grammars),
+                    prepared.ids,
+                    prepared.sampling,
+                    Turn(options, header.parser_config, self.vocabulary, settings.rules, room, grammars),
                     self.vocabulary,
                     stream=stream,
                     choice=choice,
                     # Hashed, so that no salt can pose as the name of another's block.
                     salt=hashlib.sha256(salt.encode()).digest(),
                     prompt_only=options.max_tokens == 0,
-                    images=prompt.images,
+                    images=images,
                 )
-            )
-        origin = None
+                for choice in range(options.n)
+            ]
         if dumped:
-            engine = settings.engine
-            origin = Origin(
-                readable(self.info.names[0]), readable(engine.model), engine.revision, prompt.text
-            )
             for generation in generations:
                 generation.turn.discarded = []
-        echo = prompt.text if options.echo else ""
-        sent = msgspec.Raw(msgspec.json.encode(request))
-        return StreamHeader(
-            brief,
-            prompt.parser_config,
-            settings.stages,
-            len(prompt.ids),
-            echo,
-            sent,
-            settings.rules.guards_for(options),
-            interventions=(
-                *_noted("input_left_out", [*options.left_out, *prompt.left_out]),
-                *_noted("schema_relaxed", grammars.relaxed),
-            ),
-            prompt_token_ids=prompt.ids if options.return_token_ids else [],
-            origin=origin,
-            repeated_calls=repeated_calls(request.messages or []) if options.callable_tools else frozenset(),
-        ), generations
+        if grammars.relaxed:
+            header = replace(
+                header, interventions=header.interventions + noted("schema_relaxed", grammars.relaxed)
+            )
+        return header, generations
 
     def tokenizer_info(self) -> dict[str, object]:
         """The fields of `tokenizer_config.json` that clients ask a server for."""
@@ -141,49 +120,38 @@ class Decoder:
             **tokenizer.special_tokens_map,
         }
 
-    def _prompt(self, request: Request, most: int) -> Prompt:
-        options = request.options
-        if not (count := options.truncate_prompt_tokens):
-            return self.prompts.build(request, most)
-        if count < 0:
-            count = max(self._context - (1 if options.max_tokens is None else options.max_tokens), 1)
-        prompt = self.prompts.build(request, self._most_counted)
-        return self.prompts.truncated(prompt, count, options.truncation_side)
+    def start_step(self) -> None:
+        """Before each of the backend's steps, where jobs have limits."""
+        self._grammars.budget.start_step()
 
-    def _with_images_encoded(self, request: Request, prompt: Prompt, left: Callable[[], bool]) -> Prompt:
-        if isinstance(images := self.prompts.images.encoded(prompt.images, left), WeirError):
-            # This time a user's image is refused by name, and one in a result is left out.
-            prompt = self._prompt(request, self._context)
-            self._check_prompt(request, prompt.ids)
-            if isinstance(images := self.prompts.images.encoded(prompt.images, left), WeirError):
-                raise images
-        return prompt._replace(images=images)
+    def _with_images(
+        self, job: Callable[..., T], args: tuple[object, ...], jobs: Jobs
+    ) -> tuple[T, dict[int, Picture]]:
+        """The job's result, and the pictures by their numbers. It runs again if the request has any."""
+        try:
+            return jobs.run(job, *args, None, limit=self._limit), {}
+        except ImagesNeeded as needed:
+            sources, context, salt = needed.sources, needed.context, needed.salt
+        assert self._images
+        seen: dict[int, SeenImage | str] = {}
+        pictures, least = {}, 0
+        for number, image in self._images.read(sources, salt, jobs):
+            if isinstance(image, str):
+                seen[number] = image
+                continue
+            pictures[number] = image.picture
+            seen[number] = SeenImage(number, image.tokens, image.picture.animated)
+            # Text at the two ends may merge with its neighbours.
+            least += len(image.tokens) - 2
+            if context is not None and least > context:
+                raise too_long(f"more than {least}", context, "messages")
+        return jobs.run(job, *args, seen, limit=self._limit), pictures
 
-    def _check(self, request: Request) -> None:
-        check_request(request, self._settings.limits)
-        options, size = request.options, self.vocabulary.size
-        if options.replay and not self._settings.server.allow_replay:
-            raise WeirError("is refused unless the server runs with --allow-replay", "replay")
-        for field in ("logit_bias", "allowed_token_ids"):
-            if (highest := max(getattr(options, field), default=0)) >= size:
-                raise WeirError(f"{highest} is not among the model's {size} tokens", field)
-        if options.replay:
-            length = options.n * len(options.replay.text)
-            check_count(
-                "replay.text", length, "characters over all choices", self._settings.limits, "max_json_values"
-            )
-
-    def _check_prompt(self, request: Request, ids: list[int]) -> None:
-        options, field = request.options, "prompt" if request.raw else "messages"
-        # A tokenizer may know more tokens than its model. On a GPU, one such id ends every request.
-        if (highest := max(ids)) >= self.vocabulary.size:
-            name = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
-            raise WeirError(f"{name} is a token of the tokenizer that the model does not have", field)
-        if self._context - len(ids) < (options.max_tokens != 0):
-            raise too_long(str(len(ids)), self._context, field)
-        if options.n > 1 and (options.echo or options.prompt_logprobs is not None):
-            repeated = options.n * len(ids) * (1 + (options.prompt_logprobs or 0))
-            check_count("n", repeated, "prompt tokens to repeat", self._settings.limits, "max_json_values")
+    def _encoded(
+        self, prepared: Prepared, pictures: dict[int, Picture], jobs: Jobs
+    ) -> list[PlacedImage] | WeirError:
+        placed = [PlacedImage(start, length, pictures[number]) for start, length, number in prepared.images]
+        return self._images.encoded(placed, jobs) if placed and self._images else []
 
 
 def _load_backend(settings: Settings) -> Backend:
@@ -200,13 +168,3 @@ def _load_backend(settings: Settings) -> Backend:
 def _log_guard_level(settings: Settings) -> None:
     if settings.rules.guards != "eager" and (names := ", ".join(changed_eager_settings(settings))):
         log.warning("these settings tune only requests that ask for the guard level eager: %s", names)
-
-
-def _noted(name: InterventionName, details: list[str]) -> list[Intervention]:
-    return [Intervention(name, 0, detail[:_LONGEST_NOTE]) for detail in dict.fromkeys(details)][:_MOST_NOTES]
-
-
-def _brief(request: Request) -> Request:
-    """What both steps keep of a request while it waits and runs."""
-    options = replace(request.options, chat_template_kwargs={})
-    return replace(request, messages=None if request.raw else [], text=None, token_ids=None, options=options)

@@ -1,16 +1,15 @@
 """llguidance's view of the vocabulary."""
 
+from array import array
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-# The trial compiler's child process imports this file, and must not pay for importing transformers.
-if TYPE_CHECKING:
-    from weir_decoder.vocabulary import Vocabulary
+from weir_decoder.vocabulary import Vocabulary
 
 # llguidance never matches a token that starts with this byte, which is no part of UTF-8.
 _NEVER = b"\xff"
@@ -40,14 +39,15 @@ def byte_tokenizer() -> LLTokenizer:
 class Alphabet:
     FIRST = 256
 
-    def __init__(self, vocabulary: "Vocabulary") -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self.size = vocabulary.size
         self.tokens = LLTokenizer(TokenizerWrapper(_Table(vocabulary.texts)))
         self.bytes_only = byte_tokenizer()
-        self._by_first_byte: dict[int, list[tuple[int, bytes]]] = {}
+        self._texts = vocabulary.texts
+        self._by_first_byte = [array("i") for _ in range(256)]
         for token, text in enumerate(vocabulary.texts):
             if text:
-                self._by_first_byte.setdefault(text[0], []).append((token, text))
+                self._by_first_byte[text[0]].append(token)
         # A bit for each byte that is a token by itself. Some vocabularies lack a few.
         self.writable = sum({1 << text[0] for text in vocabulary.texts if len(text) == 1})
         self.starting_with = cache(self._starting_with)
@@ -62,6 +62,4 @@ class Alphabet:
         return np.frombuffer(bitmask, np.int32, -(-self.size // 32), self.FIRST // 8)
 
     def _starting_with(self, prefix: bytes) -> NDArray[np.int32]:
-        return self.mask_of(
-            t for t, text in self._by_first_byte.get(prefix[0], ()) if text.startswith(prefix)
-        )
+        return self.mask_of(t for t in self._by_first_byte[prefix[0]] if self._texts[t].startswith(prefix))

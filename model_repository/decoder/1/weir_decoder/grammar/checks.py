@@ -1,6 +1,7 @@
 """Compiles a `GrammarSpec` with llguidance. An error names the request field of the schema at fault."""
 
 import re
+import time
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -13,25 +14,35 @@ from weir_protocol.errors import WeirError
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
 # With keys in any order, the parser tracks some three items for each key that may come next.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+# A call's time grows with up to the cube of a JSON grammar's size. At this size, the worst known takes 20 ms.
+_SMALL = LLParserLimits(max_grammar_size=2000, verbose_errors=False)
+# It bounds the size of the lexer, which each choice copies.
+_SMALL_SECONDS = 0.03
 
 
-def matcher_for(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
-    text = grammar_text(spec, whitespace)
+def compiled(text: str, field: str, tokenizer: LLTokenizer) -> LLMatcher:
     matcher = LLMatcher(tokenizer, text, log_level=0, limits=_LIMITS)
     # llguidance reports some limits only when it computes the first mask.
     matcher.compute_bitmask()
     if matcher.is_error():
         why = " ".join(_POSITION.sub("", matcher.get_error()).split())
-        raise WeirError(f"the schema cannot be compiled: {why[:500]}", spec.field)
+        raise WeirError(f"the schema cannot be compiled: {why[:500]}", field)
     return matcher
 
 
-def checked_matcher(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> LLMatcher:
-    """A tool's schema is first compiled as plain JSON, so that only a sound one is read key by key."""
+def checked_text(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> tuple[str, bool]:
+    """The text of a grammar that compiles, and whether it is small enough to run in the decoder's process."""
+    # A tool's schema is first compiled as plain JSON, so that only a sound one is read key by key.
     if spec.arguments and spec.ordered:
-        matcher_for(GrammarSpec(spec.arguments, ordered=True), tokenizer, whitespace)
+        compiled(grammar_text(GrammarSpec(spec.arguments, ordered=True), whitespace), spec.field, tokenizer)
         _check_is_object(spec.arguments)
-    return matcher_for(spec, tokenizer, whitespace)
+    text = grammar_text(spec, whitespace)
+    began = time.thread_time()
+    compiled(text, spec.field, tokenizer)
+    # A client's own grammar may be so ambiguous that one byte takes seconds, whatever its size.
+    if time.thread_time() - began > _SMALL_SECONDS or (spec.text and spec.text.grammar):
+        return text, False
+    return text, not LLMatcher(tokenizer, text, log_level=0, limits=_SMALL).is_error()
 
 
 def _check_is_object(parameters: SourcedSchema) -> None:

@@ -11,6 +11,7 @@ import string
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from llguidance import LLMatcher
 
@@ -54,7 +55,11 @@ class _JsonState:
             self.scalar += 1
 
 
-def next_bytes(matcher: LLMatcher) -> int:
+class _Masking(Protocol):
+    def compute_bitmask(self) -> bytes: ...
+
+
+def next_bytes(matcher: _Masking) -> int:
     """Bit b is set if the byte b may come next."""
     return int.from_bytes(matcher.compute_bitmask()[:32], "little") & ((1 << 255) - 1)
 

@@ -1,86 +1,111 @@
-"""Compiles a `GrammarSpec`, with a cache."""
+"""Compiles a `GrammarSpec` in workers, with a cache, and decides where its matchers run.
 
-import time
-from functools import cache, lru_cache, partial
+A matcher cannot be pickled. One that a worker has found to be small is compiled again in this process, off
+the engine's thread and without the GIL. Any other stays in a worker of its own.
+"""
+
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
+from cachetools import LRUCache
 from llguidance import LLMatcher
-from msgspec.structs import replace
 
-from weir_decoder.grammar.alphabet import Alphabet
-from weir_decoder.grammar.checks import checked_matcher, matcher_for
-from weir_decoder.grammar.closing import JsonCloser, shortest_form
-from weir_decoder.grammar.fitting import fitted
-from weir_decoder.grammar.matcher import CompiledGrammar
-from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
-from weir_decoder.grammar.trial import TrialCompiler
+from weir_decoder.grammar.fitting import Fitted, fitted
+from weir_decoder.grammar.matcher import CompiledGrammar, Parser
+from weir_decoder.grammar.metering import HostedMatcher, LocalMatcher, StepBudget
+from weir_decoder.grammar.syntax import GrammarSpec
+from weir_decoder.grammar.work import SAMPLING_SECONDS, GrammarWork
 from weir_decoder.vocabulary import Vocabulary
+from weir_decoder.workers.jobs import IN_PROCESS, Jobs, Limit, OverLimit
 from weir_formats.arguments.tagged.syntax import Tags
-from weir_formats.schema.schemas import subschemas
 from weir_protocol.errors import WeirError
+from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_GRAMMARS = 64
-_MAX_SAMPLES = 64
-# CPU time allowed for finding example strings for patterns. They only help to close truncated JSON.
-_SAMPLING_SECONDS = 1.0
+# A grammar may take this share of `max_prepare_mb` to compile. Its host has the rest for the choices' copies.
+_MEMORY_SHARE = 4
+
+
+@dataclass(eq=False)
+class _Entry:
+    fitted: Fitted
+    # Over bytes and over tokens, once they are compiled in this process.
+    matchers: tuple[LLMatcher, LLMatcher] | None = None
+    # The copies that its host is yet to free.
+    dropped: deque[int] = field(default_factory=deque)
 
 
 class GrammarCompiler:
-    """Thread-safe. With `seconds`, a schema is refused if a trial compile takes longer than that."""
+    """Thread-safe."""
 
-    def __init__(self, vocabulary: Vocabulary, settings: RuleSettings, seconds: float | None = None) -> None:
-        self._trials = TrialCompiler(seconds, settings.json_whitespace) if seconds else None
+    def __init__(
+        self, vocabulary: Vocabulary, settings: RuleSettings, limits: LimitSettings | None = None
+    ) -> None:
         self.vocabulary = vocabulary
-        self.alphabet = Alphabet(vocabulary)
-        self._settings = settings
-        self._cached = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self.work = GrammarWork(vocabulary, settings)
+        self.alphabet = self.work.alphabet
+        self.budget = StepBudget()
+        self._limits = limits or LimitSettings()
+        self._lock = threading.Lock()
+        self._cache = LRUCache[tuple[bytes, str], _Entry | WeirError](_CACHED_GRAMMARS)
 
-    def compile(self, spec: GrammarSpec, salt: str) -> CompiledGrammar:
+    def compile(self, spec: GrammarSpec, salt: str, jobs: Jobs = IN_PROCESS) -> CompiledGrammar:
         """Only requests with the same salt share a grammar, since a hit shows in the time taken."""
-        if isinstance(compiled := self._cached(msgspec.json.encode(spec), salt), WeirError):
-            raise type(compiled)(compiled.message, compiled.param)
-        return compiled
-
-    def _compile(self, key: bytes, salt: str) -> CompiledGrammar | WeirError:
-        """A refusal is cached too, since an agent sends the same schemas with every turn."""
-        over_bytes: list[LLMatcher] = []
-        try:
-            asked = msgspec.json.decode(key, type=GrammarSpec)
-            spec, relaxed = fitted(asked, lambda tried: over_bytes.append(self._over_bytes(tried)))
-            over_tokens = matcher_for(spec, self.alphabet.tokens, self._settings.json_whitespace)
-        except WeirError as error:
-            return type(error)(error.message, error.param)
+        seconds, megabytes = self._limits.max_compile_s, self._limits.max_prepare_mb
+        limit = Limit(
+            "the schema", "compile", seconds, "max_compile_s", megabytes // _MEMORY_SHARE, spec.field
+        )
+        entry = self._entry(spec, salt, jobs, limit)
+        # It compiles twice, and then computes a first mask.
+        hosting = limit._replace(seconds=3 * seconds, setting="3 times max_compile_s", megabytes=megabytes)
+        over_bytes, over_tokens = self._parsers(entry, jobs, hosting)
+        closing = hosting._replace(seconds=hosting.seconds + SAMPLING_SECONDS)
         syntax = spec.format.calls.syntax
         return CompiledGrammar(
-            over_bytes=over_bytes[-1],
+            over_bytes=over_bytes,
             over_tokens=over_tokens,
             field=spec.field,
-            relaxed=relaxed,
-            closer=cache(partial(self._closer, spec)) if spec.answer else None,
+            relaxed=entry.fitted.relaxed,
+            close=partial(self._close, entry.fitted.spec, salt, jobs, closing) if spec.answer else None,
             value_close=syntax.value_close.encode() if spec.in_block and isinstance(syntax, Tags) else b"",
         )
 
-    def _over_bytes(self, spec: GrammarSpec) -> LLMatcher:
-        if self._trials and (spec.schema or spec.text):
-            self._trials.check(msgspec.json.encode(spec), spec.field)
-        return checked_matcher(spec, self.alphabet.bytes_only, self._settings.json_whitespace)
+    def _entry(self, spec: GrammarSpec, salt: str, jobs: Jobs, limit: Limit) -> _Entry:
+        """A refusal is cached too, since an agent sends the same schemas with every turn."""
+        asked = msgspec.json.encode(spec)
+        key = hashlib.sha256(asked).digest(), salt
+        with self._lock:
+            entry = self._cache.get(key)
+        if entry is None:
+            try:
+                entry = _Entry(fitted(partial(jobs.run, self.work.fit, asked, limit=limit)))
+            except WeirError as error:
+                if error.code != "invalid_request":
+                    raise
+                entry = error.again()
+            with self._lock:
+                entry = self._cache.setdefault(key, entry)
+        if isinstance(entry, WeirError):
+            raise entry.again()
+        return entry
 
-    def _closer(self, spec: GrammarSpec) -> tuple[JsonCloser, LLMatcher]:
-        """With the grammar of the answer alone, since a call is never completed."""
-        assert spec.answer
-        alphabet, limit = self.alphabet, self._settings.closing_bytes
-        written = [part.get("pattern") for part in subschemas(spec.answer.schema)]
-        patterns = dict.fromkeys(shortest_form(each) for each in written if isinstance(each, str))
-        plain = JsonCloser(alphabet.writable, limit)
-        samples = []
-        deadline = time.thread_time() + _SAMPLING_SECONDS
-        for pattern in list(patterns)[:_MAX_SAMPLES]:
-            if time.thread_time() > deadline:
-                break
-            text = grammar_text(GrammarSpec(SourcedSchema({"type": "string", "pattern": pattern}, "")), 0)
-            if sample := plain.close(LLMatcher(alphabet.bytes_only, text, log_level=0), b""):
-                samples.append(sample[1:])
-        alone = replace(spec, tools=(), hints=True)
-        matcher = matcher_for(alone, alphabet.bytes_only, self._settings.json_whitespace)
-        return JsonCloser(alphabet.writable, limit, samples), matcher
+    def _parsers(self, entry: _Entry, jobs: Jobs, limit: Limit) -> list[Callable[[], Parser]]:
+        text, field = entry.fitted.text, limit.field or ""
+        if not entry.fitted.small and (host := jobs.host(entry, self.work.host, text, field, limit=limit)):
+            return [partial(HostedMatcher, self.budget, host, self.work, entry.dropped, at) for at in (0, 1)]
+        entry.matchers = entry.matchers or self.work.matchers(text, field)
+        if not jobs.limited:
+            return [each.deep_copy for each in entry.matchers]
+        return [partial(LocalMatcher, self.budget, entry, each) for each in entry.matchers]
+
+    def _close(self, spec: bytes, salt: str, jobs: Jobs, limit: Limit, text: bytes) -> bytes | None:
+        try:
+            return jobs.run(self.work.close, spec, salt, text, limit=limit)
+        except OverLimit:
+            return None

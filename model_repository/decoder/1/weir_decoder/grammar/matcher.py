@@ -10,24 +10,28 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from weir_decoder.grammar.alphabet import Alphabet
-from weir_decoder.grammar.closing import JsonCloser, next_bytes
+from weir_decoder.grammar.closing import next_bytes
+from weir_decoder.grammar.metering import MeteredMatcher
 from weir_protocol.errors import WeirError
 
 _MAX_FORCED_BYTES = 64
 
 
+Parser = LLMatcher | MeteredMatcher
+
+
 @dataclass(frozen=True)
 class CompiledGrammar:
-    """The grammar compiled over tokens and over bytes. Only masks use tokens, since bytes cost far less."""
+    """It starts parsers over tokens and over bytes. Only masks use tokens, since bytes cost far less."""
 
-    over_tokens: LLMatcher
-    over_bytes: LLMatcher
+    over_tokens: Callable[[], Parser]
+    over_bytes: Callable[[], Parser]
     # The request's field to blame if the grammar fails while it runs.
     field: str
     # What of the schema it does not enforce.
     relaxed: list[str]
-    # None unless the answer may be JSON. It is built when an answer is first cut.
-    closer: Callable[[], tuple[JsonCloser, LLMatcher]] | None
+    # Finds an ending for the start of an answer, in a job. None unless the answer may be JSON.
+    close: Callable[[bytes], bytes | None] | None
     value_close: bytes
 
 
@@ -60,10 +64,10 @@ class Matcher:
         self._alphabet = alphabet
         self._stops = stops
         self._workers = workers
-        self._bytes = compiled.over_bytes.deep_copy()
+        self._bytes = compiled.over_bytes()
         self._consumed = _NOTHING
         # This one is made and brought up to date only for a mask.
-        self._tokens: LLMatcher | None = None
+        self._tokens: Parser | None = None
         self._tokens_consumed = _NOTHING
         self._mask: NDArray[np.int32] | None = None
 
@@ -73,23 +77,25 @@ class Matcher:
 
     @property
     def finished(self) -> bool:
-        return self.can_stop and not next_bytes(self._bytes)
+        return self.can_stop and not (next_bytes(self._bytes) or self._bytes.get_error())
 
     def restart(self) -> None:
         self.restore(_NOTHING)
 
     def allowed(self) -> NDArray[np.int32]:
         if self._mask is None:
-            self._tokens = tokens = self._tokens or self._compiled.over_tokens.deep_copy()
+            self._tokens = tokens = self._tokens or self._compiled.over_tokens()
             _move(tokens, self._tokens_consumed, self._consumed)
             self._tokens_consumed = self._consumed
-            mask = self._alphabet.model_mask(tokens.compute_bitmask())
-            mask = mask | self._stops if self.can_stop else mask & ~self._stops
-            for rest in self._false_closers():
+            bits, can_stop, false_closers = tokens.compute_bitmask(), self.can_stop, self._false_closers()
+            if error := tokens.get_error() or self._bytes.get_error():
+                raise self._stuck(error.partition("\n")[0])
+            mask = self._alphabet.model_mask(bits)
+            mask = mask | self._stops if can_stop else mask & ~self._stops
+            for rest in false_closers:
                 mask &= ~self._alphabet.starting_with(rest)
-            if (error := tokens.get_error() or self._bytes.get_error()) or not mask.any():
-                why = error.partition("\n")[0] or "no token fits it"
-                raise WeirError(f"the schema cannot be followed any further: {why}", self._compiled.field)
+            if not mask.any():
+                raise self._stuck("no token fits it")
             self._mask = mask
         return self._mask
 
@@ -101,7 +107,7 @@ class Matcher:
     def advance(self, data: bytes) -> bool:
         if data:
             # An internal llguidance error is not a rejection of the bytes. The next mask reports it.
-            if not self._fits(data) and not self._bytes.is_error():
+            if not self._fits(data) and not self._bytes.get_error():
                 return False
             self._bytes.try_consume_tokens(list(data))
             self._consumed, self._mask = (
@@ -133,11 +139,10 @@ class Matcher:
         self._consumed, self._mask = cast(_Consumed, state), None
 
     def _closing(self, consumed: _Consumed) -> bytes | None:
-        if self._compiled.closer is None:
-            return None
-        closer, start = self._compiled.closer()
-        matcher, text = start.deep_copy(), consumed.last(consumed.length)
-        return closer.close(matcher, text) if matcher.try_consume_tokens(list(text)) == len(text) else None
+        return self._compiled.close(consumed.last(consumed.length)) if self._compiled.close else None
+
+    def _stuck(self, why: str) -> WeirError:
+        return WeirError(f"the schema cannot be followed any further: {why}", self._compiled.field)
 
     def _accepted(self, data: bytes) -> int:
         return self._bytes.validate_tokens(list(data.partition(b"\xff")[0]))
@@ -157,7 +162,7 @@ class Matcher:
         return self._fits(rest + b"\n") and not self._fits(rest + b"x")
 
 
-def _move(matcher: LLMatcher, start: _Consumed, end: _Consumed) -> None:
+def _move(matcher: Parser, start: _Consumed, end: _Consumed) -> None:
     """Takes a matcher from one state to another, by way of the last that they have in common."""
     here, there, again = start, end, []
     while here is not there:

@@ -1,9 +1,7 @@
 """The grammars that a request may need."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,6 +13,7 @@ from weir_decoder.grammar.interface import CallGrammar, Grammar
 from weir_decoder.grammar.matcher import CompiledGrammar, Matcher
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.writing.arguments import OBJECT
+from weir_decoder.workers.jobs import IN_PROCESS, Jobs
 from weir_formats.declared import DeclaredTools
 from weir_formats.errors import SchemaError
 from weir_formats.parser_config import ParserConfig
@@ -22,44 +21,27 @@ from weir_formats.schema.validation import ToolSchema
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 
-T = TypeVar("T")
-
-
-class _AtOnce(Executor):
-    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_result(work(*args, **kwargs))
-        return future
-
 
 class RequestGrammars:
-    """The `Grammars` of each of a request's choices. Without `workers`, the caller's thread does the work.
-
-    It refuses a faulty answer's schema, and a strict tool's whose fault shows without compiling.
-    """
+    """The `Grammars` of each of a request's choices. It refuses a faulty answer's schema."""
 
     def __init__(
         self,
         compiler: GrammarCompiler,
         options: Options,
         config: ParserConfig | None,
-        workers: Executor | None = None,
+        jobs: Jobs = IN_PROCESS,
     ) -> None:
         if options.continue_final_message and config and (options.constrains_answer or options.call_required):
             raise WeirError("cannot go with response_format or a required call", "continue_final_message")
         self._compiler, self._options, self._config = compiler, options, config
-        self._workers = workers or _AtOnce()
+        self._jobs = jobs
         self._tools = options.declared_tools() if config else DeclaredTools()
-        for name, function in self._tools.enforced.items():
-            if function.strict and (
-                fault := _fault_in(msgspec.json.encode(function.parameters), options.cache_salt)
-            ):
-                raise WeirError(fault, self._tools.field_of(name))
         self._answer = None
         if options.constrains_answer and not (self._tools.callable and options.call_required):
             answer, text = _answer_schema(options), options.structured_outputs
             self._answer = compiler.compile(
-                replace(self._calls(), answer=answer, text=text), options.cache_salt
+                replace(self._calls(), answer=answer, text=text), options.cache_salt, jobs
             )
         # What of the answer's schema is not enforced.
         self.relaxed = self._answer.relaxed if self._answer else []
@@ -68,10 +50,10 @@ class RequestGrammars:
         return self._matcher(self._answer) if self._answer else None
 
     def for_turn(self) -> Future[CallGrammar]:
-        return self._workers.submit(self._compiled, self._calls())
+        return self._jobs.submit(self._compiled, self._calls())
 
     def for_block(self, tool: str | None) -> Future[CallGrammar]:
-        return self._workers.submit(self._for_block, tool)
+        return self._jobs.submit(self._for_block, tool)
 
     def _for_block(self, tool: str | None) -> CallGrammar:
         spec = replace(self._calls(), in_block=True)
@@ -81,13 +63,12 @@ class RequestGrammars:
         spec = replace(spec, tools=(tool,), followers=spec.tools)
         if tool not in self._tools.enforced:
             return self._compiled(spec)
-        schema, field = self._tools.schema_of(tool).schema, self._tools.field_of(tool)
-        # llguidance cannot intersect a recursive reference with a type.
-        arguments = SourcedSchema(schema if "$ref" in schema else OBJECT | schema, field)
+        function, field = self._tools.functions[tool], self._tools.field_of(tool)
+        arguments = SourcedSchema(function.parameters or {}, field)
         try:
-            return self._compiled(replace(spec, arguments=arguments))
+            return self._compiled(replace(spec, arguments=arguments, strict=bool(function.strict)))
         except WeirError:
-            if self._tools.functions[tool].strict:
+            if function.strict:
                 raise
             return self._compiled(spec)._replace(relaxed=[field])
 
@@ -97,16 +78,26 @@ class RequestGrammars:
         return GrammarSpec(tools=names, format=config.chat_format, in_answer=config.starts_in_answer)
 
     def _compiled(self, spec: GrammarSpec) -> CallGrammar:
-        compiled = self._compiler.compile(spec, self._options.cache_salt)
+        compiled = self._compiler.compile(spec, self._options.cache_salt, self._jobs)
         return CallGrammar(self._matcher(compiled), compiled.relaxed)
 
     def _matcher(self, compiled: CompiledGrammar) -> Matcher:
-        return Matcher(compiled, self._compiler.alphabet, self._stops, self._workers)
+        return Matcher(compiled, self._compiler.alphabet, self._stops, self._jobs)
 
     @cached_property
     def _stops(self) -> NDArray[np.int32]:
         own = self._compiler.vocabulary.stops(raw=self._config is None)
         return self._compiler.alphabet.mask_of([*own, *self._options.stop_token_ids])
+
+
+def check_strict_tools(options: Options) -> None:
+    """Refuses a strict tool whose fault shows without compiling a grammar."""
+    tools = options.declared_tools()
+    for name, function in tools.enforced.items():
+        if function.strict and (
+            fault := _fault_in(msgspec.json.encode(function.parameters), options.cache_salt)
+        ):
+            raise WeirError(fault, tools.field_of(name))
 
 
 # An agent sends the same tools with every turn.

@@ -37,6 +37,7 @@ class GrammarSpec(Struct, frozen=True):
     format: ChatFormat = DIALECTS["hermes"]
     # With none, a call takes any.
     arguments: SourcedSchema | None = None
+    strict: bool = False
     # The tools that a next call may name, where only that shows that this one has ended.
     followers: tuple[str, ...] = ()
     # It starts after a block's opener.

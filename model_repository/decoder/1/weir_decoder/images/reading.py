@@ -1,34 +1,29 @@
 """Turns a request's image parts into pictures and their tokens, within the limits."""
 
-import base64
-import binascii
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
 
-from cachetools import FIFOCache
+from cachetools import FIFOCache, LRUCache
 
 from weir_decoder.images.picture import Picture
+from weir_decoder.images.sources import Source
 from weir_decoder.images.vision import PlacedImage, Vision
-from weir_protocol.errors import Abandoned, WeirError
+from weir_decoder.workers.jobs import IN_PROCESS, Jobs, OverLimit
+from weir_protocol.errors import WeirError
 from weir_protocol.settings import Settings
 from weir_protocol.settings.limits import LimitSettings
 
-TEXT_ONLY = "the model reads only text"
 # A request's images together may have this many times `max_image_pixels`, which bounds the time to decode.
 _LARGEST_IMAGES = 8
 # A processor that scales up the short side would make gigabytes of a thinner one.
 _WIDEST = 200
 _REMEMBERED_FAILURES = 4096
-
-
-class SentImage(NamedTuple):
-    part: dict[str, Any]
-    field: str
-    # A user can send another image. A tool's result stays in the conversation, so it is never refused.
-    in_result: bool
+_CACHED_TOKENS = 1 << 20
+# Of one key's requests. Each may hold an image's pixels and the processor's copies of them.
+_EXPANDING = 4
 
 
 class ReadImage(NamedTuple):
@@ -40,18 +35,22 @@ class ReadImage(NamedTuple):
 class ImageReader:
     """Safe to share between threads."""
 
-    def __init__(self, vision: Vision | None, settings: Settings) -> None:
+    def __init__(self, vision: Vision, settings: Settings) -> None:
         self._vision, self._limits = vision, settings.limits
-        # Why pictures that could be expanded could not be encoded, by their digests.
+        # By digest, since a picture would keep its file in memory.
+        self._tokens = LRUCache[bytes, list[int]](_CACHED_TOKENS, len)
+        # Why pictures could not be decoded within the limits, or could not be encoded.
         self._failures, self._lock = FIFOCache[bytes, str](_REMEMBERED_FAILURES), threading.Lock()
         self._fetcher = None
         if hosts := settings.server.hosts:
-            # aiohttp cannot be imported before `restore_zone`, and most servers do without it.
+            # Most servers do without aiohttp.
             from weir_decoder.images.fetching import Fetcher
 
             self._fetcher = Fetcher(hosts)
 
-    def read(self, sent: Sequence[SentImage], salt: str = "") -> Iterator[tuple[int, ReadImage | str]]:
+    def read(
+        self, sent: Sequence[Source], salt: str = "", jobs: Jobs = IN_PROCESS
+    ) -> Iterator[tuple[int, ReadImage | str]]:
         """Each image's number, with the image or the reason why it is left out.
 
         The user's come first and then the newest results, so it is the oldest results that a limit drops.
@@ -60,7 +59,7 @@ class ImageReader:
         for number in sorted(range(len(sent)), key=lambda at: (1, -at) if sent[at].in_result else (0, at)):
             image = sent[number]
             try:
-                yield number, self._read(image, budget, salt)
+                yield number, self._read(image.content, budget, salt, jobs)
             except WeirError as error:
                 if error.code != "invalid_request":
                     raise
@@ -69,49 +68,67 @@ class ImageReader:
                 yield number, error.message
 
     def encoded(
-        self, images: Sequence[PlacedImage], left: Callable[[], bool]
+        self, images: Sequence[PlacedImage], jobs: Jobs = IN_PROCESS
     ) -> list[PlacedImage] | WeirError:
         """Or the last failure. From then on, `read` treats each picture that failed like a broken one."""
-        if not (images and self._vision):
-            return []
         done, failure = {}, None
         missing = set(self._vision.missing([image.picture for image in images]))
         # Cached ones first. In order, a conversation that outgrows the cache would evict each before its use.
         for image in sorted(images, key=lambda image: image.picture in missing):
-            if image.picture in missing and left():
-                raise Abandoned("the client has left")
+            if image.picture in missing:
+                jobs.check()
             try:
-                done[image.picture] = self._vision.encode(image.picture)
+                # With one of each key's at the tower, the keys take turns.
+                with jobs.gate("encode", 1) if image.picture in missing else nullcontext():
+                    done[image.picture] = self._vision.encode(image.picture)
             except WeirError as error:
                 if error.code != "invalid_request":
                     raise
                 failure = error
-                with self._lock:
-                    self._failures[image.picture.digest] = error.message
+                self._remember(image.picture, error)
         return failure or [image._replace(encoded=done[image.picture]) for image in images]
 
-    def _read(self, image: SentImage, budget: "_Budget", salt: str) -> ReadImage:
-        if not self._vision:
-            refusal = f"a part of type {image.part['type']!r} is not supported; {TEXT_ONLY}"
-            raise WeirError(TEXT_ONLY if image.in_result else refusal)
+    def _read(self, content: bytes | str | WeirError, budget: "_Budget", salt: str, jobs: Jobs) -> ReadImage:
         budget.take_image()
-        url = _url_of(image.part)
-        data = _inline_data(url) if url[:5].lower() == "data:" else self._fetched(url, budget)
+        if isinstance(content, WeirError):
+            raise content.again()
+        data = content if isinstance(content, bytes) else self._fetched(content, budget, jobs)
         budget.take_bytes(len(data))
-        picture = Picture(data, salt)
+        picture = Picture(data, salt, jobs, self._limits)
         if picture.aspect > _WIDEST:
             raise WeirError(f"one side of the image is more than {_WIDEST} times the other")
         budget.take_pixels(picture.pixels)
+        if (tokens := self._known(picture)) is None:
+            with jobs.gate("expand", _EXPANDING):
+                tokens = self._known(picture) or self._expand(picture)
+        return ReadImage(picture, tokens)
+
+    def _known(self, picture: Picture) -> list[int] | None:
         with self._lock:
             if failure := self._failures.get(picture.digest):
                 raise WeirError(failure)
-        return ReadImage(picture, self._vision.expand(picture))
+            return self._tokens.get(picture.digest)
 
-    def _fetched(self, url: str, budget: "_Budget") -> bytes:
+    def _expand(self, picture: Picture) -> list[int]:
+        try:
+            tokens = self._vision.expand(picture)
+        except OverLimit as error:
+            self._remember(picture, error)
+            raise
+        with self._lock:
+            self._tokens[picture.digest] = tokens
+        return tokens
+
+    def _remember(self, picture: Picture, error: WeirError) -> None:
+        with self._lock:
+            self._failures[picture.digest] = error.message
+
+    def _fetched(self, url: str, budget: "_Budget", jobs: Jobs) -> bytes:
         if not url[:8].lower().startswith(("http://", "https://")):
             raise WeirError("the image's URL must start with data:, http:// or https://")
         if not self._fetcher:
             raise WeirError("the server fetches no URLs (image_hosts), so send the image as base64")
+        jobs.check()
         began = time.monotonic()
         try:
             return self._fetcher.fetch(url, budget.bytes, budget.seconds)
@@ -146,25 +163,3 @@ class _Budget:
             most_in_all = f"{_LARGEST_IMAGES * most:,} pixels ({_LARGEST_IMAGES} times max_image_pixels)"
             raise WeirError(f"the request's images have more than {most_in_all}")
         self._pixels -= count
-
-
-def _url_of(part: dict[str, Any]) -> str:
-    """In the forms of OpenAI's two APIs, of Anthropic's, and of MCP, whose results agents pass on."""
-    match part.get("image_url") or part.get("source") or part.get("image") or part:
-        case str(url) | {"url": str(url)}:
-            return url.lstrip()
-        case {"data": str(data)}:
-            return data if data.startswith("data:") else f"data:;base64,{data}"
-        case {"file_id": str()}:
-            raise WeirError("the server stores no files, so send the image as base64")
-    raise WeirError("the image has neither a URL nor base64 data")
-
-
-def _inline_data(url: str) -> bytes:
-    header, _, text = url.partition(",")
-    data = unquote_to_bytes(text) if "%" in text else text.encode()
-    try:
-        # It takes both alphabets, and skips line breaks and spare padding.
-        return base64.urlsafe_b64decode(data + b"==") if "base64" in header.lower() else data
-    except binascii.Error:
-        raise WeirError("the image's data is not valid base64") from None

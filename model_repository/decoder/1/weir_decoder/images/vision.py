@@ -14,7 +14,7 @@ class Vision(Protocol):
     placeholder: str
 
     def expand(self, picture: "Picture") -> list[int]:
-        """The tokens that the processor writes in place of the placeholder. Cheap once it has seen them."""
+        """The tokens that the processor writes in place of the placeholder."""
 
     def missing(self, pictures: list["Picture"]) -> list["Picture"]:
         """Those that `encode` has yet to work on. Raises `overloaded` if there is no room for more."""

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from weir_decoder.images.reading import ImageReader
-from weir_decoder.images.vision import PlacedImage, Vision
+from weir_decoder.images.sources import source_of
 from weir_decoder.prompt.calls import TOOLS_HEADING, describe_tools
 from weir_decoder.prompt.chat import Chat, learn_chat, refusal, stop_tokens
 from weir_decoder.prompt.escaping import (
@@ -19,7 +18,16 @@ from weir_decoder.prompt.escaping import (
     new_sentinel,
     reserved_tokens,
 )
-from weir_decoder.prompt.images import Expander, in_order, kept_whole, read_images, with_images
+from weir_decoder.prompt.images import (
+    Expander,
+    ImagesNeeded,
+    Place,
+    Seen,
+    in_order,
+    kept_whole,
+    read_images,
+    with_images,
+)
 from weir_decoder.prompt.keywords import keywords_of
 from weir_decoder.prompt.length import check_length, too_long
 from weir_decoder.prompt.messages import Message, read_messages
@@ -27,7 +35,6 @@ from weir_decoder.prompt.phase import Phase, closing, phase_of
 from weir_decoder.prompt.probes import QUESTION, rendered
 from weir_decoder.prompt.repairs import repair
 from weir_decoder.prompt.switches import thinking_wanted
-from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_decoder.prompt.tools import TRACER, Offer, ToolFitter, traced
 from weir_decoder.prompt.traits import between_turns, traits_of, whole_conversation
 from weir_decoder.vocabulary import Vocabulary
@@ -53,16 +60,17 @@ class Prompt(NamedTuple):
     parser_config: ParserConfig | None
     # The kinds of content that the model does not get.
     left_out: tuple[str, ...] = ()
-    images: Sequence[PlacedImage] = ()
+    images: Sequence[Place] = ()
 
 
 class PromptBuilder:
     """Safe to share between threads."""
 
     def __init__(
-        self, settings: Settings, size: int | None, eos: Iterable[int], vision: Vision | None = None
+        self, settings: Settings, tokenizer: Any, size: int | None, eos: Iterable[int], placeholder: str = ""
     ) -> None:
-        tokenizer, eos = load_tokenizer(settings.engine.model, settings.engine.revision), list(eos)
+        """`placeholder` is that of the model's `Vision`, if it takes images."""
+        eos = list(eos)
         self._max_values = settings.limits.max_json_values
         self._steering = settings.rules.steering
         learned = learn_chat(tokenizer, eos, settings.server)
@@ -73,8 +81,8 @@ class PromptBuilder:
             between, own_text, markers = "", "", self.format.markers
             written, keywords = "", set[str]()
         else:
-            if vision:
-                learned = with_images(learned, vision.placeholder)
+            if placeholder:
+                learned = with_images(learned, placeholder)
             self.chat = Chat(learned, traits_of(learned), learned.template.reserved_names())
             self.format, between, markers = learned.format, between_turns(learned), learned.markers
             own_text = "\n".join([between, rendered(learned.template, [QUESTION]), *markers])
@@ -93,17 +101,19 @@ class PromptBuilder:
         self.vocabulary = Vocabulary(tokenizer, size or len(tokenizer), stops, markers, turn_starts)
         reserved = tokens | reserved_tokens(tokenizer, "\n".join([own_text, written, *DIALECT_MARKERS]))
         self._escaper = ControlEscaper(self.vocabulary, reserved, keywords)
-        if vision and isinstance(self.chat, Chat) and vision.placeholder not in tokens:
-            log.warning("images will be refused, since %s is no token of the tokenizer", vision.placeholder)
-            vision = None
-        self.images = ImageReader(vision, settings)
-        self._expander = vision and Expander(vision.placeholder, self.vocabulary, self._escaper)
+        if placeholder and isinstance(self.chat, Chat) and placeholder not in tokens:
+            log.warning("images will be refused, since %s is no token of the tokenizer", placeholder)
+            placeholder = ""
+        self._expander = Expander(placeholder, self.vocabulary, self._escaper) if placeholder else None
 
-    def build(self, request: Request, context: int | None = None) -> Prompt:
-        """With a `context`, a prompt that is far longer is refused before it is tokenized."""
+    def build(self, request: Request, context: int | None = None, seen: Seen | None = None) -> Prompt:
+        """With a `context`, a prompt that is far longer is refused before it is tokenized.
+
+        Raises `ImagesNeeded` if it has images, and they are not `seen`.
+        """
         if request.messages is not None:
             try:
-                return self._chat(request.messages, request.options, context)
+                return self._chat(request.messages, request.options, context, seen)
             except RecursionError:
                 raise WeirError(
                     "a tool, call or template variable is nested too deeply", "messages"
@@ -137,7 +147,7 @@ class PromptBuilder:
             raise WeirError(f"token id {outside[0]} is outside the vocabulary (0 to {size - 1})", "prompt")
         return Prompt(list(ids), b"".join(map(self.vocabulary.spelling, ids)).decode(errors="replace"), None)
 
-    def _chat(self, sent: list[Any], options: Options, context: int | None) -> Prompt:
+    def _chat(self, sent: list[Any], options: Options, context: int | None, seen: Seen | None) -> Prompt:
         if isinstance(chat := self.chat, str):
             advice = "send a raw prompt, or start the server with --chat-template"
             raise WeirError(f"{chat}; {advice}", "messages")
@@ -154,9 +164,17 @@ class PromptBuilder:
             if messages[-1].role != "assistant" or messages[-1].calls:
                 raise WeirError("the last message must be the assistant's text", "continue_final_message")
             prefill = messages[-1].content
-        images, messages = read_images(self.images, extras.images, messages, context, options.cache_salt)
+        if extras.images and self._expander and seen is None:
+            needed = ImagesNeeded("has images that have not been read", "messages")
+            needed.sources, needed.context, needed.salt = (
+                [*map(source_of, extras.images)],
+                context,
+                options.cache_salt,
+            )
+            raise needed
+        images, messages = read_images(extras.images, seen, messages)
         left_out = extras.left_out + ["image"] * (len(images) < len(extras.images))
-        left_out += ["frames" for image in images.values() if image.picture.animated]
+        left_out += ["frames" for image in images.values() if image.animated]
         offer = self.tools.offer(options.callable_tools, chat.traits.tools)
         escaped = self._escaped_text(chat, messages, offer, options, variables, context)
         # Where Weir has described the tools itself, they are whole.

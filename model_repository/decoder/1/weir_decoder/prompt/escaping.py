@@ -7,13 +7,11 @@ is the template's own.
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from weir_decoder.vocabulary import Vocabulary, is_markup
 from weir_formats.markers import TAG, any_of
-
-_SLICE_LENGTH = 64 << 10
 
 
 def new_sentinel() -> str:
@@ -52,7 +50,6 @@ class ControlEscaper:
         self._openings = {text if text[0].isalnum() else text[0] for text in tokens}
         self._openings |= {word for word in keywords if word[0] not in self._openings}
         self._starts = re.compile(f"(?={any_of(self._openings)}).", re.DOTALL)
-        self._look_ahead = max(map(len, self._openings), default=0)
         # A keyword that is no tag is a switch for the client's use, such as `/no_think`.
         switches = [self.escape(word) for word in keywords if not TAG.search(word)]
         words, phrases = (
@@ -67,23 +64,12 @@ class ControlEscaper:
     def escape(self, value: Any) -> Any:
         """A copy of this JSON value with every string escaped."""
         if isinstance(value, str):
-            return "".join(self._escaped_parts(value)) if self.count_escapes(value) else value
+            return self._starts.sub(rf"\g<0>{self._sentinel}", value) if self.count_escapes(value) else value
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.escape(item) for item in value]
         return value
-
-    def _escaped_parts(self, text: str) -> Iterator[str]:
-        """Scans in slices, since the regex is slow and holds the GIL."""
-        done = 0
-        for start in range(0, len(text), _SLICE_LENGTH):
-            end = start + _SLICE_LENGTH
-            for match in self._starts.finditer(text, start, end + self._look_ahead):
-                if match.start() < end:
-                    yield text[done : match.end()] + self._sentinel
-                    done = match.end()
-        yield text[done:]
 
     def with_switches(self, escaped: str) -> str:
         """Unescapes each switch that stands alone: a word between spaces, or a sentence's first phrase."""

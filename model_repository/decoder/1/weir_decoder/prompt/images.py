@@ -1,15 +1,14 @@
 """Puts a request's images in its prompt, as the model's processor would."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from weir_decoder.images.reading import ImageReader, ReadImage, SentImage
-from weir_decoder.images.vision import PlacedImage
+from weir_decoder.images.sources import TEXT_ONLY, SentImage, Source
 from weir_decoder.prompt.call_ids import with_ids
 from weir_decoder.prompt.escaping import ControlEscaper
 from weir_decoder.prompt.learning.learn import Learned
-from weir_decoder.prompt.length import too_long
 from weir_decoder.prompt.messages import Message, Role
 from weir_decoder.prompt.parts import has_images, joined, parts_of
 from weir_decoder.prompt.probes import ANSWER, FOLLOW_UP, IDS, NAMES, QUESTION, keeps, rendered, tool_for
@@ -20,6 +19,35 @@ from weir_protocol.errors import WeirError
 
 _BEFORE, _AFTER = "probeBefore", "probeAfter"
 _CALL = ToolCall(IDS[0], NAMES[0], {})
+
+
+class SeenImage(NamedTuple):
+    """What a prompt needs of one of the request's images."""
+
+    number: int
+    tokens: list[int]
+    animated: bool
+
+
+# By number: the image, or the reason why it is left out.
+Seen = Mapping[int, SeenImage | str]
+
+
+class ImagesNeeded(WeirError):
+    """Build the prompt again once these are `Seen`. A worker waits for no download and no model."""
+
+    sources: Sequence[Source] = ()
+    # The most tokens that the prompt may have.
+    context: int | None = None
+    salt = ""
+
+
+class Place(NamedTuple):
+    """`prompt[start : start + length]` is the expansion of the image with this number."""
+
+    start: int
+    length: int
+    number: int
 
 
 def with_images(learned: Learned, placeholder: str) -> Learned:
@@ -44,21 +72,21 @@ def with_images(learned: Learned, placeholder: str) -> Learned:
 
 
 def read_images(
-    reader: ImageReader, sent: Sequence[SentImage], messages: list[Message], context: int | None, salt: str
-) -> tuple[dict[int, ReadImage], list[Message]]:
-    """The images by number, and the messages with a note in place of each that is left out."""
-    images: dict[int, ReadImage] = {}
-    notes: dict[object, str] = {}
-    least = 0
-    for number, image in reader.read(sent, salt):
-        if isinstance(image, str):
-            notes[number] = f"[image left out: {image}]"
-            continue
-        images[number] = image
-        # Text at the two ends may merge with its neighbours.
-        least += len(image.tokens) - 2
-        if context is not None and least > context:
-            raise too_long(f"more than {least}", context, "messages")
+    sent: Sequence[SentImage], seen: Seen | None, messages: list[Message]
+) -> tuple[dict[int, SeenImage], list[Message]]:
+    """The images by number, and the messages with a note in place of each that is left out.
+
+    With no `seen`, the model takes no images.
+    """
+    if seen is None and (refused := next((each for each in sent if not each.in_result), None)):
+        raise WeirError(
+            f"a part of type {refused.part['type']!r} is not supported; {TEXT_ONLY}", refused.field
+        )
+    found = dict.fromkeys(range(len(sent)), TEXT_ONLY) if seen is None else seen
+    images = {number: each for number, each in found.items() if isinstance(each, SeenImage)}
+    notes: dict[object, str] = {
+        number: f"[image left out: {each}]" for number, each in found.items() if isinstance(each, str)
+    }
     return images, [
         replace(message, content=joined(notes.get(part, part) for part in parts_of(message.content)))
         if has_images(message.content)
@@ -67,7 +95,7 @@ def read_images(
     ]
 
 
-def in_order(images: Mapping[int, ReadImage], repaired: Sequence[Message]) -> list[ReadImage]:
+def in_order(images: Mapping[int, SeenImage], repaired: Sequence[Message]) -> list[SeenImage]:
     return [images[part] for each in repaired for part in parts_of(each.content) if isinstance(part, int)]
 
 
@@ -82,7 +110,7 @@ class Expander:
         added = backend.get_added_tokens_decoder()
         self._special = {token for token, entry in added.items() if entry.content.strip()}
 
-    def encode(self, escaped: str, images: Sequence[ReadImage]) -> tuple[list[int], list[PlacedImage]]:
+    def encode(self, escaped: str, images: Sequence[SeenImage]) -> tuple[list[int], list[Place]]:
         # A placeholder that the client typed is escaped, so these are the template's.
         text, *rests = escaped.split(self._placeholder)
         if len(rests) != len(images):
@@ -91,13 +119,13 @@ class Expander:
         for image, rest in zip(images, rests, strict=True):
             before, core, after = self._split(image.tokens)
             texts += before, self._placeholder, after, rest
-            cores.append((image.picture, core))
+            cores.append((image.number, core))
         ids: list[int] = []
-        placed: list[PlacedImage] = []
+        placed: list[Place] = []
         for token in self._escaper.encode("".join(texts)):
             if token == self._token:
-                picture, core = cores[len(placed)]
-                placed.append(PlacedImage(len(ids), len(core), picture))
+                number, core = cores[len(placed)]
+                placed.append(Place(len(ids), len(core), number))
                 ids += core
             else:
                 ids.append(token)
@@ -113,7 +141,7 @@ class Expander:
         return before.decode(), tokens[start:end], after.decode()
 
 
-def kept_whole(images: Sequence[PlacedImage], start: int, end: int) -> tuple[slice, list[PlacedImage]]:
+def kept_whole(images: Sequence[Place], start: int, end: int) -> tuple[slice, list[Place]]:
     """This range of a prompt, less any image that it cuts, and the images in it at their new places."""
     for image in images:
         if image.start < start < image.start + image.length:

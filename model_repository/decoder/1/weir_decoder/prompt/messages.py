@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from weir_decoder.images.reading import SentImage
+from weir_decoder.images.sources import SentImage
 from weir_decoder.prompt.parts import Part, joined
 from weir_formats.arguments.syntax import ToolCall, as_json
 from weir_protocol.errors import WeirError, checked, parse_json

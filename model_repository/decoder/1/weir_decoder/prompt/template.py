@@ -116,6 +116,8 @@ class Template:
                     add_generation_prompt=open_turn,
                     **{**self.tokenizer.special_tokens_map, **variables},
                 )
+            except MemoryError:
+                raise
             except Exception as error:  # A template is a program, and may raise anything.
                 failure = f"the chat template failed: {error}"
             else:

@@ -125,6 +125,7 @@ class EngineLoop:
 
     def _step(self) -> None:
         self.health.stepping_since = time.monotonic()
+        self.decoder.start_step()
         self.decoder.backend.defer(self._sender.next_flush)
         try:
             results = self.decoder.backend.step()

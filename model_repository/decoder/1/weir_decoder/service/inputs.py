@@ -1,6 +1,5 @@
 """A request's inputs and parameters, read as a `Request`."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ from msgspec.structs import replace
 
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.keys import KEY_PARAMETER, Key
-from weir_protocol.limits import SMALL_BYTES, read_json
+from weir_protocol.limits import read_json
 from weir_protocol.options import read_options
-from weir_protocol.request import IMAGE_PARTS, Request
+from weir_protocol.request import Request
 from weir_protocol.settings.limits import LimitSettings
 
 _PROMPTS = ("text_input", "messages", "input_ids")
@@ -35,9 +34,6 @@ _STRUCTURED = (
 _REFUSED = ("guided_decoding", "image", "lora_name", "use_beam_search")
 # More would only lengthen the log's lines.
 _LONGEST_ID = 256
-# The keys that ask for an answer's schema to be compiled, in JSON or in a string of it.
-_COMPILED = re.compile(rb'"(schema\\*"|structured_outputs|guided_)')
-_IMAGE_PART = re.compile(rb'"type"\s*:\s*"(%b)"' % "|".join(IMAGE_PARTS).encode())
 
 
 class RawRequest(NamedTuple):
@@ -73,17 +69,6 @@ class RawRequest(NamedTuple):
     def size(self) -> int:
         """In bytes, as sent."""
         return sum(map(len, self.inputs.values())) + len(self.parameters) + len(self.request_id)
-
-    @property
-    def heavy(self) -> bool:
-        """Whether it may take a second to prepare. A guess, which only picks the workers."""
-        options = self.inputs.get("sampling_parameters", b"")
-        return self.size > SMALL_BYTES or any(map(_COMPILED.search, [self.parameters.encode(), options]))
-
-    @property
-    def has_images(self) -> bool:
-        """A guess too."""
-        return bool(_IMAGE_PART.search(self.inputs.get("messages", b"")))
 
     @property
     def label(self) -> str:

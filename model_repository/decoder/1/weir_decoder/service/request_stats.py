@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 
 from weir_decoder.generation import Generation
 from weir_decoder.service.inputs import RawRequest
@@ -16,6 +17,7 @@ log = logging.getLogger("weir.decoder")
 
 class RequestStats:
     def __init__(self, request: RawRequest, metrics: MetricsReporter, ticket: Ticket) -> None:
+        self.on_end: Callable[[], None] = lambda: None
         self.arrived = time.monotonic()
         self._id, self._key, self._ticket = request.label, request.key, ticket
         self._quiet = request.logged_by_shim
@@ -55,6 +57,7 @@ class RequestStats:
 
     def end(self, error: WeirError | None) -> None:
         """A refusal's message may quote the request, so the log has only its code."""
+        self.on_end()
         whole = len(self._causes) == self._choices
         outcome: str = error.code if error else "finished" if whole else "halted"
         outcome = "halted" if isinstance(error, Abandoned) else outcome

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from weir_decoder.decoder import Decoder
@@ -20,9 +19,11 @@ from weir_decoder.service.quotas import Quotas, Ticket
 from weir_decoder.service.request_stats import RequestStats
 from weir_decoder.service.sender import FrameSender
 from weir_decoder.service.sinks import PlainSink, Sink
-from weir_decoder.service.stream import Stream
+from weir_decoder.service.stream import Stream, timed_out
+from weir_decoder.workers.jobs import Jobs
+from weir_decoder.workers.pool import PooledJobs, WorkerPool
 from weir_protocol.carriers import is_carrier
-from weir_protocol.errors import WeirError, checked
+from weir_protocol.errors import Abandoned, WeirError, checked
 from weir_protocol.frames import Control, Frame
 from weir_protocol.limits import check_size, read_json
 from weir_protocol.settings import Settings
@@ -34,11 +35,6 @@ from weir_runtime.responder import TritonResponder
 
 log = logging.getLogger("weir")
 
-# Slow grammars and long prompts get a second pool of this size, so they never hold up a plain request.
-_WORKERS = 4
-# Images get a third, whose threads mostly wait for a download or for the vision tower.
-_IMAGE_WORKERS = 8
-_GRAMMAR_WORKERS = 2
 # Each send gives up the GIL. With Python's default of 5 ms to get it back, only 200 frames a second go out.
 _SWITCH_INTERVAL = 0.0002
 # The defaults, since the operator's limits may be too low for postprocess's own messages.
@@ -46,6 +42,10 @@ _CONTROL_LIMITS = LimitSettings()
 # Seconds for the streams' errors to reach their clients, before Triton is ended.
 _LAST_FRAMES = 1.0
 _STOPPING = WeirError("the server is stopping", code="unavailable")
+_SAMPLE = RawRequest(
+    {"messages": b'[{"role": "user", "content": "Hi"}]'},
+    parameters='{"tools": [{"function": {"name": "f", "strict": true}}]}',
+)
 
 # It returns the generations that it has for the engine, if any.
 Work = Callable[[], list[Generation]]
@@ -67,15 +67,18 @@ class DecoderService:
         self._dumped = True
         self._admission, self._quotas = AdmissionControl(settings.limits), Quotas()
         self._sender = FrameSender(settings, lambda: metrics.push(self._loop.stats))
-        self._workers = ThreadPoolExecutor(_WORKERS, "weir-prepare")
-        self._heavy_workers = ThreadPoolExecutor(_WORKERS, "weir-prepare-heavy")
-        self._image_workers = ThreadPoolExecutor(_IMAGE_WORKERS, "weir-prepare-images")
-        # For what a running turn waits for: a faulty call's grammar, or the end of truncated JSON.
-        self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "weir-grammar")
         # While draining, requests that were admitted run on. Once stopped, they are refused too.
         self._draining, self._stopped = threading.Event(), threading.Event()
-        self._loop = EngineLoop(load, self._sender, lambda: threading.Timer(_LAST_FRAMES, give_up).start())
-        self._decoder = self._loop.decoder
+        self._pool = WorkerPool(settings.limits.max_prepare_mb)
+        try:
+            self._loop = EngineLoop(
+                load, self._sender, lambda: threading.Timer(_LAST_FRAMES, give_up).start()
+            )
+            self._decoder = self._loop.decoder
+            self._decoder.start_workers(self._pool, partial(read_request, _SAMPLE, self._limits))
+        except BaseException:
+            self._pool.close()
+            raise
         _log_start(self._decoder, settings)
         # Loading leaves a million objects, and a collection that walks them stalls every stream.
         gc.collect()
@@ -106,7 +109,8 @@ class DecoderService:
                 responder.finish(json_tensor("answer", self._decoder.info))
             elif "query" in request.inputs:
                 request = with_key(request)
-                self._admit(request, partial(self._answer, request, responder), responder.fail)
+                jobs = self._jobs(request, responder.cancelled)
+                self._admit(request, partial(self._answer, request, responder, jobs), responder.fail)
             else:
                 self._generate(request, PlainSink(responder, acknowledged=not request.direct))
                 self._sender.tick_now()
@@ -125,15 +129,12 @@ class DecoderService:
 
     def close(self) -> None:
         self.end_streams()
-        self._workers.shutdown()
-        self._heavy_workers.shutdown()
-        self._image_workers.shutdown()
-        # A worker may have opened a stream meanwhile.
+        self._pool.close()
+        # A request's thread may have opened a stream meanwhile.
         self._sender.fail_all(_STOPPING)
         self._sender.close()
         self._sender_thread.join()
         self._loop.close()
-        self._grammar_workers.shutdown(cancel_futures=True)
 
     def _control(self, request: RawRequest) -> None:
         check_size(request.size, _CONTROL_LIMITS.max_body_bytes)
@@ -152,6 +153,8 @@ class DecoderService:
     def _generate(self, request: RawRequest, sink: Sink) -> None:
         ticket = Ticket(request, sink, self._quotas, self._admission.sequences, self._metrics)
         stats = RequestStats(request, self._metrics, ticket)
+        jobs = self._jobs(request, sink.cancelled)
+        stats.on_end = jobs.end
 
         def refuse(error: WeirError) -> None:
             stats.end(error)
@@ -163,10 +166,23 @@ class DecoderService:
         except WeirError as error:
             refuse(error)
         else:
-            self._admit(request, partial(self._open, request, sink, stats), refuse)
+            self._admit(request, partial(self._open, request, sink, stats, jobs), refuse)
+
+    def _jobs(self, request: RawRequest, left: Callable[[], bool]) -> PooledJobs:
+        timeout = self._limits.request_timeout_s
+        deadline = time.monotonic() + timeout
+
+        def check() -> None:
+            self._check_engine()
+            if left():
+                raise Abandoned
+            if time.monotonic() > deadline:
+                raise timed_out(timeout)
+
+        return PooledJobs(self._pool, request.key, check)
 
     def _admit(self, request: RawRequest, work: Work, refuse: Refuse) -> None:
-        """Only here does a request go to a worker."""
+        """Each request gets a thread, which only waits for its jobs, its downloads and the vision tower."""
         try:
             self._check_open()
             check_size(request.size, self._limits.max_body_bytes)
@@ -174,10 +190,7 @@ class DecoderService:
         except WeirError as error:
             refuse(error)
         else:
-            workers = self._heavy_workers if request.heavy else self._workers
-            if self._decoder.backend.vision and request.has_images:
-                workers = self._image_workers
-            workers.submit(self._work, work, refuse, partial(self._admission.leave, request))
+            self._pool.threads.submit(self._work, work, refuse, partial(self._admission.leave, request))
 
     def _work(self, work: Work, refuse: Refuse, leave: Callable[[], None]) -> None:
         choices = []
@@ -194,10 +207,10 @@ class DecoderService:
             else:
                 leave()
 
-    def _answer(self, request: RawRequest, responder: TritonResponder) -> list[Generation]:
+    def _answer(self, request: RawRequest, responder: TritonResponder, jobs: Jobs) -> list[Generation]:
         match request.inputs["query"]:
             case b"tokenize":
-                answer: object = self._decoder.tokenize(read_request(request, self._limits))
+                answer: object = self._decoder.tokenize(partial(read_request, request, self._limits), jobs)
             case b"tokenizer":
                 answer = self._decoder.tokenizer_info()
             case _:
@@ -205,16 +218,18 @@ class DecoderService:
         responder.finish(json_tensor("answer", answer))
         return []
 
-    def _open(self, request: RawRequest, sink: Sink, stats: RequestStats) -> list[Generation]:
+    def _open(
+        self, request: RawRequest, sink: Sink, stats: RequestStats, jobs: PooledJobs
+    ) -> list[Generation]:
         self._decoder.backend.check()
-        self._admission.check(request, self._loop.stats)
         # Whoever knows a stream's name can halt it, so it is not derived from the client's request id.
         name = secrets.token_hex(16)
-        read = read_request(request, self._limits)
-        header, choices = self._decoder.prepare(
-            read, name, self._dumped, sink.cancelled, self._grammar_workers
-        )
+        read = partial(read_request, request, self._limits)
+        header, choices = self._decoder.prepare(read, name, self._dumped, jobs)
+        self._admission.check(request, self._loop.stats)
         stats.start(choices, header.prompt_tokens)
+        # From here on the sender watches the client, and ends the jobs with the stream.
+        jobs.watch = lambda: None
         first = Frame(name, 0, header=header, decoder=self._name)
         self._sender.open(Stream(first, choices, self._loop, sink, stats))
         return choices

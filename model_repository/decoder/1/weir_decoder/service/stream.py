@@ -14,6 +14,10 @@ LAGGING = 1.0
 LOST = 30.0
 
 
+def timed_out(seconds: float) -> WeirError:
+    return WeirError(f"the request ran past its limit of {seconds:g} s (request_timeout_s)", code="timeout")
+
+
 class Commands(Protocol):
     """How a stream reaches its generations, which belong to the engine loop's thread."""
 
@@ -94,8 +98,7 @@ class Stream:
             reader = "the shim" if shim >= LOST else "postprocess"
             self.fail(WeirError(f"{reader} took no frame for {LOST:.0f} s", code="server_error"))
         elif now - self.stats.arrived >= timeout and self._open:
-            limit = f"{timeout:g} s (request_timeout_s)"
-            self.fail(WeirError(f"the request ran past its limit of {limit}", code="timeout"))
+            self.fail(timed_out(timeout))
         else:
             self._pause(lag)
 

@@ -2,12 +2,9 @@
 
 import asyncio
 import base64
-import io
-import threading
 from collections.abc import Sequence
 
 import aiohttp
-from cachetools import LRUCache, cached
 
 from weir_decoder.backends.remote.api import EngineApi, EngineFault, Failed, RemoteImage
 from weir_decoder.backends.remote.engine import Engine
@@ -16,7 +13,6 @@ from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.images.picture import Picture
 from weir_protocol.errors import WeirError
 
-_CACHED_TOKENS = 1 << 20
 _SECONDS = 60
 
 
@@ -24,30 +20,21 @@ class RemoteVision:
     def __init__(self, tokens: ImageTokens, engines: Sequence[Engine], key: str) -> None:
         self.placeholder = tokens.placeholder
         self._tokens, self._engines, self._key = tokens, engines, key
-        # By digest, since a picture would keep its file in memory.
-        cache = LRUCache[bytes, list[int]](_CACHED_TOKENS, len)
-        self._expanded = cached(cache, lambda picture: picture.digest, threading.Lock())(self._expand)
 
     def expand(self, picture: Picture) -> list[int]:
-        return self._expanded(picture)
+        # A broken file gets the same error as with Weir's own engine, and never reaches one.
+        picture.check()
+        return asyncio.run(self._ask_any(self.encode(picture).url))
 
     def missing(self, pictures: list[Picture]) -> list[Picture]:
         return pictures
 
     def encode(self, picture: Picture) -> RemoteImage:
-        data = picture.data
         # vLLM reads every other kind as Weir does, but would clip this one to white.
-        if picture.sixteen_bit_grey:
-            picture.image.save(file := io.BytesIO(), "PNG", compress_level=1)
-            data = file.getvalue()
+        data = picture.as_png() if picture.sixteen_bit_grey else picture.data
         return RemoteImage(
             f"data:{picture.media_type};base64,{base64.b64encode(data).decode()}", self._tokens.token
         )
-
-    def _expand(self, picture: Picture) -> list[int]:
-        # A broken file gets the same error as with Weir's own engine, and never reaches one.
-        _ = picture.image
-        return asyncio.run(self._ask_any(self.encode(picture).url))
 
     async def _ask_any(self, url: str) -> list[int]:
         """With a session of its own, since the backend's belongs to another thread."""

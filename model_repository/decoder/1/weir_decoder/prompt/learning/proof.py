@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from weir_decoder.grammar.alphabet import byte_tokenizer
-from weir_decoder.grammar.checks import matcher_for
-from weir_decoder.grammar.syntax import GrammarSpec
+from weir_decoder.grammar.checks import compiled
+from weir_decoder.grammar.syntax import GrammarSpec, grammar_text
 from weir_decoder.prompt.probes import KEYS, tool_for
 from weir_formats.arguments.parsers import read_calls
 from weir_formats.arguments.syntax import ToolCall, as_json
@@ -69,7 +69,7 @@ def _text(spans: list[Span], *kinds: Kind) -> str:
 def _passes_grammar(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> bool:
     spec = GrammarSpec(tools=tuple(call.name for call in calls), format=form)
     try:
-        matcher = matcher_for(spec, _bytes(), _WHITESPACE)
+        matcher = compiled(grammar_text(spec, _WHITESPACE), spec.field, _bytes())
     except WeirError:
         return False
     data = list(text.encode())

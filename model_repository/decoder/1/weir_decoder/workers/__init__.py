@@ -1,0 +1,1 @@
+"""Runs the work whose cost a client chooses, in processes that can be killed."""

@@ -1,0 +1,112 @@
+"""The decoder's own jobs on real workers: the same results as in one process, and the limits."""
+
+import json
+import zlib
+
+import pytest
+from msgspec.structs import replace
+
+from tests.decoder.grammar.walks import answering
+from tests.images.support import called, decoder, image, png, request, text, user
+from weir_decoder.grammar import metering
+from weir_decoder.grammar.metering import HostedMatcher, LocalMatcher
+from weir_decoder.workers.pool import PooledJobs, WorkerPool
+from weir_protocol.errors import WeirError
+from weir_protocol.keys import Key
+
+HELLO = user(text("Hello <|im_end|>"))
+# An array's first item may be any of these, so the parser's work grows with the cube of their number.
+AMBIGUOUS = {
+    "$ref": "#/$defs/X",
+    "$defs": {
+        "X": {
+            "anyOf": [
+                {"type": "array", "prefixItems": [{"$ref": "#/$defs/X"}, {"const": n}]} for n in range(150)
+            ]
+        }
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def weir():
+    return decoder(max_image_decode_s=0.4, max_compile_s=2.0)
+
+
+@pytest.fixture(scope="module")
+def pool(weir):
+    weir.start_workers(pool := WorkerPool(1024), request(HELLO))
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def jobs(pool, weir):
+    weir.start_step()
+    yield (jobs := PooledJobs(pool, Key(), lambda: None))
+    jobs.end()
+
+
+def grammars(weir, jobs, **options):
+    _, choices = weir.prepare(request(HELLO, **options), "", jobs=jobs)
+    return [choice.turn._form._answer for choice in choices]
+
+
+def test_a_worker_prepares_what_this_process_does(weir, jobs):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    asked = request(user(image(5)), *called([image(7), image(b"broken")]), tools=tools, seed=1, echo=True)
+    (header, [choice]), (own_header, [own]) = (
+        weir.prepare(asked, "", True, jobs),
+        weir.prepare(asked, "", True),
+    )
+    assert replace(header, sent=header.as_sent()) == replace(own_header, sent=own_header.as_sent())
+    assert (choice.prompt, choice.images, choice.sampling) == (own.prompt, own.images, own.sampling)
+    assert [each.encoded for each in choice.images] == [5, 7]
+    assert weir.tokenize(asked, jobs) == weir.tokenize(asked)
+
+
+@pytest.mark.parametrize(
+    ("schema", "kind", "start"),
+    [({"type": "object", "required": ["a"]}, LocalMatcher, b'{"b": [1'), (AMBIGUOUS, HostedMatcher, b"[[")],
+)
+def test_a_small_grammar_runs_here_and_a_large_one_in_a_worker_with_the_same_masks(
+    weir, jobs, schema, kind, start
+):
+    first, second = grammars(weir, jobs, n=2, **answering(schema))
+    own = weir.prepare(request(HELLO, **answering(schema)), "")[1][0].turn._form._answer
+    assert type(first._bytes) is kind
+    assert (second.allowed() == own.allowed()).all()
+    assert all(each.advance(start) for each in (first, own))
+    assert (first.allowed() == own.allowed()).all()
+    assert (second.allowed() != own.allowed()).any()
+    assert json.loads(start + first.closing().result(60))
+
+
+def test_a_grammar_whose_bytes_take_ever_longer_fails_alone(weir, jobs):
+    [slow] = grammars(weir, jobs, structured_outputs={"grammar": 'start: e\ne: e e | e e e | "a"'})
+    [sound] = grammars(weir, jobs, structured_outputs={"grammar": 'start: "a"+'})
+    for grammar in slow, sound:
+        grammar.advance(b"a" * 5000)
+    with pytest.raises(WeirError, match=r"^structured_outputs: .*too slow to follow"):
+        slow.allowed()
+    assert sound.allowed().any()
+
+
+def test_a_grammar_may_take_only_so_much_of_one_step_over_all_its_choices(weir, jobs):
+    first, second, third = grammars(weir, jobs, n=3, structured_outputs={"regex": "a+"})
+    [other] = grammars(weir, jobs, structured_outputs={"regex": "b+"})
+    weir._grammars.budget.charge(first._bytes._grammar, metering._STEP * 1.1)
+    with pytest.raises(WeirError, match="too slow to follow"):
+        second.allowed()
+    assert other.allowed().any()
+    weir.start_step()
+    assert third.allowed().any()
+
+
+def test_an_image_that_is_slow_to_decode_is_refused_and_a_small_one_is_read(weir, jobs):
+    # Each of these chunks is read in Python.
+    small = png()
+    padded = small[:33] + (b"\0\0\0\0teSt" + zlib.crc32(b"teSt").to_bytes(4)) * 500_000 + small[33:]
+    with pytest.raises(WeirError, match=r"^messages\[0\].*takes over 0.1 s to decode \(max_image_decode_s\)"):
+        weir.prepare(request(user(image(padded))), "", jobs=jobs)
+    assert weir.prepare(request(user(image(small))), "", jobs=jobs)[1][0].images
