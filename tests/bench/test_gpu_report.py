@@ -41,6 +41,8 @@ def test_the_gpu_tests_and_benchmark_need_only_the_listed_packages(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     # Only some releases of the hub's client bring pydantic.
     hidden = [*other_modules(), "pydantic", "pydantic_core"]
+    # Nor does a bare checkout have these on its path.
+    hidden += ["weir", "weir_cli", "weir_offline", "weir_postprocess"]
     assert {"psutil", "numba", "llguidance", "gguf"} <= set(hidden)
     command = [sys.executable, "-c", WITHOUT_THE_REST, *hidden]
     done = subprocess.run(command, cwd=gpu_report.ROOT, capture_output=True, text=True)
