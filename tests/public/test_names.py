@@ -15,6 +15,7 @@ import pytest
 import typer
 
 from harness import ROOT
+from harness.servers import WEIR, free_ports, get, spawn, wait_for
 from tests.public.reading import shown
 from weir import WeirError
 from weir_cli.main import app
@@ -100,6 +101,12 @@ def _among(tensor, tensors):
 
 @pytest.fixture(scope="module")
 def product(server):
+    # The metrics by key appear with a key's first request.
+    [port] = free_ports(1)
+    with spawn([WEIR, "shim", "--triton", server.grpc, "--port", port, "--api-key", "a-key"], port) as shim:
+        shim.wait_until_healthy()
+        get(f"{shim.url}/v1/completions", "a-key", {"prompt": "Hi", "max_tokens": 1})
+    wait_for(lambda: "weir_key_requests_total{" in get(server.metrics))
     with httpx.Client(base_url=server.url, timeout=120) as http:
         yield Product(server, http)
 
