@@ -15,9 +15,9 @@ from weir_engine.caches.windows import WindowedCache
 from weir_engine.runner import Runner
 from weir_engine.sampling.in_flight import Acceptance, InFlightBatch, rows_of
 from weir_engine.scheduling.batching import flatten
-from weir_engine.scheduling.prefill_budget import PrefillBudget
 from weir_engine.scheduling.scheduler import Scheduler, Segment
 from weir_engine.scheduling.sequence import Sequence
+from weir_engine.scheduling.step_budget import StepBudget
 from weir_engine.stats import Stats
 from weir_engine.transfer import upload
 from weir_protocol.errors import WeirError
@@ -51,7 +51,7 @@ class Engine:
         # Overlap scheduling: launch the next step on the GPU before reading this step's samples.
         self.overlap = runner.asynchronous
         self._scheduler = Scheduler(self._cache, settings.max_sequences)
-        self._prefill_budget = PrefillBudget(
+        self._budget = StepBudget(
             settings.step_tokens or runner.usual_step_tokens, settings.prefill_slice_ms / 1000, runner.device
         )
         self._totals = Stats(blocks_total=runner.num_blocks, states_total=self._cache.states_total)
@@ -67,7 +67,8 @@ class Engine:
         self._suspects: dict[Sequence, int] = {}
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._scheduler.waiting.extend(sequences)
+        for sequence in sequences:
+            self._scheduler.add(sequence)
 
     @property
     def busy(self) -> bool:
@@ -110,7 +111,7 @@ class Engine:
         previous, self._in_flight = self._in_flight, None
         ahead = {segment.sequence: rows[-1] for segment, rows in previous.segments} if previous else {}
         ready = self._ready()
-        segments = self._scheduler.plan(*self._prefill_budget.start_step(), ahead)
+        segments = self._scheduler.plan(self._budget.start_step(), ahead)
         self._stuck = [] if segments or previous else ready
         if self._suspects:
             self._suspects = {s: end for s, end in self._suspects.items() if s.block_table.length < end}
@@ -120,7 +121,7 @@ class Engine:
         except Exception as error:
             self._recover(segments, ahead, error)
         seconds = time.perf_counter() - started
-        self._prefill_budget.end_step(sum([each.end - each.start for each in segments]), len(segments))
+        self._budget.end_step(sum([each.end - each.start for each in segments]), len(segments))
         # The next step may well take longer than this one.
         if not segments or time.monotonic() + 1.5 * seconds >= self.needed_at:
             for sequence in list(self._unsent):

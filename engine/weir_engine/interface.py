@@ -1,12 +1,23 @@
 """All that the engine needs of its caller: a generation, its token rules and its images."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from weir_engine.mask import Mask
 from weir_engine.sampling_params import SamplingParams, Score
 from weir_protocol.frames import Ending, TokenChunk
 from weir_protocol.guards import Guard
+
+
+class Share(NamedTuple):
+    """Whose a generation is, for a fair share of the slots and of each step."""
+
+    key: str = ""
+    weight: float = 1.0
+    # Where one request has several streams, what they have in common.
+    request: str = ""
+    # Among one key's requests, a lower one goes first.
+    priority: int = 0
 
 
 class Turn(Protocol):
@@ -66,6 +77,7 @@ class Generation(Protocol):
     # The choices of one request have the same stream, and wait for the first one's prefill.
     stream: str
     choice: int
+    share: Share
     # Only generations with the same salt may share a cached prefix.
     salt: bytes
     prompt_only: bool

@@ -1,16 +1,20 @@
 """Chooses the sequences and tokens of the next step, and preempts when the cache is full."""
 
 import time
-from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from msgspec import Struct
 
 from weir_engine.caches.blocks import PagedCache
+from weir_engine.fair_queue import FairQueue, interleaved
+from weir_engine.runner import BLOCK_SIZE
 from weir_engine.scheduling.sequence import Sequence
+from weir_engine.scheduling.step_budget import Rows
 
 # The prefill budget while prompt logprobs are wanted, since each token then needs a row of logits.
 _SCORED_ROWS = 256
+# Admission hashes each prompt, so one step admits no more than about this many tokens.
+_ADMITTED_TOKENS = 400_000
 
 
 class Segment(Struct, frozen=True, gc=False):
@@ -33,28 +37,33 @@ class Scheduler:
     def __init__(self, cache: PagedCache, max_sequences: int) -> None:
         self.cache = cache
         self.max_sequences = min(max_sequences, cache.most_sequences)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # the oldest first
+        self._queue: FairQueue[Sequence] = FairQueue()
+        self.add, self.waiting, self.running = self._queue.add, self._queue.waiting, self._queue.running
         self.preemptions = 0
-        # The last sequence that could not be admitted, and the free blocks at that time.
-        self._refused: tuple[Sequence, int] | None = None
+        self._steps = 0
+        # The free blocks at the time when each of these was refused for want of more.
+        self._refused: dict[Sequence, int] = {}
 
     def remove(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        self._queue.remove(sequence)
         self.cache.free(sequence.block_table)
-        self._refused = None
+        self._refused.clear()
 
-    def plan(self, busy_budget: int, idle_budget: int, ahead: Container[Sequence]) -> list[Segment]:
+    def plan(self, rows: Rows, ahead: Container[Sequence]) -> list[Segment]:
         """One decode row for each running sequence, plus prefill chunks up to a token budget.
 
-        `busy_budget` applies while any sequence decodes. A sequence in `ahead` has one more token, sampled on
-        the GPU, that the host has not read yet.
+        A sequence in `ahead` has one more token, sampled on the GPU, that the host has not read yet.
         """
         decodes = self._decodes(ahead)
-        self._admit(ahead)
+        if self.waiting:
+            preemptions = self.preemptions
+            self._admit(ahead)
+            if self.preemptions > preemptions:
+                decodes = [segment for segment in decodes if segment.sequence not in self.waiting]
         # After a rejected draft or a rollback, a stream catches up by prefill, and its client is waiting.
         busy = decodes or any(s.generation.draws and not s.idle for s in self.running)
-        return decodes + self._prefills(busy_budget if busy else idle_budget, decodes)
+        prefills = self._prefills(rows.busy if busy else rows.idle, rows.busy, decodes)
+        return (self._in_turn(decodes, rows.decoding) if len(decodes) > rows.decoding else decodes) + prefills
 
     def _decodes(self, ahead: Container[Sequence]) -> list[Segment]:
         segments = []
@@ -62,7 +71,7 @@ class Scheduler:
         for sequence in list(self.running):
             if sequence.idle or sequence.generation.unscored:
                 continue
-            if self.preemptions > preemptions and sequence not in self.running:
+            if self.preemptions > preemptions and sequence in self.waiting:
                 continue
             end, block_table, draft = len(sequence.tokens), sequence.block_table, sequence.draft
             if sequence in ahead:
@@ -76,74 +85,101 @@ class Scheduler:
                     continue
             if (start := block_table.length) >= end - 1:
                 segments.append(Segment(sequence, start, end, draft, True, range(end, end + len(draft) + 1)))
+        if self.preemptions > preemptions:
+            return [segment for segment in segments if segment.sequence not in self.waiting]
         return segments
 
+    def _in_turn(self, decodes: list[Segment], most: int) -> list[Segment]:
+        """So that a request with many choices cannot make every other's step slow."""
+        self._steps += 1
+        segments = {segment.sequence: segment for segment in decodes}
+        chosen = interleaved(sorted(segments, key=lambda sequence: sequence.last_step))[:most]
+        for sequence in chosen:
+            sequence.last_step = self._steps
+        return [segments[sequence] for sequence in chosen]
+
     def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt paused sequences, then the newest, until this one fits or has been preempted itself."""
+        """Preempt until this sequence fits, or has been preempted itself."""
+        queue = self._queue
         while not self.cache.extend(sequence.block_table, length):
-            if not self._preempt_paused():
-                self._preempt(newest := self.running[-1])
-                if newest is sequence:
-                    return False
+            self._preempt(last := self._paused() or queue.last_in_line(self.running, queue.held(_blocks)))
+            if last is sequence:
+                return False
         return True
 
-    def _preempt_paused(self) -> bool:
+    def _paused(self) -> Sequence | None:
         """A client that reads slowly must not keep the others from running."""
-        paused = next((sequence for sequence in reversed(self.running) if sequence.gives_way), None)
-        if paused:
-            self._preempt(paused)
-        return paused is not None
+        return next((sequence for sequence in reversed(self.running) if sequence.gives_way), None)
 
     def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        self._queue.put_back(sequence)
         self.cache.free(sequence.block_table)
-        self.waiting.appendleft(sequence)
-        sequence.preempted = True
         self.preemptions += 1
-        self._refused = None
+        self._refused.clear()
 
     def _admit(self, ahead: Container[Sequence]) -> None:
-        if not self.waiting:
-            return
         # A request's other choices wait for the first one's prompt, and then fork from it.
-        prefilling = {
-            s.generation.stream
-            for s in self.running
-            if s.block_table.length < s.prompt_length - 1 and not s.turn.waiting
-        }
-        for sequence in list(self.waiting):
-            if (
-                sequence.idle
-                or sequence in ahead
-                or (sequence.generation.choice and sequence.generation.stream in prefilling)
-            ):
-                continue
-            while not self._place(sequence):
-                if not self._preempt_paused():
-                    return
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            sequence.generation.started_at = min(sequence.generation.started_at, time.monotonic())
-            if sequence.block_table.length < sequence.prompt_length - 1:
-                prefilling.add(sequence.generation.stream)
+        prefilling = {s.generation.stream for s in self.running if _in_prompt(s) and not s.turn.waiting}
+        # One that is preempted here has a segment that is about to be dropped, so it sits out this step.
+        planned, admitted = set(self.running), 0
+        short_of_blocks: list[Sequence] = []
 
-    def _place(self, sequence: Sequence) -> bool:
-        """Give a waiting sequence its blocks, if there is room for it."""
+        def ready(sequence: Sequence) -> bool:
+            follows = sequence.generation.choice and sequence.generation.stream in prefilling
+            return not (follows or sequence.idle or sequence in ahead or sequence in planned)
+
+        def place(sequence: Sequence) -> bool:
+            nonlocal admitted
+            if admitted > _ADMITTED_TOKENS or not self._place(sequence, short_of_blocks):
+                return False
+            admitted += len(sequence.tokens)
+            sequence.generation.started_at = min(sequence.generation.started_at, time.monotonic())
+            if _in_prompt(sequence):
+                prefilling.add(sequence.generation.stream)
+            return True
+
+        self._queue.admit(ready, place)
+
+    def _place(self, sequence: Sequence, short_of_blocks: list[Sequence]) -> bool:
+        """Give a waiting sequence a slot and its blocks. If it lacks only blocks, it joins that list."""
+        queue, slot = self._queue, None
         if len(self.running) >= self.max_sequences:
+            slot = self._paused() or queue.displaced_by(sequence)
+            if not slot:
+                return False
+        if not all(self._may_pass(sequence, earlier) for earlier in short_of_blocks):
             return False
+        need = -(-len(sequence.tokens) // BLOCK_SIZE)
+        while not self._allocate(sequence):
+            if not (other := self._paused() or queue.displaced_by(sequence, _blocks, need)):
+                short_of_blocks.append(sequence)
+                return False
+            self._preempt(other)
+        if slot and len(self.running) >= self.max_sequences:
+            self._preempt(slot)
+        return True
+
+    def _may_pass(self, sequence: Sequence, earlier: Sequence) -> bool:
+        """Whether it may take blocks that an earlier sequence waits for, without starving that one."""
+        if sequence.small:
+            return not all(each.small for each in self.running)
+        held = self._queue.held(_blocks)
+        return held[sequence.key] / sequence.weight <= held[earlier.key] / earlier.weight
+
+    def _allocate(self, sequence: Sequence) -> bool:
         # Don't retry until more blocks are free, since each try hashes the whole prompt.
         room = self.cache.available - len(self.running)
-        if self._refused and self._refused[0] is sequence and room <= self._refused[1]:
+        if sequence in self._refused and room <= self._refused[sequence]:
             return False
         self._fork(sequence)
         # Leave a spare block per running sequence, or the next few tokens would preempt this one.
         if self.cache.extend(sequence.block_table, len(sequence.tokens), spare=len(self.running)):
             return True
         self.cache.free(sequence.block_table)
-        self._refused = sequence, room
+        self._refused[sequence] = room
         return False
 
-    def _prefills(self, budget: int, decodes: list[Segment]) -> list[Segment]:
+    def _prefills(self, budget: int, short: int, decodes: list[Segment]) -> list[Segment]:
         if len(decodes) == len(self.running):
             return []
         planned = {segment.sequence for segment in decodes}
@@ -154,10 +190,11 @@ class Scheduler:
             return []
         if any(sequence.generation.unscored for sequence in pending):
             budget = min(budget, _SCORED_ROWS)
-        # The oldest has half the budget, so it cannot starve; the rest lets short prompts pass long ones.
-        shares = [(pending[0], budget // 2), *((s, budget) for s in sorted(pending, key=_left))]
+        # A short prompt's first token waits for the whole step, so a long prompt does not fill that.
+        if min(map(_left, pending)) <= short < max(map(_left, pending)):
+            budget = min(budget, short)
         rows: dict[Sequence, int] = {}
-        for sequence, share in shares:
+        for sequence, share in _shares(pending, budget, rows):
             if budget <= 0:
                 break
             self._fork(sequence)
@@ -182,6 +219,36 @@ class Scheduler:
             sequence.generation.cached_tokens = (
                 (sequence.generation.cached_tokens if before else 0) + sequence.block_table.length - before
             )
+
+
+def _shares(
+    pending: list[Sequence], budget: int, rows: dict[Sequence, int]
+) -> Iterator[tuple[Sequence, int]]:
+    """Offers of a step's prefill, in order. The caller puts in `rows` what each sequence has taken."""
+    of_key: dict[str, list[Sequence]] = {}
+    for sequence in pending:
+        of_key.setdefault(sequence.key, []).append(sequence)
+    weights = sum(own[0].weight for own in of_key.values())
+    for own in of_key.values():
+        share = max(2, int(budget * own[0].weight / weights))
+        # The first in line has half of its key's share, so it cannot starve. Short prompts pass with the rest.
+        first = min(own, key=lambda sequence: sequence.priority)
+        for sequence, most in (first, share // 2), *((each, share) for each in sorted(own, key=_left)):
+            before = rows.get(sequence, 0)
+            yield sequence, min(most, share)
+            if (share := share - rows.get(sequence, 0) + before) <= 0:
+                break
+    # What some keys have left over goes to the others.
+    if len(of_key) > 1:
+        yield from ((sequence, budget) for sequence in sorted(pending, key=_left))
+
+
+def _blocks(sequence: Sequence) -> int:
+    return len(sequence.block_table.blocks)
+
+
+def _in_prompt(sequence: Sequence) -> bool:
+    return sequence.block_table.length < sequence.prompt_length - 1
 
 
 def _left(sequence: Sequence) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from weir_engine.caches.blocks import BlockTable
+from weir_engine.fair_queue import Claim
 from weir_engine.interface import Generation
 from weir_engine.sampling_params import Score
 from weir_engine.scheduling.drafts import Drafter
@@ -20,9 +21,9 @@ class KeptLogits(NamedTuple):
     row: Tensor
 
 
-class Sequence:
+class Sequence(Claim):
     def __init__(self, generation: Generation) -> None:
-        self.generation = generation
+        super().__init__(generation)
         self.sampling = generation.sampling
         self.turn = generation.turn
         # These three change only between steps.
@@ -48,7 +49,8 @@ class Sequence:
         # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
         scored = self.sampling.logprobs is not None or self.turn.may_need_probability
         self.simple = not (self.sampling.penalized or scored)
-        self.preempted = False
+        # The last step in which it decoded, while not all sequences fit in one.
+        self.last_step = 0
         self.finished = False
 
     @property

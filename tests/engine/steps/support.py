@@ -20,6 +20,7 @@ from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
 from weir_engine.cpu.runner import CpuRunner
 from weir_engine.engine import Engine
+from weir_engine.interface import Share
 from weir_engine.loading.load import load_model
 from weir_engine.sampling_params import SamplingParams
 from weir_engine.scheduling.sequence import Sequence
@@ -142,7 +143,9 @@ def prompt(length, seed=0):
     return torch.randint(20, 5000, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, salt=b"", images=(), **fields):
+def sequence(
+    tokens, *, parser_config=None, grammar=None, stream="", choice=0, salt=b"", images=(), share=(), **fields
+):
     options = read_options({"temperature": 0, "max_tokens": 20, "ignore_eos": True} | fields)
     turn = Turn(
         options, parser_config, vocabulary(), RuleSettings(guards="eager"), CONTEXT - len(tokens), grammar
@@ -154,6 +157,7 @@ def sequence(tokens, *, parser_config=None, grammar=None, stream="", choice=0, s
         vocabulary(),
         stream=stream,
         choice=choice,
+        share=Share(*share),
         salt=salt,
         images=images,
         prompt_only=options.max_tokens == 0,

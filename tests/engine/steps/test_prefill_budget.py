@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from weir_engine.scheduling.prefill_budget import PrefillBudget
+from weir_engine.scheduling.step_budget import StepBudget
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1, 3])
@@ -27,7 +27,7 @@ def test_chunks_settle_at_the_slice_however_far_the_host_runs_ahead(monkeypatch,
             return (end.at - self.at) * 1000
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    budget, chunks = PrefillBudget(4096, 0.05, torch.device("cuda")), []
+    budget, chunks = StepBudget(4096, 0.05, torch.device("cuda")), []
     for _ in range(30):
         chunks.append(budget.start_step()[0])
         # A step takes 6 ms, and 25 microseconds a row. So 1,760 rows fill 50 ms.
@@ -41,7 +41,7 @@ def test_chunks_settle_at_the_slice_however_far_the_host_runs_ahead(monkeypatch,
 def test_only_a_prefill_that_overruns_its_slice_lowers_the_budget(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr("weir_engine.transfer.time", SimpleNamespace(perf_counter=lambda: clock.now))
-    budget = PrefillBudget(4096, 0.0625, torch.device("cpu"))
+    budget = StepBudget(4096, 0.0625, torch.device("cpu"))
 
     def after(rows, sequences, seconds):
         budget.start_step()

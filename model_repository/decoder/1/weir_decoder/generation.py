@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from weir_decoder.images.vision import PlacedImage
 from weir_decoder.rules.turn import Turn
 from weir_decoder.vocabulary import Vocabulary
+from weir_engine.interface import Share
 from weir_engine.sampling_params import SamplingParams, Score
 from weir_protocol.deltas import Intervention, InterventionName, Logprob
 from weir_protocol.frames import Ending, TokenChunk
 
 # The score of a token that was not sampled.
 CERTAIN: Score = (0.0, [])
+_NOBODYS = Share()
 
 
 class Generation:
@@ -29,6 +31,7 @@ class Generation:
         *,
         stream: str = "",
         choice: int = 0,
+        share: Share = _NOBODYS,
         salt: bytes = b"",
         prompt_only: bool = False,
         images: Sequence[PlacedImage] = (),
@@ -41,6 +44,7 @@ class Generation:
         self.vocabulary = vocabulary
         self.stream = stream
         self.choice = choice
+        self.share = share
         # Only generations with the same salt may share a cached prefix.
         self.salt = salt
         # The request scores or echoes its prompt, and generates nothing.
