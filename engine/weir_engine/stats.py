@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 # Why a remote engine is sent a choice again.
-ResubmitReason = Literal["forced", "refused", "narrowed", "rollback", "resumed", "engine_lost", "paused"]
+ResubmitReason = Literal[
+    "forced", "refused", "narrowed", "rollback", "resumed", "engine_lost", "paused", "preempted"
+]
 
 
 @dataclass(slots=True)

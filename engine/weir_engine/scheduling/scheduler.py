@@ -231,7 +231,7 @@ def _shares(
     weights = sum(own[0].weight for own in of_key.values())
     for own in of_key.values():
         share = max(2, int(budget * own[0].weight / weights))
-        # The first in line has half of its key's share, so it cannot starve. Short prompts pass with the rest.
+        # The first in line has half of its key's share, so it cannot starve. The shortest get the rest.
         first = min(own, key=lambda sequence: sequence.priority)
         for sequence, most in (first, share // 2), *((each, share) for each in sorted(own, key=_left)):
             before = rows.get(sequence, 0)

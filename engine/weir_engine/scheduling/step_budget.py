@@ -1,6 +1,5 @@
 """How many rows a step may have, adapted to the measured speed of recent steps."""
 
-import sys
 from collections import deque
 from typing import NamedTuple
 
@@ -34,34 +33,35 @@ class StepBudget:
         self._busy_seconds = busy_seconds
         self._device = device
         self._rows_per_second = 0.0
-        self._decoding = sys.maxsize
-        self._unfinished: deque[tuple[int, bool, Instant, Instant]] = deque()
+        self._decodes_per_second = 0.0
+        self._unfinished: deque[tuple[int, int, Instant, Instant]] = deque()
 
     def start_step(self) -> Rows:
         while self._unfinished:
-            rows, prefill, start, end = self._unfinished[0]
+            rows, sequences, start, end = self._unfinished[0]
             if (seconds := end.seconds_since(start)) is None:
                 break
-            self._learn(rows, prefill, seconds)
+            self._learn(rows, sequences, seconds)
             self._unfinished.popleft()
         self._started = Instant(self._device)
         idle = max(self._rows_in(_IDLE_SECONDS), min(self._rows_in(_SLOW_IDLE_SECONDS), _EFFICIENT_ROWS))
-        return Rows(self._rows_in(self._busy_seconds), idle, self._decoding)
+        # Until many sequences have run together, prefill is the only guide.
+        decoding = int((self._decodes_per_second or self._rows_per_second) * _DECODE_SECONDS)
+        return Rows(self._rows_in(self._busy_seconds), idle, max(_MIN_ROWS, decoding))
 
     def end_step(self, rows: int, sequences: int) -> None:
-        """A step that mostly decodes is bound by memory, and says nothing about the speed of prefill."""
         if rows >= _MIN_ROWS:
-            prefill = rows - sequences >= _MIN_ROWS // 2
-            self._unfinished.append((rows, prefill, self._started, Instant(self._device)))
+            self._unfinished.append((rows, sequences, self._started, Instant(self._device)))
 
-    def _learn(self, rows: int, prefill: bool, seconds: float) -> None:
-        # A small step is less efficient than a full one, so only an overrun lowers a budget.
+    def _learn(self, rows: int, sequences: int, seconds: float) -> None:
         speed = rows / seconds
+        # A step that mostly decodes is bound by memory, and says nothing about the speed of prefill.
+        prefill = rows - sequences >= _MIN_ROWS // 2
+        # A small step is less efficient than a full one, so only an overrun lowers the budget.
         if prefill and (seconds > self._busy_seconds or speed > self._rows_per_second):
             self._rows_per_second = speed
-        # Until a step of decoding is timed, prefill is the only guide.
-        if not prefill or self._decoding == sys.maxsize:
-            self._decoding = max(_MIN_ROWS, int(speed * _DECODE_SECONDS))
+        if sequences >= _MIN_ROWS:
+            self._decodes_per_second = sequences / seconds
 
     def _rows_in(self, seconds: float) -> int:
         return min(self._max_rows, max(_MIN_ROWS, int(self._rows_per_second * seconds)))

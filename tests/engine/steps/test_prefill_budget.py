@@ -53,3 +53,16 @@ def test_only_a_prefill_that_overruns_its_slice_lowers_the_budget(monkeypatch):
     # Quick and slow decode steps, a short prompt, and then a chunk on a long context.
     steps = [(64, 64, 2**-7), (256, 256, 0.125), (100, 65, 2**-7), (2000, 1, 0.125)]
     assert [after(*step) for step in steps] == [2000, 2000, 2000, 1000]
+
+
+def test_the_rows_for_decoding_follow_the_speed_of_the_last_wide_step(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("weir_engine.transfer.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    budget, rows = StepBudget(4096, 0.0625, torch.device("cpu")), []
+    # A prompt; a slow step of many; a step of a few; a quick one of many, beside a prompt.
+    for step, seconds in ((500, 1), 1), ((200, 200), 2), ((2, 2), 1), ((140, 40), 0.125):
+        budget.start_step()
+        clock.now += seconds
+        budget.end_step(*step)
+        rows.append(budget.start_step().decoding)
+    assert rows == [200, 40, 40, 128]

@@ -25,6 +25,7 @@ class Submission:
     # Its temperature, cut-offs and penalties apply. The fields below replace its other ones.
     sampling: SamplingParams
     salt: bytes
+    priority: int = 0
     seed: int | None = None
     # The only tokens that end it. They are not sampled before `min_tokens`.
     stops: frozenset[int] = frozenset()

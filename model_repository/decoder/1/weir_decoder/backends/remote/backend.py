@@ -19,6 +19,7 @@ from weir_decoder.backends.remote.engine import SILENCE, Engine
 from weir_decoder.backends.remote.model_card import ModelCard
 from weir_decoder.backends.remote.placement import Placement
 from weir_decoder.backends.remote.route import Route
+from weir_decoder.backends.remote.slots import Slots
 from weir_decoder.backends.remote.vision import RemoteVision
 from weir_decoder.backends.remote.vllm import VllmApi
 from weir_decoder.generation import Generation
@@ -50,12 +51,12 @@ class RemoteBackend:
         card = ModelCard(settings)
         self._loop = asyncio.new_event_loop()
         self._placement = Placement()
-        self._slots = asyncio.Semaphore(settings.max_sequences)
         # A job stays until its task has closed its connection, which is after its choice's last result.
         self._jobs: dict[Generation, _Job] = {}
         self._open: set[Generation] = set()
         self._results: list[StepResult] = []
         self._totals = Stats()
+        self._slots = Slots(settings.max_sequences, self._totals)
         try:
             self._complete(self._start(card))
         except BaseException:
@@ -70,6 +71,7 @@ class RemoteBackend:
         for choice in choices:
             route = Route(choice, self._engines, self._placement, settings.engine_wait_s)
             driver = Driver(choice, route, settings.max_resubmits, self._totals, partial(self._flush, choice))
+            self._slots.add(driver.claim)
             task = self._loop.create_task(self._run(choice, driver))
             task.add_done_callback(partial(self._forget, choice))
             self._jobs[choice] = _Job(driver, task)
@@ -86,6 +88,7 @@ class RemoteBackend:
             job.driver.pause(paused, gives_way)
 
     def step(self) -> list[StepResult]:
+        self._slots.admit()
         timer = self._loop.call_later(_LONGEST_STEP, self._loop.stop)
         self._loop.run_forever()
         timer.cancel()
@@ -182,7 +185,7 @@ class RemoteBackend:
                 self._totals.rollbacks = self._totals.rollbacks + Counter(choice.turn.rolled_back)
 
     def _forget(self, choice: Generation, _: object) -> None:
-        del self._jobs[choice]
+        self._slots.remove(self._jobs.pop(choice).driver.claim)
         self._loop.stop()
 
 

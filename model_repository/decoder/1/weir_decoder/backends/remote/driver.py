@@ -10,6 +10,7 @@ from weir_decoder.backends.remote.api import Busy, EngineFault, Submission, Unre
 from weir_decoder.backends.remote.engine import Engine
 from weir_decoder.backends.remote.planner import Planner
 from weir_decoder.backends.remote.route import Route
+from weir_decoder.backends.remote.slots import SlotClaim, Slots
 from weir_decoder.generation import Generation
 from weir_engine.mask import Mask
 from weir_engine.sampling_params import Score
@@ -26,30 +27,34 @@ class Driver:
     def __init__(
         self, choice: Generation, route: Route, max_resubmits: int, totals: Stats, flush: Callable[[], None]
     ) -> None:
-        self.gives_way = self._paused = False
+        self.gives_way = False
+        self.claim = SlotClaim(choice)
         self._pause_changed = asyncio.Event()
         self._choice, self._turn, self._route = choice, choice.turn, route
         self._resubmits_left, self._totals, self._flush = max_resubmits, totals, flush
         self._planner = Planner(choice)
         # Why the last submission ended. None if the next one is no resubmit, or has been counted.
         self._reason: ResubmitReason | None = None
-        self._resubmitted = self._limited = False
+        self._submitted = self._resubmitted = self._limited = False
 
     def pause(self, paused: bool, gives_way: bool) -> None:
-        self._paused, self.gives_way = paused, gives_way
+        self.claim.paused, self.gives_way = paused, gives_way
         self._pause_changed.set()
 
-    async def run(self, slots: asyncio.Semaphore) -> None:
-        """It holds one of the `slots`, except while it gives way."""
+    async def run(self, slots: Slots) -> None:
+        """It holds one of the `slots`, except while it gives way or is preempted."""
         choice = self._choice
         if not choice.choice:
             self._totals.prompt_tokens += len(choice.prompt)
         try:
             while self._unfinished:
-                await self._wait_while(lambda: self._paused)
-                async with slots:
+                async with slots.held(self.claim) as scope:
                     choice.started_at = min(choice.started_at, time.monotonic())
                     await self._run_in_slot()
+                if scope.expired() and self._submitted:
+                    self._reason = self._reason or "preempted"
+                if self._unfinished:
+                    slots.give_way(self.claim)
         finally:
             self._route.release()
         self._flush()
@@ -83,13 +88,10 @@ class Driver:
 
     async def _may_go_on(self) -> bool:
         """Waits out a pause, unless it is one in which to give way."""
-        await self._wait_while(lambda: self._paused and not self.gives_way)
-        return not self.gives_way
-
-    async def _wait_while(self, condition: Callable[[], bool]) -> None:
-        while condition():
+        while self.claim.paused and not self.gives_way:
             self._pause_changed.clear()
             await self._pause_changed.wait()
+        return not self.gives_way
 
     def _take_forced(self) -> bool:
         """Takes tokens that need no sampling. They reach the engine as part of the next prompt."""
@@ -106,7 +108,7 @@ class Driver:
         return taken > 0
 
     async def _ask_engine(self) -> None:
-        if self._reason not in (None, "engine_lost", "paused"):
+        if self._reason not in (None, "engine_lost", "paused", "preempted"):
             if not self._resubmits_left:
                 if not self._limited:
                     self._choice.report("resubmit_limit")
@@ -146,6 +148,7 @@ class Driver:
             self._choice.report("resubmit", reason)
             self._totals.resubmits = self._totals.resubmits + Counter([reason])
             self._reason, self._resubmitted = None, True
+        self._submitted = True
         self._reason = await self._follow(engine, submission, mask)
 
     async def _follow(self, engine: Engine, submission: Submission, mask: Mask) -> ResubmitReason | None:
@@ -155,7 +158,7 @@ class Driver:
             async for sample in samples:
                 engine.heard_at = time.monotonic()
                 self._route.progressed()
-                if self._paused and not await self._may_go_on():
+                if self.claim.paused and not await self._may_go_on():
                     return "paused"
                 if sample.cached_tokens and not self._resubmitted:
                     self._count_cached(sample.cached_tokens)

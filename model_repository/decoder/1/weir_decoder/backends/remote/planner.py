@@ -126,6 +126,7 @@ class Planner:
             max_tokens=turn.max_tokens - len(turn.tokens),
             sampling=sampling,
             salt=choice.salt,
+            priority=choice.share.priority,
             # The same seed again would reuse the random numbers of the tokens already drawn.
             seed=(sampling.key(choice.choice) + self._submissions) % 2**63 if sampling.seeded else None,
             stops=turn.stops,

@@ -275,6 +275,7 @@ def _generation(model: str, submission: Submission) -> tuple[str, dict[str, obje
     body = {
         "model": model,
         "cache_salt": submission.salt.hex() or None,
+        "priority": submission.priority,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
