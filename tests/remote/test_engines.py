@@ -51,6 +51,21 @@ def test_a_slow_clients_choice_frees_its_place_and_its_request_and_later_goes_on
     assert (slow.sent, [reason for _, reason in resubmits(slow)]) == (COUNTED, ["paused"])
 
 
+@pytest.mark.parametrize("before_its_first_token", [False, True])
+def test_a_choice_makes_way_for_another_key_and_later_goes_on(connect, engine, before_its_first_token):
+    weir = connect(engine, max_sequences=2, max_resubmits=0)
+    engine.seconds_a_token, engine.frozen = 0.02, before_its_first_token
+    wide = weir.start(PROMPT, n=3, max_tokens=40, key="a")
+    weir.run_until(lambda: len(engine.requests) == 2 and (engine.frozen or wide[1].sent))
+    [other] = weir.start(PROMPT, max_tokens=30, key="b", priority=7)
+    weir.run_until(lambda: len(engine.requests) == 3)
+    assert (engine.requests[-1]["priority"], weir.backend.stats().preemptions) == (7, 1)
+    engine.frozen = False
+    weir.pipeline.run()
+    assert [each.sent for each in (*wide, other)] == [COUNTED] * 3 + [COUNTED[:30]]
+    assert [[reason for _, reason in resubmits(each)] for each in wide] == [[], ["preempted"], []]
+
+
 def test_a_stream_leaves_an_engine_that_freezes_with_its_connections_open(connect, new_engine, monkeypatch):
     engines = [new_engine(), new_engine()]
     weir = connect(*engines)

@@ -54,6 +54,6 @@ def _controls(rows: list[LogitsRow]) -> Floats:
     controls[:, :4] = limits.reshape(len(rows), 4)
     if controls[:, 0].any():
         draws = [row.sequence.generation.draws + len(row.after) for row in rows]
-        controls[:, 4] = uniforms([row.sequence.key for row in rows], draws)
+        controls[:, 4] = uniforms([row.sequence.seed for row in rows], draws)
     controls[:, 5] = [-1 if row.mask.forced is None else row.mask.forced for row in rows]
     return controls

@@ -45,7 +45,7 @@ class Sequence(Claim):
         self.draft: list[int] = []
         # A hybrid model cannot run its last token twice, so a refused token is drawn again from these.
         self.kept_logits: KeptLogits | None = None
-        self.key, self.limits = self.sampling.key(generation.choice), self.sampling.limits()
+        self.seed, self.limits = self.sampling.key(generation.choice), self.sampling.limits()
         # It has no penalties to count and no logprobs to keep, so a token may go by `skim`.
         scored = self.sampling.logprobs is not None or self.turn.may_need_probability
         self.simple = not (self.sampling.penalized or scored)
