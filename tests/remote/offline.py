@@ -2,9 +2,12 @@
 
 import time
 
+from msgspec.structs import replace
+
 from harness import REAL_MODEL
 from weir_decoder.decoder import Decoder
 from weir_offline.pipeline import Pipeline
+from weir_protocol.keys import Key
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings import read_settings
@@ -17,14 +20,14 @@ class OfflineWeir:
         self.backend = self.decoder.backend
         self.pipeline = Pipeline(self.backend)
 
-    def prepare(self, prompt, **fields):
+    def prepare(self, prompt, key="", **fields):
         """A prompt is a user's text, or token ids."""
         options = read_options({"temperature": 0, "max_tokens": 20} | fields)
         if isinstance(prompt, str):
             request = Request(messages=[{"role": "user", "content": prompt}], options=options)
         else:
             request = Request(token_ids=prompt, options=options)
-        return self.decoder.prepare(request, "test")
+        return self.decoder.prepare(replace(request, key=Key(key)), "test")
 
     def start(self, prompt, **fields):
         return self.pipeline.add(*self.prepare(prompt, **fields))

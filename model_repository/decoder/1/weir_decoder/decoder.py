@@ -23,6 +23,7 @@ from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_decoder.rules.turn import Turn
 from weir_decoder.workers.jobs import IN_PROCESS, Jobs, Limit
 from weir_decoder.workers.pool import WorkerPool
+from weir_engine.interface import Share
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import StreamHeader
 from weir_protocol.request import ModelInfo, Tokenized
@@ -84,6 +85,8 @@ class Decoder:
         header, room = prepared.header, self._context - len(prepared.ids)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
+        key = header.request.key
+        share = Share(key.name, key.weight, header.request.group, options.priority)
         # Many threads that all make choices would leave the engine little of the GIL.
         with jobs.gate("choices", 1) if options.n > 1 else nullcontext():
             generations = [
@@ -94,6 +97,7 @@ class Decoder:
                     self.vocabulary,
                     stream=stream,
                     choice=choice,
+                    share=share,
                     # Hashed, so that no salt can pose as the name of another's block.
                     salt=hashlib.sha256(salt.encode()).digest(),
                     prompt_only=options.max_tokens == 0,

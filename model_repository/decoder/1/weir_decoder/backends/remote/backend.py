@@ -88,7 +88,7 @@ class RemoteBackend:
             job.driver.pause(paused, gives_way)
 
     def step(self) -> list[StepResult]:
-        self._slots.admit()
+        self._loop.call_soon(self._slots.admit)
         timer = self._loop.call_later(_LONGEST_STEP, self._loop.stop)
         self._loop.run_forever()
         timer.cancel()
