@@ -54,13 +54,13 @@ def test_a_slow_clients_choice_frees_its_place_and_its_request_and_later_goes_on
 @pytest.mark.parametrize("before_its_first_token", [False, True])
 def test_a_choice_makes_way_for_another_key_and_later_goes_on(connect, engine, before_its_first_token):
     weir = connect(engine, max_sequences=2, max_resubmits=0)
-    engine.seconds_a_token, engine.frozen = 0.02, before_its_first_token
+    engine.seconds_a_token = 2 if before_its_first_token else 0.02
     wide = weir.start(PROMPT, n=3, max_tokens=40, key="a")
-    weir.run_until(lambda: len(engine.requests) == 2 and (engine.frozen or wide[1].sent))
+    weir.run_until(lambda: len(engine.requests) == 2 and (before_its_first_token or wide[1].sent))
     [other] = weir.start(PROMPT, max_tokens=30, key="b", priority=7)
     weir.run_until(lambda: len(engine.requests) == 3)
     assert (engine.requests[-1]["priority"], weir.backend.stats().preemptions) == (7, 1)
-    engine.frozen = False
+    engine.seconds_a_token = 0
     weir.pipeline.run()
     assert [each.sent for each in (*wide, other)] == [COUNTED] * 3 + [COUNTED[:30]]
     assert [[reason for _, reason in resubmits(each)] for each in wide] == [[], ["preempted"], []]
