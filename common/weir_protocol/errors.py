@@ -21,7 +21,9 @@ _WRITTEN = re.compile(rf"\[({'|'.join(get_args(Code))})(?:\+(\d{{1,18}}))?(?: (\
 # In Triton's words, and in ours.
 _POOL_FULL = "Failed to increase the shared memory pool"
 SHARED_MEMORY_FULL = "Triton's /dev/shm is full; try again, or send less"
-_ESCAPE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_HALF_A_PAIR = re.compile(
+    rb"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
 _PATH = re.compile(r" - at (?:`key` in )?`\$(.*)`$")
 
 
@@ -80,7 +82,11 @@ def parse_json(text: bytes | str, field: str, left_out: list[str] | None = None)
         try:
             return msgspec.json.decode(data)
         except msgspec.DecodeError:
-            value = msgspec.json.decode(_ESCAPE.sub(lambda found: found[1] or rb"\ufffd", data))
+            # Once escaped backslashes are spelled otherwise, each backslash starts an escape.
+            mended, halves = _HALF_A_PAIR.subn(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
+            if not halves:
+                raise
+            value = msgspec.json.decode(mended)
             if left_out is not None:
                 left_out.append("surrogate")
             return value

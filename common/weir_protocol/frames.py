@@ -9,6 +9,7 @@ from weir_formats.parser_config import ParserConfig
 from weir_protocol.deltas import Intervention, Logprob
 from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.request import Request
+from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.stages import StageSettings
 
 # `complete` is a finished grammar, or a call or a marker after which nothing may follow.
@@ -61,6 +62,7 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     origin: Origin | None = None
     # The `call_digest` of each call that the last two turns both made, with the same result.
     repeated_calls: frozenset[str] = frozenset()
+    max_reply_bytes: int = LimitSettings().max_reply_bytes
 
     def as_sent(self) -> Request:
         return msgspec.json.decode(self.sent, type=Request | None) or self.request

@@ -10,6 +10,7 @@ KEYS = ("sk-first-5b1e", "sk-second-90cd")
 LIMITS = {
     "max_body_bytes": 100_000,
     "max_json_values": 5000,
+    "max_reply_bytes": 200_000,
     "max_messages": 6,
     "max_choices": 3,
     "max_prompts": 4,

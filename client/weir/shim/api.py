@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from weir.shim.long_lists import LongLists
 from weir.wire import Prompt
 from weir_protocol.aliases import without_nulls
 from weir_protocol.deltas import Delta, Usage
@@ -22,8 +23,7 @@ from weir_protocol.settings.limits import LimitSettings
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
-# A function in place of a value is called for it.
-encode = msgspec.json.Encoder(enc_hook=lambda later: later()).encode
+encode = msgspec.json.Encoder().encode
 # One thread only: each extra one would compete with the event loop for the GIL.
 _READER = ThreadPoolExecutor(1, "weir-read")
 
@@ -57,6 +57,9 @@ class Part(NamedTuple):
 
 class ResponseEncoder(Protocol):
     """Encodes one response in an API's format: as server-sent events, or as a single JSON body."""
+
+    # What it returns must go through `lists.pieces`.
+    lists: LongLists
 
     def start(self, usage: Usage) -> bytes: ...
     def feed(self, delta: Delta) -> bytes: ...

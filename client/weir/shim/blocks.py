@@ -6,6 +6,7 @@ from typing import Literal
 
 from weir.shim.api import Json
 from weir.shim.logprobs import packed
+from weir.shim.long_lists import LongLists
 from weir_protocol.deltas import Delta, Logprob, Usage
 from weir_protocol.options import Options
 
@@ -35,7 +36,7 @@ class BlocksEncoder(ABC):
     """Splits deltas into blocks. A subclass gives the events for a block that opens, grows and closes."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options, self.lists = options, LongLists()
         self.blocks: list[Block] = []
         # The latest delta. The final one carries the finish reason and the usage.
         self.last = Delta()
@@ -79,7 +80,8 @@ class BlocksEncoder(ABC):
 
     def whole(self, deltas: list[Delta]) -> Json:
         for delta in deltas:
-            self.feed(delta)
+            # Nobody reads these events, so their lists need not be written.
+            self.lists.pieces(self.feed(delta))
         return self.result()
 
     @property

@@ -99,7 +99,7 @@ class ChatEncoder(openai.ChoicesEncoder):
         fields: Json = {}
         if self.options.logprobs is not None:
             fields["logprobs"] = {
-                "content": token_logprobs(delta.logprobs, self.as_ids),
+                "content": token_logprobs(self.lists, delta.logprobs, self.as_ids),
                 "refusal": None,
             }
         if self.options.return_token_ids:

@@ -2,12 +2,14 @@
 
 import codecs
 from collections import defaultdict
+from functools import partial
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from weir.shim import openai
 from weir.shim.api import Api, ApiRequest, Job, Json, encode, refuse, required
-from weir.shim.logprobs import spelling, written
+from weir.shim.logprobs import spelling
 from weir.wire import Prompt
 from weir_protocol.deltas import Delta, Logprob
 from weir_protocol.errors import WeirError, checked
@@ -89,22 +91,22 @@ class CompletionEncoder(openai.ChoicesEncoder):
         if self.options.logprobs is not None:
             choice["logprobs"] = self._logprobs(joined)
         if self.options.prompt_logprobs is not None and joined.prompt_logprobs:
-            choice["prompt_logprobs"] = written(_by_id, joined.prompt_logprobs)
+            choice["prompt_logprobs"] = self.lists.of(_by_id, joined.prompt_logprobs)
         if self.options.return_token_ids:
             choice["token_ids"] = joined.token_ids
             # A stream has them once for each choice.
             if joined.index not in self._given_prompt and (ids := self.prompt_ids(joined)):
-                choice["prompt_token_ids"] = ids
+                choice["prompt_token_ids"] = self.lists.of(int, ids)
                 self._given_prompt.add(joined.index)
         return choice | openai.ending(joined) if joined.finish_reason else choice
 
     def _logprobs(self, delta: Delta) -> Json:
         entries = delta.prompt_logprobs + delta.logprobs if self.options.echo else delta.logprobs
         return {
-            "tokens": [spelling(entry, self.as_ids) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": written(_by_text, entries, self.as_ids),
-            "text_offset": [self._offsets[delta.index].take(entry) for entry in entries],
+            "tokens": self.lists.of(partial(spelling, as_id=self.as_ids), entries),
+            "token_logprobs": self.lists.of(attrgetter("logprob"), entries),
+            "top_logprobs": self.lists.of(partial(_by_text, as_ids=self.as_ids), entries),
+            "text_offset": self.lists.of(self._offsets[delta.index].take, entries),
         }
 
 

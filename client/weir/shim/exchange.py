@@ -1,8 +1,9 @@
 """Runs one generation for any of the APIs, from the parsed request to the response's last byte."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Coroutine, Iterator
 from contextlib import aclosing, closing, suppress
+from itertools import chain, islice
 from typing import Annotated, Any, TypeVar, cast
 
 from msgspec import Meta
@@ -27,6 +28,7 @@ from weir.shim.logprobs import for_keeping
 from weir.shim.triton import Triton
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
+from weir_protocol.held_reply import HeldReply, check_least_size
 
 T = TypeVar("T")
 _Deltas = AsyncGenerator[Delta, None]
@@ -37,8 +39,8 @@ WRITE_SECONDS = 30
 # A client that resumes reading within this further time gets an error that says why its stream ended.
 _FINAL_ERROR_SECONDS = 60
 
-# About what a token with logprobs takes as JSON.
-_LOGPROB_BYTES = 500
+# A body of no more pieces than this is sent in one, with its length.
+_FEW_PIECES = 8
 _STREAM_HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
@@ -74,8 +76,9 @@ async def generate(client: Triton, api: Api, request: ApiRequest, http_request: 
     job = await translated(api, request)
     deltas = _deltas(client, job, request)
     if not stream:
-        body = await _while_connected(http_request.receive, _whole(job.encoder, deltas))
-        return Response(body, media_type="application/json")
+        most, context = request.limits.max_reply_bytes, await http_request.state.models.context()
+        check_least_size(job.options, most, context, prompts=len(job.prompts))
+        return await _while_connected(http_request.receive, _whole(job.encoder, deltas, HeldReply(most)))
     # Send no status until the decoder has accepted the request, so that a refusal is still an HTTP error.
     announcement = await _while_connected(http_request.receive, anext(deltas))
     assert announcement.usage
@@ -99,11 +102,25 @@ async def _deltas(client: Triton, job: Job, request: ApiRequest) -> _Deltas:
                 yield delta
 
 
-async def _whole(encoder: ResponseEncoder, deltas: _Deltas) -> bytes:
-    await anext(deltas)
-    kept = [for_keeping(delta) async for delta in deltas]
-    size = _LOGPROB_BYTES * sum(len(delta.logprobs) + len(delta.prompt_logprobs) for delta in kept)
-    return await off_loop_if_large(size, lambda: encode(encoder.whole(kept)))
+async def _whole(encoder: ResponseEncoder, deltas: _Deltas, held: HeldReply) -> Response:
+    async with aclosing(deltas):
+        await anext(deltas)
+        async for delta in deltas:
+            held.count(delta)
+            held.add(for_keeping(delta))
+    body = await off_loop_if_large(held.size, lambda: encode(encoder.whole(list(chain(*held.choices())))))
+    pieces = encoder.lists.pieces(body) or iter([body])
+    if len(first := list(islice(pieces, _FEW_PIECES))) < _FEW_PIECES:
+        return Response(b"".join(first), media_type="application/json")
+    return _LongBody(chain(first, pieces))
+
+
+async def _send_pieces(pieces: Iterator[bytes], send: Send) -> None:
+    for piece in pieces:
+        async with asyncio.timeout(WRITE_SECONDS):
+            await _write(send, piece)
+        # `send` waits only for a full socket, and other requests need their turn.
+        await asyncio.sleep(0)
 
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
@@ -122,6 +139,22 @@ async def _while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         await asyncio.wait((working, leaving))
 
 
+class _LongBody(StreamingResponse):
+    """A blocking reply that is written as it is sent."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        super().__init__((), media_type="application/json")
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            await _while_connected(receive, _send_pieces(self._pieces, send))
+        except TimeoutError:
+            raise ClientDisconnect from None
+        await send({"type": "http.response.body"})
+
+
 class Events(StreamingResponse):
     """A streamed reply. However it ends, its request to Triton ends with it."""
 
@@ -131,6 +164,8 @@ class Events(StreamingResponse):
         super().__init__((), headers=_STREAM_HEADERS, media_type="text/event-stream")
         self._ping, self._field_names = api.ping, request.field_names
         self._encoder, self._deltas, self._opening = encoder, deltas, encoder.start(usage)
+        # No ping may come between the pieces of an event.
+        self._writing = asyncio.Lock()
         # What ended the stream after its status line had gone out.
         self.error: WeirError | None = None
 
@@ -145,7 +180,12 @@ class Events(StreamingResponse):
                 pinging = tasks.create_task(self._keep_alive(send))
                 await _write(send, self._opening)
                 async for delta in self._deltas:
-                    await _write(send, self._encoder.feed(delta))
+                    chunk = self._encoder.feed(delta)
+                    if pieces := self._encoder.lists.pieces(chunk):
+                        async with self._writing:
+                            await _send_pieces(pieces, send)
+                    else:
+                        await _write(send, chunk)
                 pinging.cancel()
         except* WeirError as errors:
             self.error = renamed(cast(WeirError, errors.exceptions[0]), self._field_names)
@@ -154,6 +194,9 @@ class Events(StreamingResponse):
             self.error = WeirError(f"the client stopped reading for {WRITE_SECONDS} s", code="timeout")
         last = self._encoder.fail(self.error) if self.error else self._encoder.end()
         with suppress(TimeoutError):
+            if pieces := self._encoder.lists.pieces(last):
+                await _send_pieces(pieces, send)
+                last = b""
             async with asyncio.timeout(_FINAL_ERROR_SECONDS):
                 await send({"type": "http.response.body", "body": last})
 
@@ -161,7 +204,7 @@ class Events(StreamingResponse):
         while True:
             await asyncio.sleep(PING_SECONDS)
             # A full socket blocks a ping like any chunk, so timing the pings saves a costly timer per chunk.
-            async with asyncio.timeout(WRITE_SECONDS):
+            async with self._writing, asyncio.timeout(WRITE_SECONDS):
                 await _write(send, self._ping)
 
 

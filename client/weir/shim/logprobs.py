@@ -1,12 +1,13 @@
 """Logprobs as a reply holds them until its end, and as OpenAI's APIs write them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from weir.shim.api import Json
+from weir.shim.long_lists import LongLists
 from weir_protocol.deltas import Delta, Logprob
 
 # What OpenAI writes for a probability of zero, since JSON has no infinity.
@@ -28,7 +29,9 @@ class _PackedTop:
 
 def packed(entries: list[Logprob]) -> list[Logprob]:
     def pack(entry: Logprob) -> Logprob:
-        top: Any = _PackedTop(entry.top) if entry.top and isinstance(entry.top, tuple) else entry.top
+        if not (entry.top and isinstance(entry.top, tuple)):
+            return entry
+        top: Any = _PackedTop(entry.top)
         return Logprob(entry.id, entry.data, entry.logprob, top)
 
     return list(map(pack, entries))
@@ -37,11 +40,6 @@ def packed(entries: list[Logprob]) -> list[Logprob]:
 def for_keeping(delta: Delta) -> Delta:
     delta.logprobs, delta.prompt_logprobs = packed(delta.logprobs), packed(delta.prompt_logprobs)
     return delta
-
-
-def written(write: Callable[..., object], entries: list[Logprob], *more: object) -> list[object]:
-    """`write` of each entry. It is called as the JSON is encoded, since its objects are far larger."""
-    return [partial(write, entry, *more) for entry in entries]
 
 
 def spelling(entry: Logprob, as_id: bool = False) -> str:
@@ -54,8 +52,8 @@ def spelling(entry: Logprob, as_id: bool = False) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.data)
 
 
-def token_logprobs(entries: list[Logprob], as_ids: bool = False) -> list[object]:
-    return written(_token_with_top, entries, as_ids)
+def token_logprobs(lists: LongLists, entries: list[Logprob], as_ids: bool = False) -> object:
+    return lists.of(partial(_token_with_top, as_id=as_ids), entries)
 
 
 def _token_with_top(entry: Logprob, as_id: bool) -> Json:

@@ -26,6 +26,9 @@ class Models:
     async def limits(self) -> LimitSettings:
         return (self._info or await self._fetch()).limits
 
+    async def context(self) -> int:
+        return (self._info or await self._fetch()).max_model_len
+
     async def card(self, name: str) -> Json:
         return self._card(name, await self._fetch(name))
 

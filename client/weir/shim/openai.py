@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from weir.shim.api import ApiRequest, Json, data, status_of
+from weir.shim.long_lists import LongLists
 from weir_protocol.aliases import GUIDED
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.errors import WeirError, checked
@@ -67,7 +68,7 @@ class ChoicesEncoder(ABC):
     chunk_object: ClassVar[str]
 
     def __init__(self, request: ApiRequest, options: Options) -> None:
-        self.options = options
+        self.options, self.lists = options, LongLists()
         wanted = checked(request.body.get("stream_options", {}), StreamOptions, "stream_options")
         self._include_usage = wanted.include_usage
         self._continuous = bool(wanted.include_usage and wanted.continuous_usage_stats)

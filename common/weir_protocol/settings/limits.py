@@ -12,6 +12,13 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_json_values: Annotated[
         int, Meta(ge=1000, description="JSON values in a request; a key, list or object counts 4 more.")
     ] = 1_000_000
+    max_reply_bytes: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="A reply that is not streamed. A token's logprob counts 160, and an alternative 64.",
+        ),
+    ] = 128 << 20
     max_messages: Annotated[int, Meta(ge=1, description="Messages in a conversation.")] = 10_000
     max_choices: Annotated[int, Meta(ge=1, le=128, description="The highest `n`.")] = 128
     max_prompts: Annotated[int, Meta(ge=1, description="Prompts in a completions request, times `n`.")] = 1024

@@ -49,6 +49,7 @@ class TritonPythonModel:
             self._watchdog.dismiss()
         if self._dump:
             self._dump.close()
+        self._service.close()
         self._channel.close()
         self._metrics.close()
 

@@ -7,11 +7,15 @@ import msgspec
 
 from weir_decoder.service.sender import BEHIND, FrameSender
 from weir_decoder.service.sinks import PlainSink
-from weir_decoder.service.stream import LAGGING, LOST, Stream
+from weir_decoder.service.stream import LAGGING, LOST, MOST_PROMPT_LOGPROBS, Stream
+from weir_protocol.deltas import Logprob
 from weir_protocol.errors import WeirError
-from weir_protocol.frames import Control, Ending, Frame, TokenChunk
+from weir_protocol.frames import Control, Ending, Frame, StreamHeader, TokenChunk
+from weir_protocol.options import Options
+from weir_protocol.request import Request
 from weir_protocol.settings import Settings
 from weir_protocol.settings.server import ServerSettings
+from weir_protocol.settings.stages import StageSettings
 
 
 class Client:
@@ -54,11 +58,11 @@ class Bench:
         )
         self.sender = FrameSender(Settings(settings), lambda: None, lambda: self.now)
 
-    def open(self, name="a", choices=1, acknowledged=False):
+    def open(self, name="a", choices=1, acknowledged=False, header=None):
         client = Client(choices)
         stats = Mock(arrived=self.now, started_at=self.now)
         sink = PlainSink(client, acknowledged)
-        self.sender.open(Stream(Frame(name, 0), client.sequences, client, sink, stats))
+        self.sender.open(Stream(Frame(name, 0, header=header), client.sequences, client, sink, stats))
         self.sender.flush()
         assert client.frames.pop().number == 0
         self.sender.control(Control(acknowledged={name: 0}))
@@ -190,3 +194,30 @@ def test_a_frame_that_cannot_be_sent_ends_its_stream_in_an_error_even_if_it_is_t
         client.send = Mock(side_effect=MemoryError("full"))
         bench.step(0, token(0, last=last))
         assert client.ends == ["a frame was lost: MemoryError: full"]
+
+
+def scored_prompt(bench):
+    """A stream whose only token comes with two and a half frames of logprobs."""
+    header = StreamHeader(Request(options=Options(prompt_logprobs=9)), None, StageSettings(), 1)
+    client, last = bench.open(acknowledged=True, header=header), token(7, last=True)
+    last[1].prompt_logprobs = [Logprob(1, b"", 0, (Logprob(2, b"", 0),) * 9)] * (MOST_PROMPT_LOGPROBS // 4)
+    bench.step(0, last)
+    return client
+
+
+def test_a_long_prompts_logprobs_go_a_frame_at_a_time_and_before_its_tokens():
+    client = scored_prompt(bench := Bench())
+    for number in (1, 2):
+        bench.step(0.2)
+        assert (len(client.frames), client.ends) == (number, [])
+        bench.sender.control(Control(acknowledged={"a": number}))
+        bench.step(0.2)
+    shares = [10 * len(frame.chunks[0].prompt_logprobs) / MOST_PROMPT_LOGPROBS for frame in client.frames]
+    assert (shares, client.ids, client.ends) == ([1, 1, 0.5], [[], [], [7]], ["finished"])
+
+
+def test_a_stream_with_logprobs_still_to_send_can_be_ended():
+    client = scored_prompt(bench := Bench())
+    bench.sender.fail_all(WeirError("stopping"))
+    bench.step(0)
+    assert (client.ends, client.frames[-1].chunks) == (["stopping"], [])

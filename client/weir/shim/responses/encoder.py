@@ -77,7 +77,7 @@ class ResponsesEncoder(BlocksEncoder):
 
     def grew(self, block: Block, text: str, logprobs: list[Logprob]) -> bytes:
         if block.kind == "content":
-            entries = token_logprobs(logprobs)
+            entries = token_logprobs(self.lists, logprobs)
             return self._item_event(block, "output_text.delta", content_index=0, delta=text, logprobs=entries)
         if block.kind == "reasoning":
             content = self._item_event(block, "reasoning_text.delta", content_index=0, delta=text)
@@ -127,7 +127,7 @@ class ResponsesEncoder(BlocksEncoder):
             summary = [{"type": "summary_text", "text": block.text}]
             return item | {"type": "reasoning", "content": content, "summary": summary}
         if block.kind == "content":
-            logprobs = token_logprobs(block.logprobs)
+            logprobs = token_logprobs(self.lists, block.logprobs)
             part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
             return item | {"type": "message", "role": "assistant", "content": [part]}
         origin = self._toolbox.origin(block.name)

@@ -21,6 +21,7 @@ from weir_engine.sampling_params import SamplingParams
 from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Origin, StreamHeader
+from weir_protocol.held_reply import check_least_size
 from weir_protocol.limits import check_count, check_request
 from weir_protocol.request import Request, Tokenized
 from weir_protocol.settings import Settings
@@ -100,6 +101,7 @@ class Preparer:
             prompt_token_ids=prompt.ids if options.return_token_ids else [],
             origin=origin if dumped else None,
             repeated_calls=repeated_calls(request.messages or []) if options.callable_tools else frozenset(),
+            max_reply_bytes=settings.limits.max_reply_bytes,
         )
         return Prepared(header, prompt.ids, list(prompt.images), self._request_defaults.sampling(options))
 
@@ -138,6 +140,9 @@ class Preparer:
             raise WeirError(f"{name} is a token of the tokenizer that the model does not have", field)
         if self._context - len(ids) < (options.max_tokens != 0):
             raise too_long(str(len(ids)), self._context, field)
+        if not request.stream:
+            most = self._settings.limits.max_reply_bytes
+            check_least_size(options, most, self._context - len(ids), len(ids))
         if options.n > 1 and (options.echo or options.prompt_logprobs is not None):
             repeated = options.n * len(ids) * (1 + (options.prompt_logprobs or 0))
             check_count("n", repeated, "prompt tokens to repeat", self._settings.limits, "max_json_values")

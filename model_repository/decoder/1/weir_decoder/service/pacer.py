@@ -59,6 +59,9 @@ class InFlight:
     def __init__(self) -> None:
         self._sent: deque[tuple[int, float]] = deque()
 
+    def __bool__(self) -> bool:
+        return bool(self._sent)
+
     def add(self, number: int, now: float) -> None:
         self._sent.append((number, now))
 

@@ -154,13 +154,18 @@ class FrameSender:
             now = self._clock()
             while name := self._pacer.pop(now):
                 stream = self._streams[name]
-                if stream.ended:
-                    del self._streams[name]
-                elif stream.in_flight.lag(now) >= BEHIND:
+                if not stream.ended and (
+                    stream.in_flight.lag(now) >= BEHIND or (stream.backlog and stream.in_flight)
+                ):
                     # One more frame would only queue, where a later one has more tokens for the same cost.
                     self._pacer.schedule(name, now + TICK)
                     continue
-                return stream, stream.next_frame(now), stream.ended
+                frame = stream.next_frame(now)
+                if stream.ended:
+                    del self._streams[name]
+                elif stream.backlog:
+                    self._pacer.schedule(name, now + TICK)
+                return stream, frame, stream.ended
         return None
 
     def _send(self, stream: Stream, frame: Frame, last: bool) -> None:

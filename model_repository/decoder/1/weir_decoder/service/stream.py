@@ -12,6 +12,8 @@ from weir_protocol.frames import Frame, TokenChunk
 # Seconds. A frame that postprocess or the shim does not acknowledge first pauses its stream, then ends it.
 LAGGING = 1.0
 LOST = 30.0
+# Logprobs of prompts in one frame, alternatives included. All streams wait while postprocess reads it.
+MOST_PROMPT_LOGPROBS = 100_000
 
 
 def timed_out(seconds: float) -> WeirError:
@@ -43,10 +45,13 @@ class Stream:
         self._open = dict(enumerate(choices))
         self._chunks: dict[int, TokenChunk] = {}
         self._started = False
+        self._scored = bool(first.header and first.header.request.options.prompt_logprobs is not None)
+        # The last frame had no room for all the prompt's logprobs. The rest go as each is acknowledged.
+        self.backlog = False
 
     @property
     def ended(self) -> bool:
-        return not self._open
+        return not (self._open or self.backlog)
 
     @property
     def urgent(self) -> bool:
@@ -79,6 +84,8 @@ class Stream:
             self._chunks.pop(index, None)
             if generation := self._open.pop(index, None):
                 self._commands.abort(generation)
+        if self.backlog and choice is None:
+            self._chunks, self.backlog = {}, False
 
     def fail(self, error: WeirError) -> None:
         self.error = self.error or error
@@ -104,13 +111,32 @@ class Stream:
 
     def next_frame(self, now: float) -> Frame:
         frame, self._next = self._next, Frame(self.name, self._next.number + 1, decoder=self._next.decoder)
-        frame.chunks, frame.failed = list(self._chunks.values()), self.sink.left or bool(self.error)
+        frame.failed = self.sink.left or bool(self.error)
+        if self._scored and not frame.failed:
+            frame.chunks = self._chunks_that_fit()
+        else:
+            frame.chunks, self._chunks = list(self._chunks.values()), {}
+        self.backlog = bool(self._chunks)
         self.stats.see(frame, now)
         self._started = self._started or any(chunk.ids for chunk in frame.chunks)
-        self._chunks, self.sent_at = {}, now
+        self.sent_at = now
         if self.sink.acknowledged:
             self.in_flight.add(frame.number, now)
         return frame
+
+    def _chunks_that_fit(self) -> list[TokenChunk]:
+        chunks, room = [], MOST_PROMPT_LOGPROBS
+        for index, chunk in list(self._chunks.items()):
+            if entries := chunk.prompt_logprobs:
+                width = 1 + len(entries[-1].top)
+                part, chunk.prompt_logprobs = entries[: room // width], entries[room // width :]
+                room -= len(part) * width
+                if chunk.prompt_logprobs:
+                    chunks += [TokenChunk(index, [], [], prompt_logprobs=part)] if part else []
+                    continue
+                chunk.prompt_logprobs = part
+            chunks.append(self._chunks.pop(index))
+        return chunks
 
     def _pause(self, lag: float) -> None:
         # Only for its own client. When the whole server lags, its queue must not take the running places.

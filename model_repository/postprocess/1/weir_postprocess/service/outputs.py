@@ -1,5 +1,6 @@
 """Deltas as the ensemble's output tensors."""
 
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -11,6 +12,11 @@ from weir_protocol.frames import StreamHeader
 from weir_protocol.tensors import Tensors, json_tensor, strings
 
 
+def json_items(items: list[Any]) -> msgspec.Raw:
+    """In a list that is encoded, it stands for these items, which may not be none."""
+    return msgspec.Raw(msgspec.json.encode(items)[1:-1])
+
+
 class PlainTensors:
     """One request's outputs for clients without the SDK. Row i is choice i, as in Triton's vLLM backend."""
 
@@ -18,6 +24,18 @@ class PlainTensors:
         self._options = header.request.options
         self._prompt_tokens = header.prompt_tokens
         self._cumulative = np.zeros(self._options.n)
+        # By choice, what `take` has made of the logprobs that are not yet rendered.
+        self._logprobs: defaultdict[int, list[msgspec.Raw]] = defaultdict(list)
+        self._prompt_logprobs: defaultdict[int, list[msgspec.Raw]] = defaultdict(list)
+        self._sums: defaultdict[int, float] = defaultdict(float)
+
+    def take(self, delta: Delta) -> None:
+        """Each delta, as it comes. To write all of a long reply's logprobs at its end would take seconds."""
+        if delta.logprobs:
+            self._logprobs[delta.index].append(json_items(list(map(_ranked, delta.logprobs))))
+            self._sums[delta.index] += sum(entry.logprob or 0.0 for entry in delta.logprobs)
+        if delta.prompt_logprobs:
+            self._prompt_logprobs[delta.index].append(json_items(list(map(_ranked, delta.prompt_logprobs))))
 
     def render(self, deltas: list[Delta]) -> Tensors:
         choices = [[Delta(index=index)] for index in range(self._options.n)]
@@ -46,11 +64,13 @@ class PlainTensors:
             tensors["num_output_tokens"] = np.array([len(row.token_ids) for row in rows], np.uint32)
             tensors["token_ids"] = np.array([token for row in rows for token in row.token_ids], np.int32)
         if self._options.logprobs is not None:
-            self._cumulative += [sum(entry.logprob or 0.0 for entry in row.logprobs) for row in rows]
+            self._cumulative += [self._sums.pop(row.index) if row.logprobs else 0.0 for row in rows]
             tensors["cumulative_logprob"] = self._cumulative.astype(np.float32)
-            tensors["logprobs"] = _json([[_ranked(entry) for entry in row.logprobs] for row in rows])
+            tensors["logprobs"] = _json([row.logprobs and self._logprobs.pop(row.index) for row in rows])
         if self._options.prompt_logprobs is not None:
-            tensors["prompt_logprobs"] = _json([[_ranked(e) for e in row.prompt_logprobs] for row in rows])
+            tensors["prompt_logprobs"] = _json(
+                [row.prompt_logprobs and self._prompt_logprobs.pop(row.index) for row in rows]
+            )
         return tensors
 
 

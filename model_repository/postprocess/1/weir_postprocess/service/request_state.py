@@ -1,14 +1,18 @@
 """One request's choices, from its frames to the deltas that are ready to go out."""
 
+from typing import Any
+
 from msgspec import Raw
 from msgspec.structs import replace
 
 from weir_postprocess.choice import ChoiceProcessor
 from weir_postprocess.service.dump import Dump, new_traces
-from weir_postprocess.service.outputs import PlainTensors
+from weir_postprocess.service.outputs import PlainTensors, json_items
 from weir_postprocess.stage import CallOutcome
 from weir_protocol.deltas import Delta, Usage, join
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
+from weir_protocol.held_reply import HeldReply
+from weir_protocol.tensors import Tensors, json_tensor
 
 
 class RequestState:
@@ -24,10 +28,9 @@ class RequestState:
         # Of the choice that finished last.
         self.call_outcomes: list[CallOutcome] = []
         self._dump = dump
-        self.tensors = None if delta_only else PlainTensors(header)
+        self._tensors = None if delta_only else PlainTensors(header)
         self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
-        # A blocking reply's deltas.
-        self._held: list[list[Delta]] = [[] for _ in self._open]
+        self.held = HeldReply(header.max_reply_bytes)
         self._traces = new_traces(len(self._open)) if dump else {}
 
     @property
@@ -52,13 +55,24 @@ class RequestState:
     def responses(self, frame: Frame, deltas: list[Delta]) -> list[list[Delta]]:
         """What the client gets for a frame that gave these deltas."""
         request = self.header.request
+        if self._tensors:
+            for delta in deltas:
+                self._tensors.take(delta)
         if not request.stream:
             for delta in deltas:
-                self._held[delta.index].append(delta)
-            deltas = [join(held) for held in self._held] if self.finished else []
+                self.held.count(delta)
+                delta.logprobs, delta.prompt_logprobs = (
+                    _as_json(delta.logprobs),
+                    _as_json(delta.prompt_logprobs),
+                )
+                self.held.add(delta)
+            deltas = list(map(join, self.held.choices())) if self.finished else []
         announced = frame.number == 0 and request.options.announce
         batches = [[Delta(usage=Usage(self.header.prompt_tokens))] if announced else [], deltas]
         return list(filter(None, batches))
+
+    def render(self, deltas: list[Delta]) -> Tensors:
+        return self._tensors.render(deltas) if self._tensors else json_tensor("delta", deltas)
 
     def abandon(self) -> None:
         """The choices still open go to the dump too: the output that broke a stage is the one to replay."""
@@ -69,3 +83,8 @@ class RequestState:
         del self._open[index]
         if self._dump:
             self._dump.write(self.header, index, self._traces.pop(index))
+
+
+def _as_json(entries: list[Any]) -> list[Any]:
+    """A third of their memory as objects, and all that they are still needed for."""
+    return [json_items(entries)] if entries else entries

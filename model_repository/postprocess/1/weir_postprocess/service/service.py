@@ -4,6 +4,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, get_args
 
 import msgspec
@@ -45,6 +46,8 @@ FORGET = 120.0
 
 # Tokens and their bytes in a frame. Only a made-up one has more, and it would hold up every stream.
 _MOST_IN_A_FRAME = 2 << 20
+# A blocking reply of more bytes than this takes too long to copy for the thread that all streams share.
+_LARGE_REPLY = 4 << 20
 _FRAMES = msgspec.json.Decoder(Frame)
 _BUNDLES = msgspec.json.Decoder(Bundle)
 
@@ -61,6 +64,7 @@ class PostprocessService:
     ) -> None:
         self._channel, self._metrics, self._dump, self._clock = channel, metrics, dump, clock
         self._states: dict[str, RequestState] = {}
+        self._large_replies = ThreadPoolExecutor(1, "weir-reply")
         # When each stream was last heard, oldest first. One without a reply is over, with frames in flight.
         self._heard: OrderedDict[str, float] = OrderedDict()
 
@@ -72,6 +76,9 @@ class PostprocessService:
         self._metrics.follow(_OPEN, len(self._states))
         self._metrics.follow(_LOG_DROPS, dropped_lines(), POSTPROCESS)
         self._metrics.follow(_DUMP_DROPS, self._dump.dropped if self._dump else 0)
+
+    def close(self) -> None:
+        self._large_replies.shutdown()
 
     def take(self, data: bytes, parameters: str, responder: TritonResponder) -> None:
         """Answer a frame, or a carrier's bundle. `parameters` are those of the client's request, as JSON."""
@@ -86,8 +93,11 @@ class PostprocessService:
                 frame = _read(_FRAMES, data)
                 asked = msgspec.json.decode(parameters) if frame.header else {}
                 state = self._state(frame, checked(asked.get(DELTA_ONLY, False), bool, DELTA_ONLY), False)
-                batches, plain = self._answer(state, frame, responder.cancelled()), state and state.tensors
-                responses = [plain.render(of) if plain else json_tensor("delta", of) for of in batches]
+                batches = self._answer(state, frame, responder.cancelled())
+                if state and batches and state.held.size > _LARGE_REPLY:
+                    self._large_replies.submit(_send_large, state, batches, responder)
+                    return
+                responses = list(map(state.render, batches)) if state else []
             for response in responses[:-1]:
                 responder.send(response)
         except Exception as fault:
@@ -185,6 +195,17 @@ def _read(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
         return decoder.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise WeirError(f"not a frame: {error}", "frame") from None
+
+
+def _send_large(state: RequestState, batches: list[list[Delta]], responder: TritonResponder) -> None:
+    try:
+        # Not with `finish`, since an error must still be able to follow if /dev/shm has no room for it.
+        for batch in batches:
+            responder.send(state.render(batch))
+    except Exception as fault:
+        responder.fail(as_error(fault, "the reply could not be sent"))
+    else:
+        responder.finish()
 
 
 def _lost(frame: Frame) -> WeirError:
