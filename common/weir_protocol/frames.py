@@ -63,6 +63,8 @@ class StreamHeader(Struct, frozen=True, omit_defaults=True):
     # The `call_digest` of each call that the last two turns both made, with the same result.
     repeated_calls: frozenset[str] = frozenset()
     max_reply_bytes: int = LimitSettings().max_reply_bytes
+    # The `prepared_schemas` of the request's options. Their form may change with any release.
+    schemas: dict[str, bytes] = {}
 
     def as_sent(self) -> Request:
         return msgspec.json.decode(self.sent, type=Request | None) or self.request

@@ -78,11 +78,13 @@ def _schemas(options: Options) -> dict[str, object]:
 
 
 def deeper_than(value: object, levels: int) -> bool:
-    """Whether this JSON value has more levels of objects and lists."""
-    level = [value]
-    for _ in range(levels + 1):
-        nests = [item for item in level if isinstance(item, (dict, list))]
-        if not nests:
-            return False
+    return depth_of(value) > levels
+
+
+def depth_of(value: object) -> int:
+    """The levels of objects and lists in a JSON value."""
+    depth, level = 0, [value]
+    while nests := [item for item in level if isinstance(item, (dict, list))]:
+        depth += 1
         level = [item for nest in nests for item in (nest.values() if isinstance(nest, dict) else nest)]
-    return True
+    return depth

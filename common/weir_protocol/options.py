@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
+import msgspec
 from msgspec import Meta, Struct
 
 from weir_formats.chat_format import ChatFormat
-from weir_formats.declared import DeclaredTools, Function
+from weir_formats.declared import ANSWER, DeclaredTools, Function
 from weir_formats.dialects import DialectName
+from weir_formats.schema.prepared import prepared
 from weir_protocol.aliases import with_usual_spelling, without_nulls
 from weir_protocol.errors import WeirError, checked
 from weir_protocol.guards import GuardLevel
@@ -138,10 +140,29 @@ class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def callable_tools(self) -> tuple[Tool, ...]:
         return () if self.tool_choice == "none" else self.tools
 
-    def declared_tools(self) -> DeclaredTools:
+    def declared_tools(self, schemas: dict[str, bytes] | None = None) -> DeclaredTools:
+        """`schemas` are the `prepared_schemas`, for a caller whose thread other streams need."""
         named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
         offered = [tool.function for tool in self.callable_tools if named in (None, tool.function.name)]
-        return DeclaredTools([tool.function for tool in self.tools], offered, self.call_required)
+        declared = [tool.function for tool in self.tools]
+        return DeclaredTools(declared, offered, self.call_required, schemas, self.n)
+
+    def prepared_schemas(self) -> dict[str, bytes]:
+        """By the tool's name. It walks every schema, and refuses a strict tool's that is malformed."""
+        tools, schemas = self.declared_tools(), {}
+        for name, function in tools.functions.items():
+            schemas[name], fault = prepared(function.parameters, bool(function.strict), self.cache_salt)
+            if fault and function.strict and name in tools.enforced:
+                raise WeirError(fault, tools.field_of(name))
+        wanted = self.response_format
+        answer = (
+            wanted.json_schema.schema
+            if wanted and wanted.type == "json_schema" and wanted.json_schema
+            else None
+        )
+        if answer and b'"oneOf"' in msgspec.json.encode(answer):
+            schemas[ANSWER] = prepared(answer, True, self.cache_salt).data
+        return schemas
 
     @property
     def call_required(self) -> bool:

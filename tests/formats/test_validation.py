@@ -4,8 +4,8 @@ import weakref
 
 import pytest
 
-from weir_formats.errors import SchemaError
-from weir_formats.schema.validation import ToolSchema, call_fault
+from weir_formats.schema.prepared import prepared
+from weir_formats.schema.validation import call_fault, validator_for
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 
@@ -70,19 +70,16 @@ def test_the_keyword_that_fails(schema, arguments, keyword):
     ],
 )
 def test_unfinished_arguments_fail_only_where_more_cannot_help(schema, so_far, keyword):
-    assert ToolSchema(schema).fault(so_far, unfinished=True) == keyword
+    assert validator_for(schema).check_arguments(so_far, 0, unfinished=True).fault == keyword
 
 
 @pytest.mark.parametrize("keyword", ["allOf", "anyOf", "oneOf"])
-def test_references_that_double_at_each_level_end_the_check_and_it_says_so(keyword):
+def test_references_that_double_at_each_level_are_checked_to_the_end(keyword):
     links = {
         f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}", "minLength": m} for m in (0, 1)]} for n in range(60)
     }
-    schema = ToolSchema(record(a={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d60": TEXT}})
-    # Where all of them must hold, the first that fails settles it.
-    assert (schema.fault({"a": 1}), schema.unchecked) == (
-        ("type", False) if keyword == "allOf" else (None, True)
-    )
+    schema = validator_for(record(a={"$ref": "#/$defs/d0"}) | {"$defs": links | {"d60": TEXT}})
+    assert schema.check_arguments({"a": 1}, 8) == ("type" if keyword == "allOf" else keyword, False, False)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +93,12 @@ def test_references_that_double_at_each_level_end_the_check_and_it_says_so(keywo
     ],
 )
 def test_a_malformed_strict_schema_names_its_fault(schema, says):
-    with pytest.raises(SchemaError, match=says):
-        ToolSchema(schema, strict=True).check_well_formed()
+    assert says in prepared(schema, strict=True).fault
 
 
 def test_a_schema_is_freed_after_its_check():
-    schema = ToolSchema(REFERRING)
-    assert schema.fault({"p": {"city": 1}}) == "type"
+    schema = validator_for(REFERRING)
+    assert schema.check_arguments({"p": {"city": 1}}, 0).fault == "type"
     left = weakref.ref(schema)
     del schema
     assert left() is None

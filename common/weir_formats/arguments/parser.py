@@ -2,19 +2,19 @@
 
 from codecs import utf_8_decode
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 from weir_formats.arguments.elements.syntax import Elements
 from weir_formats.arguments.syntax import NamedCall
 from weir_formats.arguments.tagged.syntax import Tags
-from weir_formats.schema.lookups import Schema, member_schemas, types_of
-from weir_formats.schema.validation import ToolSchema
+from weir_formats.schema.shapes import Shape
+from weir_formats.schema.validation import Validator
 from weir_formats.spans import Kind, Span
 from weir_formats.values.json_text import compact_json, parsed
 from weir_formats.values.wrappers import Unwrapper
 
 # The declared tools' parameters, by name.
-Schemas = Mapping[str, Schema | None]
+Schemas = Mapping[str, Validator]
 # A global is quicker to reach than an enum's member.
 VALUE = Kind.VALUE
 _MOST_WEIGHED = 32
@@ -109,7 +109,6 @@ class KeyedCallParser(CallParser):
         self._key = ""
         self._in_argument = self._in_key = False
         self._started = False
-        self._schema: ToolSchema | None = None
         self._keys_weighed = 0
 
     def read(self, kind: Kind, text: str, code: bool) -> None:
@@ -142,15 +141,18 @@ class KeyedCallParser(CallParser):
         """Raw text such as `4` may be a string too, and is one where only that fits."""
         if not isinstance(self._syntax, Tags | Elements) or end.endswith('"'):
             return end
-        schemas, root = self._schemas_of(self._key)
-        if not schemas or "string" not in types_of(schemas, root):
+        shape = self._shape_of(self._key)
+        if not (shape and shape.has_schema and "string" in shape.types):
             return end
-        self._schema = schema = self._schema or ToolSchema(root)
+        schema = self._schemas[self.name]
         # An earlier argument may choose the schema's branch. Reading a great many again would take too long.
         self._keys_weighed += 1
         before = self.arguments if self._keys_weighed <= _MOST_WEIGHED else f"{{{compact_json(self._key)}: "
         as_is, as_text = (
-            schema.fault(parsed(f"{before}{value}}}"), unfinished=True) for value in (end, compact_json(end))
+            schema.check_arguments(
+                parsed(f"{before}{value}}}"), len(self._key) + len(end), unfinished=True
+            ).fault
+            for value in (end, compact_json(end))
         )
         return compact_json(end) if as_is and not as_text else end
 
@@ -158,7 +160,7 @@ class KeyedCallParser(CallParser):
         """The key that this text spells, and the parser for its value."""
         raise NotImplementedError
 
-    def _schemas_of(self, key: str) -> tuple[list[Any] | None, Schema]:
-        """The argument's schemas, or None if the tool does not have it, and the tool's own."""
-        root = self._schemas.get(self.name)
-        return (None, {}) if root is None else (member_schemas([root], key, root), root)
+    def _shape_of(self, key: str) -> Shape | None:
+        """None if the tool does not have this argument."""
+        schema = self._schemas.get(self.name)
+        return schema.shape.member(key) if schema else None

@@ -4,8 +4,9 @@ import re
 
 from weir_formats.errors import SchemaError
 
-_TOKEN = re.compile(
-    r"(?P<escape>\\[pPux]\{[^}]*\}|\\.)|(?P<set>\[(?:\\.|[^\]\\])*+\])|(?P<look>\(\?<?[=!])|\{\d+(?:,\d*)?\}|.",
+TOKEN = re.compile(
+    r"(?P<escape>\\[pPux]\{[^}]{0,64}\}|\\.)|(?P<set>\[(?:\\.|[^\]\\])*+\])|(?P<look>\(\?<?[=!])"
+    r"|(?P<count>\{\d+(?:,\d*)?\})|.",
     re.DOTALL,
 )
 # Rust reads these as something else, or not at all.
@@ -18,23 +19,23 @@ _RESPELLED = {
     r"\Z": "$",
     "[^]": "(?s:.)",
 }
-_IN_SET = re.compile(r"\\[pP]\{[^}]*\}|\\.|[\[&~]", re.DOTALL)
+_IN_SET = re.compile(r"\\[pP]\{[^}]{0,64}\}|\\.|[\[&~]", re.DOTALL)
 _BOUNDARIES = (r"\b", r"\B")
 _POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
 
 
-def runnable(pattern: str) -> tuple[str, bool]:
+def runnable(pattern: str, keep_assertions: bool = False) -> tuple[str, bool]:
     """And whether it had assertions, which are left out. The rest of the pattern still holds."""
     if _POSIX_CLASS.search(pattern):
         return pattern, False
     kept, relaxed = [], False
     # The depth of groups, and that at which the assertion under way started.
     depth, assertion = 0, 0
-    for token in _TOKEN.finditer(pattern):
+    for token in TOKEN.finditer(pattern):
         text = token[0]
         depth += text == "(" or token.lastgroup == "look"
         assertion = assertion or depth * (token.lastgroup == "look")
-        if assertion or text in _BOUNDARIES:
+        if (assertion or text in _BOUNDARIES) and not keep_assertions:
             relaxed = True
         elif token.lastgroup == "set" and text not in _RESPELLED:
             kept.append(f"[{_IN_SET.sub(_in_set, text[1:])}")

@@ -1,15 +1,22 @@
-"""Other ways in which people and older drafts write a schema's keywords. Each function reads one part."""
+"""Other ways in which people and older drafts write a schema's keywords."""
 
-from weir_formats.schema.lookups import TYPE_NAMES, Schema
+from weir_formats.schema.keywords import TYPE_NAMES, Schema
+from weir_formats.schema.references import Flat, flattened
 from weir_formats.schema.string_formats import FORMATS
 
-_ANNOTATIONS = frozenset({"$schema", "$comment", "title", "description", "default", "examples", "deprecated"})
 _BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 
 
+def as_meant(parameters: Schema | None, strict: bool) -> Flat:
+    """A tool's schema in the current draft's words. Unless it is strict, it may have Python's types."""
+    if strict:
+        # With no parameters, it takes no arguments.
+        return flattened(parameters or {"additionalProperties": False}, in_current_draft)
+    return flattened(parameters or {}, lambda part: in_current_draft(_with_habits_read(part)))
+
+
 def in_current_draft(part: Schema) -> Schema:
-    """Without annotations, such as the format `int32`."""
-    part = {key: value for key, value in part.items() if key not in _ANNOTATIONS}
+    """Without a format that is only an annotation, such as `int32`."""
     if isinstance(name := part.get("format"), str) and name not in FORMATS:
         del part["format"]
     if part.get("properties") == []:
@@ -24,7 +31,7 @@ def in_current_draft(part: Schema) -> Schema:
     return part
 
 
-def with_habits_read(part: Schema) -> Schema:
+def _with_habits_read(part: Schema) -> Schema:
     """With Python's names for types, and without a type or a `required` that means nothing."""
     if "type" in part:
         names = part["type"] if isinstance(part["type"], list) else [part["type"]]

@@ -1,8 +1,7 @@
 """One raw value as JSON. A string streams; a value of another type waits for its end."""
 
-from typing import Any
-
-from weir_formats.schema.lookups import STRING, Schema
+from weir_formats.schema.keywords import STRING
+from weir_formats.schema.shapes import Shape
 from weir_formats.values.coercion import coerced, fits
 from weir_formats.values.json_text import INVALID, compact_json, parsed
 from weir_formats.values.near_json import near_json
@@ -20,15 +19,10 @@ class ValueParser:
     """
 
     def __init__(
-        self,
-        types: frozenset[str],
-        schemas: list[Any],
-        root: Schema,
-        framed: bool | None,
-        mends: dict[str, None],
+        self, types: frozenset[str], shape: Shape, framed: bool | None, mends: dict[str, None]
     ) -> None:
-        """`schemas` are the value's own, within `root`. What it mends is added to `mends`."""
-        self._schemas, self._root, self._mends = schemas, root, mends
+        """What it mends is added to `mends`."""
+        self._shape, self._mends = shape, mends
         self._types = types
         self._framed = framed
         self._at_start = True
@@ -88,7 +82,7 @@ class ValueParser:
             self._mends["near_json"] = None
         if isinstance(value, str | list | dict) and not (may_be_string and isinstance(value, str)):
             before = compact_json(value)
-            [value] = coerced([value], self._schemas, self._root)
+            value = coerced(value, self._shape)
             if (after := compact_json(value)) != before:
                 spelled, self._mends["quoted_value"] = after, None
         # Where no string is allowed, null or a quoted string cannot be meant as raw text.

@@ -2,7 +2,7 @@
 
 import re
 
-from weir_formats.schema.lookups import Schema, undeclared_key
+from weir_formats.schema.validation import Validator
 from weir_formats.values.json_text import compact_json, parsed
 from weir_formats.values.near_json import near_json
 
@@ -19,7 +19,7 @@ class Unwrapper:
         self._held: list[str] = []
         self._wrapped = False
 
-    def read(self, fragment: str, schema: Schema | None, ended: bool, mends: dict[str, None]) -> str:
+    def read(self, fragment: str, schema: Validator | None, ended: bool, mends: dict[str, None]) -> str:
         self._held.append(fragment)
         if not ended and (self._wrapped or self._may_be_wrapped(schema)):
             return ""
@@ -28,17 +28,21 @@ class Unwrapper:
         if schema and isinstance(outer, dict) and len(outer) == 1:
             [inner] = outer.values()
             inner = near_json(inner) if isinstance(inner, str) else inner
-            if isinstance(inner, dict) and not undeclared_key(inner, schema):
+            if isinstance(inner, dict) and not schema.has_undeclared_key(inner):
                 mends["wrapper"] = None
                 return compact_json(inner)
         return text
 
-    def _may_be_wrapped(self, schema: Schema | None) -> bool:
+    def _may_be_wrapped(self, schema: Validator | None) -> bool:
         text = "".join(self._held)
         found = _FIRST_KEY.match(text)
         assert found
         key = found[1] or ""
         if found[2]:
-            self._wrapped = bool(schema and key in _WRAPPERS and undeclared_key({key: None}, schema))
+            self._wrapped = bool(schema and key in _WRAPPERS and schema.shape.forbids(key))
             return self._wrapped
-        return bool(schema) and found.end() == len(text) and any(name.startswith(key) for name in _WRAPPERS)
+        return (
+            bool(schema and schema.shape.closed)
+            and found.end() == len(text)
+            and any(name.startswith(key) for name in _WRAPPERS)
+        )

@@ -6,7 +6,7 @@ from random import Random
 import jsonschema
 import pytest
 
-from tests.decoder.grammar.walks import admits, allows, answering, build, grammars, tool, walk
+from tests.decoder.grammar.walks import admits, allows, answering, build, grammars, of_request, tool, walk
 from tests.decoder.prompt.models import SMOL2, SMOL3, prompter
 from weir_decoder.grammar import closing
 from weir_decoder.grammar.request import RequestGrammars
@@ -253,7 +253,6 @@ def test_keywords_that_ask_for_nothing_are_no_reason_to_refuse():
         (text(minLength=3, maxLength=2), "minLength"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"properties": 3}, "properties"),
-        (chain(5000), "too many definitions"),
     ],
 )
 def test_a_schema_that_cannot_be_compiled_is_refused_with_the_reason(schema, says):
@@ -265,6 +264,12 @@ def test_a_schema_that_cannot_be_compiled_is_refused_with_the_reason(schema, say
 
 def test_a_long_chain_of_definitions_within_the_limit_compiles():
     assert admits(build(**answering(chain(190))), '{"next":' * 190 + '""' + "}" * 190)
+
+
+def test_a_chain_of_definitions_past_the_limit_holds_at_its_start_and_the_reply_says_so():
+    built = of_request(**answering(chain(5000)))
+    assert "$ref" in built.relaxed
+    assert [admits(built.for_answer(), '{"next":' * n + "1" + "}" * n) for n in (190, 210)] == [False, True]
 
 
 def test_a_prefilled_answer_cannot_be_held_to_a_format():

@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.decoder.prompt.models import SMOL2, prompter
 from weir_decoder.grammar.compiler import GrammarCompiler
-from weir_decoder.grammar.request import RequestGrammars, check_strict_tools
+from weir_decoder.grammar.request import RequestGrammars
 from weir_formats.dialects import DIALECTS
 from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import read_options
@@ -27,7 +27,7 @@ def encoded(model, text):
 
 
 def of_request(model=SMOL2, dialect="hermes", **options):
-    check_strict_tools(read := read_options(options))
+    (read := read_options(options)).prepared_schemas()
     return RequestGrammars(grammars(model), read, ParserConfig(dialect))
 
 

@@ -12,7 +12,6 @@ from tests.decoder.rules.wishes import Wish, granted
 from tests.formats.models import calls, tool
 from weir.shim import chat, messages, responses
 from weir.shim.api import ApiRequest
-from weir_formats.schema.validation import ToolSchema
 
 
 def test_each_call_has_an_outcome(single):
@@ -105,36 +104,6 @@ def test_a_length_too_great_for_a_raw_strings_grammar_does_not_fail_the_request(
     assert (calls(result.reply), result.noted("schema_relaxed")) == (
         [("note", {"text": "a", "n": 1})],
         ["maxLength"],
-    )
-
-
-def nested(levels, wrap):
-    return wrap(nested(levels - 1, wrap)) if levels else {}
-
-
-@pytest.mark.parametrize(
-    ("schema", "arguments"),
-    [
-        (nested(40, lambda inner: {"allOf": [inner], "unevaluatedProperties": False}), {}),
-        (
-            {"properties": {"a": {"anyOf": [{"type": "string", "pattern": f"^{n}$"} for n in range(99)]}}},
-            {"a": "b"},
-        ),
-        ({"anyOf": [{"properties": {f"k{n}": {}}} for n in range(500)]}, {f"k{n}": {} for n in range(500)}),
-    ],
-    ids=["unevaluated", "patterns", "branches"],
-)
-def test_a_check_that_would_take_long_is_given_up_and_says_so(schema, arguments):
-    checked = ToolSchema(schema)
-    assert (checked.fault(arguments), checked.unchecked) == (None, True)
-
-
-def test_a_large_map_is_checked_to_its_end():
-    entry = {"type": "object", "properties": {"a": {}}}
-    arguments = {f"k{n}": {"a": 1} for n in range(21_000)}
-    assert (
-        ToolSchema({"additionalProperties": entry}).fault({"k": {"b": 1}} | arguments)
-        == "additionalProperties"
     )
 
 

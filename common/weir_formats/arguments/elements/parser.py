@@ -1,11 +1,11 @@
 """A call whose nested elements become JSON. Only the tool's schema says which are lists."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from weir_formats.arguments.elements.syntax import Elements
 from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
-from weir_formats.schema.lookups import Schema, item_schemas, member_schemas, types_of
+from weir_formats.schema.shapes import NO_SCHEMA, Shape
 from weir_formats.values.json_text import compact_json
 from weir_formats.values.raw_value import ValueParser
 
@@ -24,8 +24,8 @@ class _Element(NamedTuple):
 class _Tree:
     """A value that may be a list or an object, and so waits for its end."""
 
-    def __init__(self, syntax: Elements, schemas: list[Any], root: Schema, mends: dict[str, None]) -> None:
-        self._syntax, self._schemas, self._root, self._mends = syntax, schemas, root, mends
+    def __init__(self, syntax: Elements, shape: Shape, mends: dict[str, None]) -> None:
+        self._syntax, self._shape, self._mends = syntax, shape, mends
         self._parts: list[str] = []
 
     def read(self, text: str) -> str:
@@ -33,7 +33,7 @@ class _Tree:
         return ""
 
     def end(self, closed: bool) -> str:
-        return self._json(self._parse("".join(self._parts)), self._schemas)
+        return self._json(self._parse("".join(self._parts)), self._shape)
 
     def _parse(self, text: str) -> _Element:
         syntax = self._syntax
@@ -52,28 +52,22 @@ class _Tree:
         stack[-1].text.append(text[at:])
         return stack[0]
 
-    def _json(self, element: _Element, schemas: list[Any]) -> str:
-        root, children = self._root, element.children
-        types = types_of(schemas, root)
-        if not children:
-            return self._leaf("".join(element.text), types, schemas)
-        if "array" in types and all(child.key == self._syntax.item for child in children):
-            by_position = item_schemas(schemas, root)
-            last = len(by_position) - 1
-            items = (self._json(item, by_position[min(at, last)]) for at, item in enumerate(children))
+    def _json(self, element: _Element, shape: Shape) -> str:
+        if not (children := element.children):
+            return self._leaf("".join(element.text), shape)
+        if "array" in shape.types and all(child.key == self._syntax.item for child in children):
+            items = (self._json(item, shape.item(at)) for at, item in enumerate(children))
             return f"[{', '.join(items)}]"
         members = (
-            f"{compact_json(child.key)}: {self._json(child, member_schemas(schemas, child.key, root) or [])}"
-            for child in children
+            f"{compact_json(child.key)}: {self._json(child, shape.inner(child.key))}" for child in children
         )
         return f"{{{', '.join(members)}}}"
 
-    def _leaf(self, text: str, types: frozenset[str], schemas: list[Any]) -> str:
+    def _leaf(self, text: str, shape: Shape) -> str:
+        types = shape.types
         if not text:
             return next((empty for kind, empty in _EMPTY.items() if kind in types), '""')
-        leaf = ValueParser(
-            types - _CONTAINERS if "string" in types else types, schemas, self._root, False, self._mends
-        )
+        leaf = ValueParser(types - _CONTAINERS if "string" in types else types, shape, False, self._mends)
         return leaf.read(text) + leaf.end(closed=True)
 
 
@@ -83,8 +77,7 @@ class ElementsParser(KeyedCallParser):
         self._elements = syntax
 
     def _argument(self, text: str) -> tuple[str, Value]:
-        schemas, root = self._schemas_of(text)
-        types = types_of(schemas or [], root)
-        if types & _CONTAINERS or "string" not in types:
-            return text, _Tree(self._elements, schemas or [], root, self.mends)
-        return text, ValueParser(types, schemas or [], root, False, self.mends)
+        shape = self._shape_of(text) or NO_SCHEMA
+        if shape.types & _CONTAINERS or "string" not in shape.types:
+            return text, _Tree(self._elements, shape, self.mends)
+        return text, ValueParser(shape.types, shape, False, self.mends)

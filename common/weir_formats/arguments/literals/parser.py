@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from typing import Any
 
 from weir_formats.arguments.literals.string_ends import KEY
 from weir_formats.arguments.literals.syntax import Literals
 from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
 from weir_formats.arguments.syntax import as_json
-from weir_formats.schema.lookups import ANY, STRING, Schema, types_of
+from weir_formats.schema.keywords import ANY, STRING
+from weir_formats.schema.shapes import NO_SCHEMA, Shape
 from weir_formats.spans import Kind
 from weir_formats.tool_names import unquoted
 from weir_formats.values.json_text import INVALID, compact_json
@@ -38,8 +38,8 @@ def _character(escape: re.Match[str]) -> str:
 
 
 class _Literal:
-    def __init__(self, syntax: Literals, schemas: list[Any], root: Schema, mends: dict[str, None]) -> None:
-        self._syntax, self._schemas, self._root, self._mends = syntax, schemas, root, mends
+    def __init__(self, syntax: Literals, shape: Shape, mends: dict[str, None]) -> None:
+        self._syntax, self._shape, self._mends = syntax, shape, mends
         self._string: ValueParser | None = None
         # Whether a backslash is text. None while that is open.
         self._raw: bool | None = False
@@ -48,7 +48,7 @@ class _Literal:
         self._held: list[str] = []
 
     def open_string(self, quote: str) -> None:
-        types = types_of(self._schemas, self._root)
+        types = self._shape.types
         # Some templates quote every value, and their models do too.
         self._string = self._parser(STRING if "string" in types else types)
         # Where the template writes Python's quotes with no escapes, its model may use them all the same.
@@ -93,7 +93,7 @@ class _Literal:
         return plain
 
     def _parser(self, types: frozenset[str]) -> ValueParser:
-        return ValueParser(types, self._schemas, self._root, False, self._mends)
+        return ValueParser(types, self._shape, False, self._mends)
 
     def _unescaped(self, text: str) -> str:
         """As much of it as no later text can change. The rest is held."""
@@ -142,5 +142,4 @@ class LiteralsParser(KeyedCallParser):
         key = unquoted(text.removeprefix(delimiter).removesuffix(delimiter))
         whole = delimiter and text.strip() == f"{delimiter}{key}{delimiter}"
         self._odd_key |= not (whole or _KEY.fullmatch(key))
-        schemas, root = self._schemas_of(key)
-        return key, _Literal(self._literals, schemas or [], root, self.mends)
+        return key, _Literal(self._literals, self._shape_of(key) or NO_SCHEMA, self.mends)

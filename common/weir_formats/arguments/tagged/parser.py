@@ -2,7 +2,8 @@
 
 from weir_formats.arguments.parser import KeyedCallParser, Schemas, Value
 from weir_formats.arguments.tagged.syntax import CDATA, Tags
-from weir_formats.schema.lookups import ANY, STRING, types_of
+from weir_formats.schema.keywords import ANY, STRING
+from weir_formats.schema.shapes import NO_SCHEMA
 from weir_formats.spans import Kind
 from weir_formats.values.raw_value import ValueParser
 
@@ -48,18 +49,13 @@ class TaggedCallParser(KeyedCallParser):
 
     def _argument(self, text: str) -> tuple[str, Value]:
         key, is_string = self._tags.key_in(text)
-        schemas, root = self._schemas_of(key)
+        shape = self._shape_of(key)
         # An argument that the tool does not have is a string.
-        types = STRING if schemas is None else types_of(schemas, root)
+        types = shape.types if shape else STRING
         if is_string is False:
             types = ANY - STRING
         elif is_string and "string" in types:
             types = STRING
-        value = ValueParser(
-            types,
-            schemas or [],
-            root,
-            self._tags.framed or (False if self._tags.verbatim else None),
-            self.mends,
-        )
+        framed = self._tags.framed or (False if self._tags.verbatim else None)
+        value = ValueParser(types, shape or NO_SCHEMA, framed, self.mends)
         return key, _Unwrapped(value) if self._tags.cdata else value

@@ -83,6 +83,7 @@ class Decoder:
             if isinstance(images := self._encoded(prepared, pictures, jobs), WeirError):
                 raise images
         header, room = prepared.header, self._context - len(prepared.ids)
+        tools = options.declared_tools(header.schemas)
         # With the prefix cache off, a request's choices still share their prompt.
         salt = options.cache_salt if settings.engine.prefix_cache else stream
         key = header.request.key
@@ -93,7 +94,9 @@ class Decoder:
                 Generation(
                     prepared.ids,
                     prepared.sampling,
-                    Turn(options, header.parser_config, self.vocabulary, settings.rules, room, grammars),
+                    Turn(
+                        options, header.parser_config, self.vocabulary, settings.rules, room, grammars, tools
+                    ),
                     self.vocabulary,
                     stream=stream,
                     choice=choice,

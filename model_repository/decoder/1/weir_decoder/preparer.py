@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from weir_decoder.grammar.request import check_strict_tools
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.work import GrammarWork
 from weir_decoder.grammar.writing.arguments import OBJECT
@@ -18,6 +17,7 @@ from weir_decoder.prompt.length import too_long
 from weir_decoder.prompt.repeated_calls import repeated_calls
 from weir_decoder.request_defaults import RequestDefaults
 from weir_engine.sampling_params import SamplingParams
+from weir_formats.schema.prepared import prepared
 from weir_protocol.deltas import Intervention, InterventionName
 from weir_protocol.errors import WeirError
 from weir_protocol.frames import Origin, StreamHeader
@@ -86,8 +86,6 @@ class Preparer:
         options, engine = brief.options, settings.engine
         prompt = self._prompt(request, self._context, seen)
         self._check_prompt(request, prompt.ids)
-        if prompt.parser_config:
-            check_strict_tools(options)
         origin = Origin(readable(self._name), readable(engine.model), engine.revision, prompt.text)
         header = StreamHeader(
             brief,
@@ -102,6 +100,7 @@ class Preparer:
             origin=origin if dumped else None,
             repeated_calls=repeated_calls(request.messages or []) if options.callable_tools else frozenset(),
             max_reply_bytes=settings.limits.max_reply_bytes,
+            schemas=options.prepared_schemas(),
         )
         return Prepared(header, prompt.ids, list(prompt.images), self._request_defaults.sampling(options))
 
@@ -154,6 +153,7 @@ def residents(settings: Settings, model: ModelFacts, sample: Unread) -> tuple[Pr
     grammars = GrammarWork(preparer.vocabulary, settings.rules)
     with suppress(WeirError):
         preparer.prepare(sample, False, None)
+    prepared(OBJECT)
     grammars.fit(msgspec.json.encode(GrammarSpec(SourcedSchema(OBJECT, ""))), (), True)
     if model.placeholder:
         load_formats()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import get_args
 
+from weir_formats.declared import DeclaredTools
 from weir_formats.parser_config import ParserConfig
 from weir_formats.spans import Span
 from weir_formats.tracking.tracker import Tracker
@@ -24,12 +25,13 @@ _GUARDS = frozenset(get_args(Guard))
 class ChoiceProcessor:
     """Where a stage may act, tokens are read one at a time, so how they were chunked never shows."""
 
-    def __init__(self, header: StreamHeader, index: int) -> None:
+    def __init__(self, header: StreamHeader, index: int, tools: DeclaredTools | None = None) -> None:
+        """`tools` are the header's, where several choices share them."""
         self.finished = False
         self._header = header
         self._index = index
         options = header.request.options
-        tools = options.declared_tools()
+        tools = options.declared_tools(header.schemas) if tools is None else tools
         self._context = StageContext(
             options,
             header.parser_config or ParserConfig(),

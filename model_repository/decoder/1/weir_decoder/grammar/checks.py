@@ -6,8 +6,8 @@ import time
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
+from weir_decoder.grammar.writing.branches import Root, types_of
 from weir_formats.errors import SchemaError
-from weir_formats.schema.schemas import branches, types_of
 from weir_protocol.errors import WeirError
 
 # llguidance points into the grammar's text, which the client never saw.
@@ -47,8 +47,8 @@ def checked_text(spec: GrammarSpec, tokenizer: LLTokenizer, whitespace: int) -> 
 
 def _check_is_object(parameters: SourcedSchema) -> None:
     try:
-        shapes = branches(parameters.schema, parameters.schema)
+        shapes = Root(parameters.schema).options(parameters.schema)
     except SchemaError as error:
         raise WeirError(str(error), parameters.field) from None
-    if not any(types_of(branch) == ["object"] for branch in shapes):
+    if not any(types_of(branch) == ["object"] for branch, _ in shapes):
         raise WeirError("must describe an object", parameters.field)

@@ -24,7 +24,7 @@ _ANY_BYTE = _PRINTABLE.replace(b"\\", b"") + bytes(range(0x80, 0xFF))
 _IN_STRING = bytes(dict.fromkeys(b"a1@Z0.-:_ " + _ANY_BYTE))
 _OUTSIDE = bytes(dict.fromkeys(b',:0123456789"ntf[{' + _ANY_BYTE))
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"', re.DOTALL)
-_REPEAT = re.compile(r"(\\[pPux]\{[^}]*\}|\\.|\[(?:\\.|[^\]])*\])|(\*|\+|\{(\d+),\d*\})\??")
+_REPEAT = re.compile(r"(\\[pPux]\{[^}]{0,64}\}|\\.|\[(?:\\.|[^\]\\])*+\]?)|(\*|\+|\{(\d+),\d*\})\??")
 # All the walks of one search compute at most this many masks for each byte of its limit.
 _MASKS_PER_BYTE = 16
 # An ending this short is not worth another walk.

@@ -9,14 +9,11 @@ from msgspec.structs import replace
 
 from weir_decoder.grammar.checks import checked_text
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
-from weir_decoder.grammar.writing.arguments import OBJECT
 from weir_decoder.grammar.writing.json_values import has_too_many_keys, needs_spelling_out
-from weir_decoder.grammar.writing.references import with_paths
 from weir_decoder.grammar.writing.relaxing import SOMETIMES_ENFORCED, relaxed
+from weir_decoder.grammar.writing.tidying import as_arguments, tidied
 from weir_decoder.workers.jobs import OverLimit
 from weir_formats.errors import SchemaError
-from weir_formats.schema.schemas import check_references, tidied
-from weir_formats.schema.validation import ToolSchema
 from weir_protocol.errors import WeirError
 
 
@@ -77,10 +74,6 @@ def tried(
     if not (sourced := asked.schema):
         return None if without else _fitted(asked, [], False, tokenizer, whitespace)
     try:
-        if asked.arguments:
-            schema = ToolSchema(sourced.schema, asked.strict).schema
-            # llguidance cannot intersect a recursive reference with a type.
-            sourced = replace(sourced, schema=schema if "$ref" in schema else OBJECT | schema)
         asked = replace(asked, ordered=ordered)
         spec, dropped = _without(without, asked, sourced)
         if without and ordered and (spec, dropped) == _without((), asked, sourced):
@@ -105,8 +98,8 @@ def _without(
     keywords: Collection[str], spec: GrammarSpec, sourced: SourcedSchema
 ) -> tuple[GrammarSpec, list[str]]:
     try:
-        check_references(sourced.schema)
-        schema, dropped = relaxed(with_paths(tidied(sourced.schema)), keywords)
+        schema = as_arguments(sourced.schema, spec.strict) if spec.arguments else tidied(sourced.schema)
+        schema, dropped = relaxed(schema, keywords)
     except SchemaError as error:
         raise Hopeless(str(error), sourced.field) from None
     changed = replace(sourced, schema=schema)

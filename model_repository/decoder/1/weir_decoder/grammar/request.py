@@ -1,9 +1,8 @@
 """The grammars that a request may need."""
 
 from concurrent.futures import Future
-from functools import cached_property, lru_cache
+from functools import cached_property
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
@@ -15,9 +14,7 @@ from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema
 from weir_decoder.grammar.writing.arguments import OBJECT
 from weir_decoder.workers.jobs import IN_PROCESS, Jobs
 from weir_formats.declared import DeclaredTools
-from weir_formats.errors import SchemaError
 from weir_formats.parser_config import ParserConfig
-from weir_formats.schema.validation import ToolSchema
 from weir_protocol.errors import WeirError
 from weir_protocol.options import Options
 
@@ -88,26 +85,6 @@ class RequestGrammars:
     def _stops(self) -> NDArray[np.int32]:
         own = self._compiler.vocabulary.stops(raw=self._config is None)
         return self._compiler.alphabet.mask_of([*own, *self._options.stop_token_ids])
-
-
-def check_strict_tools(options: Options) -> None:
-    """Refuses a strict tool whose fault shows without compiling a grammar."""
-    tools = options.declared_tools()
-    for name, function in tools.enforced.items():
-        if function.strict and (
-            fault := _fault_in(msgspec.json.encode(function.parameters), options.cache_salt)
-        ):
-            raise WeirError(fault, tools.field_of(name))
-
-
-# An agent sends the same tools with every turn.
-@lru_cache(maxsize=256)
-def _fault_in(parameters: bytes, salt: str) -> str:
-    try:
-        ToolSchema(msgspec.json.decode(parameters), strict=True).check_well_formed()
-    except SchemaError as error:
-        return str(error)
-    return ""
 
 
 def _answer_schema(options: Options) -> SourcedSchema | None:

@@ -7,6 +7,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from msgspec import Struct
 
 from weir_decoder.grammar.writing.arguments import OBJECT
+from weir_decoder.grammar.writing.branches import Root
 from weir_decoder.grammar.writing.json_values import json_value
 from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal, regex
 from weir_decoder.grammar.writing.styles import grammar_for
@@ -17,7 +18,7 @@ from weir_formats.chat_format import ChatFormat
 from weir_formats.dialects import DIALECTS
 from weir_formats.errors import SchemaError
 from weir_formats.markers import NAME, filled
-from weir_formats.schema.schemas import Schema
+from weir_formats.schema.keywords import Schema
 from weir_protocol.errors import WeirError
 from weir_protocol.options import StructuredOutputs
 
@@ -64,16 +65,18 @@ def grammar_text(spec: GrammarSpec, whitespace: int) -> str:
     lark = Lark(whitespace, closed=bool(spec.arguments), ordered=spec.ordered, hints=spec.hints)
     try:
         options = (
-            [_answer(spec, lark, lark.spaced(json_value(lark, spec.answer.schema)))] if spec.answer else []
+            [_answer(spec, lark, lark.spaced(json_value(lark, spec.answer.schema, Root(spec.answer.schema))))]
+            if spec.answer
+            else []
         )
         if spec.text:
             options.append(_answer(spec, lark, _text(spec.text, lark)))
         if spec.tools:
             block = _Block(spec, lark)
             options.append(block.after_opener(spec.tools) if spec.in_block else block.whole())
+        return lark.text(either(options))
     except SchemaError as error:
         raise WeirError(str(error), spec.field) from None
-    return lark.text(either(options))
 
 
 def _marker(lark: Lark, text: str) -> str:

@@ -15,7 +15,7 @@ from weir_decoder.grammar.closing import JsonCloser, shortest_form
 from weir_decoder.grammar.fitting import Fitted, tried
 from weir_decoder.grammar.syntax import GrammarSpec, SourcedSchema, grammar_text
 from weir_decoder.vocabulary import Vocabulary
-from weir_formats.schema.schemas import subschemas
+from weir_formats.schema.keywords import subschemas
 from weir_protocol.settings.rules import RuleSettings
 
 _CACHED_CLOSERS = 8

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from weir_decoder.prompt.probes import KEYS, NAMES, QUESTION, keeps, rendered
 from weir_decoder.prompt.template import Template
 from weir_formats.arguments.syntax import as_json
-from weir_formats.schema.schemas import TYPES, Schema
+from weir_formats.schema.keywords import TYPES, Schema
 
 # The way from a tool's parameters down to one part of them.
 Path = tuple[Literal["properties", "items"], ...]

@@ -15,7 +15,7 @@ from weir_decoder.prompt.references import inlined
 from weir_decoder.prompt.schema_probes import Fate, Path, SchemaProbes
 from weir_decoder.prompt.template import Template
 from weir_formats.arguments.syntax import as_json
-from weir_formats.schema.schemas import Schema, rewritten, without
+from weir_formats.schema.keywords import Schema, rewritten, without
 from weir_protocol.options import Tool
 
 # Appended to a tool's name, to find it in the template's output.

@@ -20,8 +20,8 @@ from weir_formats.values.json_text import INVALID, has_repeated_key, in_open_str
 from weir_protocol.deltas import CALL_SCHEMA, CALL_SYNTAX, UNKNOWN_TOOL
 
 # Tokens between looks at an open call. A look reads all of it, so a long call gets one more for each so
-# many bytes, and for each so many values.
-_STRIDE, _BYTES_A_TOKEN, _VALUES_A_TOKEN = 8, 2048, 32
+# many bytes, for each so many values, and for each so many steps that its check took.
+_STRIDE, _BYTES_A_TOKEN, _VALUES_A_TOKEN, _STEPS_A_TOKEN = 8, 2048, 32, 512
 # Many calls have ended by then, and so need no look at all.
 _FIRST_STRIDE = 16
 # A block in which no call has started after this many tokens has none.
@@ -172,7 +172,7 @@ class CheckCalls(FollowGrammar):
         if call.name in self._tools.enforced and (
             call.left_out_members
             or has_repeated_key(call.arguments)
-            or self._tools.fault(call.name, call.arguments)
+            or self._tools.check(call.name, call.arguments).fault
         ):
             return CALL_SCHEMA
         return None
@@ -207,14 +207,21 @@ class CheckCalls(FollowGrammar):
         if self._rewritten and not self.grammar and not self._settled():
             self.withhold_from = now
         elif isinstance(so_far, dict) and not self.tracker.pending:
-            enforced = call.name in self._tools.enforced
-            if not (keyword := enforced and self._tools.schema_of(call.name).fault(so_far, unfinished=True)):
+            if not (keyword := self._fault_so_far(call.name, so_far, len(arguments))):
                 self.withhold_from, self._released = now, so_far
             elif len(self.output.text) - self.output.offsets[self.withhold_from] > _PATIENCE.get(
                 keyword, UNLIMITED
             ):
                 return self._fault(CALL_SCHEMA)
         return None
+
+    def _fault_so_far(self, name: str, arguments: dict[str, Any], characters: int) -> str | None:
+        if name not in self._tools.enforced:
+            return None
+        spent = self._tools.allowance.spent
+        found = self._tools.schemas[name].check_arguments(arguments, characters, unfinished=True)
+        self._next_look += (self._tools.allowance.spent - spent) // _STEPS_A_TOKEN
+        return found.fault
 
     def _check_progress(self, call: CallParser, length: int) -> Verdict | None:
         end = len(self.output.text)

@@ -26,6 +26,7 @@ from weir_decoder.rules.rule import (
 )
 from weir_decoder.vocabulary import Vocabulary
 from weir_engine.mask import FREE, Mask, combine
+from weir_formats.declared import DeclaredTools
 from weir_formats.parser_config import ParserConfig
 from weir_protocol.frames import Cause, Discarded, Ending
 from weir_protocol.guards import Guard
@@ -56,8 +57,9 @@ class Turn:
         settings: RuleSettings,
         room: int,
         grammars: Grammars | None,
+        tools: DeclaredTools | None = None,
     ) -> None:
-        self._output = output = Output(parser_config, options.declared_tools())
+        self._output = output = Output(parser_config, options.declared_tools() if tools is None else tools)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
         stops = stop_tokens(options, vocabulary, raw=parser_config is None)
         setup = RuleSetup(

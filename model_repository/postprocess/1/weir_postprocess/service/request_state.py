@@ -29,8 +29,11 @@ class RequestState:
         self.call_outcomes: list[CallOutcome] = []
         self._dump = dump
         self._tensors = None if delta_only else PlainTensors(header)
-        self._open = {index: ChoiceProcessor(header, index) for index in range(header.request.options.n)}
         self.held = HeldReply(header.max_reply_bytes)
+        tools = header.request.options.declared_tools(header.schemas)
+        self._open = {
+            index: ChoiceProcessor(header, index, tools) for index in range(header.request.options.n)
+        }
         self._traces = new_traces(len(self._open)) if dump else {}
 
     @property

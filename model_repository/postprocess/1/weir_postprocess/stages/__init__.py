@@ -1,6 +1,7 @@
 """The stages between the tracker's spans and the client, in order."""
 
 from weir_postprocess.stage import Stage, StageContext
+from weir_postprocess.stages.answer_check import CheckAnswer
 from weir_postprocess.stages.clean_reasoning import CleanReasoning, HideReasoning
 from weir_postprocess.stages.messages import SeparateMessages
 from weir_postprocess.stages.recover_calls import LeakInThinking, RecoverCalls
@@ -27,8 +28,9 @@ CHAT: tuple[type[Stage], ...] = (
     TextLoops,
     # After them, so that a stop string of white space matches at once.
     SpaceBeforeMarker,
+    CheckAnswer,
 )
-RAW: tuple[type[Stage], ...] = (StopStrings,)
+RAW: tuple[type[Stage], ...] = (StopStrings, CheckAnswer)
 
 
 def chain(order: tuple[type[Stage], ...], context: StageContext, last: Stage) -> Stage:

@@ -10,7 +10,7 @@ from weir_formats.arguments.json.syntax import JsonObject
 from weir_formats.arguments.parser import CallParser
 from weir_formats.arguments.parsers import parser_for
 from weir_formats.arguments.tagged.syntax import Tags
-from weir_formats.schema.validation import SYNTAX
+from weir_formats.schema.validation import SYNTAX, Finding
 from weir_formats.spans import Kind
 from weir_formats.values.json_text import call_digest, parsed
 from weir_postprocess.stage import CONTENT, REASONING, VALUE, Stage, StageContext
@@ -137,9 +137,10 @@ class ToolCalls(Stage):
         context, arguments = self.context, call.arguments
         if not (tools := context.tools).callable:
             return
-        if fault := tools.fault(call.name, arguments) if call.can_be_run() else SYNTAX:
+        fault, unchecked, _ = tools.check(call.name, arguments) if call.can_be_run() else Finding(SYNTAX)
+        if fault:
             context.report("call_invalid", fault)
-        elif tools.schema_of(call.name).unchecked:
+        elif unchecked:
             context.report("schema_relaxed", tools.field_of(call.name))
         if context.repeated_calls and call_digest(call.name, parsed(arguments)) in context.repeated_calls:
             context.report("call_repeated", "")

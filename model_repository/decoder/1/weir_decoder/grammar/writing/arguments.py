@@ -3,20 +3,22 @@
 import re
 from collections.abc import Callable, Sequence
 
+from weir_decoder.grammar.writing.branches import Branch, Root, subschema
 from weir_decoder.grammar.writing.lark import Lark, either, literal
 from weir_formats.arguments.syntax import NamedCall
 from weir_formats.errors import SchemaError
-from weir_formats.schema.lookups import OF_OTHER_KEYS
-from weir_formats.schema.schemas import Branch, Schema, branches, member, subschema, types_of
+from weir_formats.schema.keywords import OF_OTHER_KEYS, Schema
 from weir_protocol.errors import WeirError
 
 OBJECT: Schema = {"type": "object"}
 # Only JSON's grammar enforces these of an object.
 _JSON_ONLY = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
+# Writing a member takes as long as reading this many bytes of a schema.
+_BYTES_A_MEMBER = 192
 _WRITABLE_NAME = re.compile(r"""[^\s<>"']([^\n<>"]*[^\s<>"'])?""")
 
 # From a key's Lark, the value's schema and the tool's, to the member's rule. Empty if no value fits.
-MemberRule = Callable[[str, Schema, Schema], str]
+MemberRule = Callable[[str, Schema, Root], str]
 
 
 def key_before(*markers: str) -> str:
@@ -64,13 +66,14 @@ class KeyedGrammar(NamedGrammar):
     _separator = ""
 
     def arguments(self, schema: Schema) -> str:
-        shapes = [branch for branch in branches(schema, schema) if "object" in types_of(branch)]
+        root = Root(schema)
+        shapes = [branch for branch, kind in root.options(schema) if kind == "object"]
         for branch in shapes:
             if obstacle := self._obstacle(branch):
                 raise SchemaError(f"this model's format cannot write arguments with {obstacle}")
-        return self._lark.rule(either([self._members(branch, schema, self._argument) for branch in shapes]))
+        return self._lark.rule(either([self._members(branch, root, self._argument) for branch in shapes]))
 
-    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+    def _argument(self, key: str, schema: Schema, root: Root) -> str:
         """The rule for one argument, or an empty string if no value fits its schema."""
         raise NotImplementedError
 
@@ -84,23 +87,24 @@ class KeyedGrammar(NamedGrammar):
     def _key(self, key: str, required: bool) -> str:
         return literal(key)
 
-    def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+    def _members(self, branch: Branch, root: Root, rule: MemberRule) -> str:
         """In any order."""
         required, optional = self._declared(branch, root, rule)
         return self._lark.any_order(required, optional, self._other(branch, root, rule), self._separator)
 
-    def _declared(self, branch: Branch, root: Schema, rule: MemberRule) -> tuple[list[str], list[str]]:
+    def _declared(self, branch: Branch, root: Root, rule: MemberRule) -> tuple[list[str], list[str]]:
         """The rules for the required members, and for the optional ones."""
         required: list[str] = []
         optional: list[str] = []
         for key, needed in keys_of(branch).items():
-            if one := rule(self._key(key, needed), member(branch, key), root):
+            root.spend(_BYTES_A_MEMBER)
+            if one := rule(self._key(key, needed), root.member(branch, key), root):
                 (required if needed else optional).append(one)
             elif needed:
                 raise SchemaError(f"no value fits the required key {key[:80]!r}")
         return required, optional
 
-    def _other(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+    def _other(self, branch: Branch, root: Root, rule: MemberRule) -> str:
         """The rule for a member that is not declared, if there may be one."""
         speaks_of_others = any(keyword in part for part in branch for keyword in OF_OTHER_KEYS)
         if not speaks_of_others and self._lark.closed and any(part.get("properties") for part in branch):
@@ -110,7 +114,7 @@ class KeyedGrammar(NamedGrammar):
             key = f"({key} & ~{either([self._key(listed, False) for listed in keys])})"
         return self._undeclared(key, branch, root, rule)
 
-    def _undeclared(self, key: str, branch: Branch, root: Schema, rule: MemberRule) -> str:
+    def _undeclared(self, key: str, branch: Branch, root: Root, rule: MemberRule) -> str:
         return rule(key, subschema(branch, lambda part: part.get("additionalProperties", True)), root)
 
 

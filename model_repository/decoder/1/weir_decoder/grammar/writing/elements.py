@@ -1,11 +1,12 @@
 """The grammar of calls whose arguments are nested elements."""
 
 from weir_decoder.grammar.writing.arguments import key_before
+from weir_decoder.grammar.writing.branches import Branch, Root, counts
 from weir_decoder.grammar.writing.lark import Lark, either, literal, without
 from weir_decoder.grammar.writing.nested import NestedGrammar, Option
 from weir_decoder.grammar.writing.raw_strings import disambiguated, raw_string
 from weir_formats.arguments.elements.syntax import Elements
-from weir_formats.schema.schemas import Branch, Schema, counts
+from weir_formats.schema.keywords import Schema
 
 
 class ElementsGrammar(NestedGrammar):
@@ -17,11 +18,11 @@ class ElementsGrammar(NestedGrammar):
         # An end tag must not pass for the start of an element.
         self._any_key = key_before(syntax.key_close, syntax.end_open.removeprefix(syntax.key_open))
 
-    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+    def _argument(self, key: str, schema: Schema, root: Root) -> str:
         element = self._member(key, schema, root)
         return element and self._lark.rule(self._lark.spaced(element))
 
-    def _member(self, key: str, schema: Schema, root: Schema) -> str:
+    def _member(self, key: str, schema: Schema, root: Root) -> str:
         return self._element(key, self.value(schema, root))
 
     def _element(self, key: str, value: str) -> str:
@@ -29,7 +30,7 @@ class ElementsGrammar(NestedGrammar):
         rest = lark.terminal(f"{key} {literal(syntax.key_close)}")
         return value and lark.rule(f"{lark.terminal(f'{literal(syntax.key_open)} {rest}')} {value} {rest}")
 
-    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+    def _forms(self, options: list[Option], root: Root, argument: bool) -> list[str]:
         syntax, end = self._elements, literal(self._elements.end_open)
         strings = [raw_string(branch) for branch, kind in options if kind == "string"]
         scalars = [option for option in options if option[1] not in ("string", "array", "object")]
@@ -42,7 +43,7 @@ class ElementsGrammar(NestedGrammar):
             forms.append(self._lark.until(text, end))
         return forms
 
-    def _content(self, branch: Branch, kind: str, root: Schema) -> str:
+    def _content(self, branch: Branch, kind: str, root: Root) -> str:
         if kind == "array" and (item := self._item(branch, root)) is not None:
             return self._repeated(self._element(literal(self._elements.item), item), *counts(branch, "Items"))
         if kind == "object" and not self._obstacle(branch):

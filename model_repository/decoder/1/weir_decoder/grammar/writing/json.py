@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from weir_decoder.grammar.writing.arguments import CallGrammar, NamedGrammar
+from weir_decoder.grammar.writing.branches import Root
 from weir_decoder.grammar.writing.json_values import json_value
 from weir_decoder.grammar.writing.lark import Lark, either, literal
 from weir_formats.arguments.json.syntax import JsonArguments, JsonObject
 from weir_formats.arguments.syntax import as_json
-from weir_formats.schema.schemas import Schema
+from weir_formats.schema.keywords import Schema
 
 _ID = r'/"[A-Za-z0-9_-]{0,64}"|[0-9]{1,9}/'
 
@@ -19,7 +20,7 @@ class JsonObjectGrammar(CallGrammar):
         self._syntax, self._name_first = syntax, name_first
 
     def arguments(self, schema: Schema) -> str:
-        return json_value(self._lark, schema)
+        return json_value(self._lark, schema, Root(schema))
 
     def call(self, names: Sequence[str], arguments: str) -> str:
         syntax, gap = self._syntax, self._lark.gap
@@ -45,4 +46,4 @@ class JsonArgumentsGrammar(NamedGrammar):
         self._name_closes += syntax.other_name_closes
 
     def arguments(self, schema: Schema) -> str:
-        return self._lark.spaced(json_value(self._lark, schema))
+        return self._lark.spaced(json_value(self._lark, schema, Root(schema)))

@@ -3,40 +3,46 @@
 import json
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from weir_decoder.grammar.writing.arguments import MemberRule, keys_of
+from weir_decoder.grammar.writing.branches import (
+    Branch,
+    Root,
+    common_values,
+    counts,
+    is_inexact,
+    size_of,
+    subschema,
+)
 from weir_decoder.grammar.writing.lark import HINT, MOST_MEMBERS, Lark, either, literal
 from weir_decoder.grammar.writing.nested import NestedGrammar, Option
 from weir_decoder.grammar.writing.raw_strings import searched
 from weir_formats.arguments.syntax import NamedCall, as_json
 from weir_formats.errors import SchemaError
-from weir_formats.schema.schemas import (
-    Branch,
-    Schema,
-    common_values,
-    counts,
-    is_inexact,
-    listed,
-    standalone,
-    subschema,
-    subschemas,
-)
+from weir_formats.schema.keywords import Schema, children, listed, subschemas
 
 # In any order, a mask takes some milliseconds for this many keys, and far longer for more.
 _MOST_KEYS = 512
+# Of one value. In any order, a byte takes time for the square of their number.
+_MOST_OBJECTS = 400
+# Bytes of definitions.
+_FREE_COPIES = 32 << 10
 
 
-def json_value(lark: Lark, schema: Schema) -> str:
-    return lark.json(schema) if lark.ordered else _SpelledOut(lark).value(schema, schema) or lark.json(schema)
+def json_value(lark: Lark, schema: Schema, root: Root) -> str:
+    # Each of llguidance's values needs its own copy of the definitions, which values spelled out share.
+    if lark.ordered and root.copied <= root.size + _FREE_COPIES:
+        return lark.json(root.standalone(schema))
+    return _SpelledOut(lark).value(schema, root) or lark.json(root.standalone(schema))
 
 
 def needs_spelling_out(schema: Schema) -> bool:
     """Whether llguidance's own JSON may refuse a value that fits, or admit one that does not."""
-    return any(
-        part.keys() & {"properties", "required", "$ref"} or any(map(_is_awkward, listed(part) or ()))
-        for part in subschemas(schema)
-    )
+    if schema.keys() & {"properties", "required", "$ref"} or any(map(_is_awkward, listed(schema) or ())):
+        return True
+    return any(map(needs_spelling_out, children(schema)))
 
 
 def has_too_many_keys(schema: Schema) -> bool:
@@ -64,10 +70,11 @@ class _SpelledOut(NestedGrammar):
         super().__init__(lark, NamedCall())
         self._separator = lark.spaced('","')
 
-    def value(self, schema: Schema, root: Schema, argument: bool = False) -> str:
+    def value(self, schema: Schema, root: Root, argument: bool = False) -> str:
+        root.spend(4 * size_of(schema))
         if schema.get("allOf") == [False] or needs_spelling_out(schema):
             return super().value(schema, root)
-        return self._lark.json(standalone(schema, root))
+        return self._lark.json(schema)
 
     def _key(self, key: str, required: bool) -> str:
         spellings = either([*map(literal, dict.fromkeys([as_json(key), json.dumps(key)]))])
@@ -84,7 +91,7 @@ class _SpelledOut(NestedGrammar):
             return "a count of keys"
         return next((keyword for part in branch for keyword in ("enum", "const") if keyword in part), "")
 
-    def _members(self, branch: Branch, root: Schema, rule: MemberRule) -> str:
+    def _members(self, branch: Branch, root: Root, rule: MemberRule) -> str:
         (least, most), count = counts(branch, "Properties"), sum(keys_of(branch).values())
         if least <= count and most is None:
             return super()._members(branch, root, rule)
@@ -99,7 +106,7 @@ class _SpelledOut(NestedGrammar):
             return declared
         return f"{declared} ({self._separator} {other}){{{least},{most or ''}}}"
 
-    def _undeclared(self, key: str, branch: Branch, root: Schema, rule: MemberRule) -> str:
+    def _undeclared(self, key: str, branch: Branch, root: Root, rule: MemberRule) -> str:
         """llguidance has made sure that no key matches two patterns."""
         if not (patterns := [pattern for part in branch for pattern in part.get("patternProperties", ())]):
             return super()._undeclared(key, branch, root, rule)
@@ -110,25 +117,31 @@ class _SpelledOut(NestedGrammar):
             rules.append(rule(f"({key} & {keys})", subschema(branch, partial(_matched, pattern)), root))
         return self._lark.rule(either(found)) if (found := list(filter(None, rules))) else ""
 
-    def _member(self, key: str, schema: Schema, root: Schema) -> str:
+    def _member(self, key: str, schema: Schema, root: Root) -> str:
         lark, value = self._lark, self.value(schema, root)
         return value and lark.rule(lark.spaced(lark.terminal(key), '":"', value))
 
-    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+    def _forms(self, options: list[Option], root: Root, argument: bool) -> list[str]:
+        if (
+            sum(kind == "object" and "properties" in chain(*branch) for branch, kind in options)
+            > _MOST_OBJECTS
+        ):
+            raise SchemaError(f"anyOf or oneOf gives a value more than {_MOST_OBJECTS} kinds of object")
         return [self._form(branch, kind, root) for branch, kind in options]
 
-    def _form(self, branch: Branch, kind: str, root: Schema) -> str:
+    def _form(self, branch: Branch, kind: str, root: Root) -> str:
         if kind in ("array", "object") and (common := common_values(branch, kind)):
             return either([self.value(_only(value), root) for value in common])
         if kind == "array" and any("prefixItems" in part for part in branch) and not any(map(listed, branch)):
             return self._tuple(branch, root)
         return self._bracketed(branch, kind, root, self._member)
 
-    def _tuple(self, branch: Branch, root: Schema) -> str:
+    def _tuple(self, branch: Branch, root: Root) -> str:
         lark = self._lark
         least, most = counts(branch, "Items")
         count = max(len(part.get("prefixItems", ())) for part in branch)
         count = count if most is None else min(count, most)
+        lark.deepen(count // 2)
         items = [self.value(subschema(branch, partial(_item, at)), root) for at in range(count + 1)]
         more = max(least - count, 1), most and most - count
         rest = self._repeated(lark.rule(lark.spaced(items[-1])), *more) if items[-1] and most != count else ""

@@ -1,18 +1,23 @@
 """Writes a grammar in llguidance's dialect of Lark."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
+from weir_formats.errors import SchemaError
 from weir_formats.markers import ID
-from weir_formats.schema.schemas import Schema
+from weir_formats.schema.graphs import longest_chain
+from weir_formats.schema.keywords import Schema
 
 ANY = "/(?s:.*)/"
 # No JSON holds this byte.
 HINT = 1
 # llguidance gives a rule a parameter of this many bits, and each member of an object takes one.
 MOST_MEMBERS = 64
+# llguidance follows rules recursively, so only so many values may lie within one another.
+_DEEPEST = 200
 
 
 def literal(text: str) -> str:
@@ -47,6 +52,10 @@ class Lark:
         self._names: dict[str, str] = {}
         self._recursive: dict[str, str] = {}
         self._recursive_rules: list[str] = []
+        self._unwritten: list[tuple[str, Callable[[], str]]] = []
+        # The recursive rules that each has asked for. The last is being written.
+        self._asked: dict[str, list[str]] = {"start": []}
+        self._weights: Counter[str] = Counter()
         self._json_options = {
             "whitespace_flexible": False,
             "coerce_one_of": True,
@@ -58,12 +67,21 @@ class Lark:
     def rule(self, body: str) -> str:
         return self._names.setdefault(body, f"rule_{len(self._names)}")
 
+    def known(self, key: str) -> str | None:
+        """The recursive rule for this key, if it has one."""
+        if name := self._recursive.get(key):
+            self._asked[next(reversed(self._asked))].append(name)
+        return name
+
     def recursive(self, key: str, body: Callable[[], str]) -> str:
-        """A rule whose `body` may ask for the same key again."""
-        if key not in self._recursive:
-            name = self._recursive[key] = f"recursive_{len(self._recursive)}"
-            self._recursive_rules.append(f"{name}: {body()}")
-        return self._recursive[key]
+        """A rule whose `body` may ask for the same key again. It is written later, so that no stack grows."""
+        name = self._recursive[key] = f"recursive_{len(self._recursive)}"
+        self._unwritten.append((name, body))
+        return self.known(key) or name
+
+    def deepen(self, levels: int) -> None:
+        """The rule being written has a chain of rules of its own, as deep as so many values."""
+        self._weights[next(reversed(self._asked))] += levels
 
     def any_order(self, required: list[str], optional: list[str], other: str, separator: str) -> str:
         """Members in any order: each required one once, each optional one at most once, and any others."""
@@ -108,6 +126,12 @@ class Lark:
         return self.terminal(f" /{letter}{{1,64}}/ ".join(map(literal, text.split(ID))))
 
     def text(self, start: str) -> str:
+        while self._unwritten:
+            name, body = self._unwritten.pop()
+            self._asked[name] = []
+            self._recursive_rules.append(f"{name}: {body()}")
+        if longest_chain(self._asked, lambda name: 1 + self._weights[name]) > _DEEPEST:
+            raise SchemaError(f"$ref or prefixItems puts over {_DEEPEST} values within one another")
         # With forcing on, a mask would admit only one tokenization of text that must come.
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}", *self._recursive_rules]
         return "\n".join(lines + [f"{name}: {body}" for body, name in self._names.items()])

@@ -2,12 +2,13 @@
 
 import json
 
+from weir_decoder.grammar.writing.branches import Branch, Root
 from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal, without
 from weir_decoder.grammar.writing.nested import NestedGrammar, Option
 from weir_decoder.grammar.writing.raw_strings import raw_string, words
 from weir_formats.arguments.literals.string_ends import KEY
 from weir_formats.arguments.literals.syntax import PYTHON_QUOTES, Literals
-from weir_formats.schema.schemas import Branch, Schema, listed
+from weir_formats.schema.keywords import Schema, listed
 
 _QUOTED_KEY = r"""/[^'"<\\\n]+/"""
 
@@ -26,14 +27,14 @@ class LiteralsGrammar(NestedGrammar):
         opener, closer = map(literal, self._literals.brackets)
         return f"{opener} {super().arguments(schema)} {self._after_value} {closer}"
 
-    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+    def _argument(self, key: str, schema: Schema, root: Root) -> str:
         keys = either([key, *self._quoted(key)]) if self._literals.delimiter else key
         value = self.value(schema, root, argument=True)
         return value and self._pair(
             self._lark.terminal(f'{keys} " "? {literal(self._literals.assign)}'), value
         )
 
-    def _member(self, key: str, schema: Schema, root: Schema) -> str:
+    def _member(self, key: str, schema: Schema, root: Root) -> str:
         keys = self._quoted(key.replace(f"/{self._any_key}/", _QUOTED_KEY))
         if self._literals.delimiter:
             keys.append(key)
@@ -49,7 +50,7 @@ class LiteralsGrammar(NestedGrammar):
     def _pair(self, key: str, value: str) -> str:
         return self._lark.rule(self._lark.spaced(key, value))
 
-    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+    def _forms(self, options: list[Option], root: Root, argument: bool) -> list[str]:
         forms = []
         for branch, kind in options:
             if kind == "string":
@@ -62,7 +63,7 @@ class LiteralsGrammar(NestedGrammar):
                 forms.append(self._bracketed(branch, kind, root, self._member))
         return forms
 
-    def _strings(self, branch: Branch, root: Schema, argument: bool) -> list[str]:
+    def _strings(self, branch: Branch, root: Root, argument: bool) -> list[str]:
         lark, syntax, text = self._lark, self._literals, raw_string(branch)
         if delimiter := syntax.delimiter:
             text = text if text == ANY else f"({text} & {without(delimiter)})"

@@ -3,19 +3,9 @@
 import json
 
 from weir_decoder.grammar.writing.arguments import KeyedGrammar, MemberRule
+from weir_decoder.grammar.writing.branches import Branch, Root, common_values, counts, is_inexact, subschema
 from weir_decoder.grammar.writing.lark import either, literal
-from weir_formats.schema.schemas import (
-    Branch,
-    Schema,
-    branches,
-    common_values,
-    counts,
-    is_inexact,
-    listed,
-    standalone,
-    subschema,
-    types_of,
-)
+from weir_formats.schema.keywords import Schema, listed
 
 # One type of value that a schema allows, and the branch that allows it.
 Option = tuple[Branch, str]
@@ -26,24 +16,25 @@ _JSON_ONLY = ("prefixItems", "enum", "const")
 class NestedGrammar(KeyedGrammar):
     """Where a keyword is beyond the notation, the value is JSON, which the parsers read too."""
 
-    def value(self, schema: Schema, root: Schema, argument: bool = False) -> str:
+    def value(self, schema: Schema, root: Root, argument: bool = False) -> str:
         """The rule for a value, or an empty string if none fits."""
-        options = [(branch, kind) for branch in branches(schema, root) for kind in types_of(branch)]
-        if not options:
+        root.spend(len(key := f"{type(self).__name__} {argument} {json.dumps(schema)}"))
+        if name := self._lark.known(key):
+            return name
+        if not (options := root.options(schema)):
             return ""
-        key = f"{argument} {id(root)} {json.dumps(schema)}"
         return self._lark.recursive(key, lambda: either(self._forms(options, root, argument)))
 
-    def _forms(self, options: list[Option], root: Schema, argument: bool) -> list[str]:
+    def _forms(self, options: list[Option], root: Root, argument: bool) -> list[str]:
         """All the ways to write these."""
         raise NotImplementedError
 
-    def _json(self, branch: Branch, kind: str, root: Schema) -> str:
+    def _json(self, branch: Branch, kind: str, root: Root) -> str:
         if kind == "integer" and any(is_inexact(value) for part in branch for value in listed(part) or ()):
             return either([literal(str(value)) for value in common_values(branch, kind)])
-        return self._lark.json(standalone({"allOf": [*branch, {"type": kind}]}, root))
+        return self._lark.json(root.standalone({"allOf": [*branch, {"type": kind}]}))
 
-    def _bracketed(self, branch: Branch, kind: str, root: Schema, member: MemberRule) -> str:
+    def _bracketed(self, branch: Branch, kind: str, root: Root, member: MemberRule) -> str:
         """A list or an object in JSON's brackets, or any other value as JSON."""
         lark = self._lark
         if kind == "array" and (item := self._item(branch, root)) is not None:
@@ -53,7 +44,7 @@ class NestedGrammar(KeyedGrammar):
             return f'"{{" {self._members(branch, root, member)} {lark.gap} "}}"'
         return self._json(branch, kind, root)
 
-    def _item(self, branch: Branch, root: Schema) -> str | None:
+    def _item(self, branch: Branch, root: Root) -> str | None:
         """The rule for each item of a list. None if the list must be JSON."""
         if any(key in part or isinstance(part.get("items"), list) for part in branch for key in _JSON_ONLY):
             return None

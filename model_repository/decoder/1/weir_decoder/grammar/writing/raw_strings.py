@@ -3,12 +3,12 @@
 import json
 import re
 
+from weir_decoder.grammar.writing.branches import Branch
 from weir_decoder.grammar.writing.lark import ANY, either, literal, regex
-from weir_formats.schema.schemas import Branch, listed
+from weir_formats.schema.keywords import listed
 from weir_formats.schema.string_formats import FORMATS
 
-_NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]])*\]")
-_ANNOTATIONS = {"type", "title", "description", "default", "examples"}
+_NOT_AN_ANCHOR = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?")
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _WORDS: dict[str, list[bool | None]] = {"null": [None], "boolean": [True, False]}
 _NUMBERS = {
@@ -49,7 +49,7 @@ def disambiguated(
     """For formats that do not mark strings, make sure that no text parses as both a string and JSON."""
     scalars, remaining = [], []
     for branch, kind in others:
-        plain = all(part.keys() <= _ANNOTATIONS for part in branch)
+        plain = all(part.keys() <= {"type"} for part in branch)
         if plain and ANY in strings:
             continue
         if kind in _WORDS:

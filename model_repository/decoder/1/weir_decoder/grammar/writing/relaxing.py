@@ -1,18 +1,22 @@
 """Takes out of a schema what no grammar can enforce, and says what that was."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from weir_decoder.grammar.writing.branches import Root, is_inexact, size_of
 from weir_formats.errors import SchemaError
+from weir_formats.schema.graphs import longest_chain
+from weir_formats.schema.keywords import Schema, listed, with_children, without
 from weir_formats.schema.patterns import runnable
-from weir_formats.schema.schemas import Schema, branches, is_inexact, listed, rewritten, without
+from weir_formats.schema.references import reference_to, references_in
 
 _NEVER_ENFORCED = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
-    *("not", "if", "then", "else", "$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor"),
+    *("not", "if", "then", "else", "$dynamicRef", "$recursiveRef"),
 )
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 # llguidance enforces these in some schemas and refuses them in others.
@@ -25,44 +29,94 @@ SOMETIMES_ENFORCED = (
     ("minLength", "maxLength"),
 )
 _INT64 = 2**63
+# llguidance follows references recursively. This many levels of JSON take under half of an 8 MB stack.
+_MOST_LEVELS = 1000
+# Of all maps together. llguidance takes time for the square of an object's optional keys.
+_MOST_LISTED_KEYS = 2000
 
 
 def relaxed(schema: Schema, also: Collection[str] = ()) -> tuple[Schema, list[str]]:
-    """A copy without those keywords, nor the ones in `also`, and the ones that it had."""
-    found: dict[str, None] = {}
+    """A copy of a flat schema without those keywords, nor the ones in `also`, and the ones that it had."""
+    root, found, definitions = Root(schema), dict[str, None](), Schema()
+    room = _MOST_LISTED_KEYS
 
-    def relax(part: Schema) -> Any:
+    def relax(part: Any) -> Any:
+        nonlocal room
+        if not isinstance(part, dict):
+            return part
         if part.get("not") in ({}, True):
             # zod writes this for `undefined`.
             return False
-        part = _with_keys_spelled_out(part, schema)
         if is_inexact(only := part.get("minimum")) and only == part.get("maximum") and "const" not in part:
             # Rounded inward, these bounds would cross.
             part = without(part, "minimum", "maximum") | {"const": only}
+        keys, asks_no_more = _listed_keys(part, root, room)
+        room -= len(keys)
+        if asks_no_more:
+            part = without(part, "propertyNames")
         dropped = [key for key in part if key in _NEVER_ENFORCED or key in also or _too_large(part, key)]
+        part = without(part, *dropped, *["additionalProperties"] * ("patternProperties" in dropped))
+        part = with_children({key: _rounded_inward(key, value) for key, value in part.items()}, relax)
         found.update(dict.fromkeys(dropped))
-        if "patternProperties" in dropped:
-            dropped.append("additionalProperties")
-        part = {key: _rounded_inward(key, value) for key, value in part.items() if key not in dropped}
+        if keys:
+            # The members share their schema, or maps within maps would multiply.
+            if isinstance(value := part.get("additionalProperties", True), dict):
+                definitions[name := f"value{len(definitions)}"] = value
+                value = {"$ref": reference_to(name)}
+            part |= {"properties": dict.fromkeys(keys, value), "additionalProperties": False}
         if isinstance(pattern := part.get("pattern"), str):
             part["pattern"], had_assertions = runnable(pattern)
             found.update(dict.fromkeys(["pattern"] * had_assertions))
         return part
 
-    result = rewritten(schema, relax)
-    return {"allOf": [False]} if result is False else result, list(found)
+    result = relax(without(schema, "$defs"))
+    for name, part in schema.get("$defs", {}).items():
+        definitions[name] = relax(part)
+    if result is False:
+        return {"allOf": [False]}, list(found)
+    if not definitions:
+        return result, list(found)
+    distant = _too_distant(result, definitions)
+    return result | {"$defs": definitions | dict.fromkeys(distant, True)}, [*found, *["$ref"] * bool(distant)]
 
 
-def _with_keys_spelled_out(part: Schema, root: Schema) -> Schema:
-    """A map whose keys are an enum is an object with those optional members, which can be enforced."""
+def _too_distant(top: Schema, definitions: Schema) -> list[str]:
+    """The definitions that must allow any value, so that no chain of references is too long."""
+    leads_to, levels, nearest_first = {}, {}, [""]
+    seen = {""}
+    # The list grows as it is read.
+    for name in nearest_first:
+        found = list(references_in(definitions.get(name, top)))
+        leads_to[name] = list(dict.fromkeys(target for target, _ in found))
+        levels[name] = max((level for _, level in found), default=0)
+        nearest_first += [target for target in leads_to[name] if target not in seen]
+        seen.update(leads_to[name])
+
+    def too_long(count: int) -> bool:
+        kept = set(nearest_first[:count])
+        graph = {name: [target for target in leads_to[name] if target in kept] for name in kept}
+        return longest_chain(graph, levels.__getitem__) > _MOST_LEVELS
+
+    if not too_long(len(nearest_first)):
+        return []
+    return nearest_first[bisect_left(range(len(nearest_first)), True, key=too_long) - 1 :]
+
+
+def _listed_keys(part: Schema, root: Root, most: int) -> tuple[list[str], bool]:
+    """A map whose keys are an enum is an object with those optional members, which can be enforced.
+
+    With whether that is all that it asks of its keys.
+    """
     if "propertyNames" not in part or part.keys() & {"properties", "patternProperties"}:
-        return part
-    with suppress(SchemaError, LookupError, TypeError, ValueError):
-        [branch] = branches(part["propertyNames"], root)
+        return [], False
+    with suppress(SchemaError, AttributeError, TypeError, ValueError):
+        [branch] = root.branches(part["propertyNames"])
+        # Later steps pay again for each copy of the keys.
+        root.spend(8 * size_of(branch))
         [keys] = filter(None, map(listed, branch))
-        members = dict.fromkeys(map(str, keys), part.get("additionalProperties", True))
-        return without(part, "propertyNames") | {"properties": members, "additionalProperties": False}
-    return part
+        if len(keys) <= most:
+            return list(map(str, keys)), all(each.keys() <= {"type", "enum", "const"} for each in branch)
+    return [], False
 
 
 def _too_large(part: Schema, key: str) -> bool:

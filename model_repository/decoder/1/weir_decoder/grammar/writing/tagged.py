@@ -1,11 +1,14 @@
 """The grammar of calls in tags, where a string is raw text and other values are JSON."""
 
+import json
+
 from weir_decoder.grammar.writing.arguments import KeyedGrammar, key_before
+from weir_decoder.grammar.writing.branches import Root
 from weir_decoder.grammar.writing.json_values import json_value
 from weir_decoder.grammar.writing.lark import ANY, Lark, either, literal
 from weir_decoder.grammar.writing.raw_strings import disambiguated, raw_string
 from weir_formats.arguments.tagged.syntax import Tags
-from weir_formats.schema.schemas import Schema, branches, standalone, types_of
+from weir_formats.schema.keywords import Schema
 
 # The slot in a value's opener holds a type, such as `array[string]` or `string|null`.
 _IN_TYPE_NAME = r"[A-Za-z0-9_|,\[\]-]"
@@ -15,12 +18,24 @@ class TaggedGrammar(KeyedGrammar):
     def __init__(self, lark: Lark, tags: Tags) -> None:
         super().__init__(lark, tags)
         self._tags, self._any_key = tags, key_before(tags.key_close)
+        # By the schema's JSON, since many arguments may refer to one large definition.
+        self._values: dict[str, str] = {}
 
-    def _argument(self, key: str, schema: Schema, root: Schema) -> str:
+    def _argument(self, key: str, schema: Schema, root: Root) -> str:
         lark, tags = self._lark, self._tags
-        options = branches(schema, root)
-        strings = [raw_string(branch) for branch in options if "string" in types_of(branch)]
-        others = [(branch, kind) for branch in options for kind in types_of(branch) if kind != "string"]
+        root.spend(len(text := json.dumps(schema)))
+        if text not in self._values:
+            self._values[text] = self._value(schema, root)
+        if not (value := self._values[text]):
+            return ""
+        head = lark.terminal(f"{literal(tags.key_open.lstrip())} {key} {literal(tags.key_close)}")
+        return lark.rule(f"{lark.gap} {head} {value}")
+
+    def _value(self, schema: Schema, root: Root) -> str:
+        lark, tags = self._lark, self._tags
+        options = root.options(schema)
+        strings = [raw_string(branch) for branch, kind in options if kind == "string"]
+        others = [(branch, kind) for branch, kind in options if kind != "string"]
         if strings and not tags.string_open:
             strings, others = disambiguated(strings, others)
         values = []
@@ -32,13 +47,10 @@ class TaggedGrammar(KeyedGrammar):
                 schema = {"anyOf": [{"allOf": [*branch, {"type": kind}]} for branch, kind in others]}
                 # After any more white space than one newline, the parser would take the value for a string.
                 gap = "" if tags.verbatim else r'"\n"?'
-            value = json_value(lark, standalone(schema, root))
+            value = json_value(lark, schema, root)
             value = f"{gap} {value} {lark.spaced(literal(tags.value_close))}"
             values.append(self._opened(tags.value_open, value))
-        if not values:
-            return ""
-        head = lark.terminal(f"{literal(tags.key_open.lstrip())} {key} {literal(tags.key_close)}")
-        return lark.rule(f"{lark.gap} {head} {either(values)}")
+        return lark.rule(either(values)) if values else ""
 
     def _opened(self, opener: str, value: str) -> str:
         # An opener is a tag of its own, the rest of the key's tag, or absent.

@@ -11,6 +11,7 @@ from weir_formats.arguments.parsers import read_calls
 from weir_formats.arguments.syntax import ToolCall, as_json
 from weir_formats.chat_format import ChatFormat
 from weir_formats.parser_config import ParserConfig
+from weir_formats.schema.validation import validator_for
 from weir_formats.spans import Kind, Span
 from weir_formats.tracking.tracker import Tracker
 from weir_formats.values.json_text import parsed
@@ -40,7 +41,7 @@ def misread_calls(form: ChatFormat, text: str, calls: Sequence[ToolCall]) -> str
     if stops := [stop for stop in form.stops if stop in text]:
         return f"the template's calls {text!r} come after {stops[0]}, which ends the turn"
     spans = _spans(form, text, calls)
-    schemas = {call.name: tool_for(call)["function"]["parameters"] for call in calls}
+    schemas = {call.name: validator_for(tool_for(call)["function"]["parameters"]) for call in calls}
     read = read_calls(spans, form.calls.syntax, schemas) or []
     found = [(call.name, call.can_be_run() and _canonical(parsed(call.take()))) for call in read]
     stray = _text(spans, Kind.CONTENT, Kind.REASONING, *_HIDDEN)
