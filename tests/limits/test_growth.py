@@ -3,6 +3,7 @@
 import json
 import sys
 import tracemalloc
+from array import array
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -17,7 +18,9 @@ from weir.shim.logprobs import for_keeping
 from weir.wire import inputs_of
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
+from weir_decoder.rules.tokens import Bans
 from weir_decoder.service.inputs import RawRequest, read_request
+from weir_engine.scheduling.token_counts import TokenCounts
 from weir_offline.pipeline import generate
 from weir_protocol.deltas import CallDelta, Delta, Logprob, join
 from weir_protocol.errors import parse_json
@@ -141,6 +144,29 @@ def test_the_work_and_the_memory_grow_no_faster_than_the_input(decoder, kind):
     usual, large = cost_of(30), cost_of(300)
     assert large.lines < 13 * usual.lines
     assert large.memory < 20 * usual.memory
+
+
+def test_bad_words_cost_a_token_nothing_unless_one_of_them_may_end_there(decoder):
+    [a, b] = decoder.vocabulary.encode(" a b")
+    bans = Bans(tuple(" b" * count for count in range(2, 200)), decoder.vocabulary)
+    with counting() as cost:
+        assert bans.after([b] * 500 + [a]) == set()
+    assert cost.lines < 50
+    assert bans.after([a, b]) == {b}
+
+
+def test_penalties_take_a_few_bytes_for_each_of_a_prompts_tokens():
+    prompt = array("i", range(60_000, 0, -2))
+    with counting() as cost:
+        counts = TokenCounts(prompt)
+    assert (cost.lines < 100, cost.memory < 40 * len(prompt)) == (True, True)
+    counts.add([4, 5, 4, 70_000, 7])
+    counts.remove([70_000, 7])
+    tokens, seen = counts.after([5, 9])
+    assert (sorted(tokens), dict(zip(tokens[seen > 0], seen[seen > 0], strict=True))) == (
+        sorted([*prompt, 5, 9]),
+        {4: 2, 5: 2, 9: 1},
+    )
 
 
 def test_half_a_surrogate_pair_among_backslashes_is_mended_with_no_work_for_each():

@@ -95,7 +95,14 @@ class Decoder:
                     prepared.ids,
                     prepared.sampling,
                     Turn(
-                        options, header.parser_config, self.vocabulary, settings.rules, room, grammars, tools
+                        options,
+                        header.parser_config,
+                        self.vocabulary,
+                        settings.rules,
+                        room,
+                        grammars,
+                        tools,
+                        prepared.bans,
                     ),
                     self.vocabulary,
                     stream=stream,

@@ -16,6 +16,7 @@ from weir_decoder.prompt.images import Place, Seen
 from weir_decoder.prompt.length import too_long
 from weir_decoder.prompt.repeated_calls import repeated_calls
 from weir_decoder.request_defaults import RequestDefaults
+from weir_decoder.rules.tokens import Bans
 from weir_engine.sampling_params import SamplingParams
 from weir_formats.schema.prepared import prepared
 from weir_protocol.deltas import Intervention, InterventionName
@@ -52,6 +53,7 @@ class Prepared(NamedTuple):
     ids: list[int]
     images: list[Place]
     sampling: SamplingParams
+    bans: Bans | None
 
 
 class Preparer:
@@ -102,7 +104,10 @@ class Preparer:
             max_reply_bytes=settings.limits.max_reply_bytes,
             schemas=options.prepared_schemas(),
         )
-        return Prepared(header, prompt.ids, list(prompt.images), self._request_defaults.sampling(options))
+        bans = Bans(options.bad_words, self.vocabulary) if options.bad_words else None
+        return Prepared(
+            header, prompt.ids, list(prompt.images), self._request_defaults.sampling(options), bans
+        )
 
     def _read(self, unread: Unread) -> Request:
         request = self._request_defaults.apply(unread if isinstance(unread, Request) else unread())

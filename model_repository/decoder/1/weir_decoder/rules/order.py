@@ -17,7 +17,7 @@ from weir_decoder.rules.thinking import (
     ThinkLoop,
     UnwantedThinking,
 )
-from weir_decoder.rules.tokens import AllowedTokens, BadWords
+from weir_decoder.rules.tokens import AllowedTokens, BadWords, Bans
 from weir_formats.parser_config import ParserConfig
 from weir_protocol.options import NamedTool
 
@@ -28,13 +28,14 @@ def ordered_rules(
     grammar: AnswerForm | None,
     calls: CheckCalls | None,
     budget: MaxTokens,
+    bans: Bans | None,
 ) -> list[Rule]:
     """A halt and an EOS are decided before any of these. The first verdict stands."""
     options = setup.options
     min_tokens = MinTokens(setup) if options.min_tokens else None
     finished = FinishedAnswer(setup, grammar) if grammar else None
     allowed = AllowedTokens(setup) if options.allowed_token_ids else None
-    bad_words = BadWords(setup) if options.bad_words else None
+    bad_words = BadWords(setup, bans) if options.bad_words else None
     if parser_config is None:
         return [rule for rule in (min_tokens, allowed, bad_words, grammar, budget, finished) if rule]
 

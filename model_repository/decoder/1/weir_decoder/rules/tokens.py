@@ -1,5 +1,7 @@
 """The tokens that a request itself allows or bans."""
 
+from array import array
+from collections import defaultdict
 from functools import lru_cache
 
 import numpy as np
@@ -8,8 +10,27 @@ from weir_decoder.rules.rule import Rule, RuleSetup
 from weir_decoder.vocabulary import Vocabulary
 from weir_engine.mask import Mask
 
-# By a run of tokens, those that may not follow it.
-Bans = dict[tuple[int, ...], frozenset[int]]
+
+class Bans:
+    """A request's `bad_words` as tokens. Its choices share them, and a worker can make them."""
+
+    def __init__(self, words: tuple[str, ...], vocabulary: Vocabulary) -> None:
+        after: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
+        for word in words:
+            for text in {word.lstrip() or word, f" {word.lstrip() or word}"}:
+                if tokens := vocabulary.tokens_of(text):
+                    after[tuple(tokens[:-1])].add(tokens[-1])
+        self._always, self._longest = frozenset(after.pop((), ())), max(map(len, after), default=0)
+        # By their last token, the runs as bytes, each with the tokens that may not follow it.
+        self._runs: dict[int, list[tuple[bytes, set[int]]]] = {}
+        for run, banned in after.items():
+            self._runs.setdefault(run[-1], []).append((array("i", run).tobytes(), banned))
+
+    def after(self, tokens: list[int]) -> frozenset[int]:
+        if not (tokens and (runs := self._runs.get(tokens[-1]))):
+            return self._always
+        tail = array("i", tokens[-self._longest :]).tobytes()
+        return self._always.union(*(banned for run, banned in runs if tail.endswith(run)))
 
 
 class AllowedTokens(Rule):
@@ -24,31 +45,17 @@ class AllowedTokens(Rule):
 class BadWords(Rule):
     """Bans the token that would complete one, whether or not a space comes before it."""
 
-    def __init__(self, setup: RuleSetup) -> None:
+    def __init__(self, setup: RuleSetup, bans: Bans | None) -> None:
         super().__init__(setup)
-        self._bans = _bans(setup.options.bad_words, setup.vocabulary)
-        self._lengths = sorted({*map(len, self._bans)})
+        self._bans = bans or Bans(setup.options.bad_words, setup.vocabulary)
 
     def mask(self) -> Mask | None:
-        tokens = self.output.tokens
-        runs = (tuple(tokens[len(tokens) - length :]) for length in self._lengths if length <= len(tokens))
-        found = [self._bans[run] for run in runs if run in self._bans]
-        return Mask(banned=found[0].union(*found[1:]) if found[1:] else found[0]) if found else None
+        return Mask(banned=banned) if (banned := self._bans.after(self.output.tokens)) else None
 
 
-# Both are cached since a request's choices share them.
+# A request's choices share it.
 @lru_cache(maxsize=4)
 def _allowing(tokens: tuple[int, ...], size: int) -> Mask:
     bits = np.zeros(-(-size // 32) * 32, np.bool_)
     bits[list(tokens)] = True
     return Mask(allowed=np.packbits(bits, bitorder="little").view(np.int32))
-
-
-@lru_cache(maxsize=4)
-def _bans(words: tuple[str, ...], vocabulary: Vocabulary) -> Bans:
-    bans: dict[tuple[int, ...], set[int]] = {}
-    for word in words:
-        for text in {word.lstrip() or word, f" {word.lstrip() or word}"}:
-            if tokens := vocabulary.tokens_of(text):
-                bans.setdefault(tuple(tokens[:-1]), set()).add(tokens[-1])
-    return {run: frozenset(banned) for run, banned in bans.items()}

@@ -24,6 +24,7 @@ from weir_decoder.rules.rule import (
     Verdict,
     Wait,
 )
+from weir_decoder.rules.tokens import Bans
 from weir_decoder.vocabulary import Vocabulary
 from weir_engine.mask import FREE, Mask, combine
 from weir_formats.declared import DeclaredTools
@@ -58,6 +59,7 @@ class Turn:
         room: int,
         grammars: Grammars | None,
         tools: DeclaredTools | None = None,
+        bans: Bans | None = None,
     ) -> None:
         self._output = output = Output(parser_config, options.declared_tools() if tools is None else tools)
         max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
@@ -104,7 +106,7 @@ class Turn:
             calls = CheckCalls(setup, parser_config, grammars, self._form)
         self._followers: list[FollowGrammar] = [rule for rule in (self._form, calls) if rule]
         self._budget = MaxTokens(setup, self._form, self._replay)
-        self._rules = ordered_rules(setup, parser_config, self._form, calls, self._budget)
+        self._rules = ordered_rules(setup, parser_config, self._form, calls, self._budget, bans)
         # How many of the earlier tokens the current `take` has kept.
         self._kept = 0
         # How many more tokens of plain text no rule needs to see.
