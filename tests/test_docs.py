@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from weir.shim.keys import KeyRing
 from weir_protocol.settings import EAGER, GROUPS
 
 ROOT = Path(__file__).parents[1]
@@ -17,7 +18,7 @@ SETTINGS = ROOT / "docs" / "settings.md"
 FIRST_HEADING = "The ones to start with"
 FIRST = [
     *("model", "served_model_name", "device", "quantize", "max_model_len", "kv_cache_gb", "max_sequences"),
-    *("engine_url", "api_key", "guards", "default_chat_template_kwargs", "dump"),
+    *("engine_url", "api_key", "keys", "guards", "dump"),
 ]
 
 
@@ -69,6 +70,13 @@ def test_the_example_of_a_strict_tool_gets_a_call_that_fits(real_server):
     command = command.replace('"max_tokens"', '"temperature": 0, "max_tokens"')
     [choice] = json.loads(subprocess.check_output(["sh", "-c", command]))["choices"]
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"gate": 3}
+
+
+def test_the_example_of_a_file_of_keys_is_read(tmp_path):
+    [example] = re.findall(r"```json\n(.*?)```", (ROOT / "docs" / "sharing.md").read_text(), re.DOTALL)
+    (file := tmp_path / "keys.json").write_text(example)
+    _, key = KeyRing(file=str(file)).check({"x-api-key": "sk-5b1e90cd"})
+    assert (key.name, key.weight, key.max_requests, key.tokens_per_minute) == ("search", 2, 16, 200_000)
 
 
 def test_the_offline_example_runs_with_no_server(capsys):
