@@ -4,7 +4,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -43,8 +43,9 @@ def cpu_by_part(server: Endpoint) -> Counter[str]:
     """The CPU time so far, in microseconds."""
     used = Counter[str]()
     for process in psutil.Process(server.pid).children(recursive=True):
-        # With that of its children that have ended.
-        used[_part_of(process)] += round(sum(process.cpu_times()[:4]) * 1e6)
+        # With that of its children that have ended, as a worker may at any time.
+        with suppress(psutil.NoSuchProcess):
+            used[_part_of(process)] += round(sum(process.cpu_times()[:4]) * 1e6)
     return used
 
 
@@ -105,9 +106,14 @@ def logprobs_memory(server: Endpoint, stream: bool) -> str:
     fields = {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": _TOKENS, "min_tokens": _TOKENS}
     body = {"messages": [{"role": "user", "content": "Go on."}], "stream": stream, **fields}
     processes = psutil.Process(server.pid).children(recursive=True)
+    # A worker that ends keeps its last size, so that it hides no growth.
+    sizes: dict[int, int] = {}
 
     def resident() -> int:
-        return sum(each.memory_info().rss for each in processes)
+        for each in processes:
+            with suppress(psutil.NoSuchProcess):
+                sizes[each.pid] = each.memory_info().rss or sizes.get(each.pid, 0)
+        return sum(sizes.values())
 
     peak = before = resident()
     with ThreadPoolExecutor() as pool:
