@@ -10,7 +10,7 @@ RUN if [ "$EXTRA" != core ]; then \
 
 COPY . /tmp/weir
 # Triton's Python backend needs numpy 1. /models is the repository of configs and adapters in the wheel.
-RUN pip install --no-cache-dir --constraint /tmp/weir/constraints.txt "/tmp/weir[$EXTRA]" "numpy<2" \
+RUN pip install --no-cache-dir --constraint /tmp/weir/constraints.txt "/tmp/weir[$EXTRA,otel]" "numpy<2" \
     && rm -r /tmp/weir \
     && ln -s "$(python3 -c 'import weir; print(weir.__path__[0])')/model_repository" /models
 

@@ -17,6 +17,7 @@ services:
       # Not auto, which would go on with the CPU if the container lost its GPU.
       WEIR_DEVICE: ${WEIR_DEVICE:-cuda}
       HF_TOKEN: ${HF_TOKEN:-}
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:8001:8001
@@ -48,6 +49,7 @@ services:
     environment:
       # With commas between several. If it is empty, the shim asks for no key.
       WEIR_API_KEY: ${WEIR_API_KEY:-}
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     # Compose stops the shim before Triton, and the shim gives its streams 25 s (WEIR_DRAIN_S).
     stop_grace_period: 35s
     ports:
@@ -96,6 +98,7 @@ services:
       WEIR_SERVED_MODEL_NAME: ${WEIR_SERVED_MODEL_NAME:-}
       WEIR_MAX_MODEL_LEN: ${WEIR_MAX_MODEL_LEN:-}
       HF_TOKEN: ${HF_TOKEN:-}
+      OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
     # It needs no GPU.
     deploy: {}
     # The shim and Prometheus know it by this name.

@@ -85,6 +85,8 @@ class FakeVllm:
         # dropping the connection.
         self.faults: deque[Fault] = deque()
         self.requests: MutableSequence[Json] = []
+        # That of the last request.
+        self.traceparent: str | None = None
         [self.port] = free_ports(1)
         vars(self).update(attributes)
         self.running = 0
@@ -161,6 +163,7 @@ class FakeVllm:
 
     async def _complete(self, request: web.Request, body: Json) -> web.StreamResponse:
         self.requests.append(body)
+        self.traceparent = request.headers.get("traceparent")
         if max(len(body["allowed_token_ids"] or ()), len(body["logit_bias"] or ())) > WORKER_LIMIT:
             self.oversized.append(body)
         # After a failure, Weir tests the engine with this prompt. A test's next fault is not meant for it.

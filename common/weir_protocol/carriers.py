@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct
 
 from weir_protocol.keys import Key
+from weir_protocol.traces import TraceContext
 
 # A request parameter of the ensemble. With it, `sampling_parameters` holds an `Update` as MessagePack.
 CARRIER = "carrier"
@@ -26,6 +27,7 @@ class Submission(Struct, array_like=True):
     # As in `Request`.
     key: Key = Key()
     group: str = ""
+    trace: TraceContext | None = None
 
 
 class Update(Struct):

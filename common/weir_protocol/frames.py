@@ -11,6 +11,7 @@ from weir_protocol.guards import ActiveGuards, Guard
 from weir_protocol.request import Request
 from weir_protocol.settings.limits import LimitSettings
 from weir_protocol.settings.stages import StageSettings
+from weir_protocol.traces import RequestTrace
 
 # `complete` is a finished grammar, or a call or a marker after which nothing may follow.
 Cause = Literal["eos", "complete", "max_tokens", "context", "halted"] | Guard
@@ -99,6 +100,8 @@ class Frame(Struct, array_like=True):
     failed: bool = False
     # The Triton model that sent it, which is where its halts and acknowledgements go.
     decoder: str = ""
+    # Where traces are on, in frame 0 and whenever it has changed.
+    trace: RequestTrace | None = None
 
 
 class Control(Struct, array_like=True):

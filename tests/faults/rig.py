@@ -39,12 +39,12 @@ def planted_repository(folder):
 
 
 @contextmanager
-def planted_server(model, *flags, **how):
+def planted_server(model, *flags, key="none", **how):
     """`weir serve`, ready. A file in its folder `switches` turns a fault on."""
     with tempfile.TemporaryDirectory() as folder:
         program = (sys.executable, "-c", _WEIR_ON, planted_repository(folder))
         with launch("--model", model, *flags, program=program, environment=SETTINGS, **how) as server:
-            server.switches = Path(folder)
+            server.switches, server.key = Path(folder), key
             server.wait_until_ready()
             yield server
 

@@ -159,9 +159,10 @@ def _flags(addresses: Addresses, repository: Path, backends: str, memory_prefix:
         f"--http-port={addresses.http_port}",
         f"--grpc-port={addresses.grpc_port}",
         f"--metrics-port={addresses.metrics_port}",
+        "--grpc-header-forward-pattern=^trace(parent|state)$",
         "--disable-auto-complete-config",
         "--pinned-memory-pool-byte-size=0",
-        "--exit-timeout-secs=3",
+        "--exit-timeout-secs=5",
         # Without these two, Triton writes directly to stderr and bypasses its log.
         "--allow-gpu-metrics=false",
         "--exit-on-error=false",

@@ -23,12 +23,14 @@ from weir.shim.ignored import IgnoredFields
 from weir.shim.keys import KeyRing
 from weir.shim.models import Models
 from weir.shim.origins import Origins
+from weir.shim.traces import trace_refusal
 from weir.shim.triton import Triton
 from weir.shim.upload import BufferedBytes, Upload
 from weir_protocol.deltas import Delta, summarize
 from weir_protocol.errors import WeirError
 from weir_protocol.keys import Key
 from weir_protocol.tensors import CHAT
+from weir_runtime.traces import start_traces, stop_traces
 
 Handler: TypeAlias = Callable[[Request, Api], Awaitable[Response]]
 
@@ -55,6 +57,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(_: Router) -> AsyncIterator[Json]:
+        start_traces()
         async with Triton(triton, model) as client:
             watching = asyncio.create_task(client.watch())
             yield {
@@ -67,6 +70,7 @@ def create_app(
                 "buffered_bytes": BufferedBytes(workers),
             }
             watching.cancel()
+        stop_traces()
 
     routes: list[tuple[str, str, Handler, Api]] = [
         ("POST", "/v1/chat/completions", _generate, chat.API),
@@ -103,11 +107,13 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, start = Request(scope, receive), time.monotonic()
         request.state.id, request.state.field_names, request.state.final_deltas = uuid.uuid4().hex, {}, []
-        request.state.key = Key()
+        request.state.key, request.state.submitted = Key(), False
         request.state.upload = upload = Upload(request, request.state.buffered_bytes)
         outcome = "failed"
         try:
             response, error = await self._respond(request)
+            if error and self.handler is _generate and not request.state.submitted:
+                trace_refusal(request, self.api is not completions.API, start, error)
             # OpenAI's SDK reads the first and Anthropic's the second.
             response.headers["x-request-id"] = response.headers["request-id"] = request.state.id
             await (upload.refuse(response, send) if error else response(scope, receive, send))

@@ -14,6 +14,7 @@ from weir_protocol.carriers import NOTHING, Bundle, Entry, Submission, Update, l
 from weir_protocol.deltas import Delta
 from weir_protocol.errors import WeirError
 from weir_protocol.keys import Key
+from weir_protocol.traces import TraceContext
 
 # Past this many unread bytes a reply's generation is paused, until its client has read them.
 UNREAD_BYTES = 256 << 10
@@ -128,14 +129,21 @@ class Carrier:
         self._early: dict[int, Bundle] = {}
         self._task = asyncio.create_task(self._receive(exchange))
 
-    def submit(self, inputs: list[dict[str, bytes]], choices: int, request_id: str, key: Key) -> Replies:
+    def submit(
+        self,
+        inputs: list[dict[str, bytes]],
+        choices: int,
+        request_id: str,
+        key: Key,
+        trace: TraceContext | None,
+    ) -> Replies:
         streams = range(self._next_stream, self._next_stream + len(inputs))
         self._next_stream = streams.stop
         replies = Replies(self, streams, choices)
         self._replies |= dict.fromkeys(streams, replies)
         group = secrets.token_hex(16) if len(inputs) > 1 else ""
         self._submissions += (
-            Submission(n, request_id, of, key, group) for n, of in zip(streams, inputs, strict=True)
+            Submission(n, request_id, of, key, group, trace) for n, of in zip(streams, inputs, strict=True)
         )
         self._changed.set()
         return replies

@@ -25,6 +25,7 @@ from weir.shim.api import (
 )
 from weir.shim.body import read_body
 from weir.shim.logprobs import for_keeping
+from weir.shim.traces import trace_context
 from weir.shim.triton import Triton
 from weir_protocol.deltas import Delta, Usage
 from weir_protocol.errors import WeirError, checked
@@ -74,7 +75,7 @@ async def read_request(request: Request) -> ApiRequest:
 async def generate(client: Triton, api: Api, request: ApiRequest, http_request: Request) -> Response:
     stream = checked(request.body.get("stream", False), bool, "stream")
     job = await translated(api, request)
-    deltas = _deltas(client, job, request)
+    deltas = _deltas(client, job, request, http_request)
     if not stream:
         most, context = request.limits.max_reply_bytes, await http_request.state.models.context()
         check_least_size(job.options, most, context, prompts=len(job.prompts))
@@ -89,10 +90,11 @@ def json_response(payload: Json, status: int = 200) -> Response:
     return Response(encode(payload), status, media_type="application/json")
 
 
-async def _deltas(client: Triton, job: Job, request: ApiRequest) -> _Deltas:
+async def _deltas(client: Triton, job: Job, request: ApiRequest, http_request: Request) -> _Deltas:
     """Yields the first prompt's `announce` delta once every prompt is accepted, then deltas as they come."""
+    trace, http_request.state.submitted = trace_context(http_request), True
     with closing(
-        client.replies(job.prompts, replace(job.options, announce=True), request.id, request.key)
+        client.replies(job.prompts, replace(job.options, announce=True), request.id, request.key, trace)
     ) as replies:
         yield await replies.accepted()
         while deltas := await replies.read():

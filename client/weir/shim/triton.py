@@ -13,6 +13,7 @@ from weir_protocol.errors import WeirError
 from weir_protocol.keys import Key
 from weir_protocol.options import Options
 from weir_protocol.request import Tokenized
+from weir_protocol.traces import TraceContext
 
 ASK_EVERY_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -23,11 +24,18 @@ _SHARED_BYTES = 256 << 10
 class Triton(AsyncClient):
     _carrier: Carrier | None = None
 
-    def replies(self, prompts: list[Prompt], options: Options, request_id: str, key: Key) -> Replies:
+    def replies(
+        self,
+        prompts: list[Prompt],
+        options: Options,
+        request_id: str,
+        key: Key,
+        trace: TraceContext | None = None,
+    ) -> Replies:
         """Start to generate for each prompt. The caller must close the result."""
         inputs = [inputs_of(prompt, options) for prompt in prompts]
         size = sum(len(data) for each in inputs for data in each.values())
-        return self._carrier_for(size, options).submit(inputs, options.n, request_id, key)
+        return self._carrier_for(size, options).submit(inputs, options.n, request_id, key, trace)
 
     async def reconnect(self) -> None:
         """Wait for the next attempt, if the last one failed. Another worker may have seen Triton come up."""

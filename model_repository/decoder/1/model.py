@@ -20,6 +20,7 @@ from weir_runtime.logs import start_logging
 from weir_runtime.metrics import TritonMetrics
 from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
+from weir_runtime.traces import start_traces, stop_traces
 from weir_runtime.watchdog import Watchdog
 
 
@@ -39,6 +40,9 @@ class TritonPythonModel:
         except WeirError as error:
             error.message = readable(error.message)
             raise pb.TritonModelException(error.written()) from None
+        start_traces(
+            settings.server.served_model_name.partition(",")[0].strip() or readable(settings.engine.model)
+        )
         on_signals({REFUSE_REQUESTS: self._service.refuse_requests, END_STREAMS: self._service.end_streams})
         probe = partial(call_model, pb, name, "query", b"info")
         self._watchdog = Watchdog(name, probe) if settings.server.kill_stuck_triton else None
@@ -51,4 +55,5 @@ class TritonPythonModel:
         if self._watchdog:
             self._watchdog.dismiss()
         self._service.close()
+        stop_traces()
         self._metrics.close()

@@ -15,12 +15,14 @@ from weir_runtime.logs import start_logging
 from weir_runtime.metrics import TritonMetrics
 from weir_runtime.parameters import metric_labels, model_settings, readable
 from weir_runtime.responder import TritonResponder
+from weir_runtime.traces import start_traces, stop_traces
 from weir_runtime.watchdog import Watchdog
 
 
 class TritonPythonModel:
     def initialize(self, arguments: dict[str, str]) -> None:
         start_logging()
+        start_traces()
         try:
             settings = model_settings(arguments, POSTPROCESS).server
             self._dump = dump = Dump(settings.dump) if settings.dump else None
@@ -51,6 +53,7 @@ class TritonPythonModel:
             self._dump.close()
         self._service.close()
         self._channel.close()
+        stop_traces()
         self._metrics.close()
 
 

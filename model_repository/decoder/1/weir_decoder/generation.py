@@ -54,6 +54,9 @@ class Generation:
         # Tokens offered to the rules so far, kept or not.
         self.draws = 0
 
+        # For a backend that calls another server.
+        self.trace_headers: dict[str, str] = {}
+
         # The backend sets these two: the prompt tokens that it reused, and when it began to compute.
         self.cached_tokens = 0
         self.started_at = math.inf

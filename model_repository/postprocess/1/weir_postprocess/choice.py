@@ -96,6 +96,12 @@ class ChoiceProcessor:
                 last.stop_token = chunk.ids[-1]
         return deltas
 
+    def account(self) -> Delta:
+        """Its counts and interventions so far, for a choice that will not finish."""
+        return Delta(
+            index=self._index, usage=self._usage(), interventions=self._context.interventions + self._by_rules
+        )
+
     def call_outcomes(self) -> Iterator[CallOutcome]:
         """Of each call so far. One that Weir had written again, and that then fits, is `overruled`."""
         rewrites = [e.token for e in self._by_rules if e.name == "overruled" and e.detail in CALL_FAULTS]
@@ -188,7 +194,10 @@ class ChoiceProcessor:
         if last.guard:
             self._context.report("guard_stop", last.guard)
         last.interventions = sorted(self._context.interventions, key=lambda each: each.token)
-        last.usage = Usage(
+        last.usage = self._usage()
+
+    def _usage(self) -> Usage:
+        return Usage(
             self._header.prompt_tokens, self._context.tokens, self._reasoning_tokens, self._cached_tokens
         )
 

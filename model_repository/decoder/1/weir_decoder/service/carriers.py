@@ -79,6 +79,7 @@ class Carrier:
                         request_id=each.request_id,
                         key=each.key,
                         group=each.group,
+                        trace=each.trace,
                     )
                     new.append((request._replace(logged_by_shim=self._logged_by_shim), sink))
             for number in self.sinks.keys() & update.cancels:

@@ -14,6 +14,7 @@ from weir_protocol.limits import read_json
 from weir_protocol.options import read_options
 from weir_protocol.request import Request
 from weir_protocol.settings.limits import LimitSettings
+from weir_protocol.traces import TraceContext
 
 _PROMPTS = ("text_input", "messages", "input_ids")
 # A request parameter is a scalar, so these options come as JSON in a string.
@@ -51,6 +52,8 @@ class RawRequest(NamedTuple):
     # As in `Request`.
     key: Key = Key()
     group: str = ""
+    # From the shim. Triton's own clients give it among the parameters.
+    trace: TraceContext | None = None
 
     @classmethod
     def from_triton(cls, request: Any) -> "RawRequest":
@@ -69,6 +72,13 @@ class RawRequest(NamedTuple):
     def size(self) -> int:
         """In bytes, as sent."""
         return sum(map(len, self.inputs.values())) + len(self.parameters) + len(self.request_id)
+
+    @property
+    def trace_context(self) -> TraceContext:
+        """A malformed one is ignored."""
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            return self.trace or msgspec.json.decode(self.parameters, type=TraceContext)
+        return TraceContext()
 
     @property
     def label(self) -> str:

@@ -1,9 +1,11 @@
-"""What an operator learns of one request: its times, its outcome and its line in the log."""
+"""What an operator learns of one request: its times, its outcome, its trace and its line in the log."""
 
 import logging
 import math
 import time
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from weir_decoder.generation import Generation
 from weir_decoder.service.inputs import RawRequest
@@ -11,6 +13,8 @@ from weir_decoder.service.metrics import BETWEEN_TOKENS, FIRST_TOKEN, QUEUE_TIME
 from weir_decoder.service.quotas import Ticket
 from weir_protocol.errors import Abandoned, WeirError
 from weir_protocol.frames import Frame
+from weir_protocol.traces import RequestTrace
+from weir_runtime import traces
 
 log = logging.getLogger("weir.decoder")
 
@@ -31,12 +35,20 @@ class RequestStats:
         self._last_token: float | None = None
         self._tokens = 0
         self._causes: list[str] = []
+        self._trace = _begin_trace(request, self.arrived)
+        # What postprocess has been told of it. With that, it makes the spans.
+        self._sent_trace: RequestTrace | None = None
+        self._direct = request.direct
         metrics.open_requests.add(self)
 
     def start(self, choices: list[Generation], prompt_tokens: int) -> None:
         """Raises if its key has run out of tokens meanwhile."""
         self._ticket.start(choices, prompt_tokens)
         self._choices, self._prompt_tokens = len(choices), prompt_tokens
+        if self._trace and traces.recorder:
+            headers = traces.recorder.headers(self._trace.context)
+            for choice in choices:
+                choice.trace_headers = headers
 
     def see(self, frame: Frame, now: float) -> None:
         self._ticket.charge()
@@ -51,9 +63,16 @@ class RequestStats:
         if self._last_token is None:
             self._metrics.note(QUEUE_TIME, self.started_at - self.arrived)
             self._metrics.note(FIRST_TOKEN, now - self.arrived)
+            if self._trace:
+                self._trace = replace(self._trace, first_token=now)
         else:
             self._metrics.note(BETWEEN_TOKENS, (now - self._last_token) / max(counts))
         self._last_token = now
+
+    def add_trace(self, frame: Frame, error: WeirError | None) -> None:
+        """Only if postprocess does not have all of it yet."""
+        if self._trace and not self._direct and (trace := self._traced(error)) != self._sent_trace:
+            frame.trace = self._sent_trace = trace
 
     def end(self, error: WeirError | None) -> None:
         """A refusal's message may quote the request, so the log has only its code."""
@@ -64,6 +83,8 @@ class RequestStats:
         self._metrics.open_requests.discard(self)
         self._metrics.note(REQUESTS, 1, outcome)
         self._ticket.end(outcome)
+        if self._trace and not self._sent_trace and traces.recorder:
+            traces.recorder.record(self._traced(error))
         if self._quiet:
             return
         if self._causes:
@@ -74,3 +95,24 @@ class RequestStats:
         log.info(
             "request %r: %s, %.2f s%s", self._id, outcome, time.monotonic() - self.arrived, self._key.for_log
         )
+
+    def _traced(self, error: WeirError | None) -> RequestTrace:
+        assert self._trace
+        return replace(
+            self._trace,
+            started=self.started_at if self.started_at < math.inf else None,
+            error=error.code if error and not isinstance(error, Abandoned) else None,
+        )
+
+
+def _begin_trace(request: RawRequest, arrived: float) -> RequestTrace | None:
+    if not traces.recorder:
+        return None
+    return RequestTrace(
+        context=request.trace_context,
+        request_id=request.label,
+        chat="messages" in request.inputs,
+        model=traces.recorder.model,
+        key=request.key.name,
+        arrived=arrived,
+    )

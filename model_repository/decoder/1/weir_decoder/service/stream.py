@@ -118,6 +118,7 @@ class Stream:
             frame.chunks, self._chunks = list(self._chunks.values()), {}
         self.backlog = bool(self._chunks)
         self.stats.see(frame, now)
+        self.stats.add_trace(frame, self.error)
         self._started = self._started or any(chunk.ids for chunk in frame.chunks)
         self.sent_at = now
         if self.sink.acknowledged:

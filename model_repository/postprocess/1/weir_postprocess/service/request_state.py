@@ -10,9 +10,12 @@ from weir_postprocess.service.dump import Dump, new_traces
 from weir_postprocess.service.outputs import PlainTensors, json_items
 from weir_postprocess.stage import CallOutcome
 from weir_protocol.deltas import Delta, Usage, join
+from weir_protocol.errors import Code
 from weir_protocol.frames import Frame, StreamHeader, TokenChunk
 from weir_protocol.held_reply import HeldReply
 from weir_protocol.tensors import Tensors, json_tensor
+from weir_protocol.traces import RequestTrace
+from weir_runtime import traces
 
 
 class RequestState:
@@ -27,6 +30,9 @@ class RequestState:
         self.next_number = 0
         # Of the choice that finished last.
         self.call_outcomes: list[CallOutcome] = []
+        # Where traces are on, with the last delta of each choice that has ended.
+        self.trace: RequestTrace | None = None
+        self._ends: dict[int, Delta] = {}
         self._dump = dump
         self._tensors = None if delta_only else PlainTensors(header)
         self.held = HeldReply(header.max_reply_bytes)
@@ -52,7 +58,7 @@ class RequestState:
             trace.deltas += [replace(delta, logprobs=[], prompt_logprobs=[]) for delta in deltas]
         if choice.finished:
             self.call_outcomes = list(choice.call_outcomes())
-            self._close(chunk.choice)
+            self._close(chunk.choice, deltas[-1])
         return deltas
 
     def responses(self, frame: Frame, deltas: list[Delta]) -> list[list[Delta]]:
@@ -77,13 +83,20 @@ class RequestState:
     def render(self, deltas: list[Delta]) -> Tensors:
         return self._tensors.render(deltas) if self._tensors else json_tensor("delta", deltas)
 
-    def abandon(self) -> None:
+    def abandon(self, error: Code | None = None) -> None:
         """The choices still open go to the dump too: the output that broke a stage is the one to replay."""
-        for index in list(self._open):
-            self._close(index)
+        if self.trace and error:
+            self.trace = replace(self.trace, error=error)
+        for index, choice in list(self._open.items()):
+            self._close(index, choice.account())
 
-    def _close(self, index: int) -> None:
+    def _close(self, index: int, last: Delta) -> None:
         del self._open[index]
+        if self.trace and traces.recorder:
+            self._ends[index] = replace(last, logprobs=[], prompt_logprobs=[])
+            if self.finished:
+                ends = [self._ends[each] for each in sorted(self._ends)]
+                traces.recorder.record(self.trace, self.header.request.options, ends)
         if self._dump:
             self._dump.write(self.header, index, self._traces.pop(index))
 

@@ -15,7 +15,7 @@ from weir_postprocess.service.request_state import RequestState
 from weir_postprocess.stage import CallOutcome
 from weir_protocol.carriers import NOTHING, Bundle, Entry, is_carrier
 from weir_protocol.deltas import Delta, InterventionName, summarize
-from weir_protocol.errors import WeirError, checked
+from weir_protocol.errors import Code, WeirError, checked
 from weir_protocol.frames import Frame
 from weir_protocol.guards import Guard
 from weir_protocol.tensors import DELTA_ONLY, POSTPROCESS, json_tensor
@@ -118,9 +118,10 @@ class PostprocessService:
         return [*answers, Entry(entry.stream, error=entry.error, last=True)] if entry.last else answers
 
     def _failure(self, frame: Frame | None, fault: Exception) -> WeirError:
+        error = as_error(fault, "postprocess failed")
         if frame:
-            self._abandon(frame.decoder, frame.stream)
-        return as_error(fault, "postprocess failed")
+            self._abandon(frame.decoder, frame.stream, error.code)
+        return error
 
     def _state(self, frame: Frame, delta_only: bool, logged_by_shim: bool) -> RequestState | None:
         """None for a stream that is over."""
@@ -135,6 +136,8 @@ class PostprocessService:
 
     def _answer(self, state: RequestState | None, frame: Frame, cancelled: bool) -> list[list[Delta]]:
         """The deltas of each response."""
+        if state and frame.trace:
+            state.trace = frame.trace
         if state is None or frame.failed or cancelled:
             self._abandon(frame.decoder, frame.stream)
             return []
@@ -184,10 +187,10 @@ class PostprocessService:
                 self._abandon(state.decoder, silent)
         return known
 
-    def _abandon(self, decoder: str, stream: str) -> None:
+    def _abandon(self, decoder: str, stream: str, error: Code | None = None) -> None:
         self._channel.halt(decoder, stream)
         if state := self._states.pop(stream, None):
-            state.abandon()
+            state.abandon(error)
 
 
 def _read(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:

@@ -36,6 +36,7 @@ class Submission:
     bias: Mapping[int, float] = field(default_factory=dict)
     # How many of the likeliest tokens to give beside each token's own logprob; None gives no logprobs.
     logprobs: int | None = None
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
 
 
 class Sample(NamedTuple):

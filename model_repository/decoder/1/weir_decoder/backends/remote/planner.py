@@ -133,6 +133,7 @@ class Planner:
             min_tokens=max(turn.min_tokens - len(turn.tokens), 0),
             bias=self._bias(limits.biased),
             logprobs=logprobs,
+            trace_headers=choice.trace_headers,
         )
 
     def _bias(self, room: int) -> dict[int, float]:

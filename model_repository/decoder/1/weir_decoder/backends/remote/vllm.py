@@ -1,6 +1,6 @@
 """vLLM's HTTP API: its routes, its fields, its limits and its errors."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from typing import TypeVar
@@ -184,7 +184,7 @@ class VllmApi:
 
     async def generate(self, model: str, submission: Submission) -> AsyncGenerator[Sample, None]:
         try:
-            async with self._request(*_generation(model, submission)) as response:
+            async with self._request(*_generation(model, submission), submission.trace_headers) as response:
                 last: list[Sample] | None = None
                 async for event in self._events(response):
                     if last and event.usage and (details := event.usage.prompt_tokens_details):
@@ -225,12 +225,18 @@ class VllmApi:
             return msgspec.json.decode(await response.read(), type=kind)
 
     @asynccontextmanager
-    async def _request(self, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _request(
+        self, path: str, body: object = None, headers: Mapping[str, str] = {}
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Leaving the block closes the connection, which is how vLLM is told to abort."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
             async with self._session.request(
-                method, self._url + path, data=data, headers=self._headers, allow_redirects=False
+                method,
+                self._url + path,
+                data=data,
+                headers={**self._headers, **headers},
+                allow_redirects=False,
             ) as response:
                 if response.status != 200:
                     error = _read_error(response.status, await response.read(), path)
