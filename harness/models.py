@@ -1,12 +1,20 @@
 """A model small enough to cost nothing, and tokenizers for it."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils.logging import disable_progress_bar
 
 from harness import REAL_MODEL
@@ -22,6 +30,13 @@ ONE_LAYER = {
     **{"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
     **{"num_attention_heads": 1, "max_position_embeddings": 2048},
 }
+_IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+_SEEING_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def save_tiny_model(folder: Path, tokenizer: Any = None, **changes: Any) -> Path:
@@ -35,6 +50,29 @@ def save_tiny_model(folder: Path, tokenizer: Any = None, **changes: Any) -> Path
     model: Any = LlamaForCausalLM(config)
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def add_tiny_tower(source: Path, folder: Path) -> Path:
+    """Saves a model of the shape of the one in `source`, which also sees an image, as four tokens."""
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(source, chat_template=_SEEING_TEMPLATE)
+    tokenizer.add_tokens(_IMAGE_TOKENS, special_tokens=True)
+    text = LlamaConfig.from_pretrained(source, vocab_size=len(tokenizer)).to_dict()
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config=text,
+        vision_config=tower | {"image_size": 16, "patch_size": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=None,
+    )
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    pixels = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 16}}
+    pixels_kind = {"image_processor_type": "Idefics3ImageProcessor", "do_image_splitting": False}
+    (folder / "preprocessor_config.json").write_text(json.dumps(pixels | pixels_kind))
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
     return folder
 
 

@@ -131,7 +131,7 @@ APIS = {
         "/v1/chat/completions", lambda case: case.options | {"messages": case.messages}, _read_choices
     ),
     "completions": Api(
-        "/v1/completions", lambda case: case.options | {"prompt": raw_prompt(case)}, _read_choices
+        "/v1/completions", lambda case: {"prompt": raw_prompt(case)} | case.options, _read_choices
     ),
     "responses": Api("/v1/responses", _responses_body, _read_response),
     "messages": Api("/v1/messages", _messages_body, _read_message),

@@ -18,7 +18,7 @@ CHAT_APIS = ("gRPC", "chat", "responses", "messages")
 _CHOICE_APIS = ("gRPC", "chat", "completions")
 _STOP_APIS = (*_CHOICE_APIS, "messages")
 _WORDS = ("river", "stone", "mill", "bridge", "heron", "flood", "gate", "café", "水", "🌊", "the", "of")
-_CALLS = {
+CALLS = {
     "hermes": '<tool_call>\n{"name": "note", "arguments": {"text": "TEXT"}}\n</tool_call>',
     "qwen3_xml": "<tool_call>\n<function=note>\n<parameter=text>\nTEXT\n</parameter>\n"
     "</function>\n</tool_call>",
@@ -51,21 +51,31 @@ class Case:
     # If either is set, the client drops the request after that many seconds or chunks.
     seconds: float | None = None
     chunks: int | None = None
+    # It may be answered, or refused for its cost.
+    hostile: bool = False
     kind: str = field(init=False, default="")
     stream: bool = field(init=False, default=False)
 
     def check(self, choices: Sequence[Delta]) -> None:
-        _expect("refusal", "", self.refused)
-        _expect("choices", [choice.index for choice in choices], list(range(len(self.checks))))
+        expect("refusal", "", self.refused)
+        expect("choices", [choice.index for choice in choices], list(range(len(self.checks))))
         for choice, check in zip(choices, self.checks, strict=True):
             check(choice)
 
 
 class Cases:
-    """`alone` has the idle server's answer to each of the first few `seeded` requests."""
+    """`alone` has the idle server's answer to each of the first few `seeded` requests.
 
-    def __init__(self, alone: Sequence[Sequence[Delta]]) -> None:
-        self._alone = alone
+    One request in `hostile_every` is of the next of the `hostile` kinds.
+    """
+
+    def __init__(
+        self,
+        alone: Sequence[Sequence[Delta]],
+        hostile: Sequence[Callable[[int], Case]] = (),
+        hostile_every: int = 1,
+    ) -> None:
+        self._alone, self._hostile, self._hostile_every = alone, hostile, hostile_every
         self._kinds: Mapping[Callable[[random.Random, int], Case], int] = {
             self.sampled: 6,
             replayed_text: 4,
@@ -81,8 +91,13 @@ class Cases:
         [kind] = chance.choices(list(self._kinds), list(self._kinds.values()))
         if number % 5 == 4:
             kind = abandoned
-        case = kind(chance, number)
-        case.kind = kind.__name__.replace("_", " ")
+        turn, place = divmod(number, self._hostile_every)
+        if self._hostile and not place:
+            make = self._hostile[turn % len(self._hostile)]
+            case, name = make(number), make.__name__
+        else:
+            case, name = kind(chance, number), kind.__name__
+        case.kind = name.replace("_", " ")
         case.stream = bool(case.chunks) or chance.random() < 0.65
         return case
 
@@ -113,12 +128,12 @@ def replayed_text(chance: random.Random, number: int) -> Case:
 
 
 def replayed_calls(chance: random.Random, number: int) -> Case:
-    dialect = chance.choice(list(_CALLS))
+    dialect = chance.choice(list(CALLS))
     texts = [f"{index} {_text(chance, number)}" for index in range(chance.choice([1, 1, 1, 2]))]
-    replay = {"text": "\n".join(_CALLS[dialect].replace("TEXT", text) for text in texts), "dialect": dialect}
+    replay = {"text": "\n".join(CALLS[dialect].replace("TEXT", text) for text in texts), "dialect": dialect}
     calls = [CallDelta(index=0, name="note", arguments=json.dumps({"text": text})) for text in texts]
     check = _same_as(Delta(calls=calls, finish_reason="tool_calls"))
-    options = {"replay": replay, "tools": [_tool(_NOTE, strict=False)]}
+    options = {"replay": replay, "tools": [tool_of(_NOTE, strict=False)]}
     return Case(chance.choice(CHAT_APIS), _conversation(chance, number), options, [check])
 
 
@@ -133,11 +148,15 @@ def forced_call(chance: random.Random, number: int) -> Case:
     schema = _schema(number)
 
     def check(choice: Delta) -> None:
-        _expect("finish", choice.finish_reason, "tool_calls")
-        _expect("calls", [call.name for call in choice.calls], ["note"])
+        expect("finish", choice.finish_reason, "tool_calls")
+        expect("calls", [call.name for call in choice.calls], ["note"])
         _fits(choice.calls[0].arguments, schema)
 
-    options = {"tools": [_tool(schema, strict=True)], "tool_choice": "required", "parallel_tool_calls": False}
+    options = {
+        "tools": [tool_of(schema, strict=True)],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
     options |= {"seed": number, "max_tokens": 600}
     return Case(chance.choice(CHAT_APIS), _conversation(chance, number), options, [check])
 
@@ -147,11 +166,11 @@ def json_answer(chance: random.Random, number: int) -> Case:
     n = chance.choice([1, 1, 2]) if api in _CHOICE_APIS else 1
 
     def check(choice: Delta) -> None:
-        _expect("finished", choice.finish_reason in ("stop", "length"), True)
+        expect("finished", choice.finish_reason in ("stop", "length"), True)
         _fits(choice.content, schema)
 
     # At the lower limit, Weir has to close the JSON.
-    options = {"response_format": _format(schema), "max_tokens": chance.choice([12, 600]), "seed": number}
+    options = {"response_format": format_of(schema), "max_tokens": chance.choice([12, 600]), "seed": number}
     return Case(api, _conversation(chance, number), options | {"n": n}, [check] * n)
 
 
@@ -159,7 +178,7 @@ def refused(chance: random.Random, number: int) -> Case:
     faults: dict[str, Json] = {
         "temperature": {"temperature": 9},
         "logit_bias": {"logit_bias": {str(10**6 + number): 1}},
-        "format": {"response_format": _format(_schema(number) | {"type": "strng"})},
+        "format": {"response_format": format_of(_schema(number) | {"type": "strng"})},
     }
     name, options = chance.choice(list(faults.items()))
     return Case(chance.choice(CHAT_APIS), _conversation(chance, number), options, refused=name)
@@ -167,13 +186,13 @@ def refused(chance: random.Random, number: int) -> Case:
 
 def abandoned(chance: random.Random, number: int) -> Case:
     """A request that the client drops during plain text, a call or a JSON answer, or before any output."""
-    dialect = chance.choice(list(_CALLS))
-    call = {"text": _CALLS[dialect].replace("TEXT", _words(chance, _ENDLESS // 2)), "dialect": dialect}
+    dialect = chance.choice(list(CALLS))
+    call = {"text": CALLS[dialect].replace("TEXT", _words(chance, _ENDLESS // 2)), "dialect": dialect}
     items = {"type": "array", "items": {"enum": [number, *_WORDS]}, "minItems": _ENDLESS}
     ways: list[Json] = [
         {"ignore_eos": True},
-        {"replay": call, "tools": [_tool(_NOTE, strict=False)]},
-        {"response_format": _format({"type": "object", "properties": {"all": items}, "required": ["all"]})},
+        {"replay": call, "tools": [tool_of(_NOTE, strict=False)]},
+        {"response_format": format_of({"type": "object", "properties": {"all": items}, "required": ["all"]})},
     ]
     api = chance.choice(CHAT_APIS)
     options = chance.choice(ways) | {"max_tokens": _ENDLESS, "guards": False}
@@ -213,19 +232,19 @@ def _schema(number: int) -> Json:
     }
 
 
-def _tool(schema: Json, strict: bool) -> Json:
+def tool_of(schema: Json, strict: bool) -> Json:
     return {"type": "function", "function": {"name": "note", "parameters": schema, "strict": strict}}
 
 
-def _format(schema: Json) -> Json:
+def format_of(schema: Json) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 def _same_as(expected: Delta) -> Check:
     def check(choice: Delta) -> None:
         for name in ("reasoning", "content", "finish_reason", "stop_reason"):
-            _expect(name, getattr(choice, name), getattr(expected, name))
-        _expect("calls", _calls(choice), _calls(expected))
+            expect(name, getattr(choice, name), getattr(expected, name))
+        expect("calls", _calls(choice), _calls(expected))
 
     return check
 
@@ -246,6 +265,6 @@ def _parsed(text: str) -> Any:
         raise WrongReply(f"{text!r} is not JSON") from None
 
 
-def _expect(name: str, found: object, right: object) -> None:
+def expect(name: str, found: object, right: object) -> None:
     if found != right:
         raise WrongReply(f"{name}: {found!r} instead of {right!r}")

@@ -16,14 +16,18 @@ from urllib.parse import urlsplit
 import psutil
 
 from loadtest.cases import WrongReply
-from loadtest.memory import parts
+from loadtest.keys import OWN, secret
+from loadtest.memory import parts, workers
+from loadtest.report import WORKER_ENDED
 from loadtest.rig import Rig
 
 _SECONDS = 2
+_END_SECONDS = 30
+_KEY = f"X-Api-Key: {secret(OWN)}\r\n".encode()
 _CROWD = 1200
-# Each fault that kills nothing comes once in so many requests, and at least once.
+# Each fault that leaves Triton running comes once in so many requests, and at least once.
 _ROUND = 10_000
-# The share of a run in which processes are killed. Memory is compared only after it.
+# The share of a run in which Triton is made to restart. Memory is compared only after it.
 _KILLING_SHARE = 0.1
 
 
@@ -32,6 +36,10 @@ class Fault(NamedTuple):
     inject: Callable[[Rig], None]
     # The error that requests may get meanwhile, as a pattern.
     excuses: str | None = None
+    # Streams may fall silent meanwhile.
+    stalls: bool = False
+    # Triton starts again, and its counters with it.
+    restarts: bool = False
 
 
 def schedule(count: int, remote: bool) -> list[tuple[int, Fault]]:
@@ -49,20 +57,37 @@ def schedule(count: int, remote: bool) -> list[tuple[int, Fault]]:
 
 
 def _kill(part: str, rig: Rig) -> None:
-    (victim := parts(rig.server.process.pid)[part]).kill()
-    while victim.is_running() and victim.status() != psutil.STATUS_ZOMBIE:
-        time.sleep(0.05)
-    rig.server.wait_until_healthy()
+    found = parts(rig.server.process.pid)
+    found[part].kill()
+    _until_restarted(rig, found["Triton"])
 
 
 def _pause(rig: Rig) -> None:
-    processes = rig.server.processes()
-    for number, seconds in ((signal.SIGSTOP, _SECONDS), (signal.SIGCONT, 1)):
+    """Triton cannot keep its streams through this, so they end and it starts again."""
+    triton, processes = parts(rig.server.process.pid)["Triton"], rig.server.processes()
+    for number, seconds in ((signal.SIGSTOP, _SECONDS), (signal.SIGCONT, 0)):
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         time.sleep(seconds)
+    _until_restarted(rig, triton)
+
+
+def _until_restarted(rig: Rig, triton: psutil.Process) -> None:
+    if psutil.wait_procs([triton], _END_SECONDS)[1]:
+        raise WrongReply(f"Triton is still there after {_END_SECONDS} s")
     rig.server.wait_until_healthy()
+
+
+def _kill_workers(rig: Rig) -> None:
+    """All at once, so that some are at work."""
+    victims = workers(parts(rig.server.process.pid)["decoder"])
+    if not victims:
+        raise WrongReply("there is no worker to kill")
+    for victim in victims:
+        with suppress(psutil.NoSuchProcess):
+            victim.kill()
+    time.sleep(_SECONDS)
 
 
 def _stall_log(rig: Rig) -> None:
@@ -118,7 +143,7 @@ def _crowd(rig: Rig) -> None:
     with ExitStack() as stack:
         connections = [stack.enter_context(_connect(rig)) for _ in range(_CROWD)]
         for connection in connections:
-            connection.sendall(b"GET /version HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            connection.sendall(b"GET /version HTTP/1.1\r\nHost: localhost\r\n%b\r\n" % _KEY)
         for connection in connections:
             with HTTPResponse(connection) as response:
                 response.begin()
@@ -131,7 +156,7 @@ def _http_1_0(rig: Rig) -> None:
     body = json.dumps({"prompt": "Hi", "replay": {"text": "Fine."}, "stream": True}).encode()
     with _connect(rig) as connection, connection.makefile("rb") as reply:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+            b"POST /v1/completions HTTP/1.0\r\n%bContent-Length: %d\r\n\r\n%b" % (_KEY, len(body), body)
         )
         events = reply.read().partition(b"\r\n\r\n")[2]
     if not (events.startswith((b"data: {", b": ping")) and events.endswith(b"data: [DONE]\n\n")):
@@ -149,21 +174,22 @@ def _connect(rig: Rig) -> socket.socket:
     return socket.create_connection(("127.0.0.1", urlsplit(rig.server.url).port), timeout=50)
 
 
+_restarting = partial(Fault, excuses="is not serving", stalls=True, restarts=True)
 _KILLS = [
     *(
-        Fault(f"{part} is killed", partial(_kill, part), "is not serving")
+        _restarting(f"{part} is killed", partial(_kill, part))
         for part in ("decoder", "postprocess", "Triton")
     ),
-    # With streams open, it ends Triton.
-    Fault("all processes pause", _pause, "is not serving"),
+    _restarting("all processes pause", _pause),
 ]
 _LASTING = [
     # First, since the shim keeps the 10 MB that it takes, which must not count as growth.
     Fault("1,200 connections", _crowd, "too many open connections"),
+    Fault("the workers are killed", _kill_workers, WORKER_ENDED),
     Fault("the log is not read", _stall_log),
     Fault("the log's reader has gone", _lose_log),
     Fault("the dump blocks", _block_dump),
     Fault("the dump's disk is full", _fill_disk),
 ]
 # Only new requests are refused. Those under way must go on.
-_ENGINE = Fault("the engine restarts", _restart_engine, "no engine is up")
+_ENGINE = Fault("the engine restarts", _restart_engine, "no engine is up", stalls=True)

@@ -8,7 +8,7 @@ import time
 import uuid
 from argparse import ArgumentParser
 from collections.abc import Generator, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import msgspec
 import requests
@@ -21,7 +21,7 @@ from weir_protocol.errors import Code
 init_gevent()
 
 _SILENCE_SECONDS = 60
-_CODES: dict[int, Code] = {400: "invalid_request", 503: "unavailable"}
+_CODES: dict[int, Code] = {400: "invalid_request", 413: "too_large", 429: "overloaded", 503: "unavailable"}
 
 
 @events.init_command_line_parser.add_listener  # type: ignore[untyped-decorator]
@@ -117,8 +117,10 @@ def post(session: requests.Session, url: str, body: dict[str, Any]) -> Generator
                 event = msgspec.json.decode(line.removeprefix(b"data: "))
                 if error := event.get("error") or event.get("response", {}).get("error"):
                     # Not every API has a code for it.
-                    gone = "is not serving" in error["message"]
-                    raise WeirError(error["message"], code="unavailable" if gone else "server_error")
+                    code = error["code"] if error.get("code") in get_args(Code) else "server_error"
+                    raise WeirError(
+                        error["message"], code="unavailable" if "is not serving" in error["message"] else code
+                    )
                 yield event
 
 

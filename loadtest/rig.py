@@ -12,6 +12,7 @@ import psutil
 
 from harness import ROOT
 from harness.servers import WEIR, as_flags, free_ports, get, launch, spawn
+from loadtest.keys import save_keys, secret
 from weir_protocol.dump import TornLine, read_numbered
 from weir_protocol.errors import WeirError
 
@@ -34,6 +35,7 @@ class Rig:
         os.mkfifo(self.pipe)
         self.point_dump_at(self.folder / "records")
         settings: dict[str, object] = {**_EITHER, "dump": self.folder / "dump"}
+        settings["keys"] = save_keys(self.folder / "keys.json")
         settings |= {"engine_url": f"http://127.0.0.1:{self._engine_port}"} if self.remote else _LOCAL
         if self.remote:
             self.start_engine()
@@ -71,7 +73,11 @@ class Rig:
     def stop(self) -> Iterator[str]:
         """Hangs up on the server, and yields whatever it then does wrong or has left wrong."""
         processes = self.server.processes()
-        maps = {each.path for process in processes for each in process.memory_maps()}
+        maps: set[str] = set()
+        for process in processes:
+            # Workers come and go.
+            with suppress(psutil.NoSuchProcess):
+                maps |= {each.path for each in process.memory_maps()}
         # Under `nohup` the server ignores SIGHUP, as this process does.
         stop = signal.SIGTERM if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else signal.SIGHUP
         self.server.process.send_signal(stop)
@@ -88,6 +94,8 @@ class Rig:
         )
         if "Traceback" in (log := self.server.log):
             yield f"the log has an exception: {log.partition('Traceback')[2][:2000]}"
+        if secret("") in log:
+            yield "the log has a key"
         unread: list[WeirError] = []
         if not sum(1 for _ in read_numbered(self.folder / "records", unread.append)):
             yield "the dump is empty"

@@ -4,12 +4,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
+import traceback
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from enum import StrEnum
-from http.client import HTTPException
 from pathlib import Path
 from typing import Annotated
 
@@ -17,10 +17,11 @@ import msgspec
 import typer
 
 from harness import ROOT
-from loadtest import memory
-from loadtest.cases import WrongReply
+from harness.servers import get
+from harness.witness import Witness
+from loadtest import keys, memory
 from loadtest.faults import Fault, schedule
-from loadtest.report import LEFTOVERS, Injected, Result, Run, misses, table
+from loadtest.report import LEFTOVERS, Injected, Result, Run, misses, summary, table
 from loadtest.rig import Rig
 from weir_runtime.resources import raise_file_limit
 
@@ -28,7 +29,7 @@ _REMOTE_SHARE = 0.03
 _FEWEST_REMOTE = 50
 _MEMORY_SAMPLES = 200
 _SETTLE_SECONDS = 10
-_MISSES_SHOWN = 20
+_PROGRESS_EVERY = 2000
 
 
 class Backend(StrEnum):
@@ -46,58 +47,85 @@ def main(
     shares = {Backend.local: 0, Backend.remote: count, Backend.both: int(count * _REMOTE_SHARE)}
     remote = shares[backend] and max(shares[backend], _FEWEST_REMOTE)
     missed: list[str] = []
-    with tempfile.TemporaryDirectory() as model:
+    with tempfile.TemporaryDirectory() as folder:
+        models = {Backend.remote: f"{folder}/blind", Backend.local: f"{folder}/seeing"}
         # In a process of its own, which takes torch's memory with it.
-        subprocess.run([sys.executable, "-m", "loadtest.model", model], cwd=ROOT, check=True)
+        subprocess.run([sys.executable, "-m", "loadtest.model", *models.values()], cwd=ROOT, check=True)
         for name, share in ((Backend.local, count - remote), (Backend.remote, remote)):
             if share:
                 print(f"\n{share} requests on the {name} backend\n", flush=True)
-                missed += _soak(model, share, name == Backend.remote, faults)
-    print("", *missed[:_MISSES_SHOWN], sep="\n")
+                found = list(_soak(models[name], share, name == Backend.remote, faults))
+                print("", *summary(found), sep="\n", flush=True)
+                missed += found
     print(f"Failed, with {len(missed)} misses." if missed else "Passed.")
     raise typer.Exit(bool(missed))
 
 
-def _soak(model: str, count: int, remote: bool, faults: bool) -> list[str]:
+def _soak(model: str, count: int, remote: bool, faults: bool) -> Iterator[str]:
+    """Prints its table, and yields its misses."""
     with tempfile.TemporaryDirectory() as folder, closing(Rig(model, Path(folder), remote)) as rig:
-        rig.start()
-        run = _run(rig, count, schedule(count, remote) if faults else [])
-        metrics = _settled(rig)
+        run, metrics = Run(), defaultdict[str, float](float)
+
+        def send() -> Iterator[str]:
+            rig.start()
+            _run(rig, run, count, schedule(count, remote) if faults else [])
+            metrics.update(_settled(rig))
+            yield from keys.out_of_bounds(keys.by_key(get(f"{rig.server.url}/metrics")), run.request_bounds())
+            yield from keys.audit(rig.server.url)
+
+        yield from _even_if_it_breaks(send())
         print(*table(run, metrics), sep="\n", flush=True)
-        return [*misses(run, count, metrics), *rig.stop()]
+        yield from misses(run, count, metrics)
+        yield from _even_if_it_breaks(rig.stop())
 
 
-def _run(rig: Rig, count: int, faults: list[tuple[int, Fault]]) -> Run:
-    run, due, started = Run(), deque(faults), time.monotonic()
+def _even_if_it_breaks(checks: Iterator[str]) -> Iterator[str]:
+    """A server that has died must not cost a long run its report."""
+    try:
+        yield from checks
+    except Exception:
+        yield f"the soak could not go on: {traceback.format_exc()}"
+
+
+def _run(rig: Rig, run: Run, count: int, faults: list[tuple[int, Fault]]) -> None:
+    due, started = deque(faults), time.monotonic()
     sample_at = {count * step // _MEMORY_SAMPLES for step in range(_MEMORY_SAMPLES // 5, _MEMORY_SAMPLES)}
-    injections: list[Future[Injected]] = []
+    witness = Witness(rig.server.url, keys.secret(keys.OWN))
+    run.silences = witness.silences
     # One fault at a time.
-    with ThreadPoolExecutor(1) as injector:
-        for result in swarm(rig.server.url, rig.server.grpc, count):
+    with witness, ThreadPoolExecutor(1) as injector:
+        for result in swarm(rig.server.url, rig.server.grpc, count, *(() if rig.remote else ["--images"])):
             run.results.append(result)
-            if due and len(run.results) >= due[0][0]:
-                injections.append(injector.submit(_inject, rig, due.popleft()[1]))
-            if len(run.results) in sample_at and (sizes := memory.sample(rig.server.process.pid)):
-                run.memory[len(run.results)] = sizes
-            if not len(run.results) % 10_000:
-                print(f"{len(run.results)} after {time.monotonic() - started:.0f} s", file=sys.stderr)
-    run.faults, run.seconds = [each.result() for each in injections], time.monotonic() - started
-    return run
+            done, run.seconds = len(run.results), time.monotonic() - started
+            if due and done >= due[0][0]:
+                injector.submit(_inject, rig, run, due.popleft()[1])
+            if done in sample_at and (sizes := memory.sample(rig.server.process.pid)):
+                run.memory[done] = sizes
+            if not done % _PROGRESS_EVERY:
+                bad = sum(each.outcome in ("wrong", "hung") for each in run.results)
+                print(f"{done} after {run.seconds:.0f} s, {bad} wrong or hung", file=sys.stderr)
+            if rig.server.process.poll() is not None:
+                raise RuntimeError(f"the server has exited. Its log ends:\n{rig.server.log[-4000:]}")
 
 
 def swarm(*arguments: object) -> Iterator[Result]:
     command = [sys.executable, "-m", "loadtest.swarm", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as process:
-        yield from map(msgspec.json.Decoder(Result).decode, process.stdout or ())
+        try:
+            yield from map(msgspec.json.Decoder(Result).decode, process.stdout or ())
+        finally:
+            process.kill()
 
 
-def _inject(rig: Rig, fault: Fault) -> Injected:
+def _inject(rig: Rig, run: Run, fault: Fault) -> None:
     began, miss = time.monotonic(), ""
     try:
         fault.inject(rig)
-    except (WrongReply, OSError, HTTPException, RuntimeError) as error:
+    except Exception as error:
         miss = repr(error)
-    return Injected(fault.name, fault.excuses, began, time.monotonic(), miss)
+    run.faults.append(
+        Injected(fault.name, fault.excuses, began, time.monotonic(), miss, fault.stalls, fault.restarts)
+    )
 
 
 def _settled(rig: Rig) -> dict[str, float]:

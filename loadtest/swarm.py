@@ -17,15 +17,20 @@ from locust.exception import StopUser
 import requests
 import typer
 
+from loadtest import hostile
 from loadtest.apis import APIS, raw_prompt
 from loadtest.cases import Case, Cases, WrongReply, seeded
+from loadtest.keys import secret, team_of
 from loadtest.locustfile import post
-from loadtest.report import Attempt, Outcome, Result
+from loadtest.report import WORKER_ENDED, Attempt, Outcome, Result
 from weir import Client, Delta, WeirError, join
 
 _USERS = 64
 _MOST_SEEDED = 200
 _RETRY_SECONDS, _MOST_RETRIES = 1, 300
+# A prime, so that they do not fall in step with the samples of memory.
+_HOSTILE_EVERY = 619
+_REFUSALS = ("invalid_request", "context_length_exceeded", "too_large", "overloaded")
 # As Java's client sends by default. Every fourth user does.
 _HTTP2_OFFER = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
 
@@ -51,14 +56,22 @@ class Caller:
     def result(self, number: int, case: Case) -> Result:
         """A request that finds the server unavailable is sent again, so that each gets its reply checked."""
         failed: list[Attempt] = []
-        while len(failed) < _MOST_RETRIES:
+        key = "" if case.api == "gRPC" else team_of(number)
+        self._session.headers["x-api-key"] = secret(key)
+        while True:
             began = time.monotonic()
             try:
-                return Result(number, case.kind, case.api, *self._outcome(case), failed)
+                outcome, detail = self._outcome(case)
+                break
             except WeirError as error:
                 failed.append(Attempt(began, time.monotonic(), str(error)))
+                if len(failed) == _MOST_RETRIES:
+                    outcome, detail = "hung", f"the server stayed away: {error}"
+                    break
                 time.sleep(_RETRY_SECONDS)
-        return Result(number, case.kind, case.api, "hung", f"the server stayed away: {failed[-1].error}")
+        prompts = len(case.options.get("prompt", [""]))
+        about = key, case.hostile, prompts, began, time.monotonic()
+        return Result(number, case.kind, case.api, outcome, detail, failed, *about)
 
     def _outcome(self, case: Case) -> tuple[Outcome, str]:
         try:
@@ -69,7 +82,9 @@ class Caller:
         except Hung:
             return "hung", f"no end after {self._patience} s"
         except WeirError as error:
-            if error.code == "unavailable":
+            if case.hostile and error.code in _REFUSALS:
+                return "refused", error.message
+            if error.code in ("unavailable", "overloaded") or WORKER_ENDED in error.message:
                 raise
             if not (case.refused and error.code == "invalid_request" and case.refused in str(error)):
                 return "wrong", str(error)
@@ -111,10 +126,15 @@ def _abandon(case: Case, deltas: Iterable[Delta]) -> Outcome:
     return "left midway" if seen else "left early"
 
 
-def main(url: str, triton: str, count: int, patience: float = 50) -> None:
+def main(url: str, triton: str, count: int, patience: float = 50, images: bool = False) -> None:
     """Send `count` requests to the server, and print each `Result` as a line of JSON."""
     with Client(triton) as client:
-        cases = Cases([_alone(client, seeded(which)) for which in range(min(count // 10 + 1, _MOST_SEEDED))])
+        alone = [_alone(client, seeded(which)) for which in range(min(count // 10 + 1, _MOST_SEEDED))]
+    # Even a short run has each kind. The images are made now, since that would hold up every user.
+    kinds = hostile.kinds(images)
+    for kind in kinds:
+        kind(0)
+    cases = Cases(alone, kinds, min(_HOSTILE_EVERY, max(count // len(kinds), 10)))
     numbers, users = iter(range(count)), iter(range(_USERS))
 
     class SoakUser(User):

@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from loadtest import cases
+from harness.witness import Silence
+from loadtest import cases, keys
 from loadtest.cases import Cases, WrongReply
-from loadtest.report import LEFTOVERS, PARTS, Attempt, Injected, Result, Run, misses
+from loadtest.memory import PARTS
+from loadtest.report import LEFTOVERS, Attempt, Injected, Result, Run, misses, summary
 from loadtest.soak import swarm
 from weir import CallDelta, Delta
 
@@ -44,9 +46,11 @@ def test_a_short_soak_passes_with_a_fifth_abandoned(flags, under):
     finished = python("loadtest.soak", *flags, under=under)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     [total] = [line for line in finished.stdout.splitlines() if re.match(r"all +\d", line)]
-    right, early, midway, wrong, hung = map(int, total.split()[1:])
-    assert (right + early + midway, wrong, hung) == (flags[1], 0, 0)
-    assert flags[1] / 10 < early + midway <= flags[1] / 5
+    right, refused, early, midway, wrong, hung = map(int, total.split()[1:])
+    assert (right + refused + early + midway, wrong, hung) == (flags[1], 0, 0)
+    assert flags[1] / 10 < early + midway <= flags[1] / 4
+    assert "many refs" in finished.stdout
+    assert ("png bomb" in finished.stdout) == ("local" in flags)
     assert early
     assert midway
     assert ("the engine restarts" in finished.stdout) == ("remote" in flags)
@@ -58,7 +62,11 @@ def test_a_shim_that_never_answers_is_reported_as_hung(server):
         run = Run(
             list(swarm(f"http://127.0.0.1:{silent.getsockname()[1]}", server.grpc, 10, "--patience", 1))
         )
-    awaited = [each for each in run.results if each.api != "gRPC" and each.kind != "abandoned"]
+    awaited = [
+        each
+        for each in run.results
+        if each.api != "gRPC" and each.kind not in ("abandoned", "endless choices")
+    ]
     assert {each.outcome for each in awaited} == {"hung"}
     assert any("was hung" in miss for miss in misses(run, 10, IDLE))
 
@@ -131,9 +139,9 @@ def test_a_wrong_reply_a_lost_one_and_a_held_block_each_fail_the_soak():
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_a_leak_of_a_kilobyte_a_request_fails_the_soak_and_noise_does_not(part):
+def test_a_leak_fails_the_soak_and_noise_does_not(part):
     assert list(misses(good_run(10_000), 10_000, IDLE)) == []
-    [miss] = misses(good_run(10_000, leaking=part), 10_000, IDLE)
+    [miss] = misses(good_run(10_000, leaking=part, leak=12_000 if part == "workers" else 1000), 10_000, IDLE)
     assert miss.startswith(f"the memory of {part} grew")
 
 
@@ -145,3 +153,51 @@ def test_a_soak_that_preempts_nothing_fails():
 def test_a_long_soak_finds_a_leak_of_a_fifth_of_that():
     assert list(misses(good_run(100_000), 100_000, IDLE)) == []
     assert len(list(misses(good_run(100_000, "decoder", leak=200), 100_000, IDLE))) == 1
+
+
+@pytest.mark.parametrize(
+    ("silence", "excused"),
+    [
+        (Silence(50, 50.9, first=False), True),
+        (Silence(50, 51.1, first=False), False),
+        (Silence(50, 56, first=True), False),
+        (Silence(50, 50.1, first=True, error="503"), False),
+        (Silence(99.9, 120, first=False, error="broke off"), True),
+        (Silence(200, 202, first=False), False),
+    ],
+)
+def test_the_witness_may_be_silent_only_under_a_fault_that_stalls_streams(silence, excused):
+    run = good_run(100)
+    run.faults = [
+        Injected("a kill", "not serving", 100, 130, stalls=True),
+        Injected("a full log", None, 199, 203),
+    ]
+    run.silences = [silence]
+    assert len(list(misses(run, 100, IDLE))) == (not excused)
+
+
+@pytest.mark.parametrize(
+    ("key", "at", "excused"), [("red", 11, True), ("blue", 11, False), ("red", 30, False)]
+)
+def test_a_full_queue_is_excused_only_for_the_key_that_fills_it(key, at, excused):
+    run = good_run(100)
+    run.results[0] = replace(run.results[0], key="red", prompts=8, began=10, ended=13)
+    run.results[1] = replace(run.results[1], key=key, failed=[Attempt(at, at + 0.1, "the queue is full")])
+    assert len(list(misses(run, 100, IDLE))) == (not excused)
+
+
+@pytest.mark.parametrize(("counted", "fits"), [(1, False), (2, True), (3, True), (4, False)])
+def test_a_keys_requests_are_counted_since_the_last_restart(counted, fits):
+    ends = [(1, "right"), (30, "right"), (40, "right"), (50, "left early")]
+    results = [
+        Result(0, "sampled", "chat", outcome, key="red", began=at, ended=at + 1) for at, outcome in ends
+    ]
+    run = Run(results, faults=[Injected("a kill", None, 10, 20, restarts=True)])
+    page = 'weir_key_requests_total{key="red",outcome="halted"} 1\n'
+    page += f'weir_key_requests_total{{key="red",outcome="finished"}} {counted - 1}\n'
+    assert len(list(keys.out_of_bounds(keys.by_key(page), run.request_bounds()))) == (not fits)
+
+
+def test_a_flood_of_one_miss_hides_no_other():
+    found = [f"request {number} (sampled, chat) was hung" for number in range(99)] + ["the dump is empty"]
+    assert list(summary(found)) == [*found[:3], "  and 96 more like it", "the dump is empty"]
