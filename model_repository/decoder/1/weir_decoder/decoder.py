@@ -74,7 +74,7 @@ class Decoder:
     ) -> tuple[StreamHeader, list[Generation]]:
         prepare = partial(self._with_images, self._preparer.prepare, (request, dumped), jobs)
         prepared, pictures = prepare()
-        settings, options = self._settings, prepared.header.request.options
+        options = prepared.header.request.options
         grammars = RequestGrammars(self._grammars, options, prepared.header.parser_config, jobs)
         # Last, since nothing costs more.
         if isinstance(images := self._encoded(prepared, pictures, jobs), WeirError):
@@ -82,47 +82,40 @@ class Decoder:
             prepared, pictures = prepare()
             if isinstance(images := self._encoded(prepared, pictures, jobs), WeirError):
                 raise images
-        header, room = prepared.header, self._context - len(prepared.ids)
-        tools = options.declared_tools(header.schemas)
-        # With the prefix cache off, a request's choices still share their prompt.
-        salt = options.cache_salt if settings.engine.prefix_cache else stream
-        key = header.request.key
-        share = Share(key.name, key.weight, header.request.group, options.priority)
         # Many threads that all make choices would leave the engine little of the GIL.
         with jobs.gate("choices", 1) if options.n > 1 else nullcontext():
-            generations = [
-                Generation(
-                    prepared.ids,
-                    prepared.sampling,
-                    Turn(
-                        options,
-                        header.parser_config,
-                        self.vocabulary,
-                        settings.rules,
-                        room,
-                        grammars,
-                        tools,
-                        prepared.bans,
-                    ),
-                    self.vocabulary,
-                    stream=stream,
-                    choice=choice,
-                    share=share,
-                    # Hashed, so that no salt can pose as the name of another's block.
-                    salt=hashlib.sha256(salt.encode()).digest(),
-                    prompt_only=options.max_tokens == 0,
-                    images=images,
-                )
-                for choice in range(options.n)
-            ]
+            generations = self._choices(prepared, stream, grammars, images)
         if dumped:
             for generation in generations:
                 generation.turn.discarded = []
-        if grammars.relaxed:
-            header = replace(
-                header, interventions=header.interventions + noted("schema_relaxed", grammars.relaxed)
+        notes = prepared.header.interventions + noted("schema_relaxed", grammars.relaxed)
+        return replace(prepared.header, interventions=notes), generations
+
+    def _choices(
+        self, prepared: Prepared, stream: str, grammars: RequestGrammars, images: list[PlacedImage]
+    ) -> list[Generation]:
+        request, config, settings = prepared.header.request, prepared.header.parser_config, self._settings
+        options, room = request.options, self._context - len(prepared.ids)
+        tools = options.declared_tools(prepared.header.schemas)
+        # With the prefix cache off, a request's choices still share their prompt.
+        salt = options.cache_salt if settings.engine.prefix_cache else stream
+        share = Share(request.key.name, request.key.weight, request.group, options.priority)
+        return [
+            Generation(
+                prepared.ids,
+                prepared.sampling,
+                Turn(options, config, self.vocabulary, settings.rules, room, grammars, tools, prepared.bans),
+                self.vocabulary,
+                stream=stream,
+                choice=choice,
+                share=share,
+                # Hashed, so that no salt can pose as the name of another's block.
+                salt=hashlib.sha256(salt.encode()).digest(),
+                prompt_only=options.max_tokens == 0,
+                images=images,
             )
-        return header, generations
+            for choice in range(options.n)
+        ]
 
     def tokenizer_info(self) -> dict[str, object]:
         """The fields of `tokenizer_config.json` that clients ask a server for."""
