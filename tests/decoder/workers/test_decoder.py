@@ -15,17 +15,12 @@ from weir_protocol.errors import WeirError
 from weir_protocol.keys import Key
 
 HELLO = user(text("Hello <|im_end|>"))
-# An array's first item may be any of these, so the parser's work grows with the cube of their number.
-AMBIGUOUS = {
-    "$ref": "#/$defs/X",
-    "$defs": {
-        "X": {
-            "anyOf": [
-                {"type": "array", "prefixItems": [{"$ref": "#/$defs/X"}, {"const": n}]} for n in range(150)
-            ]
-        }
-    },
-}
+
+
+def ambiguous(count):
+    """An array's first item may be any of these, so the parser's work grows with the cube of their number."""
+    arrays = [{"type": "array", "prefixItems": [{"$ref": "#/$defs/X"}, {"const": n}]} for n in range(count)]
+    return {"$ref": "#/$defs/X", "$defs": {"X": {"anyOf": arrays}}}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +62,10 @@ def test_a_worker_prepares_what_this_process_does(weir, jobs):
 
 @pytest.mark.parametrize(
     ("schema", "kind", "start"),
-    [({"type": "object", "required": ["a"]}, LocalMatcher, b'{"b": [1'), (AMBIGUOUS, HostedMatcher, b"[[")],
+    [
+        ({"type": "object", "required": ["a"]}, LocalMatcher, b'{"b": [1'),
+        (ambiguous(150), HostedMatcher, b"[["),
+    ],
 )
 def test_a_small_grammar_runs_here_and_a_large_one_in_a_worker_with_the_same_masks(
     weir, jobs, schema, kind, start
@@ -90,6 +88,17 @@ def test_a_grammar_whose_bytes_take_ever_longer_fails_alone(weir, jobs):
     with pytest.raises(WeirError, match=r"^structured_outputs: .*too slow to follow"):
         slow.allowed()
     assert sound.allowed().any()
+
+
+def test_a_long_text_in_a_small_grammar_is_judged_as_a_short_one_is_and_can_be_stopped(weir, jobs):
+    [grammar] = grammars(weir, jobs, structured_outputs={"regex": "a{100}"})
+    assert [grammar.accepts(b"a" * n + b"b" * 40) for n in (5, 64, 100, 130)] == [5, 64, 100, 100]
+    assert (grammar.advance(b"a" * 101), grammar.advance(b"a" * 100), grammar.finished) == (False, True, True)
+    [slow] = grammars(weir, jobs, **answering(ambiguous(15)))
+    assert type(slow._bytes) is LocalMatcher
+    slow.advance(b"[" * 1_000_000)
+    with pytest.raises(WeirError, match="too slow to follow"):
+        slow.allowed()
 
 
 def test_a_grammar_may_take_only_so_much_of_one_step_over_all_its_choices(weir, jobs):

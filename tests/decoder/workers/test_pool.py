@@ -14,7 +14,6 @@ import pytest
 from harness import ROOT
 from harness.servers import wait_for
 from tests.decoder.workers import loads
-from weir_decoder.workers import hosts
 from weir_decoder.workers.jobs import Limit, OverLimit
 from weir_decoder.workers.pool import PooledJobs, WorkerPool
 from weir_protocol.errors import Abandoned, WeirError
@@ -211,7 +210,7 @@ def test_a_host_that_is_stuck_is_killed_and_the_next_request_gets_a_new_one(requ
 
 def test_no_key_can_take_all_the_hosts(request_of, pool, monkeypatch):
     pool.hosts.trim(float("inf"))
-    monkeypatch.setattr(hosts, "_MOST_HOSTS", 4)
+    monkeypatch.setattr(pool.hosts, "most", 4)
     (first := request_of("a")).host(1, os.getpid, limit=AMPLE)
     request_of("a").host(2, os.getpid, limit=AMPLE)
     with pytest.raises(WeirError, match="too many") as refusal:

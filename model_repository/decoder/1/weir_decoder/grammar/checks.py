@@ -14,8 +14,8 @@ from weir_protocol.errors import WeirError
 _POSITION = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?|\n\s+\d+ \|.*", re.DOTALL)
 # With keys in any order, the parser tracks some three items for each key that may come next.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
-# A call's time grows with up to the cube of a JSON grammar's size. At this size, the worst known takes 20 ms.
-_SMALL = LLParserLimits(max_grammar_size=2000, verbose_errors=False)
+# Parsing takes up to the cube of a JSON grammar's size. At this one, the worst known takes 4 ms a byte.
+_SMALL = LLParserLimits(max_grammar_size=1250, verbose_errors=False)
 # It bounds the size of the lexer, which each choice copies.
 _SMALL_SECONDS = 0.03
 

@@ -15,7 +15,9 @@ from weir_protocol.errors import WeirError
 # take once all grammars together have had `_BUSY_STEP`.
 _STEP, _SHARE_OF_BUSY_STEP, _BUSY_STEP = 0.3, 0.05, 0.5
 # What one matcher may take on average for a mask and for any other call, and how far it may get ahead.
-_MASK, _OTHER, _AHEAD = 0.01, 0.001, 0.5
+_MASK, _OTHER, _AHEAD = 0.01, 0.003, 0.5
+# In this process, a longer text is fed in parts, so that the meter can stop it.
+_BYTES_A_CALL = 32
 _HOSTED_CALL = Limit("it", "follow", 0.2, "", 0)
 _TOO_SLOW = "it is too slow to follow; make it smaller or less ambiguous, or ask for fewer choices"
 
@@ -88,6 +90,21 @@ class LocalMatcher(MeteredMatcher):
     def __init__(self, budget: StepBudget, grammar: object, start: LLMatcher) -> None:
         super().__init__(budget, grammar)
         self._matcher = start.deep_copy()
+
+    def validate_tokens(self, tokens: list[int]) -> int:
+        if len(tokens) <= _BYTES_A_CALL:
+            return super().validate_tokens(tokens)
+        if taken := self.try_consume_tokens(tokens):
+            self.rollback(taken)
+        return taken
+
+    def try_consume_tokens(self, tokens: list[int]) -> int:
+        taken = 0
+        for start in range(0, len(tokens), _BYTES_A_CALL):
+            if taken < start:
+                break
+            taken += super().try_consume_tokens(tokens[start : start + _BYTES_A_CALL])
+        return taken
 
     def _timed(self, method: str, args: tuple[Any, ...]) -> tuple[Any, float, str]:
         began = time.thread_time()

@@ -12,7 +12,6 @@ from weir_protocol.errors import WeirError
 
 T = TypeVar("T")
 
-_MOST_HOSTS = 64
 # For a worker that uses no CPU time. It is counted in looks, so a pause of the whole machine costs only one.
 _MOST_LOOKS = int(0.75 / WATCH_SECONDS)
 
@@ -76,7 +75,8 @@ class SharedHost:
 class Hosts:
     """Thread-safe. One that no request uses stays for a while, since an agent's next turn will want it."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
+        self.most = most
         self._lock = threading.Lock()
         self._hosts: dict[Hashable, SharedHost] = {}
 
@@ -104,7 +104,7 @@ class Hosts:
 
     def _make_room(self, key: str) -> None:
         """A key may hold as many as are still free. It cannot wait, since those may wait for its slot."""
-        while sum(host.key == key for host in self._hosts.values()) >= _MOST_HOSTS - len(self._hosts):
+        while sum(host.key == key for host in self._hosts.values()) >= self.most - len(self._hosts):
             if not (unused := [name for name, host in self._hosts.items() if not host.users]):
                 raise WeirError("too many different large grammars are in use; try again", code="overloaded")
             self._drop(min(unused, key=lambda name: self._hosts[name].left_at))

@@ -29,6 +29,8 @@ _NICE, _NICE_AFTER_SECONDS = 10, 0.4
 _MOST_CORES = 32
 # The share of the machine's memory that slow jobs may take, if each reaches its limit.
 _MEMORY_SHARE = 0.25
+# A host mostly takes a tenth of this, beside what it shares with the others.
+_BYTES_A_HOST, _FEWEST_HOSTS, _MOST_HOSTS = 256 << 20, 32, 512
 # All idle workers but one end after this long, or up to twice as long.
 _IDLE_SECONDS = 5.0
 # That one is replaced if it has grown by this many bytes.
@@ -47,10 +49,11 @@ class WorkerPool:
     def __init__(self, megabytes: int, cores: int | None = None) -> None:
         """`megabytes` is the most that one job takes."""
         cores = cores or min(usable_cores(), _MOST_CORES)
-        fitting = int(usable_memory().total * _MEMORY_SHARE) // (megabytes << 20)
+        memory = usable_memory().total
+        fitting = int(memory * _MEMORY_SHARE) // (megabytes << 20)
         self.quick, self.slow = Lanes(cores + 1), Lanes(max(min(cores + 1, fitting), 2))
         self.threads = ThreadPoolExecutor(_MOST_THREADS, "weir-request")
-        self.hosts = Hosts()
+        self.hosts = Hosts(min(max(memory // _BYTES_A_HOST, _FEWEST_HOSTS), _MOST_HOSTS))
         self._gates: WeakValueDictionary[Hashable, Lanes] = WeakValueDictionary()
         # Each with the time at which it was last used, oldest first.
         self._idle: list[tuple[Worker, float]] = []
