@@ -206,4 +206,5 @@ def interleaved(claims: Iterable[C]) -> list[C]:
         return seen[holder]
 
     by_request = sorted(claims, key=lambda claim: turn(claim.request))
-    return sorted(by_request, key=lambda claim: turn(claim.key) / claim.weight)
+    # Each key's first comes before any second, or a heavy key could leave a light one out of every step.
+    return sorted(by_request, key=lambda claim: (turn(claim.key) - 1) / claim.weight)

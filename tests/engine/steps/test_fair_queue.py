@@ -162,3 +162,10 @@ def test_any_start_of_a_steps_rows_is_shared_by_key_and_then_by_request():
         wide.request: 2,
         narrow.request: 1,
     }
+
+
+def test_a_light_key_has_a_row_in_every_step_beside_a_heavy_one():
+    server = Server(0)
+    server.ask("heavy", n=50, weight=100)
+    light = server.ask("light")
+    assert light in interleaved(server.queue.waiting)[:24]
