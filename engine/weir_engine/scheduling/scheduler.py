@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Container, Iterator
+from itertools import chain
 
 from msgspec import Struct
 
@@ -43,6 +44,8 @@ class Scheduler:
         self._steps = 0
         # The free blocks at the time when each of these was refused for want of more.
         self._refused: dict[Sequence, int] = {}
+        # Its image runs only at the start of a step, and another's rows came first in the last one.
+        self._held_back: Sequence | None = None
 
     def remove(self, sequence: Sequence) -> None:
         self._queue.remove(sequence)
@@ -180,6 +183,7 @@ class Scheduler:
         return False
 
     def _prefills(self, budget: int, short: int, decodes: list[Segment]) -> list[Segment]:
+        held_back, self._held_back = self._held_back, None
         if len(decodes) == len(self.running):
             return []
         planned = {segment.sequence for segment in decodes}
@@ -194,7 +198,8 @@ class Scheduler:
         if min(map(_left, pending)) <= short < max(map(_left, pending)):
             budget = min(budget, short)
         rows: dict[Sequence, int] = {}
-        for sequence, share in _shares(pending, budget, rows):
+        first = [(sequence, 1) for sequence in pending if sequence is held_back]
+        for sequence, share in chain(first, _shares(pending, budget, rows)):
             if budget <= 0:
                 break
             self._fork(sequence)
@@ -203,6 +208,9 @@ class Scheduler:
             more = min(share, budget, ahead - planned_rows)
             if sequence.images:
                 more = sequence.images.chunk(sequence.block_table.length + planned_rows, more, not rows)
+                # Not twice in a row, so that images cannot starve the other prompts.
+                if not (more or first or self._held_back):
+                    self._held_back = sequence
             if more > 0:
                 rows[sequence] = planned_rows + more
                 budget -= more

@@ -55,6 +55,17 @@ def test_a_cached_prefix_may_end_inside_an_image(kind):
     assert second.generation.cached_tokens == 32
 
 
+def test_an_image_that_looks_ahead_does_not_wait_for_the_end_of_an_older_prompt():
+    model, engine = seeing("gemma3"), rig_of("gemma3").engine(step_tokens=5)
+    older, shown = model.sequence([200], **SCORED), model.sequence([3, ONE, 2], share=["b"], **SCORED)
+    engine.add([older, shown])
+    chunks = []
+    while not shown.finished:
+        chunks += [chunk for each, chunk in engine.step() if each is shown]
+    assert 0 < older.block_table.length < 100
+    check("gemma3", {shown: chunks})
+
+
 def test_image_tokens_without_a_picture_are_text_and_share_no_block_with_one():
     model, engine = seeing("qwen3_vl"), rig_of("qwen3_vl").engine()
     shown = model.sequence([3, ONE, 20], **SCORED)
