@@ -11,9 +11,10 @@ _RUN = 16
 
 
 class HeldReply:
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, copies: int = 1) -> None:
+        """`copies` is how many times the response has each logprob."""
         self.size = 0
-        self._most_bytes = most_bytes
+        self._most_bytes, self._copies = most_bytes, copies
         # By choice, the deltas that are joined as far as they will be, and those after them.
         self._choices: dict[int, tuple[list[Delta], list[Delta]]] = {}
 
@@ -21,7 +22,7 @@ class HeldReply:
         """Call it before the delta's logprobs are put into a smaller form."""
         self.size += len(delta.reasoning) + len(delta.content) + sum(len(c.arguments) for c in delta.calls)
         self.size += _ID_BYTES * (len(delta.token_ids) + len(delta.prompt_token_ids))
-        self.size += sum(map(_size, delta.logprobs)) + sum(map(_size, delta.prompt_logprobs))
+        self.size += self._copies * sum(map(_size, delta.logprobs + delta.prompt_logprobs))
         _check(self.size, self._most_bytes)
 
     def add(self, delta: Delta) -> None:
@@ -32,9 +33,10 @@ class HeldReply:
             run.clear()
         run.append(delta)
 
-    def choices(self) -> list[list[Delta]]:
+    def take(self) -> list[list[Delta]]:
         """Each choice's deltas, in the order of the choices."""
-        return [done + run for _, (done, run) in sorted(self._choices.items())]
+        choices, self._choices = self._choices, {}
+        return [done + run for _, (done, run) in sorted(choices.items())]
 
 
 def check_least_size(options: Options, most_bytes: int, room: int, prompt: int = 0, prompts: int = 1) -> None:

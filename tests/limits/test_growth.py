@@ -190,7 +190,7 @@ def test_the_shim_holds_and_writes_a_reply_in_about_the_memory_that_its_limit_co
         delta = Delta(content="word", logprobs=[logprob(token, map(logprob, range(top)))])
         held.count(delta)
         held.add(for_keeping(delta))
-    body = encode(encoder.whole(held.choices()[0]))
+    body = encode(encoder.whole(held.take()[0]))
     longest = max(map(len, encoder.lists.pieces(body)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -207,4 +207,4 @@ def test_a_held_reply_keeps_the_order_of_its_kinds_of_text():
     both, held = Delta(reasoning="c", content="d"), HeldReply(1000)
     for delta in [thought] * 3 + [word] * 2 + [both] * 2 + [thought] + [more] * 2:
         held.add(delta)
-    assert held.choices() == [[join([thought] * 3), join([word] * 2), both, both, thought, more, more]]
+    assert held.take() == [[join([thought] * 3), join([word] * 2), both, both, thought, more, more]]

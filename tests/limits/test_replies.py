@@ -47,8 +47,11 @@ def test_tritonclient_meets_the_same_limit(strict):
             "sampling_parameters": {"logprobs": 20, "replay": {"text": digits(count)}},
         }
 
-    assert infer(strict, **asking(130))[0]["text_output"] == [digits(130)]
-    assert names_the_limit(triton_refusal(strict, **asking(3000)).message)
+    assert infer(strict, **asking(130), parameters={"delta_only": True})[0]["delta"]
+    # The other outputs have the logprobs a second time.
+    assert infer(strict, **asking(65))[0]["text_output"] == [digits(65)]
+    for count in (130, 3000):
+        assert names_the_limit(triton_refusal(strict, **asking(count)).message)
     wait_for(lambda: not (strict.metric("weir_open_streams") or strict.metric("weir_open_replies")))
     assert infer(strict, **asking(200), stream=True)[-1]["finish_reason"] == ["stop"]
 

@@ -110,7 +110,7 @@ async def _whole(encoder: ResponseEncoder, deltas: _Deltas, held: HeldReply) -> 
         async for delta in deltas:
             held.count(delta)
             held.add(for_keeping(delta))
-    body = await off_loop_if_large(held.size, lambda: encode(encoder.whole(list(chain(*held.choices())))))
+    body = await off_loop_if_large(held.size, lambda: encode(encoder.whole(list(chain(*held.take())))))
     pieces = encoder.lists.pieces(body) or iter([body])
     if len(first := list(islice(pieces, _FEW_PIECES))) < _FEW_PIECES:
         return Response(b"".join(first), media_type="application/json")

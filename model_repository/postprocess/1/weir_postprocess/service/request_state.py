@@ -35,7 +35,7 @@ class RequestState:
         self._ends: dict[int, Delta] = {}
         self._dump = dump
         self._tensors = None if delta_only else PlainTensors(header)
-        self.held = HeldReply(header.max_reply_bytes)
+        self.held = HeldReply(header.max_reply_bytes, copies=1 if delta_only else 2)
         tools = header.request.options.declared_tools(header.schemas)
         self._open = {
             index: ChoiceProcessor(header, index, tools) for index in range(header.request.options.n)
@@ -75,7 +75,7 @@ class RequestState:
                     _as_json(delta.prompt_logprobs),
                 )
                 self.held.add(delta)
-            deltas = list(map(join, self.held.choices())) if self.finished else []
+            deltas = list(map(join, self.held.take())) if self.finished else []
         announced = frame.number == 0 and request.options.announce
         batches = [[Delta(usage=Usage(self.header.prompt_tokens))] if announced else [], deltas]
         return list(filter(None, batches))

@@ -203,8 +203,8 @@ def _read(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
 def _send_large(state: RequestState, batches: list[list[Delta]], responder: TritonResponder) -> None:
     try:
         # Not with `finish`, since an error must still be able to follow if /dev/shm has no room for it.
-        for batch in batches:
-            responder.send(state.render(batch))
+        while batches:
+            responder.send(state.render(batches.pop(0)))
     except Exception as fault:
         responder.fail(as_error(fault, "the reply could not be sent"))
     else:
