@@ -122,7 +122,7 @@ def test_a_carrier_that_breaks_cancels_its_streams_in_the_decoder():
 
     async def run():
         carrier = Carrier("chat", failing)
-        carrier.submit([{}, {}], 1, "", Key())
+        carrier.submit([{}, {}], 1, "", Key(), None)
         await carrier._task
 
     asyncio.run(run())
@@ -142,7 +142,7 @@ def _read(*responses):
 
     async def read():
         carrier, seen = Carrier("chat", bundles), []
-        replies = carrier.submit([{}], 1, "", Key())
+        replies = carrier.submit([{}], 1, "", Key(), None)
         try:
             await replies.accepted()
             while deltas := await replies.read():
