@@ -112,6 +112,16 @@ def test_a_grammar_may_take_only_so_much_of_one_step_over_all_its_choices(weir, 
     assert third.allowed().any()
 
 
+def test_drafts_for_many_choices_take_only_a_part_of_a_step(weir, jobs):
+    choices = grammars(weir, jobs, n=32, structured_outputs={"grammar": f'start: "{"ab" * 40}"'})
+    drafts = [each.forced_bytes() for each in choices]
+    assert drafts[0].startswith(b"ab")
+    assert not drafts[-1]
+    assert choices[-1].allowed().any()
+    weir.start_step()
+    assert choices[-1].forced_bytes().startswith(b"ab")
+
+
 def test_an_image_that_is_slow_to_decode_is_refused_and_a_small_one_is_read(weir, jobs):
     # Each of these chunks is read in Python.
     small = png()

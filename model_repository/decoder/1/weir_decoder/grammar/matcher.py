@@ -117,6 +117,9 @@ class Matcher:
         return True
 
     def forced_bytes(self) -> bytes:
+        """They only save steps, at three calls a byte, so a step that is short of time goes without."""
+        if isinstance(self._bytes, MeteredMatcher) and not self._bytes.may_draft:
+            return b""
         forced = bytearray()
         while len(forced) < _MAX_FORCED_BYTES and not self.can_stop:
             allowed = next_bytes(self._bytes)

@@ -14,6 +14,10 @@ from weir_protocol.errors import WeirError
 # All in seconds of CPU time. What one grammar's choices may take of one step of the engine, and what they may
 # take once all grammars together have had `_BUSY_STEP`.
 _STEP, _SHARE_OF_BUSY_STEP, _BUSY_STEP = 0.3, 0.05, 0.5
+# Once they have had this much, nothing more is drafted in that step.
+_DRAFTING = 0.05
+# What a call to a host costs both processes, beside the call itself.
+_ROUND_TRIP = 0.00004
 # What one matcher may take on average for a mask and for any other call, and how far it may get ahead.
 _MASK, _OTHER, _AHEAD = 0.01, 0.003, 0.5
 # In this process, a longer text is fed in parts, so that the meter can stop it.
@@ -39,6 +43,10 @@ class StepBudget:
         self._spent[grammar] = self._spent.get(grammar, 0.0) + seconds
         self._total += seconds
 
+    @property
+    def may_draft(self) -> bool:
+        return self._total < _DRAFTING
+
     def is_spent(self, grammar: object) -> bool:
         return self._spent.get(grammar, 0.0) > (_STEP if self._total < _BUSY_STEP else _SHARE_OF_BUSY_STEP)
 
@@ -50,6 +58,10 @@ class MeteredMatcher:
         self._budget, self._grammar = budget, grammar
         self._ahead = 0.0
         self._error = ""
+
+    @property
+    def may_draft(self) -> bool:
+        return self._budget.may_draft
 
     def get_error(self) -> str:
         return self._error
@@ -125,6 +137,7 @@ class HostedMatcher(MeteredMatcher):
         self._dropped.append(self._number)
 
     def _timed(self, method: str, args: tuple[Any, ...]) -> tuple[Any, float, str]:
+        self._budget.charge(self._grammar, _ROUND_TRIP)
         dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
         try:
             return self._host.run(
