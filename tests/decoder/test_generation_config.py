@@ -8,11 +8,11 @@ import transformers
 
 from harness.fake_vllm import fake_vllm, logits
 from tests.remote.offline import OfflineWeir, resubmits
+from weir_decoder import decoder as decoding
 from weir_decoder.backends.local import LocalBackend
 from weir_decoder.backends.protocol import BackendInfo
 from weir_decoder.backends.scripted import ScriptedBackend
 from weir_decoder.decoder import Decoder
-from weir_decoder.prompt import builder
 from weir_decoder.prompt.tokenizer import load_tokenizer
 from weir_engine.files import generation_config
 from weir_engine.files.checkpoint import generation_defaults
@@ -32,7 +32,7 @@ def tokenizer(tiny_model):
 
 @pytest.fixture
 def decoder(tiny_model, tokenizer, monkeypatch):
-    monkeypatch.setattr(builder, "load_tokenizer", lambda *_: tokenizer)
+    monkeypatch.setattr(decoding, "load_tokenizer", lambda *_: tokenizer)
 
     def decoder(config, override=None, backend=None):
         backend = backend or ScriptedBackend()

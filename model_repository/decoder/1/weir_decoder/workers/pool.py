@@ -25,7 +25,7 @@ T = TypeVar("T")
 # CPU time in a quick lane, and time on the clock for a worker that gets no CPU.
 _QUICK_SECONDS, _QUICK_WAIT = 0.1, 2.0
 # Only then, since that worker cannot be used again, and a first job may take this long to fill its caches.
-_NICE, _NICE_AFTER_SECONDS = 10, 0.4
+_NICE, _NICE_AFTER_SECONDS = 5, 0.4
 _MOST_CORES = 32
 # The share of the machine's memory that slow jobs may take, if each reaches its limit.
 _MEMORY_SHARE = 0.25
