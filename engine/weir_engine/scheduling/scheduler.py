@@ -152,9 +152,8 @@ class Scheduler:
                 return False
         if not all(self._may_pass(sequence, earlier) for earlier in short_of_blocks):
             return False
-        need = -(-len(sequence.tokens) // BLOCK_SIZE)
         while not self._allocate(sequence):
-            if not (other := self._paused() or queue.displaced_by(sequence, _blocks, need)):
+            if not (other := self._paused() or queue.displaced_by(sequence, _blocks, _need(sequence))):
                 short_of_blocks.append(sequence)
                 return False
             self._preempt(other)
@@ -166,6 +165,9 @@ class Scheduler:
         """Whether it may take blocks that an earlier sequence waits for, without starving that one."""
         if sequence.small:
             return not all(each.small for each in self.running)
+        # Waiting would not help one that leaves it no room, and that it would then displace at once.
+        if _need(earlier) >= max(self.cache.total - _need(sequence), 2 * _need(sequence)):
+            return True
         held = self._queue.held(_blocks)
         return held[sequence.key] / sequence.weight <= held[earlier.key] / earlier.weight
 
@@ -253,6 +255,10 @@ def _shares(
 
 def _blocks(sequence: Sequence) -> int:
     return len(sequence.block_table.blocks)
+
+
+def _need(sequence: Sequence) -> int:
+    return -(-len(sequence.tokens) // BLOCK_SIZE)
 
 
 def _in_prompt(sequence: Sequence) -> bool:

@@ -37,6 +37,16 @@ def test_a_sequence_that_fills_the_cache_makes_way_for_another_key_or_a_small_re
     rig.assert_greedy([large, next_one, other])
 
 
+def test_a_waiting_prompt_that_needs_all_the_cache_does_not_hold_another_key_to_one_sequence(rig):
+    engine = rig.engine(blocks=32, draft_tokens=0)
+    first, second = (sequence(prompt(20, i), stream=str(i), share=["b"], max_tokens=70) for i in (0, 1))
+    started(engine, [first], 2)
+    large = sequence(prompt(470, 9), share=["a"], max_tokens=40)
+    assert started(engine, [large, second], 2) == [0, 2]
+    run(engine)
+    rig.assert_greedy([first, second, large])
+
+
 def test_when_the_cache_runs_out_the_key_that_holds_most_of_it_gives_way(rig):
     engine = rig.engine(blocks=12, draft_tokens=0)
     large = sequence(prompt(100), share=["a"], max_tokens=80)
