@@ -103,9 +103,11 @@ class SseUser(StreamingUser):
             yield sum(len(choice.get("token_ids", ())) for choice in chunk["choices"])
 
 
-def post(session: requests.Session, url: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+def post(
+    session: requests.Session, url: str, body: dict[str, Any], silence: float | None = _SILENCE_SECONDS
+) -> Generator[dict[str, Any], None, None]:
     """A stream's events, or a blocking reply as the only one. Closing the generator disconnects."""
-    with session.post(url, json=body, stream=True, timeout=_SILENCE_SECONDS) as response:
+    with session.post(url, json=body, stream=True, timeout=silence) as response:
         if not response.ok:
             code = _CODES.get(response.status_code, "server_error")
             raise WeirError(f"HTTP {response.status_code}: {response.text}", code=code)

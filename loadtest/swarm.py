@@ -30,6 +30,7 @@ _MOST_SEEDED = 200
 _RETRY_SECONDS, _MOST_RETRIES = 1, 300
 # A prime, so that they do not fall in step with the samples of memory.
 _HOSTILE_EVERY = 619
+_HOSTILE_PATIENCE = 4
 _REFUSALS = ("invalid_request", "context_length_exceeded", "too_large", "overloaded")
 # As Java's client sends by default. Every fourth user does.
 _HTTP2_OFFER = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
@@ -74,13 +75,21 @@ class Caller:
         return Result(number, case.kind, case.api, outcome, detail, failed, *about)
 
     def _outcome(self, case: Case) -> tuple[Outcome, str]:
+        got: list[Delta] = []
+        # A hostile request gets no more than its share, however much work it is.
+        patience = self._patience * (_HOSTILE_PATIENCE if case.hostile else 1)
         try:
-            with gevent.Timeout(self._patience, Hung), closing(self._deltas(case)) as deltas:
+            with gevent.Timeout(patience, Hung), closing(self._deltas(case)) as deltas:
                 if case.seconds or case.chunks:
                     return _abandon(case, deltas), ""
-                case.check(_choices(deltas))
+                got.extend(deltas)
+                case.check(_choices(got))
         except Hung:
-            return "hung", f"no end after {self._patience} s"
+            ends = {choice.index: choice.finish_reason for choice in _choices(got)[:4]}
+            return (
+                "hung",
+                f"no end after {patience} s; of {len(case.checks)} choices, these began: {ends}",
+            )
         except WeirError as error:
             if case.hostile and error.code in _REFUSALS:
                 return "refused", error.message
@@ -99,7 +108,7 @@ class Caller:
             return
         api = APIS[case.api]
         body = api.body(case) | {"stream": case.stream}
-        with closing(post(self._session, self._url + api.path, body)) as events:
+        with closing(post(self._session, self._url + api.path, body, silence=None)) as events:
             for event in events:
                 yield from api.read(event)
 
@@ -128,6 +137,8 @@ def _abandon(case: Case, deltas: Iterable[Delta]) -> Outcome:
 
 def main(url: str, triton: str, count: int, patience: float = 50, images: bool = False) -> None:
     """Send `count` requests to the server, and print each `Result` as a line of JSON."""
+    # Each gRPC call waits on one of these threads. With the usual ten, a message waits seconds for its turn.
+    gevent.get_hub().threadpool.maxsize = 4 * _USERS
     with Client(triton) as client:
         alone = [_alone(client, seeded(which)) for which in range(min(count // 10 + 1, _MOST_SEEDED))]
     # Even a short run has each kind. The images are made now, since that would hold up every user.
