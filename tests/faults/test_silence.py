@@ -33,9 +33,9 @@ def fields_for(way, dialect, case):
 
 
 def requests(dialect):
-    """The dialects share out the families, and each family comes in one way and one size."""
+    """Each way comes twice, with a family of schemas that no other has."""
     random = Random(0)
-    families = random.sample(sorted(schemas.HOSTILE), len(schemas.HOSTILE))
+    families = random.sample(sorted(schemas.HOSTILE), 2 * len(WAYS) * len(DIALECTS))
     own = families[DIALECTS.index(dialect) :: len(DIALECTS)]
     for family, way in zip(own, itertools.cycle(WAYS)):
         size = random.choice([schemas.MOST_BYTES, random.randint(1024, schemas.MOST_BYTES)])
@@ -43,6 +43,17 @@ def requests(dialect):
         # A large tool is also a long prompt, which would be refused before any other work.
         body = {"messages": [{"role": "user", "content": "Go on."}], "truncate_prompt_tokens": 100}
         yield f"{family}, as {way}", body | {"max_tokens": 24, "seed": 0} | fields_for(way, dialect, case)
+
+
+def silence_while_the_shim_stands_still(server, seconds):
+    """Shows that the witness would notice."""
+    shim = [each for each in server.processes() if "shim" in each.cmdline()]
+    with Witness(server.url, tokens=8000) as witness:
+        for act, wait in ((psutil.Process.suspend, seconds), (psutil.Process.resume, 0.2)):
+            for each in shim:
+                act(each)
+            time.sleep(wait)
+    return max(each.seconds for each in witness.silences)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -60,16 +71,7 @@ def test_no_schema_silences_another_stream(tiny_model, dialect):
             if reply.status_code not in (200, 400, 413):
                 faults.append((name, reply.text))
             answered += reply.is_success
+        assert silence_while_the_shim_stands_still(server, 1.2) >= 1
     assert faults == []
     # A server that refused them all would have done nothing to stall on.
     assert answered >= len(bodies) / 3
-
-
-def test_the_witness_notices_a_stall(server):
-    shim = [each for each in server.processes() if "shim" in each.cmdline()]
-    with Witness(server.url, tokens=8000) as witness:
-        for act, seconds in ((psutil.Process.suspend, 1.2), (psutil.Process.resume, 0.2)):
-            for each in shim:
-                act(each)
-            time.sleep(seconds)
-    assert max(each.seconds for each in witness.silences) >= 1
