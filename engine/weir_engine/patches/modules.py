@@ -56,7 +56,7 @@ def replace_lookup(embedding: nn.Module, rows_of: Callable[[Tensor], Tensor]) ->
 
     class Lookup(nn.Embedding):
         def forward(self, input: Tensor) -> Tensor:
-            return rows_of(input.flatten()).unflatten(0, input.shape)
+            return rows_of(input.flatten()).reshape(*input.shape, -1)
 
     own = () if type(embedding) is nn.Embedding else (type(embedding),)
     embedding.__class__ = type("PackedEmbedding", (*own, Lookup), {})
