@@ -136,6 +136,11 @@ def spawn(
         try:
             yield Server(process, f"http://127.0.0.1:{port}", "", "", "", log_file)
         finally:
+            # pytest shows this only if a test has failed, perhaps since its server was gone.
+            if process.poll():
+                print(
+                    f"{command[0]} had ended. Its log ends:\n{log_file.read_text(errors='replace')[-4000:]}"
+                )
             # The second signal ends the drain.
             process.terminate()
             process.send_signal(signal.SIGINT)

@@ -20,7 +20,6 @@ _PROMPT_TOKENS_A_STEP = 16
 # With more keys than slots, the keys take turns of this many tokens.
 _TURN = 32
 
-_arrivals = count()
 _IN_ORDER, _BY_SIZE = attrgetter("priority", "arrival"), attrgetter("priority", "size", "arrival")
 
 
@@ -31,7 +30,7 @@ class Claim:
         self.generation = generation
         self.key, self.weight, request, self.priority = generation.share
         self.request = self.key, request or generation.stream
-        self.arrival = next(_arrivals)
+        self.arrival = 0
         self.size = self.steps_left()
         self.preempted = False
         # The generation's draws when it last started.
@@ -89,10 +88,13 @@ class FairQueue(Generic[C]):
         self.waiting: dict[C, None] = {}
         # The key that has gone longest without a turn is first.
         self._lines: dict[str, _Line[C]] = {}
+        self._arrivals = count()
         self._key_slots: Counter[Hashable] = Counter()
         self._request_slots: Counter[Hashable] = Counter()
 
     def add(self, claim: C) -> None:
+        if not claim.preempted:
+            claim.arrival = next(self._arrivals)
         self.waiting[claim] = None
         self._lines.setdefault(claim.key, _Line()).add(claim)
 

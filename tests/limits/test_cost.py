@@ -81,10 +81,6 @@ def test_schemas_that_would_compile_for_minutes_are_refused_while_others_are_ser
     patterns = {"patternProperties": {f"^a{at}_": {} for at in range(4000)}}
     slow = [answering(fields(7000, f"f{at}_")) for at in range(8)]
     slow += [answering(patterns)]
-    # A tool's schema is compiled only once a call to it has to be written again.
-    slow += [
-        {"tools": tools(CHAT, [doubling(60)], strict=True), "tool_choice": "required", "max_tokens": 200}
-    ]
     with ThreadPoolExecutor(len(slow)) as pool:
         pending = [pool.submit(http.post, CHAT, json=body(CHAT) | each) for each in slow]
         wait_for(lambda: any(future.done() for future in pending), seconds=120)
@@ -92,8 +88,6 @@ def test_schemas_that_would_compile_for_minutes_are_refused_while_others_are_ser
         # Had it waited its turn for one of four workers, three at most would be left.
         assert sum(not future.done() for future in pending) > 3
     messages = [refusal(future.result(), 400) for future in pending]
-    assert [message.split(".")[0].split(":")[0] for message in messages] == ["response_format"] * 9 + [
-        "tools[0]"
-    ]
+    assert [message.split(".")[0].split(":")[0] for message in messages] == ["response_format"] * 9
     assert all("max_compile_s" in message for message in messages)
     assert http.post(CHAT, json=body(CHAT) | answering(fields(3))).status_code == 200

@@ -48,7 +48,7 @@ def moved(tiny_model, tmp_path_factory):
 
 def test_the_start_log_says_what_runs(moved):
     assert re.search(
-        r"serving weir/tiny@v2 on cpu; float32 weights; cache of 2,000 tokens \([\d.]+ GiB\); "
+        r"serving weir/tiny@v2 on cpu; float32 weights; cache of 2,016 tokens \([\d.]+ GiB\); "
         r"context of 2,000 tokens; format hermes",
         moved.log,
     )

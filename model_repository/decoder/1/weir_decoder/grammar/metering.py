@@ -12,8 +12,9 @@ from weir_decoder.workers.jobs import Host, Limit, OverLimit
 from weir_protocol.errors import WeirError
 
 # All in seconds of CPU time. What one grammar's choices may take of one step of the engine, and what they may
-# take once all grammars together have had `_BUSY_STEP`.
-_STEP, _SHARE_OF_BUSY_STEP, _BUSY_STEP = 0.3, 0.05, 0.5
+# take once all grammars together have had `_BUSY_STEP`. Both are above the time at which the engine's
+# sequences start to take turns, so that many honest ones slow down and do not fail.
+_STEP, _SHARE_OF_BUSY_STEP, _BUSY_STEP = 0.55, 0.05, 0.7
 # Once they have had this much, nothing more is drafted in that step.
 _DRAFTING = 0.05
 # What a call to a host costs both processes, beside the call itself.
