@@ -15,12 +15,6 @@ def fields(count, name="field"):
     return {"type": "object", "properties": {f"{name}{at}": {"type": "string"} for at in range(count)}}
 
 
-def doubling(levels):
-    """Two kilobytes that stand for 2 ** levels parts."""
-    parts = {f"d{at}": {"allOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(levels)}
-    return {"$defs": parts | {f"d{levels}": {"type": "object"}}, "$ref": "#/$defs/d0"}
-
-
 @pytest.mark.parametrize(
     ("route", "unit"), list(zip(ROUTES, ["<", "a b ", "<|im_end|>", "river "], strict=True))
 )
