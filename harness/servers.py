@@ -137,7 +137,7 @@ def spawn(
             yield Server(process, f"http://127.0.0.1:{port}", "", "", "", log_file)
         finally:
             # pytest shows this only if a test has failed, perhaps since its server was gone.
-            if process.poll():
+            if (process.poll() or 0) > 0:
                 print(
                     f"{command[0]} had ended. Its log ends:\n{log_file.read_text(errors='replace')[-4000:]}"
                 )
