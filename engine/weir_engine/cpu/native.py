@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Octets = NDArray[np.uint8]
 Words = NDArray[np.int64]
 
+_HUGE_PAGE = 2 << 20
 # A checksum of this folder. numba's disk cache notices changes in a function's own file or closure, but not
 # in the functions that it calls.
 SOURCES = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
@@ -127,7 +128,9 @@ def exp(builder: Any, x: Any) -> Any:
 def aligned(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
     """Zeros that start on a page. Their memory is not taken until it is written."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Linux starts a mapping on a huge page only if its length is a whole number of them.
+    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE if size > _HUGE_PAGE else max(size, 1)
+    memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Prefetching stops at each page's edge. A kernel built without huge pages refuses the advice.
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
