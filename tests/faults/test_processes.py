@@ -53,7 +53,8 @@ def test_weir_serve_starts_a_dead_triton_again_but_not_for_ever(tiny_model):
         wait_for(lambda: "Triton died; starting Triton again (3 of 5)" in server.log)
         for process in Footprint(server.process).models.values():
             process.kill()
-        wait_for(lambda: "died while it loaded" in server.log, seconds=60)
+        # The cause that is named depends on who notices first: Triton, a watchdog or the launcher.
+        wait_for(lambda: "starting Triton again (4 of 5)" in server.log, seconds=60)
         footprint = Footprint(server.process)
         (server.switches / "repository/decoder/1/model.py").write_text("raise RuntimeError('planted')")
         footprint.triton.kill()
