@@ -50,7 +50,10 @@ test-deploy: install
 
 # Long faults, short soaks and a rehearsal of the GPU benchmark. Needs user namespaces.
 test-machine: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest tests/bench $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile -m machine tests/faults tests/loadtest tests/bench \
+		--ignore tests/faults/test_silence.py $(ARGS)
+	@# Alone, since it reads the clock.
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m machine tests/faults/test_silence.py
 
 test-formats: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m formats tests/engine/model $(ARGS)

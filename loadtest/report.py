@@ -131,7 +131,9 @@ class Run(Struct):
         )
 
 
-def misses(run: Run, count: int, metrics: Mapping[str, float]) -> Iterator[str]:
+def misses(
+    run: Run, count: int, metrics: Mapping[str, float], silent: float = SILENCE_SECONDS
+) -> Iterator[str]:
     if len(run.results) != count:
         yield f"{len(run.results)} of {count} requests ended"
     yield from (f"when {fault.name}: {fault.miss}" for fault in run.faults if fault.miss)
@@ -151,7 +153,7 @@ def misses(run: Run, count: int, metrics: Mapping[str, float]) -> Iterator[str]:
     for silence in run.unexplained_silences():
         if silence.error:
             yield f"the witness failed, and no fault explains it: {silence.error}"
-        elif silence.seconds >= (FIRST_TOKEN_SECONDS if silence.first else SILENCE_SECONDS):
+        elif silence.seconds >= (FIRST_TOKEN_SECONDS if silence.first else silent):
             what = "waited for a first token" if silence.first else "was silent"
             yield f"the witness {what} for {silence.seconds:.1f} s, beside {run.beside(silence)}"
     yield from (f"{name} is {metrics[name]:.0f}" for name in LEFTOVERS if metrics[name])

@@ -21,7 +21,7 @@ from harness.servers import get
 from harness.witness import Witness
 from loadtest import keys, memory
 from loadtest.faults import Fault, schedule
-from loadtest.report import LEFTOVERS, Injected, Result, Run, misses, summary, table
+from loadtest.report import LEFTOVERS, SILENCE_SECONDS, Injected, Result, Run, misses, summary, table
 from loadtest.rig import Rig
 from weir_runtime.resources import raise_file_limit
 
@@ -42,6 +42,7 @@ def main(
     count: Annotated[int, typer.Option(min=100, help="How many requests to send.")] = 10_000,
     backend: Annotated[Backend, typer.Option(help="With both, 3% go to a mock vLLM.")] = Backend.both,
     faults: Annotated[bool, typer.Option(help="Inject faults.")] = True,
+    silence: Annotated[float, typer.Option(help="Seconds for which a stream may pause.")] = SILENCE_SECONDS,
 ) -> None:
     raise_file_limit()
     shares = {Backend.local: 0, Backend.remote: count, Backend.both: int(count * _REMOTE_SHARE)}
@@ -54,14 +55,14 @@ def main(
         for name, share in ((Backend.local, count - remote), (Backend.remote, remote)):
             if share:
                 print(f"\n{share} requests on the {name} backend\n", flush=True)
-                found = list(_soak(models[name], share, name == Backend.remote, faults))
+                found = list(_soak(models[name], share, name == Backend.remote, faults, silence))
                 print("", *summary(found), sep="\n", flush=True)
                 missed += found
     print(f"Failed, with {len(missed)} misses." if missed else "Passed.")
     raise typer.Exit(bool(missed))
 
 
-def _soak(model: str, count: int, remote: bool, faults: bool) -> Iterator[str]:
+def _soak(model: str, count: int, remote: bool, faults: bool, silence: float) -> Iterator[str]:
     """Prints its table, and yields its misses."""
     with tempfile.TemporaryDirectory() as folder, closing(Rig(model, Path(folder), remote)) as rig:
         run, metrics = Run(), defaultdict[str, float](float)
@@ -75,7 +76,7 @@ def _soak(model: str, count: int, remote: bool, faults: bool) -> Iterator[str]:
 
         yield from _even_if_it_breaks(send())
         print(*table(run, metrics), sep="\n", flush=True)
-        yield from misses(run, count, metrics)
+        yield from misses(run, count, metrics, silence)
         yield from _even_if_it_breaks(rig.stop())
 
 

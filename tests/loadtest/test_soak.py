@@ -43,7 +43,8 @@ def good_run(count, leaking=None, leak=1000):
     ],
 )
 def test_a_short_soak_passes_with_a_fifth_abandoned(flags, under):
-    finished = python("loadtest.soak", *flags, under=under)
+    # A short run has all its hostile requests at once, and other tests share the cores.
+    finished = python("loadtest.soak", *flags, "--silence", 5, under=under)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     [total] = [line for line in finished.stdout.splitlines() if re.match(r"all +\d", line)]
     right, refused, early, midway, wrong, hung = map(int, total.split()[1:])

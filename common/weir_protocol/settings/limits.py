@@ -61,7 +61,8 @@ class LimitSettings(Struct, frozen=True, kw_only=True):
     max_image_fetch_s: Annotated[
         float, Meta(gt=0, le=600, description="Seconds to fetch all of a request's images.")
     ] = 10.0
-    max_queue: Annotated[int, Meta(ge=1, description="Sequences that may wait for room to run.")] = 1024
+    # Twice `max_prompts`, so that no one request can fill it.
+    max_queue: Annotated[int, Meta(ge=1, description="Sequences that may wait for room to run.")] = 2048
     request_timeout_s: Annotated[
         float, Meta(gt=0, description="Seconds from a request's arrival to its end, its wait included.")
     ] = 3600.0
